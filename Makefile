@@ -1,0 +1,61 @@
+BIN := $(CURDIR)/.venv/bin
+PIP := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode
+READY := .venv/.installed
+export PATH := $(BIN):$(PATH)
+export PYTHON
+
+TRANSFORMER_ENGINE := 2.21.0
+# From NVIDIA's repository. The package of that name on PyPI is unrelated.
+APEX := git+https://github.com/NVIDIA/apex.git@10417aceddd7d5d05d7cbf7b0fc2daad1105f8b4
+SITE = $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+
+.PHONY: install install-gpu demo lint test test-slow test-gpu bench docs lock
+
+install: $(READY)
+
+$(READY): setup.py requirements.txt
+	@tools/make_venv.sh
+	@echo "Installing the pinned dependencies into .venv (about 9 GB)."
+	@$(PIP) --quiet --constraints requirements.txt --editable '.[dev]'
+	@touch $@
+
+# Optional. Compiles against the pinned torch, so it needs nvcc from CUDA 13.0.
+install-gpu: $(READY)
+	$(PIP) --constraints requirements.txt wheel pybind11 ninja
+	CPATH=$(SITE)/nvidia/cudnn/include:$(SITE)/nvidia/nccl/include:$$CPATH NVTE_FRAMEWORK=pytorch \
+		$(PIP) --constraints requirements.txt --no-build-isolation 'transformer-engine[core_cu13,pytorch]==$(TRANSFORMER_ENGINE)'
+	APEX_CPP_EXT=1 APEX_CUDA_EXT=1 $(PIP) --no-build-isolation --no-deps '$(APEX)'
+
+# The demo has two stages, so a machine with a single GPU runs it on the CPU.
+demo: $(READY)
+	@$(BIN)/python tools/prepare_data.py sums data/sums
+	@[ "$$(nvidia-smi -L 2>/dev/null | wc -l)" -ge 2 ] || export CUDA_VISIBLE_DEVICES=; \
+		OMP_NUM_THREADS=1 $(BIN)/torchrun --nproc-per-node 2 tools/train_rl.py --config examples/recipes/demo.yaml
+	@$(BIN)/python tools/report.py runs/demo
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/shellcheck -x .ci/run tools/*.sh examples/slurm/*
+
+test: $(READY)
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -q
+
+test-slow: $(READY)
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -q -m slow
+
+# In whatever environment is at hand, so that it also serves in a container with no vLLM.
+test-gpu:
+	python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch sees no GPU.")'
+	python -m pytest -q tests/training/test_gradients.py \
+		$$(python -c 'import vllm; print("tests/test_runs.py tests/weights/test_bridge.py")' 2>/dev/null | tail -n 1)
+
+bench: $(READY)
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m benchmarks $(BENCH)
+
+docs: $(READY)
+	$(BIN)/python tools/make_docs.py
+
+lock: $(READY)
+	$(BIN)/uv pip compile --quiet setup.py --extra dev --no-header --no-annotate --output-file requirements.txt

@@ -1,0 +1,41 @@
+"""Errors whose message is all that the user needs, so they are shown without a traceback."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class UsageError(Exception):
+    """Bad input. Each problem names its cause and its fix."""
+
+    def __init__(self, *problems: str) -> None:
+        super().__init__(*problems)
+        self.problems = problems
+
+    def __str__(self) -> str:
+        if len(self.problems) == 1:
+            return self.problems[0]
+        return "\n".join([f"{len(self.problems)} problems:", *(f"  - {problem}" for problem in self.problems)])
+
+
+class RunError(Exception):
+    """A run that started has to stop."""
+
+
+@contextmanager
+def collecting(problems: list[str]) -> Iterator[None]:
+    """Add the block's problems to a list and carry on, so that one message can hold them all."""
+    try:
+        yield
+    except UsageError as error:
+        problems.extend(error.problems)
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known word, or nothing."""
+    near = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean {near[0]}?" if near else ""
+
+
+def first_line(error: BaseException) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0]
