@@ -1,0 +1,49 @@
+"""The command line, generated from the settings."""
+
+import argparse
+from typing import Any, Literal, NoReturn, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from megarl.config.settings import SECTIONS, flag
+from megarl.errors import UsageError
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, description: str | None) -> None:
+        super().__init__(f"megarl {command}", description=description, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message[0].upper()}{message[1:]}. See --help.")
+
+
+def explain(field: FieldInfo) -> str:
+    kind: Any = field.annotation
+    kind = get_args(kind)[0] if get_origin(kind) is list else kind
+    choices = f" One of: {', '.join(get_args(kind))}." if get_origin(kind) is Literal else ""
+    text = field.description or ""
+    shown = "Default" not in text and field.default not in ("", [], {})
+    return text + choices + (f" Default: {str(field.default).lower()}." if shown else "")
+
+
+def parse_settings(parser: Parser, argv: list[str]) -> dict[str, Any]:
+    """Only what was given, still as text. Unknown flags are kept, for `resolve` to report with the rest."""
+    parser.usage = "%(prog)s [--config RECIPE] [--SETTING VALUE ...]"
+    absent = argparse.SUPPRESS
+    parser.add_argument("--config", default=absent, help="A YAML recipe with these names as keys. Flags override it.")
+    for section in SECTIONS:
+        group = parser.add_argument_group(section.__doc__)
+        for name, field in section.model_fields.items():
+            options: dict[str, Any] = {"metavar": "X", "nargs": "+" if get_origin(field.annotation) is list else None}
+            if field.annotation is bool:
+                options = {"action": argparse.BooleanOptionalAction}
+            group.add_argument(flag(name), default=absent, help=explain(field).replace("%", "%%"), **options)
+    known, rest = parser.parse_known_args([_with_dashes(word) for word in argv])
+    if rest and not rest[0].startswith("-"):
+        parser.error(f"{rest[0]!r} belongs to no flag")
+    return vars(known) | {word.partition("=")[0]: True for word in rest if word.startswith("--") or word == rest[0]}
+
+
+def _with_dashes(word: str) -> str:
+    name, equals, value = word.partition("=")
+    return name.replace("_", "-") + equals + value if word.startswith("--") else word

@@ -1,0 +1,68 @@
+"""Where each rank sits. Ranks count through tensor, then data, then pipeline parallelism, as Megatron's do."""
+
+import math
+from dataclasses import dataclass
+
+from megarl.config.settings import LayoutSettings
+
+
+@dataclass(frozen=True)
+class Grid:
+    tp: int = 1
+    pp: int = 1
+    dp: int = 1
+    ep: int = 1
+    rollout_tp: int = 1
+    virtual_stages: int = 1
+    stage_layers: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, layout: LayoutSettings, ranks: int) -> "Grid":
+        dp = ranks // (layout.tp * layout.pp)
+        rollout_tp = layout.rollout_tp or layout.tp
+        return cls(layout.tp, layout.pp, dp, layout.ep, rollout_tp, layout.virtual_stages, tuple(layout.stage_layers))
+
+    @property
+    def size(self) -> int:
+        return self.tp * self.dp * self.pp
+
+    @property
+    def engines(self) -> int:
+        return self.size // self.rollout_tp
+
+    def tp_rank(self, rank: int) -> int:
+        return rank % self.tp
+
+    def dp_rank(self, rank: int) -> int:
+        return rank // self.tp % self.dp
+
+    def ep_rank(self, rank: int) -> int:
+        return self.dp_rank(rank) % self.ep
+
+    def stage(self, rank: int) -> int:
+        return rank // (self.tp * self.dp)
+
+    def pipeline(self, dp_rank: int) -> list[int]:
+        """The ranks that work on the same samples."""
+        return [t + self.tp * (dp_rank + self.dp * stage) for stage in range(self.pp) for t in range(self.tp)]
+
+    def replica(self, rank: int) -> list[int]:
+        """The fewest ranks, this one among them, that hold a whole model between them."""
+        first = self.dp_rank(rank) // self.ep * self.ep
+        return sorted(peer for dp_rank in range(first, first + self.ep) for peer in self.pipeline(dp_rank))
+
+    def chunk_layers(self, layers: int) -> list[int]:
+        """Layers in each chunk; chunk i runs on stage i % pp. The last also has the head, so it gets no extra."""
+        if sum(self.stage_layers) == layers:  # a critic or reward model of another depth is split evenly
+            return list(self.stage_layers)
+        chunks = self.pp * self.virtual_stages
+        return [layers // chunks + (index < layers % chunks) for index in range(chunks)]
+
+    def layers_on(self, stage: int, layers: int) -> set[int]:
+        chunk_of = [chunk for chunk, count in enumerate(self.chunk_layers(layers)) for _ in range(count)]
+        return {layer for layer, chunk in enumerate(chunk_of) if chunk % self.pp == stage}
+
+
+def ranks_needed(layout: LayoutSettings) -> int:
+    """The world size must be a multiple of this."""
+    return math.lcm(layout.tp * layout.pp * layout.ep, layout.rollout_tp or layout.tp)

@@ -1,0 +1,127 @@
+"""From what the user wrote to a `Config`, with every problem found on the way."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+import yaml
+from pydantic import ValidationError
+
+from megarl.config.presets import PRESETS
+from megarl.config.settings import Config, flag
+from megarl.errors import UsageError, collecting, suggest
+from megarl.text import read_text
+
+MAX_RECIPE_BYTES = 1 << 20
+MAX_SAMPLES_PER_STEP = 1 << 22
+
+
+def resolve(given: dict[str, Any], required: tuple[str, ...] = ()) -> tuple[Config, list[str]]:
+    """A bad value is reported and replaced by its default, so that later checks can still run."""
+    problems: list[str] = []
+    given = _with_underscores(given)
+    if recipe := given.pop("config", None):
+        with collecting(problems):
+            given = read_recipe(Path(recipe)) | given
+    values = {}
+    for name, value in given.items():
+        if name not in Config.model_fields:
+            known = suggest(flag(name), map(flag, Config.model_fields))
+            problems.append(f"There is no setting {flag(name)}.{known or ' --help lists them.'}")
+        elif value is not None:
+            with collecting(problems):
+                values[name] = _validated(name, value)
+    problems += [f"{flag(name)} is required." for name in required if not given.get(name)]
+    config = _with_defaults(values)
+    return config, problems + _contradictions(config)
+
+
+def read_recipe(path: Path) -> dict[str, Any]:
+    text = read_text(path, "--config", MAX_RECIPE_BYTES)
+    try:
+        node, recipe = yaml.compose(text, yaml.SafeLoader), yaml.safe_load(text)
+    except yaml.YAMLError as error:
+        raise UsageError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if node is None or not isinstance(recipe, dict):
+        raise UsageError(f"{path} must hold one `setting: value` on each line.")
+    names = [str(key.value).replace("-", "_") for key, _ in node.value]
+    if twice := sorted({name for name in names if names.count(name) > 1}):
+        raise UsageError(f"{path} sets {', '.join(twice)} more than once. Keep one.")
+    return _with_underscores(recipe)
+
+
+def _with_underscores(values: dict[Any, Any]) -> dict[str, Any]:
+    return {str(name).lstrip("-").replace("-", "_"): value for name, value in values.items()}
+
+
+def _validated(name: str, value: Any) -> Any:
+    kind = Config.model_fields[name].annotation
+    if get_origin(kind) is list:
+        value = [_path_as_text(item) for item in (value if isinstance(value, list | tuple) else [value])]
+    elif get_origin(kind) is dict and isinstance(value, str):
+        try:
+            value = json.loads(value)
+        except ValueError:
+            raise UsageError(f"{flag(name)} takes a JSON object, such as '{{\"key\": 1}}', not {value!r}.") from None
+    elif get_origin(kind) is Literal and "off" in get_args(kind) and isinstance(value, bool):
+        value = "on" if value else "off"  # YAML reads a bare on or off as a boolean
+    elif name == "max_logprob_gap" and str(value).lower() in ("off", "false", "none", "inf"):
+        value = 0
+    elif isinstance(value, bool) and kind is not bool:
+        raise UsageError(f"{flag(name)} needs a value, not {str(value).lower()}.")
+    try:
+        return getattr(Config(**{name: _path_as_text(value)}), name)
+    except ValidationError as error:
+        raise UsageError(f"{flag(name)} {value!r}: {error.errors()[0]['msg']}.") from None
+
+
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _with_defaults(values: dict[str, Any]) -> Config:
+    config = Config(**PRESETS[values.get("algo", "grpo")] | values)
+    return config.replace(
+        critic_model=config.critic_model or (config.model if config.has_critic else ""),
+        rollout_tp=config.rollout_tp or config.tp,
+        lora_alpha=config.lora_alpha or 2.0 * config.lora_rank,
+        reward_weights=config.reward_weights or [1.0] * len(config.reward),
+        samples_per_prompt=values.get("samples_per_prompt", 1 if config.has_critic else 8),
+    )
+
+
+def _contradictions(config: Config) -> list[str]:
+    rewards, grouped = len(config.reward), config.advantage in ("group_norm", "group_mean", "leave_one_out")
+    rules = [
+        (config.steps and config.epochs, "Give --steps or --epochs, not both. 0 unsets one that a recipe gives."),
+        (
+            rewards and len(config.reward_weights) != rewards,
+            f"--reward-weights has {len(config.reward_weights)} values for {rewards} rewards. Give one for each.",
+        ),
+        (
+            len(config.reward_form) not in (0, 1, rewards),
+            f"--reward-form has {len(config.reward_form)} values for {rewards} rewards. Give one, or one for each.",
+        ),
+        (
+            config.samples_per_prompt == 1 and (grouped or config.resample_rounds),
+            f"--algo {config.algo} compares responses to one prompt, so --samples-per-prompt must be at least 2. "
+            "ppo and reinforce_pp can learn from 1.",
+        ),
+        (
+            config.updates_per_step > config.samples_per_step,
+            f"--updates-per-step {config.updates_per_step} exceeds a step's {config.samples_per_step} samples. "
+            "Lower it, or use --passes-per-step to go over them again.",
+        ),
+        (
+            config.samples_per_step > MAX_SAMPLES_PER_STEP,
+            f"A step may have up to {MAX_SAMPLES_PER_STEP:,} samples. Lower --prompts-per-step.",
+        ),
+        (config.kl_target and not config.kl_coef, "--kl-target adapts --kl-coef, so give that a starting value."),
+        (config.eval_every and not config.eval_data, "--eval-every needs --eval-data."),
+        (config.lora_targets and not config.lora_rank, "--lora-targets needs --lora-rank."),
+        (config.virtual_stages > 1 and config.pp == 1, "--virtual-stages needs --pp of 2 or more."),
+        (config.critic_warmup and not config.has_critic, "--critic-warmup needs a critic: use --algo ppo."),
+        (config.critic_model and not config.has_critic, "--critic-model needs a critic: use --algo ppo."),
+    ]
+    return [message for broken, message in rules if broken]
