@@ -1,0 +1,121 @@
+"""Attention over vLLM's paged cache, in torch."""
+
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionMetadataBuilder
+from vllm.v1.kv_cache_interface import KVCacheLayout
+
+
+@dataclass
+class Cohort:
+    """Requests with equally many new tokens, which attend in one call."""
+
+    tokens: torch.Tensor  # [requests, new] rows of the step's queries
+    blocks: torch.Tensor  # [requests, blocks]
+    distance: torch.Tensor  # [requests, 1, new, keys] from each query back to each key
+    masks: dict[int | None, torch.Tensor] = field(default_factory=dict)
+
+    def mask(self, window: int | None) -> torch.Tensor:
+        if window not in self.masks:
+            self.masks[window] = (self.distance >= 0) & (self.distance < (window or 1 << 30))
+        return self.masks[window]
+
+
+@dataclass
+class Step:
+    cohorts: list[Cohort]
+    num_actual_tokens: int
+
+
+class Builder(AttentionMetadataBuilder):
+    def __init__(self, spec: Any, layer_names: list[str], config: Any, device: torch.device) -> None:
+        super().__init__(spec, layer_names, config, device)
+        self.block_tokens = spec.block_size
+
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Step:
+        batch = common_attn_metadata
+        starts = batch.query_start_loc[: batch.num_reqs + 1].long()
+        counts, cohorts = starts.diff(), []
+        for count in counts.unique().tolist():
+            requests = (counts == count).nonzero()[:, 0]
+            lengths, offsets = batch.seq_lens[requests].long(), torch.arange(count)
+            blocks = -(-int(lengths.max()) // self.block_tokens)
+            positions = (lengths - count)[:, None] + offsets
+            distance = positions[:, None, :, None] - torch.arange(blocks * self.block_tokens)
+            table = batch.block_table_tensor[requests, :blocks].long()
+            cohorts.append(Cohort(starts[requests, None] + offsets, table, distance))
+        return Step(cohorts, int(starts[-1]))
+
+
+class Impl(AttentionImpl):
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int,
+        alibi_slopes: Any = None,
+        sliding_window: int | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
+        self.scale, self.window = scale, sliding_window
+
+    def do_kv_cache_update(
+        self, layer: Any, key: torch.Tensor, value: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor
+    ) -> None:
+        block = cache.shape[2]  # cache: [blocks, kv heads, block tokens, key and value]
+        cache[slots // block, :, slots % block] = torch.cat([key, value], -1)[: len(slots)]
+
+    def forward(
+        self,
+        layer: Any,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        cache: torch.Tensor,
+        step: Step | None,
+        output: torch.Tensor,
+        **kwargs: Any,
+    ) -> torch.Tensor:
+        heads, size = self.num_kv_heads, self.head_size
+        for cohort in step.cohorts if step else ():
+            requests, new = cohort.tokens.shape
+            pages = cohort.blocks[:, None, :] * heads + torch.arange(heads)[:, None]
+            gathered = cache.flatten(0, 1).index_select(0, pages.flatten())
+            keys, values = gathered.view(requests, heads, -1, 2 * size).chunk(2, -1)
+            queries, mask = query[cohort.tokens], cohort.mask(self.window)
+            if new == 1:  # heads that share keys become rows of one product, so the keys are read once
+                queries = queries.view(requests, heads, -1, size)
+                out = F.scaled_dot_product_attention(queries, keys, values, mask, scale=self.scale)
+            else:
+                queries = queries.transpose(1, 2)
+                out = F.scaled_dot_product_attention(queries, keys, values, mask, scale=self.scale, enable_gqa=True)
+                out = out.transpose(1, 2)
+            output[cohort.tokens] = out.reshape(requests, new, *output.shape[1:])
+        return output
+
+
+class Backend(AttentionBackend):
+    forward_includes_kv_cache_update = False
+    supported_dtypes: ClassVar = [torch.float32, torch.bfloat16]
+
+    @staticmethod
+    def get_name() -> str:
+        return "CUSTOM"
+
+    @staticmethod
+    def get_impl_cls() -> type[Impl]:
+        return Impl
+
+    @staticmethod
+    def get_builder_cls() -> type[Builder]:
+        return Builder
+
+    @classmethod
+    def supported_kv_cache_layouts(cls) -> tuple[Any, ...]:
+        return (KVCacheLayout.LBHNC,)

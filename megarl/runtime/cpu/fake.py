@@ -1,0 +1,23 @@
+"""A process group with no other processes in it, for tracing one rank on fake tensors."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import FakeWork
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+
+def join_fake_world(rank: int, size: int) -> None:
+    dist.init_process_group("fake", rank=rank, world_size=size, store=FakeStore())
+    # Megatron's DDP uses these two, for which torch has no fake kernel.
+    for name in ("reduce_scatter_tensor_coalesced_", "allgather_into_tensor_coalesced_"):
+        torch.library.register_fake(f"c10d::{name}", lambda *args, **kwargs: FakeWork().boxed())
+
+    def all_gather_object(everyones: list[Any], mine: Any, group: Any = None) -> None:
+        """Objects travel as the contents of tensors, and fake tensors have none."""
+        everyones[:] = [mine] * len(everyones)
+
+    dist.all_gather_object = all_gather_object  # type: ignore[assignment]
+    # The batched form asks for the device's backend, and `meta` has none.
+    dist.batch_isend_irecv = lambda ops: [op.op(op.tensor, op.peer, op.group) for op in ops]  # type: ignore[assignment,misc]

@@ -1,0 +1,125 @@
+"""Torch versions of the compiled operations that vLLM's CPU runner calls. The signatures are vLLM's.
+
+`state` maps each request in the batch to its row in the runner's tables; `starts` holds the
+offset of each request's first scheduled token.
+"""
+
+import hashlib
+import struct
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def _unpack(starts: Tensor, requests: int) -> tuple[Tensor, Tensor]:
+    """For each scheduled token, its request and its offset within it."""
+    starts = starts[: requests + 1].long()
+    owner = torch.repeat_interleave(starts.diff())
+    return owner, torch.arange(len(owner)) - starts[owner]
+
+
+def gather_block_table_cpu(table: Tensor, out: Tensor, state: Tensor, *_: Any) -> None:
+    out[: len(state)] = table[state.long()]
+
+
+def compute_slot_mapping_cpu(
+    table: Tensor, slots: Tensor, state: Tensor, starts: Tensor, positions: Tensor, block: int, enabled: bool, pad: int
+) -> None:
+    owner, _ = _unpack(starts, len(state))
+    at = positions[: len(owner)]
+    slots[: len(owner)] = table[state.long()[owner], at // block] * block + at % block
+    slots[len(owner) :] = pad
+
+
+def prepare_prefill_inputs_cpu(
+    ids: Tensor, _next: Tensor, state: Tensor, starts: Tensor, tokens: Tensor, prefill_len: Tensor, computed: Tensor
+) -> None:
+    owner, offset = _unpack(starts, len(state))
+    row = state.long()[owner]
+    prefilling = computed[row] < prefill_len[row]
+    ids[: len(owner)][prefilling] = tokens[row[prefilling], (computed[row] + offset)[prefilling]].to(ids.dtype)
+
+
+def prepare_pos_seq_lens_cpu(state: Tensor, starts: Tensor, computed: Tensor, positions: Tensor, lens: Tensor) -> None:
+    owner, offset = _unpack(starts, len(state))
+    done = computed[state.long()]
+    lens.zero_()
+    lens[: len(state)] = done + starts[: len(state) + 1].diff()
+    positions[: len(owner)] = done[owner] + offset
+
+
+def combine_sampled_and_draft_tokens_cpu(
+    ids: Tensor, state: Tensor, last: Tensor, starts: Tensor, lens: Tensor, prefill_len: Tensor, *_: Any
+) -> Tensor:
+    row, final = state.long(), starts[1 : len(state) + 1].long() - 1
+    decoding = lens[: len(state)] > prefill_len[row]
+    ids[final[decoding]] = last.view(-1)[row[decoding]].to(ids.dtype)
+    return final
+
+
+def post_update_cpu(
+    state: Tensor,
+    computed: Tensor,
+    last: Tensor,
+    _bins: Tensor | None,
+    sampled: Tensor,
+    sampled_counts: Tensor,
+    rejected: Tensor,
+    starts: Tensor,
+    tokens: Tensor,
+    totals: Tensor,
+) -> None:
+    row, has_token = state.long(), sampled_counts > 0
+    token, grown = sampled[has_token, 0], row[has_token]
+    last.view(-1)[grown] = token.to(last.dtype)
+    tokens[grown, totals[grown].long()] = token.to(tokens.dtype)
+    totals[grown] += 1
+    computed[row] += (starts[: len(row) + 1].diff() - rejected).to(computed.dtype)
+
+
+def gumbel_sample_cpu(
+    logits: Tensor, state: Tensor, temperatures: Tensor, seeds: Tensor, positions: Tensor, scale: bool, *_: Any
+) -> Tensor:
+    """Inverse-CDF sampling. A draw depends on the request's seed and position alone, never on the batch."""
+    temperature, logits = temperatures[state.long()], logits.float()
+    if not temperature.any():
+        return logits.argmax(-1)
+    if scale:
+        logits = logits / torch.where(temperature > 0, temperature, 1)[:, None]
+    keys = (struct.pack("qq", *key) for key in zip(seeds[state.long()].tolist(), positions.tolist(), strict=True))
+    draws = [(int.from_bytes(hashlib.blake2b(key, digest_size=6).digest()) + 1) / 2**48 for key in keys]
+    cdf = logits.softmax(-1).cumsum(-1, dtype=torch.float64)
+    picked = torch.searchsorted(cdf, torch.tensor(draws, dtype=torch.float64)[:, None] * cdf[:, -1:])[:, 0]
+    picked.clamp_(max=cdf.shape[1] - 1)  # poisoned weights give NaN, which sorts last
+    return picked if temperature.all() else torch.where(temperature > 0, picked, logits.argmax(-1))
+
+
+def cpu_topk_sampling(logits: Tensor, k: Tensor) -> None:
+    floor = logits.sort(descending=True).values.gather(1, k.long()[:, None] - 1)
+    logits.masked_fill_(logits < floor, -torch.inf)
+
+
+def cpu_topp_sampling(logits: Tensor, p: Tensor) -> None:
+    ordered, order = logits.sort(descending=True)
+    mass = ordered.softmax(-1)
+    beyond = mass.cumsum(-1) - mass >= p[:, None]
+    logits.masked_fill_(beyond.scatter(1, order, beyond), -torch.inf)
+
+
+def cpu_topk_topp_sampling(logits: Tensor, k: Tensor, p: Tensor) -> None:
+    cpu_topk_sampling(logits, k)
+    cpu_topp_sampling(logits, p)
+
+
+def cpu_fused_moe(
+    out: Tensor, hidden: Tensor, w13: Tensor, w2: Tensor, _b13: None, _b2: None, weights: Tensor, ids: Tensor, *_: Any
+) -> None:
+    total = torch.zeros_like(hidden)
+    for expert in ids.unique().tolist():
+        token, choice = (ids == expert).nonzero(as_tuple=True)
+        gate, up = F.linear(hidden[token], w13[expert]).chunk(2, -1)
+        result = F.linear(F.silu(gate) * up, w2[expert]) * weights[token, choice, None]
+        total.index_add_(0, token, result.to(total.dtype))
+    out.copy_(total)

@@ -1,0 +1,104 @@
+"""Send what Megatron-Core addresses to CUDA to another device."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_target = ""
+
+
+class _Stream:
+    """A stream or event on a device where everything has already happened."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.device = torch.device("cpu")
+
+    def __enter__(self) -> "_Stream":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        return None
+
+    def record_event(self, *args: Any) -> "_Stream":
+        return self
+
+    def query(self) -> bool:
+        return True
+
+    def _nothing(self, *args: Any, **kwargs: Any) -> None:
+        return None
+
+    record = wait = wait_event = wait_stream = synchronize = _nothing
+
+
+_ONLY_STREAM = _Stream()  # the MoE dispatcher compares streams by identity
+
+
+def redirect_streams() -> None:
+    """Called again after vLLM's CPU worker is imported, since that installs streams of its own."""
+    cuda: Any = torch.cuda
+    cuda.Stream = cuda.Event = _Stream
+    cuda.stream = cuda.current_stream = cuda.default_stream = lambda *args, **kwargs: _ONLY_STREAM
+
+
+def redirect_cuda(device: str) -> None:
+    global _target
+    first_time, _target = not _target, device
+    if not first_time:
+        return
+    torch._dynamo.config.disable = True
+    # Imported before the patches, because their annotations evaluate `torch.cuda.Stream | None`.
+    from megatron.core.tensor_parallel import random
+    from megatron.core.transformer.moe import token_dispatcher
+
+    redirect_streams()
+    cuda: Any = torch.cuda
+    cuda.current_device = lambda: _target
+    cuda.synchronize = cuda.manual_seed = lambda *args, **kwargs: None
+    cuda.is_current_stream_capturing = lambda: False
+    # No layer draws random numbers, so recompute has no generator state to keep.
+    state = torch.zeros(1, dtype=torch.uint8)
+    cuda.get_rng_state = cuda.random.get_rng_state = lambda *args, **kwargs: state
+    random._set_cuda_rng_state = lambda *args, **kwargs: None
+
+    for name in ("tensor", "zeros", "empty", "ones", "full", "arange"):
+        setattr(torch, name, _off_cuda(getattr(torch, name)))
+    tensor: Any = torch.Tensor
+    tensor.cuda = lambda self, *args, **kwargs: self.to(_target)
+    # The distributed optimizer compares `Tensor.type()` with "torch.cuda.FloatTensor" and its like.
+    names = {torch.float32: "torch.cuda.FloatTensor", torch.bfloat16: "torch.cuda.BFloat16Tensor"}
+    real_type = tensor.type
+    tensor.type = lambda self, *args, **kwargs: (
+        names[self.dtype] if self.dtype in names and not args and not kwargs else real_type(self, *args, **kwargs)
+    )
+    torch.distributed.all_gather = _uneven(torch.distributed.all_gather)
+    # The dispatcher turns split sizes into numpy only if they are on a GPU.
+    token_dispatcher.maybe_move_tensor_to_cpu = lambda value, as_numpy=False, record_stream=False: (
+        value.numpy() if as_numpy and torch.is_tensor(value) else value
+    )
+
+
+def _uneven(all_gather: Callable[..., Any]) -> Callable[..., Any]:
+    """Experts under tensor parallelism gather unequal numbers of tokens, which NCCL can do and gloo cannot."""
+
+    def gather(outputs: list[torch.Tensor], tensor: torch.Tensor, group: Any = None, async_op: bool = False) -> Any:
+        if all(output.shape == tensor.shape for output in outputs):
+            return all_gather(outputs, tensor, group, async_op)
+        outputs[torch.distributed.get_rank(group)].copy_(tensor)
+        for rank, output in enumerate(outputs):
+            torch.distributed.broadcast(output, group=group, group_src=rank)
+        return None
+
+    return gather
+
+
+def _off_cuda(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    @functools.wraps(factory)
+    def create(*args: Any, **kwargs: Any) -> torch.Tensor:
+        if str(kwargs.get("device")).startswith("cuda"):
+            kwargs["device"] = _target
+        return factory(*args, **kwargs)
+
+    return create

@@ -1,0 +1,107 @@
+"""The accelerator, or what stands in for it. The rest of the package asks here instead of asking CUDA."""
+
+import os
+import re
+import resource
+import tempfile
+from pathlib import Path
+
+import torch
+
+_device = torch.device("cpu")
+
+
+def prepare_environment() -> None:
+    """Settings that the libraries read when they are imported, or when CUDA starts."""
+    os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1", HF_HUB_DISABLE_TELEMETRY="1")
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron orders TP collectives and matmuls by it
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    os.environ.setdefault("VLLM_CACHE_ROOT", f"{tempfile.gettempdir()}/megarl-{os.getuid()}/vllm")  # node-local
+    for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
+        if name in os.environ:  # expandable segments clash with the pool that lets vLLM sleep
+            os.environ[name] = re.sub(r"expandable_segments:\s*True", "expandable_segments:False", os.environ[name])
+
+
+def has_gpu() -> bool:
+    return torch.cuda.is_available()
+
+
+def select(local_rank: int = 0, stand_in: str | None = None) -> None:
+    """Take this rank's GPU, or send everything meant for one to the CPU (or to `stand_in`, for a trace)."""
+    global _device
+    if has_gpu() and not stand_in:
+        _device = torch.device("cuda", local_rank)
+        torch.cuda.set_device(_device)
+    else:
+        from megarl.runtime import cpu
+
+        _device = torch.device(stand_in or "cpu")
+        cpu.activate(_device.type)
+
+
+def current() -> torch.device:
+    return _device
+
+
+def is_gpu() -> bool:
+    return _device.type == "cuda"
+
+
+def is_host() -> bool:
+    return _device.type == "cpu"
+
+
+def upload(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(_device, non_blocking=True)
+
+
+def pinned(elements: int, dtype: torch.dtype) -> torch.Tensor:
+    """A host buffer for the life of the process. Torch's own pinned allocator would round up to a power of two."""
+    buffer = torch.empty(elements, dtype=dtype)
+    if is_gpu() and elements:
+        torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), buffer.nbytes, 0))
+    return buffer
+
+
+def synchronize() -> None:
+    if is_gpu():
+        torch.cuda.synchronize()
+
+
+def release_cache() -> None:
+    """Blocks that torch has cached are not available to vLLM."""
+    if is_gpu():
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+
+
+def reset_peak() -> None:
+    if is_gpu():
+        torch.cuda.reset_peak_memory_stats()
+    else:
+        counters = Path("/proc/self/clear_refs")
+        if os.access(counters, os.W_OK):
+            counters.write_text("5")
+
+
+def peak_bytes() -> int:
+    """The most in use since `reset_peak`: on the whole card, or this process's resident memory without one."""
+    if not is_gpu():
+        status = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+        return 1024 * int(status[1] if status else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    # Torch counts vLLM's sleeping pool as reserved, so start from the driver's figure for now.
+    free, total = torch.cuda.mem_get_info()
+    return total - free + torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
+
+
+def share_cores(local_ranks: int) -> None:
+    """Give this rank its share of the node's cores. torchrun leaves it one, and starting vLLM changes it again."""
+    torch.set_num_threads(int(os.environ.get("MEGARL_THREADS", max(1, len(os.sched_getaffinity(0)) // local_ranks))))
+
+
+def peak_flops() -> float | None:
+    """The maker's dense bf16 rate, for the cards on which utilisation is reported."""
+    rates = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "H800": 989, "A100": 312, "A800": 312}
+    rates |= {"B200": 2250, "L40S": 362, "RTX 4090": 165, "A6000": 155}
+    name = torch.cuda.get_device_name() if is_gpu() else ""
+    return next((rate * 1e12 for card, rate in rates.items() if card in name), None)

@@ -1,0 +1,30 @@
+"""The optional compiled packages: whether each is in use, and why not."""
+
+import importlib
+import importlib.util
+from functools import cache
+
+from megarl.errors import UsageError, first_line
+from megarl.runtime import device
+
+TRANSFORMER_ENGINE, APEX = "transformer_engine.pytorch", "fused_weight_gradient_mlp_cuda"
+NAMES = {TRANSFORMER_ENGINE: "Transformer Engine", APEX: "apex"}
+
+
+@cache
+def installed(module: str) -> bool:
+    """Megatron imports these whenever they exist, so a broken one is named here, before it can."""
+    if importlib.util.find_spec(module.partition(".")[0]) is None:
+        return False
+    try:
+        importlib.import_module(module)
+    except Exception as error:  # an undefined symbol arrives as ImportError, OSError or RuntimeError
+        raise UsageError(
+            f"{NAMES[module]} is installed but does not load ({first_line(error)}). It was probably built for "
+            "another torch or CUDA. Rebuild it with `make install-gpu`, or uninstall it."
+        ) from None
+    return True
+
+
+def active(module: str) -> bool:
+    return device.is_gpu() and installed(module)
