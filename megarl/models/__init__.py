@@ -1,0 +1,1 @@
+"""Model families, and the Megatron model that runs them."""

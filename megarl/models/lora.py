@@ -1,0 +1,53 @@
+"""LoRA beside a tensor-parallel linear layer, with one adapter for each Hugging Face projection in it."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import tensor_parallel
+
+from megarl.models.architecture import Lora
+from megarl.models.layers import new_parameter, sum_over_tp
+from megarl.runtime import device
+from megarl.weights.catalog import Weight
+from megarl.weights.layouts import Layout
+
+
+class Adapter(torch.nn.Module):
+    """`down` stacks the projections' A matrices; `up` has the base's rows, each with its own projection's B.
+
+    Only rank-wide activations cross between TP ranks.
+    """
+
+    def __init__(self, lora: Lora, down: Weight, layout: Layout, dtype: torch.dtype) -> None:
+        super().__init__()
+        up_name = down.name.removesuffix("down") + "up"
+        self.scale, self.enabled, self.by_cols = lora.scale, True, down.cut == "cols"
+        self.down = new_parameter(dtype, *layout.shapes[down.name])
+        self.up = new_parameter(dtype, *layout.shapes[up_name])
+        sum_over_tp(self.up if self.by_cols else self.down)
+        keys = [key.replace(".lora_A.", ".lora_B.") for key, _ in down.parts]
+        uses = torch.zeros(len(self.up), len(keys), 1, dtype=dtype)
+        for piece in layout.pieces:
+            if piece.parameter == up_name:
+                uses[piece.slices()[0], keys.index(piece.box.key)] = 1
+        self.uses = device.upload(uses)
+
+    def spread_up(self, rows: slice = slice(None)) -> torch.Tensor:
+        """[rows, projections x rank], zero where a row belongs to another projection."""
+        return (self.up[rows, None, :] * self.uses[rows]).flatten(1)
+
+    def add_to_output(self, _: Any, inputs: tuple[torch.Tensor], output: tuple[torch.Tensor, Any]) -> Any:
+        if not self.enabled:
+            return output
+        narrow = F.linear(inputs[0], self.down) * self.scale
+        if self.by_cols:
+            narrow = tensor_parallel.reduce_scatter_to_sequence_parallel_region(narrow)
+        else:
+            narrow = tensor_parallel.gather_from_sequence_parallel_region(narrow)
+        return output[0] + F.linear(narrow, self.spread_up()), output[1]
+
+
+def attach(linear: Any, adapter: Adapter) -> None:
+    linear.lora = adapter
+    linear.register_forward_hook(adapter.add_to_output)

@@ -1,0 +1,132 @@
+"""One rank's part of a policy, critic, reference or reward model."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from megarl.config.grid import Grid
+from megarl.models import lora
+from megarl.models.architecture import Architecture
+from megarl.models.attention import rope_frequencies
+from megarl.models.layers import build_chunks, transformer_config
+from megarl.runtime import device, world
+from megarl.weights.layouts import Box, Piece, held_by, matrix, trainer_layout
+from megarl.weights.sources import Slab, Source, fill, merge
+
+# Transformer Engine's fused layers hold the norm before them, and its grouped experts number their weights.
+_PLAIN_NAMES = (
+    (r"self_attention\.linear_qkv\.layer_norm_weight", "input_layernorm.weight"),
+    (r"mlp\.linear_fc1\.layer_norm_weight", "pre_mlp_layernorm.weight"),
+    (r"experts\.(linear_fc\d)\.weight(\d+)", r"experts.local_experts.\2.\1.weight"),
+)
+
+
+def catalog_name(name: str, first_layer: int, first_expert: int) -> str:
+    for pattern, plain in _PLAIN_NAMES:
+        name = re.sub(pattern, plain, name)
+    name = re.sub(r"(?<=decoder\.layers\.)\d+", lambda match: str(int(match[0]) + first_layer), name)
+    return re.sub(r"(?<=local_experts\.)\d+", lambda match: str(int(match[0]) + first_expert), name)
+
+
+class ShardedModel:
+    def __init__(
+        self,
+        arch: Architecture,
+        grid: Grid,
+        dtype: torch.dtype,
+        trainable: bool = False,
+        recompute: bool = False,
+        balance_coef: float = 0.0,
+    ) -> None:
+        self.arch, self.grid, self.dtype, self.rank = arch, grid, dtype, world.rank()
+        self.config = transformer_config(arch, grid, dtype, recompute, balance_coef, trainable)
+        self.chunks = build_chunks(arch, grid, grid.stage(self.rank), self.config)
+        self.layout = trainer_layout(arch, grid, self.rank)
+        self.weights = {weight.name: weight for weight in held_by(arch, grid, self.rank)}
+        self.adapters = self._attach_adapters()
+        self.parameters = self._by_catalog_name("named_parameters")
+        found = {name: tuple(matrix(parameter).shape) for name, parameter in self.parameters.items()}
+        if wrong := found.items() ^ self.layout.shapes.items():
+            raise RuntimeError(f"Megatron's parameters differ from the catalog: {sorted(wrong)[:4]}")
+        for name, parameter in self.parameters.items():
+            parameter.requires_grad_(trainable and self.weights[name].trained)
+        frequencies, self.rope_factor = rope_frequencies(arch)
+        self.rope_frequencies = device.upload(frequencies)
+
+    @property
+    def is_last_stage(self) -> bool:
+        return self.grid.stage(self.rank) == self.grid.pp - 1
+
+    @property
+    def reports(self) -> bool:
+        """True on one rank of each pipeline, among those that see its outputs."""
+        return self.is_last_stage and self.grid.tp_rank(self.rank) == 0
+
+    def _by_catalog_name(self, method: str) -> dict[str, Any]:
+        first_expert = self.grid.ep_rank(self.rank) * self.arch.experts // self.grid.ep
+        return {
+            catalog_name(name, chunk.decoder.layers[0].layer_number - 1, first_expert): item
+            for chunk in self.chunks
+            for name, item in getattr(chunk, method)()
+        }
+
+    def _attach_adapters(self) -> dict[str, lora.Adapter]:
+        if self.arch.lora is None:
+            return {}
+        modules, adapters = self._by_catalog_name("named_modules"), {}
+        for name, weight in self.weights.items():
+            if name.endswith(".lora.down"):
+                linear = name.removesuffix(".lora.down")
+                adapters[f"{linear}.weight"] = lora.Adapter(self.arch.lora, weight, self.layout, self.dtype)
+                lora.attach(modules[linear], adapters[f"{linear}.weight"])
+        if "embedding" in modules:  # recompute skips the backward of a block whose input needs no gradient
+            modules["embedding"].register_forward_hook(lambda *call: call[-1].requires_grad_(torch.is_grad_enabled()))
+        return adapters
+
+    @contextmanager
+    def without_adapters(self) -> Iterator[None]:
+        for adapter in self.adapters.values():
+            adapter.enabled = False
+        try:
+            yield
+        finally:
+            for adapter in self.adapters.values():
+                adapter.enabled = True
+
+    def routers(self) -> list[Any]:
+        return [module for chunk in self.chunks for name, module in chunk.named_modules() if name.endswith(".router")]
+
+    def is_copy(self, name: str, across_dp: bool = True) -> bool:
+        """Whether another rank counts as the owner of this same data."""
+        weight, grid = self.weights[name], self.grid
+        if across_dp and grid.dp_rank(self.rank) >= (1 if weight.expert is None else grid.ep):
+            return True
+        return weight.is_tied_copy or (weight.cut == "whole" and grid.tp_rank(self.rank) > 0)
+
+    def slab(self, piece: Piece) -> Slab:
+        return piece.box, matrix(self.parameters[piece.parameter].detach())[piece.slices()]
+
+    def owned_pieces(self) -> list[Piece]:
+        return [piece for piece in self.layout.pieces if not self.is_copy(piece.parameter)]
+
+    def load(self, source: Source, advance: Callable[[int], Any] = lambda count: None) -> None:
+        """Set whatever the source has."""
+        for name, parameter in self.parameters.items():
+            if self.weights[name].cut == "vocab" and self.weights[name].parts[0][0] in source.tensors:
+                parameter.detach().zero_()  # for the padding
+        for piece in self.layout.pieces:
+            if piece.box.key in source.tensors:
+                fill([self.slab(piece)], source)
+                advance(1)
+
+    @torch.no_grad()
+    def read(self, piece: Piece, box: Box) -> torch.Tensor:
+        """Part of a piece as the engine and an export see it: with its adapter merged, and the base untouched."""
+        rows, cols = piece.slices(box)
+        values = matrix(self.parameters[piece.parameter].detach())[rows, cols]
+        if adapter := self.adapters.get(piece.parameter):
+            return merge(values, adapter.spread_up(rows), adapter.down[:, cols], adapter.scale)
+        return values

@@ -1,0 +1,98 @@
+"""Stream the trainer's shards into the engine's parameters, in place."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from megarl.config.grid import Grid
+from megarl.errors import RunError
+from megarl.models.architecture import Architecture
+from megarl.runtime import device, world
+from megarl.weights.layouts import Box, Piece, matrix
+from megarl.weights.plan import Buckets, Transfer, make_plan
+
+Reader = Callable[[Piece, Box], torch.Tensor]
+
+
+class Bridge:
+    def __init__(self, arch: Architecture, grid: Grid, dtype: torch.dtype, bucket_bytes: int) -> None:
+        self.dtype = dtype
+        self.plan = make_plan(arch, grid, world.rank(), bucket_bytes // dtype.itemsize)
+        self.bytes_received = self.plan.elements_received * dtype.itemsize
+        self.rounds = max(map(len, [*self.plan.sends.values(), *self.plan.receives.values()]), default=0)
+        # Two of each, so that one round is packed and unpacked while another is on the wire.
+        self.outboxes = [self._buffer(self.plan.sends) for _ in range(2)]
+        self.inboxes = [self._buffer(self.plan.receives) for _ in range(2)]
+        # Pipeline sends can use the world group, so the bridge has its own. NCCL wants every rank in a
+        # group's first call, and a rank may have nothing to exchange.
+        self.group: Any = dist.new_group(timeout=world.timeout())
+        dist.all_reduce(torch.zeros(1, device=device.current()), group=self.group)
+
+    @torch.no_grad()
+    def sync(self, read: Reader, parameters: dict[str, torch.Tensor]) -> None:
+        targets = self._checked(parameters)
+        in_flight = self._start(0, read)
+        for transfer in self.plan.local:
+            targets[transfer.target.parameter][transfer.target.slices(transfer.box)] = read(
+                transfer.source, transfer.box
+            )
+        covered = {piece.parameter: piece.first_row + piece.box.rows for piece in self.plan.target.pieces}
+        for name, target in targets.items():
+            if covered.get(name, 0) < len(target):  # vocabulary padding holds whatever was in memory
+                target[covered.get(name, 0) :] = 0
+        for index in range(self.rounds):
+            arriving, in_flight = in_flight, self._start(index + 1, read)
+            for request in arriving:
+                request.wait()
+            for _, message, bucket in self._messages(self.plan.receives, self.inboxes, index):
+                for transfer, block in _blocks(message, bucket):
+                    targets[transfer.target.parameter][transfer.target.slices(transfer.box)] = block
+
+    def _start(self, index: int, read: Reader) -> list[Any]:
+        operations = []
+        for peer, message, _ in self._messages(self.plan.receives, self.inboxes, index):
+            operations.append(dist.P2POp(dist.irecv, message, peer, self.group))
+        for peer, message, bucket in self._messages(self.plan.sends, self.outboxes, index):
+            for transfer, block in _blocks(message, bucket):
+                block.copy_(read(transfer.source, transfer.box))
+            operations.append(dist.P2POp(dist.isend, message, peer, self.group))
+        return dist.batch_isend_irecv(operations) if operations else []
+
+    @staticmethod
+    def _messages(
+        peers: dict[int, Buckets], buffers: list[torch.Tensor], index: int
+    ) -> Iterator[tuple[int, torch.Tensor, list[Transfer]]]:
+        at = 0
+        for peer, buckets in peers.items():
+            if index < len(buckets):
+                size = _size(buckets[index])
+                yield peer, buffers[index % 2][at : at + size], buckets[index]
+                at += size
+
+    def _buffer(self, peers: dict[int, Buckets]) -> torch.Tensor:
+        size = sum(max(map(_size, buckets)) for buckets in peers.values())
+        return torch.empty(size, dtype=self.dtype, device=device.current())
+
+    def _checked(self, parameters: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """A parameter that the plan misses, or that a kernel has reshaped, would be silently stale."""
+        plain = {name: p.data for name, p in parameters.items() if p.is_contiguous() and p.dtype == self.dtype}
+        found = {name: tuple(matrix(plain[name]).shape) if name in plain else None for name in parameters}
+        planned = self.plan.target.shapes
+        if wrong := sorted(name for name in found.keys() | planned if found.get(name) != planned.get(name, ())):
+            raise RunError(
+                f"vLLM lays out {len(wrong)} parameters differently from the weight plan, such as {wrong[0]} "
+                f"(engine: {found.get(wrong[0])}, plan: {planned.get(wrong[0])}). "
+                "Check --engine-options, and that `megarl doctor` shows the pinned vLLM."
+            )
+        return {name: matrix(tensor) for name, tensor in plain.items()}
+
+
+def _size(bucket: list[Transfer]) -> int:
+    return sum(transfer.box.size for transfer in bucket)
+
+
+def _blocks(message: torch.Tensor, bucket: list[Transfer]) -> Iterator[tuple[Transfer, torch.Tensor]]:
+    for transfer, flat in zip(bucket, message.split([transfer.box.size for transfer in bucket]), strict=True):
+        yield transfer, flat.view(transfer.box.rows, transfer.box.cols)

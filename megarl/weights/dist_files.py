@@ -1,0 +1,103 @@
+"""Megatron distributed checkpoints. Tensors keep their Hugging Face names and shapes under a prefix,
+so the keys depend neither on the layout nor on which kernels are installed."""
+
+import io
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.filesystem import _StorageInfo
+from torch.distributed.checkpoint.metadata import MetadataIndex, TensorStorageMetadata
+from torch.distributed.checkpoint.storage import WriteResult
+
+from megarl.errors import RunError, first_line
+from megarl.runtime import world
+from megarl.weights.layouts import Box, matrix, whole
+from megarl.weights.sources import Slab, Stored
+
+
+class _StreamingWriter(dcp.FileSystemWriter):
+    """Torch's own writer keeps a host copy of every tensor until the file is closed."""
+
+    def __init__(self, folder: Path, fetch: Callable[[str], torch.Tensor] | None) -> None:
+        super().__init__(folder)
+        self.folder, self.fetch = folder, fetch
+
+    def write_data(self, plan: Any, planner: Any) -> Any:
+        name, results = f"{plan.storage_data.prefix}0.distcp", []
+        with (self.folder / name).open("wb") as file:
+            for item in plan.items:
+                data = planner.resolve_data(item)
+                if isinstance(data, torch.Tensor):
+                    tensor = self.fetch(item.index.fqn) if self.fetch else data
+                    data = io.BytesIO()
+                    torch.save(tensor.to("cpu", copy=True, memory_format=torch.contiguous_format), data)
+                offset = file.tell()
+                size = file.write(data.getbuffer())
+                results.append(WriteResult(item.index, size, _StorageInfo(name, offset, size)))
+            file.flush()
+            os.fsync(file.fileno())
+        done: torch.futures.Future[list[WriteResult]] = torch.futures.Future()
+        done.set_result(results)
+        return done
+
+
+def save(
+    folder: Path,
+    slabs: list[Slab],
+    shapes: dict[str, tuple[int, ...]],
+    fetch: Callable[[str], torch.Tensor] | None = None,
+) -> None:
+    """Collective; the ranks' slabs must tile the tensors. With `fetch`, whole tensors are got as they are written."""
+    from megatron.core import dist_checkpointing
+    from megatron.core.dist_checkpointing.strategies import torch as strategies
+
+    class Strategy(strategies.TorchDistSaveShardedStrategy):
+        def save(self, state: Any, _: Any) -> None:
+            by_key = strategies._replace_state_dict_keys_with_sharded_keys(state, keep_only_main_replica=True)[0]
+            dcp.save(
+                strategies.mcore_to_pyt_state_dict(by_key),
+                storage_writer=_StreamingWriter(folder, fetch),
+                planner=strategies.MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False),
+                process_group=world.host_group(patient=True),
+            )
+
+    state = {}
+    for index, (box, values) in enumerate(slabs):
+        shape = shapes[box.key]
+        data, offset = values if len(shape) > 1 else values[:, 0], (box.row, box.col)[: len(shape)]
+        state[str(index)] = dist_checkpointing.ShardedTensor(box.key, data, data.dtype, data.shape, shape, offset, None)
+    try:  # torch's planner checks that the slabs tile each tensor, so Megatron need not
+        dist_checkpointing.save(state, str(folder), Strategy(), validate_access_integrity=False)
+    except dcp.CheckpointException as error:
+        rank, (cause, _) = next(iter(error.failures.items()))
+        raise RunError(f"Rank {rank} could not write to {folder}: {first_line(cause)}.") from error
+
+
+class DistFiles:
+    """The tensors under one prefix, such as `policy/`, as a source."""
+
+    def __init__(self, folder: Path, prefix: str) -> None:
+        self.folder, self.prefix = folder, prefix
+        self.metadata: Any = dcp.FileSystemReader(folder).read_metadata()
+        self.tensors = {
+            key.removeprefix(prefix): Stored(tuple(entry.size), entry.properties.dtype)
+            for key, entry in self.metadata.state_dict_metadata.items()
+            if key.startswith(prefix) and isinstance(entry, TensorStorageMetadata)
+        }
+
+    def read(self, box: Box) -> torch.Tensor:
+        key, values = self.prefix + box.key, torch.empty(box.rows, box.cols, dtype=self.tensors[box.key].dtype)
+        for chunk in self.metadata.state_dict_metadata[key].chunks:
+            row, col = (*chunk.offsets, 0)[:2]
+            held = whole(box.key, chunk.sizes)._replace(row=row, col=col)
+            if overlap := held.overlap(box):
+                place = self.metadata.storage_data[MetadataIndex(key, chunk.offsets)]
+                with (self.folder / place.relative_path).open("rb") as file:
+                    file.seek(place.offset)
+                    stored = torch.load(io.BytesIO(file.read(place.length)), weights_only=True)
+                values[overlap.within(box)] = matrix(stored)[overlap.within(held)]
+        return values

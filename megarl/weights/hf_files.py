@@ -1,0 +1,144 @@
+"""Hugging Face weight files: reading boxes from them, and writing boxes into them from many ranks."""
+
+import json
+import os
+import pickle
+import struct
+import zipfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from megarl.errors import UsageError, first_line
+from megarl.models.architecture import Architecture
+from megarl.weights.layouts import Box, whole
+from megarl.weights.sources import Slab, Stored
+
+DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F64": torch.float64}
+SHARD_BYTES = 5 * 10**9
+
+
+def weight_files(folder: Path, stem: str = "model") -> list[Path]:
+    for single in (f"{stem}.safetensors", "pytorch_model.bin"):
+        if (folder / single).exists():
+            return [folder / single]
+        if (index := folder / f"{single}.index.json").exists():
+            files = [folder / name for name in sorted(set(json.loads(index.read_text())["weight_map"].values()))]
+            if missing := [file.name for file in files if not file.exists()]:
+                raise UsageError(f"{folder} lacks {', '.join(missing)}, which its index lists. Download it again.")
+            return files
+    raise UsageError(f"{folder} has no model.safetensors or pytorch_model.bin, and no index of shards.")
+
+
+class HfFiles:
+    """A file is opened for each read, so that its pages leave this process's memory again."""
+
+    def __init__(self, folder: Path, arch: Architecture, stem: str = "model") -> None:
+        self.tensors: dict[str, Stored] = {}
+        # file, stored name, then for stacked experts the expert and the first row
+        self.places: dict[str, tuple[Path, str, tuple[int, ...], int]] = {}
+        for file in weight_files(folder, stem):
+            for name, stored in _contents(file).items():
+                self._add(file, name, stored, arch)
+
+    def _add(self, file: Path, name: str, stored: Stored, arch: Architecture) -> None:
+        names = arch.family.experts
+        key = name.replace(".mlp.", f".{names.module}.") if names else name
+        block, _, stack = key.rpartition(".")
+        if not names or stack not in ("gate_up_proj", "down_proj"):
+            self.tensors[key], self.places[key] = stored, (file, name, (), 0)
+            return
+        projections = names.projections[:2] if stack == "gate_up_proj" else names.projections[2:]
+        rows = stored.shape[1] // len(projections)
+        for expert in range(stored.shape[0]):
+            for position, projection in enumerate(projections):
+                key = f"{block}.{expert}.{projection}.weight"
+                self.tensors[key] = Stored((rows, stored.shape[2]), stored.dtype)
+                self.places[key] = (file, name, (expert,), position * rows)
+
+    def read(self, box: Box) -> torch.Tensor:
+        (file, name, expert, first_row), shape = self.places[box.key], self.tensors[box.key].shape
+        index: Any = (*expert, *box.within(whole(box.key, shape), first_row)[: len(shape)])
+        if file.suffix == ".bin":
+            return _unpickle(file)[name][index].reshape(box.rows, box.cols)
+        with safe_open(file, "pt") as opened:
+            return opened.get_slice(name)[index].reshape(box.rows, box.cols)
+
+
+def _contents(file: Path) -> dict[str, Stored]:
+    try:
+        if file.suffix == ".bin":
+            return {name: Stored(tuple(tensor.shape), tensor.dtype) for name, tensor in _unpickle(file).items()}
+        with safe_open(file, "pt") as opened:
+            slices = {name: opened.get_slice(name) for name in opened.offset_keys()}
+            return {
+                name: Stored(tuple(s.get_shape()), DTYPES.get(s.get_dtype(), torch.int8)) for name, s in slices.items()
+            }
+    except pickle.UnpicklingError:
+        raise UsageError(f"{file} is damaged, or holds code beside its tensors. It was not run.") from None
+    except (SafetensorError, RuntimeError, OSError, EOFError) as error:
+        raise UsageError(f"{file} is damaged ({first_line(error)}). Download or copy it again.") from None
+
+
+def _unpickle(file: Path) -> dict[str, torch.Tensor]:
+    return torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+
+
+class SafetensorsWriter:
+    """Every tensor's place in the files follows from the shapes, so each rank writes its own boxes there."""
+
+    def __init__(self, folder: Path, tensors: dict[str, Stored], stem: str = "model", limit: int = SHARD_BYTES) -> None:
+        self.folder, self.tensors, self.stem = folder, tensors, stem
+        shards: list[dict[str, Any]] = [{}]
+        names, used = {dtype: name for name, dtype in DTYPES.items()}, 0
+        for key, stored in sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize):  # keeps them aligned
+            if used and used + stored.bytes > limit:
+                shards.append({})
+                used = 0
+            offsets = [used, used + stored.bytes]
+            shards[-1][key] = {"dtype": names[stored.dtype], "shape": stored.shape, "data_offsets": offsets}
+            used += stored.bytes
+        self.headers: dict[str, bytes] = {}
+        self.places: dict[str, tuple[str, int]] = {}
+        for number, shard in enumerate(shards, 1):
+            file = f"{stem}-{number:05d}-of-{len(shards):05d}.safetensors" if shards[1:] else f"{stem}.safetensors"
+            text = json.dumps({"__metadata__": {"format": "pt"}} | shard).encode()
+            text += b" " * (-len(text) % 8)
+            self.headers[file] = struct.pack("<Q", len(text)) + text
+            self.places |= {key: (file, 8 + len(text) + entry["data_offsets"][0]) for key, entry in shard.items()}
+
+    def create(self) -> None:
+        """Once, before any rank writes."""
+        for file, header in self.headers.items():
+            (self.folder / file).write_bytes(header)
+        if len(self.headers) > 1:
+            index = {
+                "metadata": {"total_size": sum(stored.bytes for stored in self.tensors.values())},
+                "weight_map": {key: file for key, (file, _) in self.places.items()},
+            }
+            (self.folder / f"{self.stem}.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+    def write(self, slabs: Iterable[Slab]) -> int:
+        """Returns the bytes written, which over all ranks must add up to the tensors' size."""
+        files = {name: os.open(self.folder / name, os.O_WRONLY) for name in self.headers}
+        written = 0
+        try:
+            for box, values in slabs:
+                stored, (file, start) = self.tensors[box.key], self.places[box.key]
+                width, size = whole(box.key, stored.shape).cols, stored.dtype.itemsize
+                data = values.detach().to("cpu", stored.dtype).contiguous().view(-1).view(torch.uint8).numpy()
+                for row, run in enumerate(data.reshape(1 if box.cols == width else box.rows, -1), box.row):
+                    rest, at = memoryview(run), start + (row * width + box.col) * size
+                    while rest:
+                        done = os.pwrite(files[file], rest, at)
+                        rest, at = rest[done:], at + done
+                written += data.size
+            for descriptor in files.values():
+                os.fsync(descriptor)
+        finally:
+            for descriptor in files.values():
+                os.close(descriptor)
+        return written

@@ -1,0 +1,135 @@
+"""Any holder of weights as a list of pieces: which box of which Hugging Face tensor lies where.
+
+Every tensor is seen as a matrix. A vector is one column, and stacked experts lie one below the other.
+"""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from megarl.config.grid import Grid
+from megarl.models.architecture import Architecture, engine_vocab
+from megarl.weights.catalog import Weight, catalog
+
+
+class Box(NamedTuple):
+    key: str
+    row: int
+    col: int
+    rows: int
+    cols: int
+
+    @property
+    def size(self) -> int:
+        return self.rows * self.cols
+
+    def overlap(self, other: "Box") -> "Box | None":
+        row, col = max(self.row, other.row), max(self.col, other.col)
+        rows = min(self.row + self.rows, other.row + other.rows) - row
+        cols = min(self.col + self.cols, other.col + other.cols) - col
+        return Box(self.key, row, col, rows, cols) if rows > 0 and cols > 0 else None
+
+    def within(self, outer: "Box", first_row: int = 0) -> tuple[slice, slice]:
+        """This box's index in a matrix that holds `outer` from `first_row` down."""
+        row, col = first_row + self.row - outer.row, self.col - outer.col
+        return slice(row, row + self.rows), slice(col, col + self.cols)
+
+
+class Piece(NamedTuple):
+    box: Box
+    parameter: str
+    first_row: int  # in the parameter, whose whole width the box spans
+
+    def slices(self, box: Box | None = None) -> tuple[slice, slice]:
+        return (box or self.box).within(self.box, self.first_row)
+
+
+@dataclass
+class Layout:
+    pieces: list[Piece] = field(default_factory=list)
+    shapes: dict[str, tuple[int, int]] = field(default_factory=dict)  # with padding, which no piece covers
+
+    @property
+    def elements(self) -> int:
+        return sum(rows * cols for rows, cols in self.shapes.values())
+
+    def append(self, parameter: str, weight: Weight, spans: list[tuple[str, int, int]], tp: int, tp_rank: int) -> None:
+        """Put row spans (key, first row, rows) below what the parameter already holds."""
+        cols = weight.cols // tp if weight.cut == "cols" else weight.cols or 1
+        col, at = tp_rank * cols if weight.cut == "cols" else 0, self.shapes.get(parameter, (0, 0))[0]
+        for key, row, rows in spans:
+            if key and rows:
+                self.pieces.append(Piece(Box(key, row, col, rows, cols), parameter, at))
+            at += rows
+        self.shapes[parameter] = (at, cols)
+
+
+def matrix(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(-1, tensor.shape[-1] if tensor.dim() > 1 else 1)
+
+
+def whole(key: str, shape: tuple[int, ...]) -> Box:
+    return Box(key, 0, 0, shape[0], shape[1] if len(shape) > 1 else 1)
+
+
+def trainer_vocab(arch: Architecture, tp: int) -> int:
+    return -(-arch.vocab // tp) * tp
+
+
+def held_by(arch: Architecture, grid: Grid, rank: int) -> list[Weight]:
+    layers, experts_each = grid.layers_on(grid.stage(rank), arch.layers), arch.experts // grid.ep
+    return [
+        weight
+        for weight in catalog(arch)
+        if weight.layer in layers
+        and (weight.expert is None or weight.expert // experts_each == grid.ep_rank(rank))
+        and not (weight.is_tied_copy and grid.pp == 1)
+    ]
+
+
+def trainer_layout(arch: Architecture, grid: Grid, rank: int) -> Layout:
+    layout, tp, tp_rank = Layout(), grid.tp, grid.tp_rank(rank)
+    for weight in held_by(arch, grid, rank):
+        if weight.cut == "qkv":
+            spans = _interleaved_qkv(weight, arch.kv_heads, tp, tp_rank)
+        else:
+            spans = _spans(weight, trainer_vocab(arch, tp), tp, tp_rank)
+        layout.append(weight.name, weight, spans, tp, tp_rank)
+    return layout
+
+
+def engine_layout(arch: Architecture, tp: int, tp_rank: int) -> Layout:
+    layout = Layout()
+    for weight in catalog(arch):
+        if weight.engine_name:
+            spans = _spans(weight, engine_vocab(arch), tp, tp_rank)
+            if weight.cut == "qkv" and tp > arch.kv_heads:  # vLLM repeats a KV head on several ranks
+                row = tp_rank // (tp // arch.kv_heads) * arch.head_size
+                spans[1:] = [(key, row, arch.head_size) for key, _ in weight.parts[1:]]
+            layout.append(weight.engine_name, weight, spans, tp, tp_rank)
+    return layout
+
+
+def _spans(weight: Weight, padded_vocab: int, tp: int, tp_rank: int) -> list[tuple[str, int, int]]:
+    if weight.cut == "vocab":
+        (key, vocab), share = weight.parts[0], padded_vocab // tp
+        real = min(share, max(0, vocab - tp_rank * share))
+        return [(key, tp_rank * share, real), ("", 0, share - real)]
+    if weight.cut in ("rows", "qkv"):
+        return [(key, tp_rank * (rows // tp), rows // tp) for key, rows in weight.parts]
+    return [(key, 0, rows) for key, rows in weight.parts]
+
+
+def _interleaved_qkv(weight: Weight, kv_heads: int, tp: int, tp_rank: int) -> list[tuple[str, int, int]]:
+    """Megatron orders rows by KV head (its queries, its key, its value) and cuts that evenly, even inside a head."""
+    share = sum(rows for _, rows in weight.parts) // tp
+    spans, at = [], -tp_rank * share
+    for head in range(kv_heads):
+        for key, total in weight.parts:
+            rows = total // kv_heads
+            start, stop = max(at, 0), min(at + rows, share)
+            if start < stop:
+                spans.append((key, head * rows + start - at, stop - start))
+            at += rows
+    return spans

@@ -1,0 +1,87 @@
+"""Where weights come from. A source hands out boxes of Hugging Face tensors, reading only what is asked for."""
+
+import math
+import zlib
+from collections.abc import Iterable
+from typing import NamedTuple, Protocol
+
+import torch
+
+from megarl.weights.catalog import SCORE, SCORE_BIAS, adapter_key
+from megarl.weights.layouts import Box, matrix, whole
+
+
+class Stored(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Source(Protocol):
+    tensors: dict[str, Stored]
+
+    def read(self, box: Box) -> torch.Tensor:
+        """[box.rows, box.cols], on the host."""
+
+
+# A box and the live memory that holds it.
+Slab = tuple[Box, torch.Tensor]
+
+
+@torch.no_grad()
+def fill(slabs: Iterable[Slab], source: Source) -> None:
+    for box, target in slabs:
+        target.copy_(source.read(box))
+
+
+def read_whole(source: Source, key: str) -> torch.Tensor:
+    shape = source.tensors[key].shape
+    return source.read(whole(key, shape)).reshape(shape)
+
+
+class Fresh:
+    """A source plus what a first start adds: adapters and a value head, the same under every layout."""
+
+    def __init__(self, base: Source, shapes: dict[str, tuple[int, ...]], seed: int = 0, label: int = -1) -> None:
+        self.base, self.seed, self.label = base, seed, label
+        self.tensors = {key: Stored(shape, torch.float32) for key, shape in shapes.items()}
+
+    def read(self, box: Box) -> torch.Tensor:
+        if box.key in self.base.tensors:
+            if box.key in (SCORE, SCORE_BIAS):  # a classifier has a row for each label
+                box = box._replace(row=self.label % self.base.tensors[box.key].shape[0])
+            return self.base.read(box)
+        shape = self.tensors[box.key].shape
+        values = torch.zeros(shape)
+        if ".lora_A." in box.key:  # PEFT's default; B starts at zero
+            generator = torch.Generator().manual_seed(zlib.crc32(f"{self.seed} {box.key}".encode()))
+            values.uniform_(-(shape[1] ** -0.5), shape[1] ** -0.5, generator=generator)
+        return matrix(values)[box.within(whole(box.key, shape))]
+
+
+class Merged:
+    """A base model with what a LoRA run trained folded in."""
+
+    def __init__(self, base: Source, trained: Source, scale: float) -> None:
+        self.base, self.trained, self.scale = base, trained, scale
+        self.dtype = next(iter(trained.tensors.values())).dtype
+        self.tensors = {key: stored._replace(dtype=self.dtype) for key, stored in base.tensors.items()}
+        self.tensors |= {key: stored for key, stored in trained.tensors.items() if ".lora_" not in key}
+
+    def read(self, box: Box) -> torch.Tensor:
+        if box.key in self.trained.tensors:
+            return self.trained.read(box)
+        values, down, up = self.base.read(box).to(self.dtype), adapter_key(box.key, "A"), adapter_key(box.key, "B")
+        if down not in self.trained.tensors:
+            return values
+        rank = self.trained.tensors[down].shape[0]
+        left = self.trained.read(Box(up, box.row, 0, box.rows, rank))
+        return merge(values, left, self.trained.read(Box(down, 0, box.col, rank, box.cols)), self.scale)
+
+
+def merge(base: torch.Tensor, up: torch.Tensor, down: torch.Tensor, scale: float) -> torch.Tensor:
+    """A new tensor. In float64, so that the rounded result does not depend on how the matrices were cut."""
+    return torch.addmm(base.double(), up.double(), down.double(), alpha=scale).to(base.dtype)
