@@ -1,0 +1,77 @@
+"""Losses on the response tokens of one micro-batch. Every tensor is [tokens].
+
+Each token carries its weight in the whole update's loss, so micro-batches and ranks simply add up.
+"""
+
+from collections.abc import Mapping
+
+import torch
+
+from megarl.config.settings import AlgorithmSettings
+
+POLICY_SUMS = ("loss", "tokens", "gap", "entropy", "kl", "clipped")
+VALUE_SUMS = ("loss", "tokens", "clipped")
+MAX_LOG_RATIO = 20.0
+
+Columns = Mapping[str, torch.Tensor]
+
+
+def token_weight(aggregation: str, length: int, samples: int, tokens: int, max_new_tokens: int) -> float:
+    """For a response of `length`, in an update of so many samples and tokens over all ranks."""
+    denominators = {
+        "token_mean": tokens,
+        "sequence_mean": samples * length,
+        "sequence_sum": samples,
+        "constant": samples * max_new_tokens,
+    }
+    return 1 / denominators[aggregation]
+
+
+def _exp(log_ratio: torch.Tensor) -> torch.Tensor:
+    return log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
+
+
+def policy_loss(
+    logprobs: torch.Tensor, entropy: torch.Tensor, columns: Columns, settings: AlgorithmSettings, kl_coef: float
+) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+    """Columns: `advantage`, `weight`, `mask`, `sample` (which response), `engine` and optionally `old` and
+    `reference` log-probs. Without `old`, these are the weights that drew the samples."""
+    advantage, mask, old = columns["advantage"], columns["mask"], columns.get("old", logprobs.detach())
+    log_ratio = (logprobs - old) * mask
+    if settings.ratio == "sequence":
+        sums, counts = (torch.zeros_like(mask).index_add(0, columns["sample"], x) for x in (log_ratio, mask))
+        log_ratio = (sums / counts.clamp(min=1))[columns["sample"]]
+    ratio = _exp(log_ratio)
+    bounded = ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high)
+    if settings.clipping == "weight":
+        losses, clipped = -bounded.detach() * advantage * logprobs, bounded != ratio
+    else:
+        clipped = bounded * advantage < ratio * advantage
+        losses = -torch.where(clipped, bounded, ratio) * advantage
+    if settings.tis_cap:
+        losses = losses * _exp(old - columns["engine"]).clamp(max=settings.tis_cap)
+
+    kl = torch.zeros_like(mask)
+    if "reference" in columns:  # Schulman's k3 estimator
+        distance = ((columns["reference"] - logprobs) * mask).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
+        kl = distance.expm1() - distance
+        if settings.kl_in == "loss":
+            losses = losses + kl_coef * kl
+    if settings.entropy_coef:
+        losses = losses - settings.entropy_coef * entropy
+
+    loss = (losses * columns["weight"] * mask).sum()
+    gap = (old - columns["engine"]).abs() * mask
+    stats = {"loss": loss, "tokens": mask, "gap": gap, "entropy": entropy * mask, "kl": kl, "clipped": clipped * mask}
+    sums_and_max = {name: values.detach().sum() for name, values in stats.items()}
+    return loss, sums_and_max | {"max_gap": torch.cat([gap, gap.new_zeros(1)]).max()}
+
+
+def value_loss(values: torch.Tensor, columns: Columns, clip: float) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+    """Columns: `value` (at rollout time), `return` and `value_weight`."""
+    old, target, weight = columns["value"], columns["return"], columns["value_weight"]
+    errors = (values - target).square()
+    bounded = (values.clamp(old - clip, old + clip) - target).square() if clip else errors
+    clipped = bounded > errors
+    loss = (0.5 * torch.where(clipped, bounded, errors) * weight).sum()
+    return loss, {"loss": loss.detach(), "tokens": (weight > 0).sum(), "clipped": clipped.sum()}

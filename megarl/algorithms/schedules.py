@@ -1,0 +1,22 @@
+"""What changes from step to step."""
+
+import math
+
+from megarl.config.settings import AlgorithmSettings, OptimizerSettings
+
+
+def lr_share(settings: OptimizerSettings, step: int, total_steps: int) -> float:
+    """The share of the full rate at `step`, counted from 1. Past `total_steps` it stays where the decay ended."""
+    if step <= settings.warmup_steps:
+        return step / settings.warmup_steps
+    done = min(1.0, (step - 1 - settings.warmup_steps) / max(1, total_steps - settings.warmup_steps))
+    left = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[settings.lr_schedule]
+    return settings.min_lr_share + (1 - settings.min_lr_share) * left
+
+
+def adapt_kl_coef(settings: AlgorithmSettings, coef: float, kl_per_response: float, samples: int) -> float:
+    """The proportional controller of Ziegler et al. (2019)."""
+    if not settings.kl_target:
+        return coef
+    error = min(0.2, max(-0.2, kl_per_response / settings.kl_target - 1))
+    return coef * (1 + error * min(1.0, samples / settings.kl_horizon))

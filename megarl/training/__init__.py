@@ -1,0 +1,1 @@
+"""Packing, the pipeline schedule, sharded log-probs and the optimizer."""

@@ -1,0 +1,109 @@
+"""Micro-batches as tensors, and the exchange that brings each rank the responses that it trains on."""
+
+from collections.abc import Callable
+from itertools import accumulate
+
+import torch
+import torch.distributed as dist
+
+from megarl.models.attention import Segments
+from megarl.models.sharded import ShardedModel
+from megarl.runtime import device, world
+from megarl.samples import Response, Sample
+from megarl.training.packing import Bundle, pack
+
+
+class MicroBatch:
+    """Each prompt once, followed by its responses. A response's last token is predicted but never fed in.
+
+    `columns` holds a host tensor [response tokens] for each quantity, on the last stage only.
+    """
+
+    def __init__(self, bundles: list[Bundle]) -> None:
+        self.samples = [sample for bundle in bundles for sample in bundle.samples]
+        self.lengths = [sample.length for sample in self.samples]
+        self.columns: dict[str, torch.Tensor] = {}
+        self.query_lengths: list[int] = []
+        self.key_lengths: list[int] = []
+        ids, positions, key_rows, scored_rows, at = [], [], [], [torch.zeros(0, dtype=torch.long)], 0
+
+        def add(tokens: torch.Tensor, context: torch.Tensor) -> torch.Tensor:
+            nonlocal at
+            rows, at = torch.arange(at, at + len(tokens)), at + len(tokens)
+            if len(tokens):
+                ids.append(tokens)
+                positions.append(torch.arange(len(context), len(context) + len(tokens)))
+                key_rows.extend([context, rows])
+                self.query_lengths.append(len(tokens))
+                self.key_lengths.append(len(context) + len(tokens))
+            return rows
+
+        nothing = scored_rows[0]
+        for bundle in bundles:
+            prompt = add(torch.tensor(bundle.samples[0].prompt.ids), nothing)
+            for sample in bundle.samples:
+                scored_rows += [prompt[-1:], add(sample.tokens.ids[:-1], prompt)]
+        if not bundles:  # a rank with nothing to do still takes part in every collective
+            add(torch.zeros(1, dtype=torch.long), nothing)
+        self.ids, self.positions, self.key_rows = torch.cat(ids), torch.cat(positions), torch.cat(key_rows)
+        self.scored_rows = torch.cat(scored_rows)  # the row that predicts each response token
+        self.targets = torch.cat([nothing, *(sample.tokens.ids for sample in self.samples)])
+
+    def set_column(self, name: str, of_sample: Callable[[Sample], torch.Tensor | float]) -> None:
+        parts = [torch.as_tensor(of_sample(s), dtype=torch.float32).expand(s.length) for s in self.samples]
+        self.columns[name] = torch.cat([torch.zeros(0), *parts])
+
+    def by_sample(self, name: str) -> dict[Sample, torch.Tensor]:
+        return dict(zip(self.samples, self.columns[name].split(self.lengths) if self.samples else (), strict=True))
+
+    def segments(self, model: ShardedModel) -> Segments:
+        def starts(lengths: list[int]) -> torch.Tensor:
+            return device.upload(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32))
+
+        angles = device.upload(self.positions)[:, None, None].float() * model.rope_frequencies
+        cos, sin = ((wave * model.rope_factor).to(model.dtype) for wave in (angles.cos(), angles.sin()))
+        return Segments(
+            qkv_format="thd",
+            cu_seqlens_q=starts(self.query_lengths),
+            cu_seqlens_kv=starts(self.key_lengths),
+            max_seqlen_q=max(self.query_lengths),
+            max_seqlen_kv=max(self.key_lengths),
+            query_lengths=self.query_lengths,
+            key_lengths=self.key_lengths,
+            key_rows=device.upload(self.key_rows),
+            cos=torch.cat([cos, cos], -1),
+            sin=torch.cat([-sin, sin], -1),
+            window=model.arch.window,
+        )
+
+
+def distribute(parts: list[list[Sample]], model: ShardedModel, budget: int) -> list[list[MicroBatch]]:
+    """Collective. For each part, this rank's micro-batches."""
+    grid = model.grid
+    packed = [pack(part, budget, grid, model.arch) for part in parts]
+    shares = [
+        [sample for part in packed for contents in part[dp_rank] for bundle in contents for sample in bundle.samples]
+        for dp_rank in range(grid.dp)
+    ]
+    if any(sample.holder >= 0 for share in shares for sample in share):
+        _deliver([shares[grid.dp_rank(rank)] for rank in range(grid.size)])
+    return [[MicroBatch(contents) for contents in part[grid.dp_rank(model.rank)]] for part in packed]
+
+
+def _deliver(needed: list[list[Sample]]) -> None:
+    """Each holder sends each rank what it needs and nothing else. Token ids are exact in float32."""
+    me, ranks = world.rank(), range(world.size())
+    outgoing = [[sample for sample in needed[rank] if sample.holder == me] for rank in ranks]
+    incoming = sorted(needed[me], key=lambda sample: sample.holder)
+    counts = [0 for _ in ranks]
+    for sample in incoming:
+        counts[sample.holder] += sample.length
+    responses = [sample.tokens for samples in outgoing for sample in samples]
+    rows = [torch.stack([r.ids.float(), r.logprobs, r.loss_mask], 1) for r in responses]
+    received = torch.empty(sum(counts), 3)
+    sent = [sum(sample.length for sample in samples) for samples in outgoing]
+    dist.all_to_all_single(received, torch.cat([torch.empty(0, 3), *rows]), counts, sent, group=world.host_group())
+    at = 0
+    for sample in incoming:
+        ids, logprobs, mask = received[at : at + sample.length].unbind(1)
+        sample.response, at = Response(ids.long(), logprobs, mask), at + sample.length

@@ -1,0 +1,103 @@
+"""A model that trains: Megatron's DDP around it, and its optimizer."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+
+from megarl.config.settings import OptimizerSettings
+from megarl.models.sharded import ShardedModel
+from megarl.runtime import device, world
+from megarl.training import pipeline
+from megarl.training.adam import DeviceAdam, HostAdam, Shard
+from megarl.training.batches import MicroBatch
+from megarl.weights.layouts import Box, Piece
+from megarl.weights.sources import Slab
+
+
+class Learner:
+    """The model's weights must be loaded first, since the master weights are copied from them."""
+
+    def __init__(self, model: ShardedModel, settings: OptimizerSettings, offload: bool) -> None:
+        self.model, self.settings, self.updates = model, settings, 0
+        options = {
+            "use_distributed_optimizer": True,
+            "grad_reduce_in_fp32": True,
+            "overlap_grad_reduce": model.grid.dp > 1,
+        }
+        self.wrapped = [
+            DistributedDataParallel(model.config, DistributedDataParallelConfig(**options), chunk, index > 0)
+            for index, chunk in enumerate(model.chunks)
+        ]
+        model.config.finalize_model_grads_func = finalize_model_grads
+        hold_back = [chunk.no_sync for chunk in self.wrapped]  # reduce once, during the last backward
+        model.config.no_sync_func = hold_back if hold_back[1:] else hold_back[0]
+        self.buffers = [buffer for chunk in self.wrapped for buffer in chunk.buffers + chunk.expert_parallel_buffers]
+        self.shards = list(self._shards())
+        self.adam = (HostAdam if offload else DeviceAdam)(self.wrapped, self.shards, model.dtype, settings.weight_decay)
+
+    def _shards(self) -> Iterator[Shard]:
+        """Reducing a bucket leaves each data-parallel rank with one equal run of it."""
+        names = {id(parameter): name for name, parameter in self.model.parameters.items()}
+        for buffer in self.buffers:
+            group = buffer.data_parallel_group
+            for bucket in buffer.buckets:
+                size = bucket.grad_data.numel() // group.size()
+                low, high = group.rank() * size, (group.rank() + 1) * size
+                for parameter, (start, stop) in bucket.param_to_index.items():
+                    if max(start, low) < min(stop, high):
+                        yield Shard(names[id(parameter)], parameter, max(start, low) - start, min(stop, high) - start)
+
+    def backward(self, batches: list[MicroBatch], finish: pipeline.Finish, temperature: float = 1.0) -> list[Any]:
+        for chunk in self.wrapped:
+            chunk.zero_grad_buffer()
+        return pipeline.run(self.model, batches, finish, temperature, self.wrapped)
+
+    @torch.no_grad()
+    def step(self, lr: float) -> float:
+        """Clip and update; returns the norm before clipping. If that is not finite, nothing changes on any rank."""
+        squares = torch.zeros((), dtype=torch.float64, device=device.current())
+        for shard in self.shards:
+            if not self.model.is_copy(shard.name, across_dp=False):
+                for part in shard.gradient.split(1 << 24):
+                    squares += part.dot(part)
+        norm = math.sqrt(world.total(squares.cpu()).item())
+        if math.isfinite(norm):
+            if 0 < self.settings.grad_clip < norm:
+                for shard in self.shards:
+                    shard.gradient.mul_(self.settings.grad_clip / (norm + 1e-6))
+            self.updates += 1
+            self.adam.step(lr, self.updates)
+        return norm
+
+    @property
+    def state_names(self) -> tuple[str, ...]:
+        return ("exp_avg", "exp_avg_sq") + (() if self.model.dtype == torch.float32 else ("master",))
+
+    def slabs(self, state: str, owned_only: bool = False) -> Iterator[Slab]:
+        """Optimizer state, or the `gradient`, as boxes of Hugging Face tensors, so that any layout can read it."""
+        pieces: dict[str, list[Piece]] = defaultdict(list)
+        for piece in self.model.layout.pieces:
+            pieces[piece.parameter].append(piece)
+        for shard in self.shards:
+            if owned_only and self.model.is_copy(shard.name, across_dp=False):
+                continue
+            flat = shard.gradient if state == "gradient" else shard.state[state]
+            for row, col, block in _rectangles(flat.detach(), shard.start, self.model.layout.shapes[shard.name][1]):
+                for box, _, first_row in pieces[shard.name]:
+                    held = Box(box.key, box.row + row - first_row, box.col + col, *block.shape)
+                    if overlap := held.overlap(box):
+                        yield overlap, block[overlap.within(held)]
+
+
+def _rectangles(flat: torch.Tensor, start: int, width: int) -> Iterator[tuple[int, int, torch.Tensor]]:
+    """A run of a flattened matrix is the end of a row, some whole rows, and the start of a row."""
+    head = min(len(flat), -start % width)
+    body = (len(flat) - head) // width * width
+    for part in flat.split([head, body, len(flat) - head - body]):
+        if len(part):
+            yield start // width, start % width, part.view(-1, min(len(part), width))
+        start += len(part)

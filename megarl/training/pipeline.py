@@ -1,0 +1,103 @@
+"""Micro-batches through Megatron's pipeline schedule."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.pipeline_parallel import get_forward_backward_func
+
+from megarl.models.sharded import ShardedModel
+from megarl.reporting.console import progress
+from megarl.runtime import device
+from megarl.training.batches import MicroBatch
+from megarl.training.logprobs import sharded_logprobs
+
+# From a micro-batch and the model's outputs for its response tokens (log-probs and entropy, or values)
+# to its share of the update's loss and a record to keep.
+Finish = Callable[..., tuple[torch.Tensor, Any]]
+
+
+def run(
+    model: ShardedModel, batches: list[MicroBatch], finish: Finish, temperature: float, wrapped: list[Any] | None = None
+) -> list[Any]:
+    """Forward, and backward too if given the chunks `wrapped` in DDP. The last stage gets the records."""
+    grid, training = model.grid, wrapped is not None
+    # Stages pass tensors of one agreed shape; otherwise each would wait on the device to learn the next one.
+    longest = max(len(batch.ids) for batch in batches)
+    # The schedule divides by the number of micro-batches and DDP by the number of ranks. The loss has its
+    # global denominator already, so both are undone.
+    scale = len(batches) * grid.dp
+
+    def padded(tokens: int) -> int:
+        return -(-(longest if grid.pp > 1 else tokens) // grid.tp) * grid.tp
+
+    def forward_step(remaining: Iterator[MicroBatch], module: Any) -> tuple[torch.Tensor, Any]:
+        batch, records = next(remaining), []
+        ids = device.upload(F.pad(batch.ids, (0, padded(len(batch.ids)) - len(batch.ids))))[None]
+
+        def head(hidden_states: torch.Tensor, output_layer: Any, output_weight: Any, **_: Any) -> torch.Tensor:
+            loss, record = finish(
+                batch, *_outputs(model, batch, hidden_states, output_layer, output_weight, temperature)
+            )
+            records.append(record)
+            return loss * scale
+
+        is_padding = torch.arange(ids.shape[1], device=ids.device)[None] >= (len(batch.ids) if batch.samples else 0)
+        output = module(
+            ids,
+            None,
+            None,
+            packed_seq_params=batch.segments(model),
+            padding_mask=is_padding if model.config.moe_aux_loss_coeff else None,
+            output_processor=head,
+        )
+        return output, lambda loss: (loss, records[0])
+
+    for chunk in model.chunks:
+        chunk.train(training)
+    with torch.set_grad_enabled(training), progress("training" if training else "scoring", len(batches)) as advance:
+
+        def counted() -> Iterator[MicroBatch]:
+            for batch in batches:
+                yield batch
+                advance(1)
+
+        return get_forward_backward_func()(
+            forward_step_func=forward_step,
+            data_iterator=[counted(), *(iter(batches) for _ in model.chunks[1:])],
+            model=wrapped or model.chunks,
+            num_microbatches=len(batches),
+            seq_length=padded(longest),
+            micro_batch_size=1,
+            forward_only=not training,
+        )
+
+
+def _outputs(
+    model: ShardedModel, batch: MicroBatch, hidden: torch.Tensor, layer: Any, tied: Any, temperature: float
+) -> tuple[torch.Tensor, ...]:
+    """hidden is [tokens / tp, 1, width]: this rank's part of the sequence."""
+    rows, gather = device.upload(batch.scored_rows), tensor_parallel.gather_from_sequence_parallel_region
+    if model.arch.value_head:  # every TP rank then computes the same loss, so backward must not sum over them
+        return (gather(layer(hidden), tensor_parallel_output_grad=False).flatten().index_select(0, rows),)
+    scored = gather(hidden).squeeze(1).index_select(0, rows)
+    weight, group = layer.weight if tied is None else tied, parallel_state.get_tensor_model_parallel_group()
+    return sharded_logprobs(scored, weight, device.upload(batch.targets), model.arch.vocab, temperature, group)
+
+
+def infer(model: ShardedModel, batches: list[MicroBatch], column: str, temperature: float = 1.0) -> None:
+    """Store each response token's log-prob or value as a column, on the last stage."""
+
+    def keep(_: MicroBatch, first: torch.Tensor, *rest: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return first.new_zeros(()), first
+
+    for batch, values in zip(batches, run(model, batches, keep, temperature), strict=False):
+        batch.columns[column] = values.cpu()
+
+
+def idle_share(model: ShardedModel, micro_batches: int) -> float:
+    """The share of a pass that a stage waits for others, computed for stages of equal cost."""
+    waiting = model.grid.pp - 1
+    return waiting / (micro_batches * model.grid.virtual_stages + waiting)
