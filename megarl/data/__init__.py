@@ -1,0 +1,1 @@
+"""Files to tokenized prompts, and their order."""

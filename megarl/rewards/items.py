@@ -1,0 +1,44 @@
+"""What passes between the trainer and a reward's process. Nothing here imports torch."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Item:
+    """One response, as rewards see it."""
+
+    text: str  # after --reward-text and --reward-special-tokens
+    ids: list[int] = field(default_factory=list)
+    stopped: bool = True
+    prompt: str | list[dict[str, Any]] = ""  # before the template
+    answer: Any = None
+    source: str = ""
+    columns: dict[str, Any] = field(default_factory=dict)
+    raw_prompt: str = ""  # these two keep the template and every special token
+    raw_response: str = ""
+
+
+@dataclass(frozen=True)
+class Context:
+    step: int = 0  # steps finished so far
+    total_steps: int = 0
+    epoch: float = 0.0
+    max_new_tokens: int = 1
+    columns: tuple[str, ...] = ()  # of the whole data set
+
+
+@dataclass
+class Score:
+    value: float | None = None  # None with no error: the reward does not apply to this sample
+    extras: dict[str, float] = field(default_factory=dict)
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class Description:
+    name: str
+    batched: bool = False
+    needs_answer: bool = False
+    needs_columns: tuple[str, ...] = ()
+    needs_ids: bool = False

@@ -1,0 +1,123 @@
+"""Score each sample once with every reward, and tell all ranks."""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import Any
+
+from megarl.config.settings import RewardSettings
+from megarl.errors import RunError
+from megarl.reporting import console
+from megarl.rewards.items import Context, Description, Item, Score
+from megarl.rewards.kinds import Spec
+from megarl.rewards.sharded import ShardedReward
+from megarl.rewards.worker import Pool
+from megarl.runtime import world
+from megarl.samples import Sample
+
+FAILURE_WINDOW_STEPS = 3
+BATCH_TIMEOUTS = 10
+
+
+class Scorer:
+    """Per-sample rewards run beside the engine that drew the sample. A batched one gets the whole step, on rank 0."""
+
+    def __init__(
+        self,
+        settings: RewardSettings,
+        rewards: list[Description],
+        specs: dict[int, Spec],
+        tokenizer: Any,
+        holds_samples: bool,
+    ) -> None:
+        self.settings, self.rewards, self.tokenizer = settings, rewards, tokenizer
+        self.known_ids = len(tokenizer)
+        self.per_sample = {index: spec for index, spec in specs.items() if not rewards[index].batched}
+        self.pools: dict[int, Pool] = {}
+        if holds_samples and self.per_sample:
+            self.pools |= dict.fromkeys(self.per_sample, Pool(self.per_sample, settings.reward_workers))
+        self.batched = [index for index in specs if rewards[index].batched]
+        if world.rank() == 0:  # one process each, since such a function may keep state between calls
+            self.pools |= {index: Pool({index: specs[index]}, 1) for index in self.batched}
+        self.sharded: dict[int, ShardedReward] = {}
+        self.items: dict[Sample, Item] = {}
+        self.running: list[tuple[int, list[Sample], Future[list[Score]]]] = []
+        self.failure_shares: list[deque[float]] = [deque(maxlen=FAILURE_WINDOW_STEPS) for _ in rewards]
+        self.shown: set[int] = set()
+
+    def decode(self, ids: list[int], special: bool = True) -> str:
+        """The model's vocabulary can be larger than the tokenizer's."""
+        return self.tokenizer.decode([i for i in ids if i < self.known_ids], skip_special_tokens=not special)
+
+    def begin(self, sample: Sample, context: Context) -> None:
+        """On the sample's holder, as soon as it is finished."""
+        settings, prompt, ids = self.settings, sample.prompt, sample.tokens.ids.tolist()
+        shown = prompt.ids + ids if settings.reward_text == "full" else ids
+        text, raw = self.decode(shown, settings.reward_special_tokens), (self.decode(prompt.ids), self.decode(ids))
+        item = Item(text, ids, sample.stopped, prompt.content, prompt.answer, prompt.source, prompt.columns, *raw)
+        self.items[sample] = item
+        for index in self.per_sample:
+            self.running.append(
+                (index, [sample], self.pools[index].submit(index, [item], context, settings.reward_timeout))
+            )
+
+    def finish(self, samples: list[Sample], context: Context, meanwhile: Callable[[], None] | None = None) -> None:
+        """Collective. Sets each sample's `reward` and `scores`."""
+        numbers = {sample: number for number, sample in enumerate(samples)}
+        mine = {numbers[sample]: item for sample, item in self.items.items()}
+        if self.batched:
+            needs_ids = any(self.rewards[index].needs_ids for index in self.batched)
+            parts = world.to_first({n: item if needs_ids else replace(item, ids=[]) for n, item in mine.items()})
+            gathered = {number: item for part in parts for number, item in part.items()}
+            for index in self.batched if gathered else ():
+                ordered, seconds = (
+                    [gathered[n] for n in range(len(samples))],
+                    BATCH_TIMEOUTS * self.settings.reward_timeout,
+                )
+                self.running.append((index, samples, self.pools[index].submit(index, ordered, context, seconds)))
+        found = {(i, n): score for i, model in self.sharded.items() for n, score in model.score(mine).items()}
+        if meanwhile:
+            meanwhile()
+        for index, scored, future in self.running:
+            found |= {(index, numbers[sample]): score for sample, score in zip(scored, future.result(), strict=True)}
+        self.items, self.running = {}, []
+        found = {key: score for theirs in world.everyones(found) for key, score in theirs.items()}
+        table = [[found[index, number] for number in range(len(samples))] for index in range(len(self.rewards))]
+        for sample, scores in zip(samples, zip(*table, strict=True), strict=True):
+            self._combine(sample, scores)
+        for index, column in enumerate(table):
+            self._watch_failures(index, column)
+
+    def _combine(self, sample: Sample, scores: tuple[Score, ...]) -> None:
+        """If one part fails the sample has no reward, since the rest alone would count that part as 0."""
+        terms = []
+        for reward, weight, score in zip(self.rewards, self.settings.reward_weights, scores, strict=True):
+            sample.scores |= {f"{reward.name}/{name}": value for name, value in score.extras.items()}
+            sample.scores[f"{reward.name}/failed"] = float(bool(score.error))
+            if score.value is not None:
+                sample.scores[f"{reward.name}/mean"] = score.value
+                terms.append(weight * score.value)
+        sample.reward = math.fsum(terms) if terms and not any(score.error for score in scores) else math.nan
+
+    def _watch_failures(self, index: int, scores: list[Score]) -> None:
+        name, recent = self.rewards[index].name, self.failure_shares[index]
+        errors = [score.error for score in scores if score.error]
+        recent.append(len(errors) / len(scores))
+        if errors and sum(recent) / len(recent) > self.settings.max_reward_failures:
+            raise RunError(
+                f"The reward {name} failed on {sum(recent) / len(recent):.0%} of recent samples, above "
+                f"--max-reward-failures {self.settings.max_reward_failures:g}. Fix it and run again. "
+                f"The cause:\n{errors[0]}"
+            )
+        if errors and index not in self.shown:
+            self.shown.add(index)
+            console.warn(
+                f"The reward {name} failed on {len(errors)} of {len(scores)} samples, which are left out. "
+                f"Later failures are only counted, in reward/{name}/failed. The first:\n{errors[0]}"
+            )
+
+    def close(self) -> None:
+        for pool in set(self.pools.values()):
+            pool.close()

@@ -1,0 +1,1 @@
+"""vLLM: prompts to samples."""
