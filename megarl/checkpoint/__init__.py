@@ -1,0 +1,1 @@
+"""The run folder: saving, resuming, exporting and converting."""

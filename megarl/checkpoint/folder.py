@@ -1,0 +1,93 @@
+"""The run folder: who may write to it, and what state it is in."""
+
+import errno
+import fcntl
+import os
+import re
+import shutil
+from pathlib import Path
+from typing import Literal
+
+from megarl.checkpoint.manifest import Manifest
+from megarl.errors import UsageError
+from megarl.reporting import console
+
+# A job that was killed leaves "running". The Slurm templates requeue after that and after "paused".
+Status = Literal["running", "paused", "finished", "failed"]
+LOCK = ".megarl.lock"
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path, self.checkpoints = path, path / "checkpoints"
+        self.descriptor: int | None = None
+
+    @property
+    def is_run(self) -> bool:
+        return (self.path / LOCK).exists() or all(
+            (self.path / name).exists() for name in ("status", "config.yaml", "logs")
+        )
+
+    def check(self) -> None:
+        if self.path.exists() and not self.is_run and (self.path.is_file() or any(self.path.iterdir())):
+            raise UsageError(f"--out {self.path} is not empty and is not a megarl run. Choose a new folder.")
+
+    def lock(self) -> None:
+        """The kernel drops the lock when the process ends, so a dead job never blocks its successor."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self.descriptor = os.open(self.path / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+        except OSError as error:
+            raise UsageError(f"Cannot write to --out {self.path}: {error.strerror}.") from None
+        try:
+            fcntl.flock(self.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in (errno.EAGAIN, errno.EACCES):
+                self.unlock()
+                owner = (self.path / LOCK).read_text()
+                raise UsageError(
+                    f"Another job ({owner}) is using {self.path}. Stop it, or choose another --out."
+                ) from None
+            console.warn(f"{self.path} is on a file system without locks. Do not start a second job on it.")
+        os.ftruncate(self.descriptor, 0)
+        os.write(self.descriptor, f"process {os.getpid()} on {os.uname().nodename}".encode())
+        for leftover in [*self.path.glob(".*.partial"), *self.checkpoints.glob(".*.partial")]:
+            shutil.rmtree(leftover, ignore_errors=True)
+
+    def unlock(self) -> None:
+        if self.descriptor is not None:
+            os.close(self.descriptor)
+            self.descriptor = None
+
+    @property
+    def status(self) -> str:
+        return (self.path / "status").read_text().strip() if (self.path / "status").exists() else ""
+
+    def set_status(self, status: Status) -> None:
+        write_whole(self.path / "status", status + "\n")
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step_{step:06d}"
+
+    def steps(self) -> list[int]:
+        names = (re.fullmatch(r"step_(\d+)", path.name) for path in self.checkpoints.glob("step_*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def latest(self) -> Manifest | None:
+        steps = self.steps()
+        if not steps:
+            return None
+        try:
+            return Manifest.read(newest := self.checkpoint(steps[-1]))
+        except UsageError as error:
+            if "Upgrade" in str(error):
+                raise
+            before = f"carry on from {self.checkpoint(steps[-2]).name}" if steps[1:] else "start again from step 0"
+            raise UsageError(f"{error} To {before}, rename {newest} to {newest.name}.damaged and run again.") from None
+
+
+def write_whole(path: Path, text: str) -> None:
+    """A reader, or a crash, sees the old text or the new."""
+    partial = path.with_name(f".{path.name}.new")
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(path)

@@ -1,0 +1,96 @@
+"""megarl.json: what a checkpoint is, and the size of each of its files."""
+
+import json
+import os
+import shutil
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from megarl.errors import UsageError
+
+FORMAT = 1
+NAME = "megarl.json"
+
+
+def is_checkpoint(folder: Path) -> bool:
+    return (folder / NAME).is_file()
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    position: int = 0  # prompts taken from the stream of epochs
+    schedule_steps: int = 0  # fixed at the first start
+    kl_coef: float = 0.0
+    updates: dict[str, int] = field(default_factory=dict)  # Adam's count, by role
+    slowest_step_seconds: float = 0.0
+    save_seconds: float = 0.0
+
+
+@dataclass
+class Manifest:
+    format: int = FORMAT
+    progress: dict[str, Any] = field(default_factory=dict)  # empty in a converted model
+    settings: dict[str, Any] = field(default_factory=dict)
+    fingerprints: dict[str, str] = field(default_factory=dict)
+    adapters: dict[str, dict[str, Any]] = field(default_factory=dict)  # PEFT's config, by role
+    files: dict[str, int] = field(default_factory=dict)
+
+    def write(self, folder: Path) -> None:
+        self.files = {
+            str(path.relative_to(folder)): path.stat().st_size for path in folder.rglob("*") if path.is_file()
+        }
+        (folder / NAME).write_text(json.dumps(asdict(self), indent=1))
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        """Also checks that every file is whole."""
+        try:
+            stored = json.loads((folder / NAME).read_text())
+            version = stored["format"]
+        except (OSError, ValueError, KeyError):
+            raise UsageError(f"{folder / NAME} is missing or damaged.") from None
+        if version > FORMAT:
+            raise UsageError(f"{folder} has format {version}, and this megarl reads up to {FORMAT}. Upgrade megarl.")
+        for name, size in stored["files"].items():
+            found = (folder / name).stat().st_size if (folder / name).exists() else None
+            if found != size:
+                state = "is missing" if found is None else f"has {found:,} bytes instead of {size:,}"
+                raise UsageError(f"The checkpoint file {folder / name} {state}.")
+        return cls(**stored)
+
+
+def aside(folder: Path) -> Path:
+    return folder.with_name(f".{folder.name}.partial")
+
+
+def begin(folder: Path) -> None:
+    """Make an empty place to write what will become `folder`."""
+    shutil.rmtree(aside(folder), ignore_errors=True)
+    aside(folder).mkdir(parents=True)
+
+
+def publish(folder: Path) -> None:
+    """Flush what was written aside, then give it its name in one rename."""
+    for path in [*aside(folder).rglob("*"), aside(folder)]:
+        _flush(path)
+    discard(folder)
+    aside(folder).rename(folder)
+    _flush(folder.parent)
+
+
+def discard(folder: Path) -> None:
+    """Renamed first, so that a half-deleted folder never looks whole."""
+    if folder.exists():
+        doomed = folder.with_name(f".{folder.name}.old.partial")
+        shutil.rmtree(doomed, ignore_errors=True)
+        shutil.rmtree(folder.rename(doomed))
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,1 @@
+"""Who is on the GPU when, and whether it fits."""
