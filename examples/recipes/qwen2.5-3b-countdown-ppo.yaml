@@ -1,0 +1,18 @@
+# Hardware: --nodes 1 --gpus-per-node 8 --gpu-memory-gib 23.6 --host-memory-gib 119
+# Data: python tools/prepare_data.py countdown data/countdown --rows 100000
+model: Qwen/Qwen2.5-3B-Instruct
+data: data/countdown/train.jsonl
+eval_data: data/countdown/test.jsonl
+eval_every: 25
+reward: [countdown, format]
+reward_weights: [1.0, 0.1]
+out: runs/qwen2.5-3b-countdown-ppo
+tp: 2
+pp: 2
+rollout_tp: 2
+algo: ppo
+prompts_per_step: 256
+updates_per_step: 4
+max_prompt_tokens: 256
+gae_lambda: 1.0
+kl_coef: 0.001

@@ -1,0 +1,9 @@
+# Hardware: --nodes 1 --gpus-per-node 1 --gpu-memory-gib 79.2 --host-memory-gib 59
+# Data: python tools/prepare_data.py gsm8k data/gsm8k
+model: Qwen/Qwen2.5-3B-Instruct
+data: data/gsm8k/train.jsonl
+eval_data: data/gsm8k/test.jsonl
+eval_every: 25
+reward: math
+out: runs/qwen2.5-3b-one-gpu
+max_prompt_tokens: 512

@@ -1,0 +1,18 @@
+# Hardware: --nodes 2 --gpus-per-node 8 --gpu-memory-gib 79.2 --host-memory-gib 1397
+# Data: python tools/prepare_data.py gsm8k data/gsm8k
+model: Qwen/Qwen2.5-72B-Instruct
+data: data/gsm8k/train.jsonl
+eval_data: data/gsm8k/test.jsonl
+eval_every: 25
+reward: math
+out: runs/qwen2.5-72b-ppo
+tp: 8
+pp: 2
+max_prompt_tokens: 2048
+max_new_tokens: 6144
+algo: ppo
+prompts_per_step: 512
+gae_lambda: 1.0
+critic_warmup: 3
+kl_coef: 0.001
+epochs: 5

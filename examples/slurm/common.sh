@@ -1,0 +1,64 @@
+# shellcheck shell=bash
+# Shared by the templates beside it, which call:  train RUN_FOLDER [FLAG...]
+# A template may first set `srun_options`, and `prefix`, a command that goes before torchrun.
+
+MARGIN_SECONDS=${MARGIN_SECONDS:-120}  # the run stops this long before the time limit
+MAX_STALLS=${MAX_STALLS:-3}            # allocations in a row that may end without a new checkpoint
+
+newest_checkpoint() {
+  find "$1/checkpoints" -maxdepth 1 -name 'step_*' 2>/dev/null | sort | tail -n 1
+}
+
+requeue() {
+  local out=$1 before=$2 stalls=0
+  if [[ $(newest_checkpoint "$out") == "$before" ]]; then
+    stalls=$(($(cat "$out/.stalls-$SLURM_JOB_ID" 2>/dev/null || echo 0) + 1))
+  fi
+  if ((stalls >= MAX_STALLS)) || [[ ! -e $out/status ]]; then
+    echo "Not requeueing: no new checkpoint in $stalls allocations. Raise --time, or look for the cause above." >&2
+    exit 1
+  fi
+  echo "$stalls" >"$out/.stalls-$SLURM_JOB_ID"
+  echo "Requeueing job $SLURM_JOB_ID."
+  scontrol requeue "$SLURM_JOB_ID"
+  exit
+}
+
+train() {
+  local out=${1:?Give the run folder first, then the training flags}
+  shift
+  if [[ $out == -* ]]; then
+    echo "Give the run folder first, then the training flags." >&2
+    exit 2
+  fi
+  local first address end before stamp status deadline=()
+  first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+  address=$(scontrol show node "$first" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')  # node names need not resolve
+  end=$(SLURM_TIME_FORMAT=%s squeue -h -j "$SLURM_JOB_ID" -o %e)
+  [[ $end =~ ^[0-9]+$ ]] && deadline=(--deadline $((end - MARGIN_SECONDS)))
+  before=$(newest_checkpoint "$out")
+  stamp=$(stat -c '%i %y' "$out/status" 2>/dev/null)
+
+  # Compile caches on a shared file system are slow, and nodes corrupt each other's.
+  local cache=${SLURM_TMPDIR:-/tmp}/megarl-$UID
+  export VLLM_CACHE_ROOT=$cache/vllm TRITON_CACHE_DIR=$cache/triton TORCHINDUCTOR_CACHE_DIR=$cache/inductor
+  export OMP_NUM_THREADS=1  # megarl gives each rank its share of the cores itself
+
+  # USR1 reaches this shell alone, just before the limit, if the run has not stopped by then.
+  trap 'requeue "$out" "$before"' USR1
+  # shellcheck disable=SC2016,SC2154  # the node's shell expands its own rank; the templates set the arrays
+  srun --ntasks-per-node 1 --cpus-per-task "${SLURM_CPUS_PER_TASK:-$SLURM_CPUS_ON_NODE}" --kill-on-bad-exit "${srun_options[@]}" "${prefix[@]}" \
+    bash -c 'exec torchrun --node-rank "$SLURM_NODEID" "$@"' torchrun \
+    --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "${RANKS_PER_NODE:-$SLURM_GPUS_ON_NODE}" \
+    --master-addr "$address" --master-port $((20000 + SLURM_JOB_ID % 10000)) \
+    -m megarl train "${deadline[@]}" "$@" --out "$out" &
+  wait $!
+  local code=$?
+
+  # torchrun exits 1 for every failure, so the run says in its folder how it ended.
+  status=$(cat "$out/status" 2>/dev/null)
+  if [[ $(stat -c '%i %y' "$out/status" 2>/dev/null) == "$stamp" || $status == finished || $status == failed ]]; then
+    exit "$code"  # refused before it began, done, or a real error
+  fi
+  requeue "$out" "$before"
+}

@@ -1,0 +1,88 @@
+"""The `megarl` command. Each subcommand imports what it needs only after its flags are read, so --help is quick."""
+
+import importlib
+import os
+import sys
+import time
+from pathlib import Path
+
+from megarl.config.flags import Parser, parse_settings
+from megarl.errors import RunError, UsageError, suggest
+from megarl.reporting import console
+
+COMMANDS = {
+    "train": ("megarl.cli:train", "Train a model. Start it with torchrun to use several processes."),
+    "plan": ("megarl.memory.planner:main", "Say whether a job fits its GPUs and hosts."),
+    "import": ("megarl.cli:import_model", "Convert a Hugging Face model to a Megatron checkpoint."),
+    "export": ("megarl.cli:export_model", "Convert a Megatron checkpoint or a run to a Hugging Face model."),
+    "prepare": ("megarl.data.prepare:main", "Write GSM8K, MATH or a generated task as JSONL."),
+    "report": ("megarl.reporting.report:main", "Make an HTML report of a run, or compare several."),
+    "doctor": ("megarl.runtime.doctor:main", "Check the installation and, under torchrun, the collectives."),
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    command, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    try:
+        if command in ("-h", "--help"):
+            print(
+                "usage: megarl COMMAND [--help]\n",
+                *(f"  {name:9}{text}" for name, (_, text) in COMMANDS.items()),
+                sep="\n",
+            )
+            return 0
+        if command not in COMMANDS:
+            raise UsageError(f"There is no command {command}.{suggest(command, COMMANDS)} See megarl --help.")
+        module, _, function = COMMANDS[command][0].partition(":")
+        return getattr(importlib.import_module(module), function)(rest)
+    except UsageError as error:
+        if os.environ.get("RANK", "0") == "0":
+            console.complain(f"Error: {error}")
+        else:
+            time.sleep(5)  # torchrun kills every rank when one ends, so let the one that speaks end first
+        return 2
+    except RunError as error:
+        console.complain(f"Error: {error}")
+        return 1
+    except KeyboardInterrupt:
+        console.warn("Interrupted." + " The same command resumes from the last checkpoint." * (command == "train"))
+        return 130
+
+
+def train(argv: list[str]) -> int:
+    given = parse_settings(Parser("train", COMMANDS["train"][1]), argv)
+    from megarl.launch import launch
+    from megarl.runtime import world
+
+    try:
+        launch(given)
+    finally:
+        world.stop()
+    return 0
+
+
+def _converter(command: str, source: str) -> Parser:
+    parser = Parser(command, COMMANDS[command][1])
+    parser.add_argument("source", help=source)
+    parser.add_argument("destination", type=Path, help="A new or empty folder.")
+    parser.add_argument("--verify", action="store_true", help="Read the result back and compare it with the source.")
+    return parser
+
+
+def import_model(argv: list[str]) -> int:
+    args = _converter("import", "A hub id or a Hugging Face folder.").parse_args(argv)
+    from megarl.checkpoint.convert import to_megatron
+
+    to_megatron(args.source, args.destination, args.verify)
+    return 0
+
+
+def export_model(argv: list[str]) -> int:
+    parser = _converter("export", "A converted model, a checkpoint, or a run folder (for its last checkpoint).")
+    parser.add_argument("--role", choices=["policy", "critic"], default="policy", help="Which model. Default: policy.")
+    parser.add_argument("--adapter", action="store_true", help="Write a LoRA run's PEFT adapter, not the merged model.")
+    args = parser.parse_args(argv)
+    from megarl.checkpoint.convert import to_hugging_face
+
+    to_hugging_face(args.source, args.destination, args.role, args.adapter, args.verify)
+    return 0

@@ -1,0 +1,1 @@
+"""The console, metrics and the report."""

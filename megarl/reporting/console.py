@@ -1,0 +1,120 @@
+"""Rank 0 speaks here. Whatever else the process prints can be sent to a log file."""
+
+import logging
+import os
+import re
+import shutil
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any, TextIO
+
+from tqdm import tqdm
+
+LOG_LINE_SECONDS = 60
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+_streams: dict[str, TextIO] = {}
+
+
+def _stream(name: str) -> TextIO:
+    return _streams.get(name) or getattr(sys, name)
+
+
+def _speaks() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def printable(text: str) -> str:
+    """Text from a model or a file must not move the cursor or set the terminal's state."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def say(text: str) -> None:
+    if _speaks():
+        print(printable(text), file=_stream("stdout"), flush=True)
+
+
+def warn(text: str) -> None:
+    if _speaks():
+        complain(f"Warning: {text}")
+
+
+def complain(text: str) -> None:
+    """From any rank."""
+    print(printable(text), file=_stream("stderr"), flush=True)
+
+
+def duration(seconds: float) -> str:
+    return (
+        f"{seconds:.0f} s"
+        if seconds < 100
+        else f"{seconds / 60:.0f} min"
+        if seconds < 6000
+        else f"{seconds / 3600:.1f} h"
+    )
+
+
+@contextmanager
+def progress(name: str, total: int) -> Iterator[Callable[[int], Any]]:
+    """A bar on a terminal. In a log, one plain line a minute."""
+    if _speaks() and _stream("stderr").isatty():
+        shape = "{desc} {percentage:3.0f}% |{bar:30}| {n_fmt}/{total_fmt}, {remaining} left"
+        with tqdm(total=total, desc=name, file=_stream("stderr"), leave=False, delay=0.5, bar_format=shape) as bar:
+            yield lambda count: bar.update(min(count, total - bar.n))
+        return
+    started = spoke = time.monotonic()
+    done = 0
+
+    def advance(count: int) -> None:
+        nonlocal done, spoke
+        done += count
+        if (now := time.monotonic()) - spoke > LOG_LINE_SECONDS and done < total:
+            spoke = now
+            say(f"  {name}: {done} of {total}, about {duration((now - started) * (total - done) / done)} left")
+
+    yield advance
+
+
+@contextmanager
+def muffled() -> Iterator[None]:
+    """For tools with no log folder: Megatron warns on import about kernels that they do not use."""
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+@contextmanager
+def diverted() -> Iterator[Callable[[Path], None]]:
+    """Catch all other output, C libraries' too. It waits in a temporary file until given its log's path."""
+
+    def point_at(file: IO[Any]) -> None:
+        for stream, descriptor in ((sys.stdout, 1), (sys.stderr, 2)):
+            stream.flush()
+            os.dup2(file.fileno(), descriptor)
+
+    def move_to(path: Path) -> None:
+        path.parent.mkdir(exist_ok=True)
+        with path.open("ab") as log:
+            point_at(log)
+            early.seek(0)
+            shutil.copyfileobj(early, log)
+
+    for name, descriptor in (("stdout", 1), ("stderr", 2)):
+        _streams[name] = os.fdopen(os.dup(descriptor), "w", errors="backslashreplace")
+    with tempfile.TemporaryFile() as early:
+        point_at(early)
+        try:
+            yield move_to
+        finally:
+            for name, descriptor in (("stdout", 1), ("stderr", 2)):
+                getattr(sys, name).flush()
+                with _streams.pop(name) as stream:
+                    os.dup2(stream.fileno(), descriptor)

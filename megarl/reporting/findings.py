@@ -1,0 +1,57 @@
+"""What looks wrong in a run's metrics."""
+
+from statistics import fmean
+from typing import Any
+
+WINDOW = 5
+
+
+def series(rows: list[dict[str, Any]], name: str) -> list[tuple[float, float]]:
+    return [
+        (row["step"], row[name]) for row in rows if isinstance(row.get(name), int | float) and abs(row[name]) < 1e300
+    ]
+
+
+def findings(rows: list[dict[str, Any]]) -> list[str]:
+    def values(name: str) -> list[float]:
+        return [value for _, value in series(rows, name)] or [0.0]
+
+    def early(name: str) -> float:
+        return fmean(values(name)[: max(1, min(WINDOW, len(values(name)) // 3))])
+
+    def late(name: str) -> float:
+        return fmean(values(name)[-WINDOW:])
+
+    held_out = values("eval/reward/mean")
+    failures = sum(sum(values(name)) for name in {name for row in rows for name in row} if name.endswith("/failed"))
+    rules = [
+        (
+            late("groups/tied") > 0.9,
+            f"No learning signal: in {late('groups/tied'):.0%} of recent groups every response got the same reward. "
+            "The task is too hard or already solved, or the reward does not see the answer.",
+        ),
+        (
+            late("entropy") < 0.15 * early("entropy"),
+            f"Collapsing entropy: it fell from {early('entropy'):.2f} to {late('entropy'):.2f}, so the policy explores "
+            "little. If reward has stalled too, lower --lr or raise --clip-high or --entropy-coef.",
+        ),
+        (
+            late("length/truncated") > 0.5,
+            f"Mostly truncated: {late('length/truncated'):.0%} of recent responses hit --max-new-tokens.",
+        ),
+        (
+            late("logprob_gap/mean") > 0.05,
+            f"Trainer and engine differ by {late('logprob_gap/mean'):.3f} in log-prob. --tis-cap 2 corrects for that.",
+        ),
+        (
+            late("clip_fraction") > 0.3,
+            f"{late('clip_fraction'):.0%} of tokens are clipped. Lower --lr or --passes-per-step.",
+        ),
+        (held_out[-1] < held_out[0], f"Held-out reward fell from {held_out[0]:.3f} to {held_out[-1]:.3f}."),
+        (failures, f"Rewards failed {failures:g} times; those samples were left out."),
+        (
+            sum(values("skipped_updates")),
+            f"{sum(values('skipped_updates')):g} updates were skipped for gradients that were not finite.",
+        ),
+    ]
+    return [message for found, message in rules if found]

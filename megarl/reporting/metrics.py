@@ -1,0 +1,77 @@
+"""Figures that follow from a list of scored samples."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable
+
+from megarl.samples import Sample, groups_of, has_signal
+
+
+def mean(values: Iterable[float]) -> float:
+    known = [value for value in values if not math.isnan(value)]
+    return statistics.fmean(known) if known else math.nan
+
+
+def _by_source(samples: list[Sample]) -> dict[str, list[Sample]]:
+    sources = defaultdict(list)
+    for sample in samples:
+        if sample.prompt.source:
+            sources[sample.prompt.source].append(sample)
+    return sources
+
+
+def _rewards(samples: list[Sample]) -> dict[str, float]:
+    scores = defaultdict(list)
+    for sample in samples:
+        for name, value in sample.scores.items():
+            scores[f"reward/{name}"].append(value)
+    return {
+        **{name: sum(values) if name.endswith("/failed") else mean(values) for name, values in scores.items()},
+        **{f"source/{name}/reward/mean": mean(s.reward for s in part) for name, part in _by_source(samples).items()},
+        "reward/mean": mean(sample.reward for sample in samples),
+        "length/mean": mean(sample.length for sample in samples),
+        "length/truncated": mean(not sample.stopped for sample in samples),
+    }
+
+
+def rollout_metrics(samples: list[Sample]) -> dict[str, float]:
+    rewards, groups = [sample.reward for sample in samples if sample.scored], groups_of(samples)
+    compared = groups if len(groups) < len(samples) else [samples]  # lone samples are compared across the step
+    return _rewards(samples) | {
+        "reward/std": statistics.pstdev(rewards) if rewards else math.nan,
+        "reward/unscored": len(samples) - len(rewards),
+        "groups/tied": mean(not has_signal(group) for group in compared),
+        "tokens/prompt": sum(len(sample.prompt.ids) for sample in samples),
+        "tokens/response": sum(sample.length for sample in samples),
+    }
+
+
+def pass_at(k: int, samples: int, passes: int) -> float:
+    """The unbiased estimate of Chen et al. (2021)."""
+    return 1 - math.comb(samples - passes, k) / math.comb(samples, k)
+
+
+def eval_metrics(samples: list[Sample], count: int, pass_reward: float) -> dict[str, float]:
+    metrics = _rewards(samples)
+    for prefix, part in {
+        "": samples,
+        **{f"source/{name}/": part for name, part in _by_source(samples).items()},
+    }.items():
+        passes = [sum(sample.reward >= pass_reward for sample in group) for group in groups_of(part)]
+        metrics |= {f"{prefix}pass@{k}": mean(pass_at(k, count, passed) for passed in passes) for k in {1, count}}
+    return {f"eval/{name}": value for name, value in metrics.items()}
+
+
+def why_no_signal(samples: list[Sample]) -> str:
+    rewards = {sample.reward for sample in samples if sample.scored}
+    if not rewards:
+        return "no sample got a reward: every reward failed or returned None"
+    if mean(not sample.stopped for sample in samples) > 0.9 and max(rewards) <= 0:
+        return "nearly every response was cut off before it could earn a reward. Raise --max-new-tokens"
+    if len(rewards) > 1:
+        return "all responses to each prompt got the same reward. Raise --temperature or --samples-per-prompt"
+    return (
+        f"every response got the reward {rewards.pop():g}. The task may be too hard or already solved, "
+        "or the reward may not see the answer; samples.jsonl shows what the model wrote"
+    )

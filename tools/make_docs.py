@@ -1,0 +1,60 @@
+"""Write docs/settings.md from the settings and, with --recipes, docs/recipes.md from the planner (some minutes)."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import yaml
+
+from megarl.config.flags import explain
+from megarl.config.settings import SECTIONS, flag
+
+ROOT = Path(__file__).parents[1]
+
+
+def settings_page() -> str:
+    lines = [
+        "# Settings\n",
+        "Written by `make docs`. In a recipe (`--config recipe.yaml`) the keys are these names without the dashes in",
+        "front, with `_` or `-` between words. Flags override the recipe. Paths are relative to the working folder.",
+        "A switch such as `--shuffle` is turned off by `--no-shuffle`.",
+    ]
+    for section in SECTIONS:
+        lines += [f"\n## {section.__doc__}\n", "| Flag | Meaning |", "|---|---|"]
+        lines += [f"| `{flag(name)}` | {explain(field)} |" for name, field in section.model_fields.items()]
+    return "\n".join(lines) + "\n"
+
+
+def plan_flags(recipe: Path) -> list[str]:
+    """The recipe on the hardware in its first line, with the models' shapes from the tests' copies."""
+    settings, shapes = yaml.safe_load(recipe.read_text()), ROOT / "tests" / "fixtures" / "shapes"
+    flags = ["--config", str(recipe), *recipe.read_text().splitlines()[0].removeprefix("# Hardware:").split()]
+    flags += ["--model", str(shapes / Path(settings["model"]).name.removesuffix("-Instruct"))]
+    if str(settings["reward"]).startswith("model:"):
+        flags += ["--reward", f"model:{shapes / Path(settings['reward']).name}"]
+    return flags
+
+
+def gpu_recipes() -> list[Path]:
+    return sorted(path for path in ROOT.glob("examples/recipes/*.yaml") if path.read_text().startswith("# Hardware:"))
+
+
+def recipes_page() -> str:
+    lines = [
+        "# GPU recipes\n",
+        "Written by `python tools/make_docs.py --recipes`. Each table is the output of `tools/plan.py` for a recipe in",
+        "`examples/recipes/` and the hardware shown; [Memory](memory.md) explains the rows. The figures are traced or",
+        "computed. None of these recipes has run on a GPU, and their learning rates are starting points.",
+    ]
+    for recipe in gpu_recipes():
+        command = [sys.executable, "-m", "megarl", "plan", *plan_flags(recipe)]
+        table = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+        hardware = recipe.read_text().splitlines()[0].removeprefix("# Hardware: ")
+        lines += [f"\n## {recipe.stem}\n", f"`{hardware}`\n", f"```text\n{table}```"]
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    (ROOT / "docs" / "settings.md").write_text(settings_page())
+    if "--recipes" in sys.argv:
+        (ROOT / "docs" / "recipes.md").write_text(recipes_page())
