@@ -1,0 +1,127 @@
+"""Run megarl and TRL in turn on the same cores, then the weight bridge and its baseline. Prints Markdown."""
+
+import argparse
+import json
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from megarl.config.grid import Grid
+from megarl.config.settings import DataSettings
+from megarl.data.prompts import DataSet
+from megarl.models.files import ModelFiles
+from megarl.weights.plan import make_plan
+
+PARTS = ("short", "long", "scaling", "bridge")
+
+
+def child(scratch: Path, command: list[str], *arguments: str) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        done = subprocess.run([sys.executable, "-m", *command, folder, *arguments], capture_output=True, text=True)
+        if done.returncode:
+            sys.exit(done.stdout[-2000:] + done.stderr[-4000:])
+        return json.loads((Path(folder) / "result.json").read_text())
+
+
+def step(scratch: Path, name: str, **arguments: Any) -> dict[str, Any]:
+    return child(scratch, ["benchmarks.step", name], json.dumps(arguments))
+
+
+def median(values: list[float]) -> float:
+    """The first value is a warm-up."""
+    return statistics.median(values[1:])
+
+
+def spread(values: list[float]) -> str:
+    return f"{median(values):.3g} ({min(values[1:]):.3g}-{max(values[1:]):.3g})"
+
+
+def write(path: Path, chats: list[Any]) -> str:
+    path.write_text("".join(json.dumps({"prompt": chat}) + "\n" for chat in chats))
+    return str(path)
+
+
+def against_trl(scratch: Path, name: str, micro_batch: int, **workload: Any) -> dict[str, Any]:
+    rate = step(scratch, "matmul_rate")["flops"]
+    ours, theirs = (
+        step(scratch, "with_megarl", **workload),
+        step(scratch, "with_trl", micro_batch=micro_batch, **workload),
+    )
+    print(f"\n{name}: {statistics.mean(ours['prompt_tokens']):.0f} prompt and {workload['tokens']} response tokens\n")
+    print("| | step, s | generation | training | sync | peak memory, GiB |\n|---|---|---|---|---|---|")
+    for label, run in (("megarl", ours), ("TRL", theirs)):
+        phases = [f"{median(run[phase]):.2f}" if phase in run else "" for phase in ("rollout", "train", "sync")]
+        print(f"| {label} | {spread(run['step'])} | {' | '.join(phases)} | {run['peak_bytes'] / 2**30:.2f} |")
+    ratios = median(ours["step"]) / median(theirs["step"]), ours["peak_bytes"] / theirs["peak_bytes"]
+    print("| ratio | {:.2f} | | | | {:.2f} |".format(*ratios))
+    achieved = median(ours["pass_flops"])
+    print(f"\nTraining pass: {achieved / 1e9:.0f} of {rate / 1e9:.0f} GFLOP/s, or {achieved / rate:.0%}.", flush=True)
+    return ours
+
+
+def bridge(scratch: Path) -> None:
+    shape = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 8, "num_key_value_heads": 4}
+    model = transformers.Qwen2ForCausalLM(transformers.Qwen2Config(vocab_size=8192, num_hidden_layers=8, **shape))
+    model.save_pretrained(scratch / "model")
+    print(f"\nWeight sync of {model.num_parameters() / 1e6:.0f} M float32 parameters\n")
+    print("| | bridge, s | gather and load, s | speed-up | bytes received | lower bound |\n|---|---|---|---|---|---|")
+    for tp in (2, 4):
+        launcher = ["torch.distributed.run", "--nproc-per-node", str(2 * tp), "-m", "benchmarks.bridge"]
+        run = child(scratch, launcher, str(scratch / "model"), str(tp))
+        times = (
+            f"{spread(run['bridge'])} | {spread(run['gather'])} | {median(run['gather']) / median(run['bridge']):.1f}"
+        )
+        print(f"| TP{tp} x PP2 | {times} | {sum(run['received']):,} | {sum(run['lower_bound']):,} |", flush=True)
+    arch = ModelFiles.find("tests/fixtures/shapes/Qwen2.5-72B").architecture
+    started = time.perf_counter()
+    make_plan(arch, Grid(tp=8, pp=8, dp=16, rollout_tp=8), 1023, 32 << 20)
+    print(f"\nA rank's plan for 72B on 1,024 ranks (TP8 x PP8 x DP16): {time.perf_counter() - started:.2f} s.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gsm8k", default="openai/gsm8k:main", help="A hub id, or a local copy of the training file.")
+    parser.add_argument("--steps", type=int, default=3, help="Timed steps, after one warm-up.")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--trl-micro-batch", type=int, default=8, help="Sequences in one of TRL's training passes.")
+    args, rng = parser.parse_args(), random.Random(0)
+    transformers.logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory() as name:
+        scratch, ask = Path(name), "What is {} + {}? Please answer with one number."
+        sums = [[{"role": "user", "content": ask.format(rng.randint(1, 20), rng.randint(1, 20))}] for _ in range(400)]
+        short = {"data": write(scratch / "short.jsonl", sums), "tokens": 12, "prompts": 4, "steps": args.steps + 1}
+        if "long" in args.only:  # read first, so that a missing data set shows at once
+            data = DataSet([args.gsm8k], "train", "--gsm8k", DataSettings())
+            questions = [data.reader.read(row).content for _, row in islice(data.files()[0].rows(), 400)]
+            long = short | {"data": write(scratch / "long.jsonl", questions), "tokens": 128}
+        if "short" in args.only:
+            ours, tied = (
+                against_trl(scratch, "Short answers", args.trl_micro_batch, **short),
+                step(scratch, "with_megarl", ties=True, **short),
+            )
+            print(
+                f"With half of the groups tied, a step takes {spread(tied['step'])} s, "
+                f"{median(tied['step']) / median(ours['step']):.2f} of that."
+            )
+        if "long" in args.only:
+            against_trl(scratch, "Long answers", args.trl_micro_batch, **long)
+        if "scaling" in args.only:
+            few, many = (step(scratch, "with_megarl", **short | {"prompts": count})["step"] for count in (2, 20))
+            print(
+                f"\n16 samples take {spread(few)} s and 160 take {spread(many)} s: "
+                f"{median(many) / median(few):.1f} times as long."
+            )
+        if "bridge" in args.only:
+            bridge(scratch)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,98 @@
+"""Under torchrun: the bridge against gathering whole tensors on every rank and calling vLLM's loader."""
+
+import json
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from megarl.config.grid import Grid
+from megarl.config.resolve import resolve
+from megarl.models.files import ModelFiles
+from megarl.rollout.engine import Engine
+from megarl.runtime import device, world
+from megarl.weights.bridge import Bridge
+from megarl.weights.catalog import catalog, shapes
+from megarl.weights.layouts import engine_layout, matrix, trainer_layout, whole
+
+
+def gathered(model: Any, layouts: list[Any]) -> Iterator[tuple[str, torch.Tensor]]:
+    """Each parameter goes to the other stages, is gathered over TP, and is cut into Hugging Face tensors."""
+    from megatron.core import parallel_state
+
+    grid, tp_rank = model.grid, model.grid.tp_rank(model.rank)
+    for weight in catalog(model.arch):
+        stage = next(stage for stage in range(grid.pp) if weight.name in layouts[stage * grid.tp].shapes)
+        holders = layouts[stage * grid.tp : (stage + 1) * grid.tp]
+        own = model.parameters.get(weight.name)
+        shard = torch.empty(holders[0].shapes[weight.name]) if own is None else matrix(own.detach())
+        dist.broadcast(shard, stage * grid.tp + tp_rank, parallel_state.get_pipeline_model_parallel_group())
+        shards = [shard] if weight.cut == "whole" else [torch.empty_like(shard) for _ in holders]
+        if weight.cut != "whole":
+            dist.all_gather(shards, shard, parallel_state.get_tensor_model_parallel_group())
+        tensors = {key: torch.empty(shape) for key, shape in shapes([weight]).items()}
+        for layout, values in zip(holders, shards, strict=False):
+            for piece in (piece for piece in layout.pieces if piece.parameter == weight.name):
+                tensor = tensors[piece.box.key]
+                matrix(tensor)[piece.box.within(whole(piece.box.key, tensor.shape))] = values[piece.slices()]
+        yield from tensors.items()
+
+
+def seconds(work: Callable[[], Any]) -> list[float]:
+    times = []
+    for _ in range(6):
+        world.barrier()
+        started = time.perf_counter()
+        work()
+        world.barrier()
+        times.append(time.perf_counter() - started)
+    return times
+
+
+def main(folder: Path, source: str, tp: int) -> None:
+    world.start()
+    device.select(world.local_rank())
+    from megarl.models.sharded import ShardedModel
+
+    settings = {
+        "tp": tp,
+        "pp": 2,
+        "dtype": "float32",
+        "kv_cache_gib": 0.01,
+        "max_prompt_tokens": 8,
+        "max_new_tokens": 8,
+    }
+    config, files = resolve(settings | {"sampling_options": {"ignore_eos": True}})[0], ModelFiles.find(source)
+    grid, arch = Grid.of(config, world.size()), files.architecture
+    engine = Engine(config, files, grid.engines)
+    device.share_cores(world.local_size())
+    world.split(grid)
+    model, bridge = (
+        ShardedModel(arch, grid, torch.float32),
+        Bridge(arch, grid, torch.float32, int(config.bucket_mib * 2**20)),
+    )
+    model.load(files.weights())
+    parameters, layouts = engine.wake_weights(), [trainer_layout(arch, grid, rank) for rank in range(grid.size)]
+
+    result: dict[str, Any] = {"bridge": seconds(lambda: bridge.sync(model.read, parameters))}
+    ours = {name: parameter.clone() for name, parameter in parameters.items()}
+    engine.sleep()
+    engine.wake_weights()  # poisoned again
+    result["gather"] = seconds(lambda: engine.model.load_weights(gathered(model, layouts)))
+    assert all(torch.equal(ours[name], parameters[name]) for name in ours)
+
+    needed = [piece.box for piece in engine_layout(arch, tp, world.rank() % tp).pieces]
+    held = [a.overlap(b.box) for a in needed for b in model.layout.pieces if a.key == b.box.key]
+    missing = sum(box.size for box in needed) - sum(box.size for box in held if box)
+    result["received"], result["lower_bound"] = zip(*world.everyones((bridge.bytes_received, 4 * missing)), strict=True)
+    if world.rank() == 0:
+        (folder / "result.json").write_text(json.dumps(result))
+    engine.close()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]))

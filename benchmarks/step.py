@@ -1,0 +1,133 @@
+"""One trainer on one workload, in a process of its own. Writes each step's seconds and the peak memory."""
+
+import json
+import resource
+import sys
+import time
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GROUP = 8
+
+
+def never_ties(completions: list[Any], **_: Any) -> list[float]:
+    return [float(number % GROUP) for number in range(len(completions))]
+
+
+def half_tie(completions: list[Any], **_: Any) -> list[float]:
+    return [float(number % GROUP * (number // GROUP % 2)) for number in range(len(completions))]
+
+
+def with_megarl(folder: Path, data: str, steps: int, prompts: int, tokens: int, ties: bool = False) -> dict[str, Any]:
+    import psutil
+
+    import megarl
+    from megarl.runtime import device
+
+    device.prepare_environment()
+    device.select()
+    from megarl.training.learner import Learner
+
+    passes, others, backward = [], [], Learner.backward
+
+    def timed(learner: Learner, batches: list[Any], *args: Any) -> Any:
+        started, records = time.perf_counter(), backward(learner, batches, *args)
+        passes.append(needed_flops(learner.model.arch, batches) / (time.perf_counter() - started))
+        others.append(sum(child.memory_info().rss for child in psutil.Process().children()))
+        return records
+
+    Learner.backward = timed  # type: ignore[method-assign,assignment]
+    device.reset_peak = lambda: None  # so that the kernel's figure covers the whole run, as it does for TRL
+    settings = {
+        "model": MODEL,
+        "data": data,
+        "out": folder / "run",
+        "reward": half_tie if ties else never_ties,
+        "steps": steps,
+    }
+    settings |= {
+        "prompts_per_step": prompts,
+        "samples_per_prompt": GROUP,
+        "max_prompt_tokens": 256,
+        "max_new_tokens": tokens,
+    }
+    out = megarl.train(settings | {"shuffle": False, "sampling_options": {"ignore_eos": True}})
+    rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+    figures = {name: [row[f"time/{name}"] for row in rows] for name in ("step", "rollout", "train", "sync")}
+    lengths = {"prompt_tokens": [row["tokens/prompt"] / prompts / GROUP for row in rows]}
+    return figures | lengths | {"pass_flops": passes, "workers_bytes": max(others)}
+
+
+def needed_flops(arch: Any, batches: list[Any]) -> float:
+    """Forward and backward: each prompt once, the head for response tokens only, and causal attention. No recompute."""
+    width = arch.heads * arch.head_size
+    body = arch.layers * arch.hidden * (2 * width + 2 * arch.kv_heads * arch.head_size + 3 * arch.mlp)
+    pairs = sum(q * (k - q / 2) for b in batches for q, k in zip(b.query_lengths, b.key_lengths, strict=True))
+    tokens, scored = sum(len(batch.ids) for batch in batches), sum(len(batch.targets) for batch in batches)
+    return 6 * (body * tokens + arch.vocab * arch.hidden * scored + 2 * arch.layers * width * pairs)
+
+
+def with_trl(
+    folder: Path, data: str, steps: int, prompts: int, tokens: int, micro_batch: int = GROUP
+) -> dict[str, Any]:
+    import datasets
+    import transformers
+    import trl
+
+    marks, rollouts = [], []
+
+    class Clock(transformers.TrainerCallback):
+        def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+            marks.append(time.perf_counter())
+
+        on_step_end = on_train_begin
+
+    class Trainer(trl.GRPOTrainer):
+        def _generate(self, *args: Any, **kwargs: Any) -> Any:
+            started, result = time.perf_counter(), super()._generate(*args, **kwargs)
+            rollouts.append(time.perf_counter() - started)
+            return result
+
+    config = trl.GRPOConfig(
+        str(folder),
+        use_cpu=True,
+        bf16=False,
+        gradient_checkpointing=False,
+        optim="adamw_torch_fused",
+        model_init_kwargs={"dtype": "float32", "attn_implementation": "sdpa"},
+        beta=0.0,
+        max_steps=steps,
+        num_generations=GROUP,
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=prompts * GROUP // micro_batch,
+        max_completion_length=tokens,
+        generation_kwargs={"min_new_tokens": tokens},
+        shuffle_dataset=False,
+        save_strategy="no",
+        report_to="none",
+    )
+    rows = datasets.Dataset.from_list([json.loads(line) for line in Path(data).read_text().splitlines()])
+    Trainer(MODEL, never_ties, config, rows, callbacks=[Clock()]).train()
+    seconds = [after - before for before, after in pairwise(marks)]
+    return {"step": seconds, "rollout": rollouts, "train": [s - r for s, r in zip(seconds, rollouts, strict=True)]}
+
+
+def matmul_rate(folder: Path) -> dict[str, Any]:
+    """The best of several large float32 products, on all cores."""
+    import torch
+
+    left, right, out, best = torch.randn(2048, 2048), torch.randn(2048, 2048), torch.empty(2048, 2048), 0.0
+    for _ in range(20):
+        started = time.perf_counter()
+        torch.mm(left, right, out=out)
+        best = max(best, 2 * 2048**3 / (time.perf_counter() - started))
+    return {"flops": best}
+
+
+if __name__ == "__main__":
+    name, place, arguments = sys.argv[1:]
+    result = globals()[name](Path(place), **json.loads(arguments))
+    result["peak_bytes"] = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss + result.get("workers_bytes", 0)
+    (Path(place) / "result.json").write_text(json.dumps(result))

@@ -1,0 +1,27 @@
+"""Imported once by the fork server, so that every rank of every test starts with the libraries loaded."""
+
+import gc
+import importlib
+import importlib.util
+import os
+
+os.environ.update(OMP_NUM_THREADS="1", MEGARL_THREADS="1", GLOO_SOCKET_IFNAME="lo")
+
+from megarl.models.families import FAMILIES
+from megarl.runtime import device
+
+device.prepare_environment()
+device.select()
+modules = ["megarl.launch", "megarl.loop", "megarl.checkpoint.convert", "transformers.models.auto.tokenization_auto"]
+modules += [f"transformers.models.{family}.modeling_{family}" for family in FAMILIES]
+if importlib.util.find_spec("vllm"):
+    modules += ["vllm.engine.llm_engine", "vllm.v1.worker.cpu.standalone_model_runner", "megarl.runtime.cpu.worker"]
+    modules += [
+        f"vllm.model_executor.models.{name}" for name in ("transformers", "mistral", "mixtral", "qwen3", "qwen3_moe")
+    ]
+    modules += ["vllm.model_executor.layers.quantization.online.base"]
+    # On a cold cache each rank would start an interpreter to look at a model class that is imported already.
+    importlib.import_module("vllm.model_executor.models.registry")._run_in_subprocess = lambda inspect: inspect()
+for name in modules:
+    importlib.import_module(name)
+gc.freeze()  # vLLM collects often, and walking all of this would copy it into each fork

@@ -1,0 +1,86 @@
+"""Whole training jobs, with real vLLM, on forked ranks."""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from tests.support import oracle
+from tests.support.ranks import Ranks
+
+REWARDS = Path(__file__).with_name("rewards.py")
+
+
+def start(size, settings, before=None):
+    def on_rank():
+        import megarl
+
+        if before:
+            before()
+        try:
+            megarl.train(settings)
+        except (megarl.UsageError, megarl.RunError) as error:
+            return error
+
+    return Ranks(size, on_rank)
+
+
+class Run:
+    def __init__(self, size, settings, before=None, refused=False):
+        ranks = start(size, settings, before)
+        self.error, self.output, self.path = ranks.results(900)[0], ranks.output, Path(settings["out"])
+        assert bool(self.error) == refused, self.error or self.output
+        self.settings = settings
+
+    @property
+    def metrics(self):
+        return lines(self.path / "metrics.jsonl")
+
+    def rollouts(self, step):
+        return lines(self.path / "rollouts" / f"step_{step:06d}.jsonl")
+
+    def stored(self, step):
+        """Every tensor of a checkpoint."""
+        from megarl.weights.dist_files import DistFiles
+        from megarl.weights.sources import read_whole
+
+        files = DistFiles(self.path / "checkpoints" / f"step_{step:06d}", "")
+        return {key: read_whole(files, key) for key in files.tensors}
+
+    def assert_matches_the_oracle(self):
+        """Replays the saved samples through a plain model, and compares each step and the result."""
+        critic = oracle.load_critic(self.settings["model"]) if self.settings.get("algo") == "ppo" else None
+        plain, before = oracle.Oracle(oracle.load(self.settings["model"]), critic, **self.settings), None
+        before = oracle.tensors(plain.policy)
+        for row in (row for row in self.metrics if row["step"]):
+            plain.norms["policy"].clear()
+            for sample in plain.step(self.rollouts(row["step"])):
+                torch.testing.assert_close(torch.tensor(sample["logprobs"]), sample["old"], atol=1e-3, rtol=0)
+                torch.testing.assert_close(
+                    torch.tensor(sample["advantage"]), torch.as_tensor(sample["A"]), atol=1e-3, rtol=0
+                )
+            norm = sum(plain.norms["policy"]) / len(plain.norms["policy"])
+            assert norm > 0 and abs(row["grad_norm"] / norm - 1) < 1e-3
+            assert row["logprob_gap/max"] < 1e-3
+        assert_same_change(before, oracle.tensors(oracle.load(self.path / "hf")), oracle.tensors(plain.policy))
+
+
+def assert_same_change(before, got, wanted, tolerance=0.02):
+    """Over all weights together, since Adam magnifies the rounding of gradients that are nearly zero."""
+    assert got.keys() == wanted.keys()
+    moved, error = (sum((a[k].view_as(w) - w).square().sum() for k, w in wanted.items()).sqrt() for a in (before, got))
+    assert moved > 0 and error < tolerance * moved, (error, moved)
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def weights(folder):
+    return {key: tensor for file in Path(folder).glob("*.safetensors") for key, tensor in load_file(file).items()}
+
+
+def assert_identical(got, wanted):
+    assert wanted and got.keys() == wanted.keys()
+    assert not [key for key in wanted if got[key].dtype != wanted[key].dtype or not torch.equal(got[key], wanted[key])]

@@ -1,0 +1,108 @@
+"""The shipped templates. The slow test needs root and Debian's slurmctld, slurmd, slurm-client and munge."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.support.ranks import ROOT, own_network
+from tests.support.runs import lines
+
+CLUSTER = """
+cat >"$DIR/slurm.conf" <<END
+ClusterName=test
+SlurmctldHost=localhost(127.0.0.1)
+SlurmUser=root
+AuthInfo=socket=$DIR/munge.sock
+CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
+ProctrackType=proctrack/linuxproc
+StateSaveLocation=$DIR
+SlurmctldPidFile=$DIR/controller.pid
+SlurmdSpoolDir=$DIR/%n
+SlurmdPidFile=$DIR/%n.pid
+SlurmdParameters=config_overrides
+SelectType=select/cons_tres
+GresTypes=gpu
+NodeName=n[1-2] NodeHostname=localhost NodeAddr=127.0.0.1 Port=[16818-16819] CPUs=8 Gres=gpu:8 RealMemory=1000000
+PartitionName=all Nodes=ALL Default=YES
+END
+touch "$DIR"/gpu{0..7} && mkdir "$DIR"/n{1,2} && echo "Name=gpu File=$DIR/gpu[0-7]" >"$DIR/gres.conf"
+head -c 128 /dev/urandom >"$DIR/key" && chmod 400 "$DIR/key"
+export SLURM_CONF=$DIR/slurm.conf
+ip addr add 127.0.0.2/8 dev lo
+trap 'scancel 1; kill $(jobs -p); wait' EXIT
+munged -F --force --key-file "$DIR/key" --socket "$DIR/munge.sock" --pid-file "$DIR/munge.pid" --seed-file "$DIR/seed" &
+sleep 1
+slurmctld -D &
+slurmd -D -N n1 &
+slurmd -D -N n2 &
+sleep 3
+sbatch --time 2 --output "$DIR/job.out" examples/slurm/multi_node.sbatch "$DIR/run" --config "$DIR/recipe.yaml" || exit
+for _ in $(seq 600); do
+  state=$(squeue -h -j 1 -t all -o %T)
+  [[ $state == PENDING ]] && scontrol update JobId=1 StartTime=now
+  [[ $state =~ COMPLETED|FAILED|TIMEOUT|CANCELLED ]] && break
+  sleep 1
+done
+scontrol show job 1
+"""
+SLOW_REWARD = """
+import time
+
+def slow(completion_ids):
+    time.sleep(5)
+    return [sum(ids) % 7 for ids in completion_ids]
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("slurmctld") or os.geteuid() != 0, reason="needs root and Slurm")
+def test_two_nodes_hit_the_time_limit_requeue_and_finish(job, tmp_path):
+    (tmp_path / "slow.py").write_text(SLOW_REWARD)
+    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(job(pp=2, steps=10, reward=f"{tmp_path}/slow.py:slow")))
+    environment = {"DIR": str(tmp_path), "RANKS_PER_NODE": "1", "MARGIN_SECONDS": "50", "MEGARL_THREADS": "1"}
+    environment |= {
+        "GLOO_SOCKET_IFNAME": "lo",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+    }
+    result = subprocess.run(
+        ["bash", "-c", CLUSTER],
+        cwd=ROOT,
+        env=os.environ | environment,
+        preexec_fn=own_network,
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    assert (tmp_path / "job.out").exists(), result.stderr
+    output = (tmp_path / "job.out").read_text()
+    assert "JobState=COMPLETED" in result.stdout and "Restarts=0" not in result.stdout, output
+    assert "stopped before the deadline" in output and "resuming after step" in output
+    assert [row["step"] for row in lines(tmp_path / "run" / "metrics.jsonl")] == list(range(1, 11))
+    assert (tmp_path / "run" / "hf" / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize("template", ["one_node", "multi_node", "container"])
+@pytest.mark.parametrize(
+    ("ending", "requeues"), [("finished", 0), ("failed", 0), ("refused", 0), ("paused", 2), ("running", 2)]
+)
+def test_what_is_requeued(tmp_path, template, ending, requeues):
+    """Slurm's commands are shell functions here. No checkpoint ever appears, so the third try is the last."""
+    (tmp_path / "status").write_text("paused\n")
+    script = f"""
+    srun() {{ [[ {ending} == refused ]] || {{ echo {ending} >{tmp_path}/new; mv {tmp_path}/new {tmp_path}/status; }}; }}
+    scontrol() {{ echo "NodeAddr=127.0.0.1 $1"; }}
+    squeue() {{ echo 2000000000; }}
+    export -f srun scontrol squeue
+    export SLURM_JOB_ID=1 IMAGE=megarl.sif
+    for _ in 1 2 3; do bash examples/slurm/{template}.sbatch {tmp_path} --steps 1; done
+    """
+    assert (
+        subprocess.run(["bash", "-c", script], cwd=ROOT, capture_output=True, text=True).stdout.count(" requeue")
+        == requeues
+    )

@@ -1,0 +1,109 @@
+import random
+from collections import Counter
+
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megarl.config.grid import Grid
+from megarl.models.architecture import describe
+from megarl.rollout.sampler import assign_holders
+from megarl.samples import Prompt, Sample
+from megarl.training.packing import KEYS_PER_BUDGET_TOKEN, pack, pairs_per_token
+from tests.support import oracle, tiny
+from tests.support.learn import make_samples
+from tests.support.ranks import on_ranks
+
+ARCH = describe(tiny.config("llama"), "tiny")
+GROUPS = st.lists(st.tuples(st.integers(1, 60), st.lists(st.integers(1, 50), min_size=1, max_size=30)), max_size=8)
+
+
+def samples_of(groups):
+    return [
+        Sample(n, Prompt(n, [0] * prompt), 0, length)
+        for n, (prompt, lengths) in enumerate(groups)
+        for length in lengths
+    ]
+
+
+@given(GROUPS, st.integers(1, 300), st.integers(1, 5), st.integers(1, 3), st.integers(1, 2))
+def test_each_sample_once_within_the_budget(groups, budget, dp, pp, virtual):
+    samples = samples_of(groups)
+    shares = pack(samples, budget, Grid(pp=pp, dp=dp, virtual_stages=virtual), ARCH)
+    assert (
+        len(shares) == dp
+        and len({len(share) for share in shares}) == 1
+        and len(shares[0]) % (pp if virtual > 1 else 1) == 0
+    )
+    batches = [batch for share in shares for batch in share]
+    assert Counter(sample for batch in batches for bundle in batch for sample in bundle.samples) == Counter(samples)
+    for batch in batches:
+        if sum(len(bundle.samples) for bundle in batch) > 1:
+            assert sum(bundle.tokens for bundle in batch) <= budget
+            assert sum(bundle.keys for bundle in batch) <= KEYS_PER_BUDGET_TOKEN * budget
+
+
+def test_ranks_get_equal_work():
+    rng = random.Random(0)
+    samples = samples_of(
+        [(rng.randint(20, 200), [int(rng.paretovariate(2) * 60) for _ in range(8)]) for _ in range(64)]
+    )
+    costs = [
+        sum(b.cost(pairs_per_token(ARCH)) for batch in share for b in batch)
+        for share in pack(samples, 4096, Grid(dp=4), ARCH)
+    ]
+    assert max(costs) < 1.1 * min(costs)
+
+
+@given(GROUPS.filter(bool), st.integers(1, 5))
+def test_engines_get_equal_counts(groups, engines):
+    assign_holders(samples := samples_of(groups), Grid(dp=2 * engines, rollout_tp=2))
+    counts = [sum(sample.holder == 2 * engine for sample in samples) for engine in range(engines)]
+    assert sum(counts) == len(samples) and max(counts) - min(counts) <= 1
+
+
+def test_sharded_logprobs_in_chunks_match_dense_ones():
+    def on_rank():
+        from megarl.training import logprobs
+
+        logprobs.CHUNK_LOGITS, rank = 20, torch.distributed.get_rank()
+        torch.manual_seed(0)
+        hidden, weight = (3 * torch.randn(9, 5)).requires_grad_(), torch.randn(12, 5, requires_grad=True)
+        targets, factors = torch.tensor([0, 3, 4, 7, 8, 9, 9, 1, 5]), torch.randn(2, 9)
+        dense = ((hidden @ weight[:10].T) / 0.6).log_softmax(-1)
+        wanted = torch.stack([dense[range(9), targets], -(dense.exp() * dense).sum(-1)])
+        shard = weight[4 * rank : 4 * rank + 4]
+        got = torch.stack(logprobs.sharded_logprobs(hidden, shard, targets, 10, 0.6, torch.distributed.group.WORLD))
+        sides = [[out.detach(), *torch.autograd.grad((out * factors).sum(), (hidden, weight))] for out in (got, wanted)]
+        for gradient in sides[0][1:]:
+            torch.distributed.all_reduce(gradient)
+        return sides
+
+    for got, wanted in on_ranks(3, on_rank):
+        torch.testing.assert_close(got, wanted, atol=1e-4, rtol=1e-4)
+
+
+def test_the_arguments_for_flash_attention_describe_the_same_attention(model):
+    """Runs the GPU branch with the kernel's documented meaning in its place: offsets, and a lower-right window."""
+
+    def on_rank():
+        from megarl.models import attention
+        from tests.support.learn import as_samples, build
+
+        def by_definition(q, k, v, cu_q, cu_k, max_q, max_k, window_size, enable_gqa):
+            assert cu_q.dtype == cu_k.dtype == torch.int32 and (max_q, max_k) == (cu_q.diff().max(), cu_k.diff().max())
+            rows, cols = torch.arange(len(q)), torch.arange(len(k))
+            segment = torch.bucketize(rows, cu_q[1:], right=True)
+            back = (rows - cu_q[segment + 1] + cu_k[segment + 1])[:, None] - cols
+            seen = (cols >= cu_k[segment, None]) & (back >= -window_size[1]) & (back <= window_size[0])
+            heads_first = (x.transpose(0, 1) for x in (q, k, v))
+            return torch.nn.functional.scaled_dot_product_attention(
+                *heads_first, seen, enable_gqa=enable_gqa
+            ).transpose(0, 1)
+
+        attention.varlen_attn, attention.segment_by_segment = by_definition, attention.flash
+        return build(1, {"model": folder}).step(as_samples(samples, 1), 1, 1)["grad_norm"]
+
+    folder, samples = model("mistral"), make_samples()
+    (plain := oracle.Oracle(oracle.load(folder))).step(samples)
+    assert abs(on_ranks(1, on_rank)[0] / plain.norms["policy"][0] - 1) < 1e-5
