@@ -25,6 +25,7 @@ install-gpu: $(READY)
 	CPATH=$(SITE)/nvidia/cudnn/include:$(SITE)/nvidia/nccl/include:$$CPATH NVTE_FRAMEWORK=pytorch \
 		$(PIP) --constraints requirements.txt --no-build-isolation 'transformer-engine[core_cu13,pytorch]==$(TRANSFORMER_ENGINE)'
 	APEX_CPP_EXT=1 APEX_CUDA_EXT=1 $(PIP) --no-build-isolation --no-deps '$(APEX)'
+	$(BIN)/vllm download-kernels
 
 # The demo has two stages, so a machine with a single GPU runs it on the CPU.
 demo: $(READY)

@@ -31,6 +31,7 @@ class Job:
     def __init__(self, prepared: Prepared) -> None:
         self.prepared, self.config, self.progress = prepared, prepared.config, prepared.progress
         config, inputs, models = prepared.config, prepared.inputs, prepared.inputs.models
+        self.total_steps, self.eval_seconds = prepared.total_steps, 0.0
         self.grid, self.phases = prepared.estimate.grid, Phases()
         self.residency = Residency(config.weight_offload, self.phases)
         holds_samples = world.rank() % self.grid.rollout_tp == 0
@@ -79,6 +80,7 @@ class Job:
     def collect(self, step: int) -> tuple[list[Sample], dict[str, float]]:
         """A step's scored samples. With dynamic sampling, groups with equal rewards are replaced by new prompts."""
         config, progress, wanted = self.config, self.progress, self.config.prompts_per_step
+        self.total_steps = self.prepared.total_steps  # read while step and position agree
         drawn: list[Sample] = []
         kept: list[list[Sample]] = []
         for rounds_left in range(config.resample_rounds, -1, -1):
@@ -117,7 +119,7 @@ class Job:
         prepared, config = self.prepared, self.config
         columns = tuple(sorted(prepared.inputs.data["--data" if step else "--eval-data"][1].columns))
         epoch = self.progress.position / len(prepared.prompts)
-        context = Context(self.progress.step, prepared.total_steps, epoch, config.max_new_tokens, columns)
+        context = Context(self.progress.step, self.total_steps, epoch, config.max_new_tokens, columns)
         self.residency.hand_to_engine()
         with self.phases.phase("rollout"):
             begin = partial(self.scorer.begin, context=context)
@@ -129,6 +131,7 @@ class Job:
     def costs(self, metrics: dict[str, float]) -> dict[str, float]:
         """Collective. Time, memory and traffic since the last call."""
         costs, estimate = self.phases.collect(), self.prepared.estimate
+        self.eval_seconds = max(self.eval_seconds, costs.get("time/eval", 0.0))
         if "time/step" not in costs:
             return {}
         for phase in estimate.stages[0]:
@@ -141,7 +144,7 @@ class Job:
         if peak := device.peak_flops():
             work = training_flops(estimate.models["policy"]) * metrics["tokens/trained"] * self.config.passes_per_step
             costs["speed/mfu"] = work / (costs["time/policy"] * peak * self.grid.size)
-        seconds = costs["time/step"] + costs.get("time/eval", 0.0)
+        seconds = costs["time/step"] + self.eval_seconds  # the next step may end with an evaluation
         self.progress.slowest_step_seconds = max(self.progress.slowest_step_seconds, seconds)
         return costs
 
@@ -154,4 +157,5 @@ class Job:
     def close(self) -> None:
         self.scorer.close()
         self.reporter.close()
+        self.residency.clear()
         self.engine.close()

@@ -47,9 +47,8 @@ def _train(prepared: Prepared, cleanup: ExitStack) -> None:
 
     folder, progress, first_step = prepared.folder, prepared.progress, prepared.progress.step
     world.on_first(lambda: folder.set_status("running"))
-    world.on_first(
-        lambda: write_whole(folder.path / "config.yaml", yaml.safe_dump(prepared.config.plain(), sort_keys=False))
-    )
+    reusable = prepared.config.replace(deadline=0.0, accept_changes=False)  # these hold for one start only
+    world.on_first(lambda: write_whole(folder.path / "config.yaml", yaml.safe_dump(reusable.plain(), sort_keys=False)))
     console.say(overview(prepared))
     job = Job(prepared)
     cleanup.callback(job.close)

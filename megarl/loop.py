@@ -9,7 +9,7 @@ def run(job: Job) -> None:
 
     job.residency.hand_to_engine()
     baseline = job.evaluate() if progress.step == 0 else {}
-    job.phases.collect()  # start-up is not part of the first step
+    job.costs({})  # start-up is not part of the first step
     if baseline:
         job.reporter.log(0, plan.total_steps, baseline)
 

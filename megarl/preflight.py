@@ -94,7 +94,7 @@ def check(config: Config, problems: list[str]) -> Inputs:
     main = sys.modules["__main__"]
     script = ["-m", "megarl"] if getattr(main.__spec__, "name", "") == "megarl.__main__" else sys.argv[:1]
     problems += world_problems(config, world.size(), world.local_size(), shlex.join([*script, *sys.argv[1:]]))
-    problems += option_problems(config)
+    problems += option_problems(config, device.is_gpu())
     with collecting(problems):
         for module in extensions.NAMES:
             extensions.active(module)

@@ -1,5 +1,6 @@
 """From checked inputs to a job that can start: the memory plan, the run folder, the data and the weights' files."""
 
+import hashlib
 import math
 import shutil
 from dataclasses import dataclass
@@ -61,6 +62,11 @@ def prepare(inputs: Inputs, estimate: Estimate, folder: RunFolder) -> Prepared:
     config, sources = settled(estimate), _open_weights(inputs)
     fingerprints = {"data": inputs.data["--data"][1].fingerprint}
     fingerprints["model"] = world.on_first(lambda: model_fingerprint(sources["policy"]))
+    fingerprints["template"] = hashlib.sha256(
+        repr((inputs.template.system, inputs.template.custom)).encode()
+    ).hexdigest()
+    if config.has_critic and config.lora_rank:  # its frozen weights are not in the checkpoint
+        fingerprints["critic"] = world.on_first(lambda: model_fingerprint(sources["critic"]))
     progress = world.on_first(lambda: _resume_point(config, folder, fingerprints))
     prompts, vocab = {}, inputs.models.architectures["policy"].vocab
     for setting, (dataset, survey) in inputs.data.items():
@@ -96,7 +102,7 @@ def _open_weights(inputs: Inputs) -> dict[str, Source]:
 def _resume_point(config: Config, folder: RunFolder, fingerprints: dict[str, str]) -> Progress:
     manifest = folder.latest()
     if manifest is None:
-        if (folder.path / "hf").exists():
+        if (folder.path / "hf").exists() or (folder.path / "adapter").exists():
             raise UsageError(
                 f"{folder.path} holds a trained model but no checkpoint to carry on from. Choose a new --out."
             )

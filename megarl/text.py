@@ -30,3 +30,5 @@ def read_text(path: Path, setting: str, max_bytes: int) -> str:
             return file.read()
     except UnicodeError:
         raise not_utf8(path) from None
+    except OSError as error:
+        raise UsageError(f"Cannot read {setting} {path}: {error.strerror}.") from None

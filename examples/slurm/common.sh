@@ -6,7 +6,7 @@ MARGIN_SECONDS=${MARGIN_SECONDS:-120}  # the run stops this long before the time
 MAX_STALLS=${MAX_STALLS:-3}            # allocations in a row that may end without a new checkpoint
 
 newest_checkpoint() {
-  find "$1/checkpoints" -maxdepth 1 -name 'step_*' 2>/dev/null | sort | tail -n 1
+  find "$1/checkpoints" -maxdepth 1 -name 'step_*' ! -name '*.*' 2>/dev/null | sort | tail -n 1
 }
 
 requeue() {

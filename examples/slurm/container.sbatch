@@ -14,7 +14,9 @@
 
 # shellcheck source=examples/slurm/common.sh
 source "${MEGARL_SLURM:-examples/slurm}/common.sh" || exit 2
-mounts=$PWD:$PWD${MOUNTS:+,$MOUNTS}
+# What is written outside a mount is lost with the container.
+mkdir -p -- "${1:?Give the run folder first, then the training flags}" && out=$(realpath -s -- "$1") || exit 2
+mounts=$PWD:$PWD,$out:$out${MOUNTS:+,$MOUNTS}
 if [[ ${IMAGE:?Set IMAGE to a container image with megarl installed} == *.sif ]]; then
   prefix=(apptainer exec --nv --bind "$mounts" --pwd "$PWD" "$IMAGE")
 else

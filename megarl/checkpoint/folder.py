@@ -29,6 +29,8 @@ class RunFolder:
         )
 
     def check(self) -> None:
+        if os.path.isdir(self.path) and not os.access(self.path, os.R_OK | os.W_OK | os.X_OK):
+            raise UsageError(f"--out {self.path} is not yours to write to. Choose another folder.")
         if self.path.exists() and not self.is_run and (self.path.is_file() or any(self.path.iterdir())):
             raise UsageError(f"--out {self.path} is not empty and is not a megarl run. Choose a new folder.")
 

@@ -20,7 +20,12 @@ FREE = {
 }
 # The stored tensors depend on these.
 FIXED = ("dtype", "lora_rank", "lora_alpha", "lora_targets")
-CONTENTS = {"data": "the content of --data", "model": "the weights of --model"}
+CONTENTS = {
+    "data": "the content of --data",
+    "model": "the weights of --model",
+    "critic": "the weights of --critic-model",
+    "template": "the text of the system prompt or chat template",
+}
 
 
 def model_fingerprint(source: Source) -> str:
@@ -42,8 +47,12 @@ def check_continues(config: Config, fingerprints: dict[str, str], manifest: Mani
         for name in now
         if name not in FREE and before[name] != now[name]
     }
-    changed |= {name: text for name, text in CONTENTS.items() if manifest.fingerprints[name] != fingerprints[name]}
-    fixed = [text for name, text in changed.items() if name in (*FIXED, "model")]
+    changed |= {
+        name: text
+        for name, text in CONTENTS.items()
+        if manifest.fingerprints.get(name, fingerprints.get(name)) != fingerprints.get(name)
+    }
+    fixed = [text for name, text in changed.items() if name in (*FIXED, "model", "critic")]
     if config.has_critic != ("critic" in manifest.progress["updates"]):
         fixed.append("whether there is a critic")
     if fixed:

@@ -34,7 +34,9 @@ def parse_settings(parser: Parser, argv: list[str]) -> dict[str, Any]:
     for section in SECTIONS:
         group = parser.add_argument_group(section.__doc__)
         for name, field in section.model_fields.items():
-            options: dict[str, Any] = {"metavar": "X", "nargs": "+" if get_origin(field.annotation) is list else None}
+            options: dict[str, Any] = {"metavar": "X"}
+            if get_origin(field.annotation) is list:
+                options |= {"nargs": "+", "action": "extend"}
             if field.annotation is bool:
                 options = {"action": argparse.BooleanOptionalAction}
             group.add_argument(flag(name), default=absent, help=explain(field).replace("%", "%%"), **options)

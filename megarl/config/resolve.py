@@ -15,6 +15,13 @@ from megarl.text import read_text
 
 MAX_RECIPE_BYTES = 1 << 20
 MAX_SAMPLES_PER_STEP = 1 << 22
+IMPLIED = {
+    "algo": (*{name for preset in PRESETS.values() for name in preset}, "samples_per_prompt", "critic_model"),
+    "model": ("critic_model",),
+    "tp": ("rollout_tp",),
+    "lora_rank": ("lora_alpha",),
+    "reward": ("reward_weights",),
+}
 
 
 def resolve(given: dict[str, Any], required: tuple[str, ...] = ()) -> tuple[Config, list[str]]:
@@ -23,7 +30,7 @@ def resolve(given: dict[str, Any], required: tuple[str, ...] = ()) -> tuple[Conf
     given = _with_underscores(given)
     if recipe := given.pop("config", None):
         with collecting(problems):
-            given = read_recipe(Path(recipe)) | given
+            given = _without_outdated(read_recipe(Path(recipe)), given) | given
     values = {}
     for name, value in given.items():
         if name not in Config.model_fields:
@@ -49,6 +56,15 @@ def read_recipe(path: Path) -> dict[str, Any]:
     if twice := sorted({name for name in names if names.count(name) > 1}):
         raise UsageError(f"{path} sets {', '.join(twice)} more than once. Keep one.")
     return _with_underscores(recipe)
+
+
+def _without_outdated(recipe: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
+    """A run's config.yaml spells out what other settings imply. When a flag changes one of those, the rest follow."""
+    if not recipe.keys() >= set(IMPLIED["algo"]):
+        return recipe
+    implied = resolve({name: recipe.get(name) for name in IMPLIED})[0]
+    followers = {name for leader in IMPLIED.keys() & flags for name in IMPLIED[leader]}
+    return {name: value for name, value in recipe.items() if name not in followers or value != getattr(implied, name)}
 
 
 def _with_underscores(values: dict[Any, Any]) -> dict[str, Any]:
@@ -124,4 +140,7 @@ def _contradictions(config: Config) -> list[str]:
         (config.critic_warmup and not config.has_critic, "--critic-warmup needs a critic: use --algo ppo."),
         (config.critic_model and not config.has_critic, "--critic-model needs a critic: use --algo ppo."),
     ]
+    for name in ("max_num_seqs", "max_num_batched_tokens"):  # the memory plan reads these
+        limit = config.engine_options.get(name, 1)
+        rules.append((type(limit) is not int or limit < 1, f"--engine-options: {name} must be a whole number above 0."))
     return [message for broken, message in rules if broken]

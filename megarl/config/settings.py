@@ -55,7 +55,9 @@ class DataSettings(Section):
     data_split: str = setting("train", "The split to read when --data is a folder or a hub id.")
     eval_split: str = setting("test", "The split to read when --eval-data is a folder or a hub id.")
     prompt_column: str = setting("", "Default: the first of prompt, messages, question, problem, input.")
-    answer_column: str = setting("", "Default: the first of reward_model.ground_truth, answer, solution, label.")
+    answer_column: str = setting(
+        "", "Default: the first of reward_model.ground_truth, answer, solution, label, ground_truth."
+    )
     system_prompt: str = setting("", "Text, or a file holding it, for chats that have no system message.")
     chat_template: str = setting("auto", "auto for the model's own, none for plain text, or a Jinja file.")
     chat_template_kwargs: dict[str, Any] = setting({}, "Template variables, such as '{\"enable_thinking\": false}'.")

@@ -114,7 +114,8 @@ class DataFile:
                             f"{self.where(number)} has {len(cells)} cells under {len(header)} column names. "
                             f"Put text that holds {separator!r} in double quotes."
                         )
-                    yield number, {name: cell.strip() for name, cell in zip(header, cells, strict=False) if name}
+                    named = ((name, cell.replace("\r\n", "\n")) for name, cell in zip(header, cells, strict=False))
+                    yield number, {n: c if n.lower() in self.prompt_columns else c.strip() for n, c in named if n}
             except csv.Error as error:
                 raise UsageError(f"{self.where(skipped + reader.line_num)} is not valid CSV: {error}.") from None
 

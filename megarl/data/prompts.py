@@ -31,6 +31,7 @@ class Survey:
     rows: int = 0
     fingerprint: str = ""
     columns: set[str] = field(default_factory=set)
+    answers: int = 0
     first_without_answer: str = ""
 
 
@@ -65,6 +66,8 @@ class DataSet:
                 if survey.rows == before and not problems:
                     raise UsageError(f"{self.setting} {file.name} has no rows.")
                 digest.update(file.fingerprint().encode())
+        if self.settings.answer_column and survey.rows and not survey.answers:
+            problems.append(f"No row of {self.setting} has a value in --answer-column {self.settings.answer_column}.")
         if problems:
             raise UsageError(*problems)
         survey.fingerprint = digest.hexdigest()
@@ -85,6 +88,7 @@ class DataSet:
                     return
                 continue
             survey.rows += 1
+            survey.answers += row.answer is not None
             if row.answer is None and not survey.first_without_answer:
                 survey.first_without_answer = file.where(number)
 

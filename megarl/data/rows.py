@@ -10,9 +10,10 @@ from megarl.config.settings import DataSettings
 from megarl.errors import UsageError, suggest
 
 PROMPT_COLUMNS = ("prompt", "messages", "question", "problem", "input")
-ANSWER_COLUMNS = ("reward_model.ground_truth", "answer", "solution", "label")
+ANSWER_COLUMNS = ("reward_model.ground_truth", "answer", "solution", "label", "ground_truth")
 STRUCT_COLUMNS = ("reward_model", "extra_info")
 _KNOWN = frozenset((*PROMPT_COLUMNS, *ANSWER_COLUMNS, *STRUCT_COLUMNS, "data_source"))
+_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 _LOOKS_LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
@@ -58,6 +59,13 @@ class RowReader:
         )
 
     def _content(self, column: str, value: Any) -> str | list[dict[str, Any]]:
+        content = self._text_or_chat(column, value)
+        for text in [content] if isinstance(content, str) else [message["content"] for message in content]:
+            if not text.isascii() and _HALF_CHARACTER.search(text):
+                raise UsageError(f"has half of a character (a lone surrogate) in its {column}. Remove it.")
+        return content
+
+    def _text_or_chat(self, column: str, value: Any) -> str | list[dict[str, Any]]:
         if isinstance(value, str):
             if value.isspace():
                 raise UsageError(f"has an empty {column}. Fill it in or remove the row.")

@@ -15,6 +15,7 @@ from megarl.weights.layouts import engine_layout, held_by, trainer_layout
 GIB = 2**30
 CUDA_CONTEXT, NCCL, CUDA_GRAPHS = 0.75 * GIB, 1.5 * GIB, 1.0 * GIB
 FRAGMENTATION = 0.04  # of all that the allocators hold in a phase
+HEADROOM = 0.04  # of the card, which the KV cache leaves free
 HOST_PROCESS = 4 * GIB  # Python, the libraries, staging buffers and reward workers, for each rank
 CPU_PROCESS = 0.6 * GIB  # the same without CUDA
 
@@ -121,7 +122,9 @@ class Estimate:
     def _capacity(self) -> float:
         """Of one device. Without GPUs, half of a rank's share of the host goes to the cache at most."""
         hardware = self.hardware
-        return hardware.gpu_bytes or (hardware.host_bytes / hardware.gpus_per_node + self.peak("rollout")) / 2
+        return (1 - HEADROOM) * hardware.gpu_bytes or (
+            hardware.host_bytes / hardware.gpus_per_node + self.peak("rollout")
+        ) / 2
 
     @property
     def host_bytes(self) -> float:

@@ -37,8 +37,9 @@ def main(argv: list[str]) -> int:
     from megarl.memory.choose import choose, refusal
     from megarl.memory.estimate import GIB, Hardware
     from megarl.preflight import find_models, world_problems
+    from megarl.rollout.engine import option_problems
 
-    problems += world_problems(config, nodes * gpus, gpus)
+    problems += world_problems(config, nodes * gpus, gpus) + option_problems(config, on_gpu=True)
     with collecting(problems):
         models = find_models(config).architectures if config.model else {}
     if problems:

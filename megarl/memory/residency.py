@@ -103,11 +103,14 @@ class Residency:
             device.release_cache()
         with self.phases.phase("sync"):
             self.sync(self.engine.wake_weights())
-            self._keep_only(None)
-            device.release_cache()
+            self.clear()
         with self.phases.phase("rollout"):
             self.engine.wake_cache()
         self.engine_awake = True
+
+    def clear(self) -> None:
+        self._keep_only(None)
+        device.release_cache()
 
     def leave_engine(self) -> None:
         if self.engine and self.engine_awake:

@@ -85,18 +85,14 @@ def flash(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments:
 
 def segment_by_segment(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments) -> torch.Tensor:
     """The same result where there is no flash kernel: in float32, and on the CPU."""
-    outputs = []
-    parts = query.split(segments.query_lengths), key.split(segments.key_lengths), value.split(segments.key_lengths)
-    for q, k, v in zip(*parts, strict=True):
-        shape = len(q), len(k)
+    lengths, outputs = (segments.query_lengths, segments.key_lengths, segments.key_lengths), []
+    parts = (x.transpose(0, 1)[None].split(sizes, 2) for x, sizes in zip((query, key, value), lengths, strict=True))
+    for q, k, v in zip(*parts, strict=True):  # [1, heads, tokens, head size]
+        shape = queries, keys = q.shape[2], k.shape[2]
         if shape not in segments.masks:
-            back = torch.arange(len(k) - len(q), len(k), device=q.device)[:, None] - torch.arange(
-                len(k), device=q.device
-            )
-            hidden = (back < 0) | (back >= (segments.window or len(k)))
+            positions = torch.arange(keys, device=q.device)
+            back = positions[-queries:, None] - positions
+            hidden = (back < 0) | (back >= (segments.window or keys))
             segments.masks[shape] = q.new_zeros(shape).masked_fill_(hidden, -torch.inf)
-        q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-        outputs.append(
-            F.scaled_dot_product_attention(q, k, v, segments.masks[shape], enable_gqa=True)[0].transpose(0, 1)
-        )
-    return torch.cat(outputs)
+        outputs.append(F.scaled_dot_product_attention(q, k, v, segments.masks[shape], enable_gqa=True).transpose(1, 2))
+    return torch.cat(outputs, 1)[0]

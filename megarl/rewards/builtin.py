@@ -46,13 +46,13 @@ def math(item: Item, _: Context) -> float:
     accepted = [read(final_answer(one)) for one in (item.answer if isinstance(item.answer, list) else [item.answer])]
     if not all(accepted):
         raise ValueError(f"math-verify finds no answer in the reference {item.answer!r:.200}")
-    text = item.text
+    text = item.response
     if (tagged := _tagged_answer(text)) is not None:
         text = tagged
     elif closing := re.search(r"####\s*(\S[^\n]{0,40})\s*\Z", text[-200:]):  # elsewhere, #### starts a heading
         text = closing[1]
     # A short, marked answer may be bare LaTeX, which is only found inside a box.
-    marked = text != item.text and "\\boxed" not in text and len(text) <= MAX_EXPRESSION_CHARACTERS
+    marked = text != item.response and "\\boxed" not in text and len(text) <= MAX_EXPRESSION_CHARACTERS
     is_bare = marked and not re.search(r"(?<![\\a-zA-Z])[a-zA-Z]{3}", text)
     given = (read(text) if is_bare else []) or parse(text)
     return float(any(verify(answer, given) and not _left_unworked(answer, given) for answer in accepted))
@@ -68,7 +68,7 @@ def _left_unworked(answer: list[Any], given: list[Any]) -> bool:
 
 def format_(item: Item, _: Context) -> float:
     """<think>...</think> then <answer>...</answer>, and nothing else. The template may have opened the first tag."""
-    text = ("<think>" if item.raw_prompt.rstrip().endswith("<think>") else "") + item.text
+    text = ("<think>" if item.raw_prompt.rstrip().endswith("<think>") else "") + item.response
     parts = re.split(f"({'|'.join(_TAGS)})", text)
     return float(parts[1::2] == _TAGS and not "".join(parts[::4]).strip())
 
@@ -80,7 +80,7 @@ def countdown(item: Item, _: Context) -> float:
     if numbers is None or target is None:
         raise ValueError("countdown needs the columns nums (or numbers) and target")
     numbers = sorted(map(int, decode_cell(numbers) if isinstance(numbers, str) else numbers))
-    expression, used = (_tagged_answer(item.text) or "").partition("=")[0].strip(), []
+    expression, used = (_tagged_answer(item.response) or "").partition("=")[0].strip(), []
 
     def value(node: ast.expr) -> Fraction:
         if isinstance(node, ast.Constant) and type(node.value) is int:

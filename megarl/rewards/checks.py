@@ -102,7 +102,7 @@ def missing_columns(descriptions: list[Description], survey: Survey, setting: st
     problems = []
     for reward in descriptions:
         # A batched function may take a column that only some rows fill, and return None for the others.
-        partly_filled = reward.batched and survey.columns & {"answer", "solution", "ground_truth"}
+        partly_filled = reward.batched and survey.answers
         if reward.needs_answer and survey.first_without_answer and not partly_filled:
             problems.append(
                 f"--reward {reward.name} needs an answer, and {survey.first_without_answer} has none. "

@@ -39,7 +39,7 @@ class Function:
         if self.form == "verl":
             if unknown := [name for name in required if name not in _VERL_ARGUMENTS]:
                 raise UsageError(f"--reward {name} requires {unknown[0]}, but gets only {', '.join(_VERL_ARGUMENTS)}.")
-            self.description = Description(name)
+            self.description = Description(name, needs_answer="ground_truth" in required)
         else:
             columns = tuple(name for name in required if name not in _BATCH_ARGUMENTS + _ANSWER_NAMES)
             needs_ids = self.takes_any or bool({"completion_ids", "response_token_ids"} & set(self.names))

@@ -17,6 +17,11 @@ class Item:
     columns: dict[str, Any] = field(default_factory=dict)
     raw_prompt: str = ""  # these two keep the template and every special token
     raw_response: str = ""
+    plain_response: str | None = None  # where --reward-text or --reward-special-tokens has changed `text`
+
+    @property
+    def response(self) -> str:
+        return self.text if self.plain_response is None else self.plain_response
 
 
 @dataclass(frozen=True)

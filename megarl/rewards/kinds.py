@@ -113,6 +113,6 @@ def classifier_ids(tokenizer: Any, config: Any, item: Item) -> list[int]:
     limit = min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", 1 << 20))
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": item.prompt}] if isinstance(item.prompt, str) else item.prompt
-        text = tokenizer.apply_chat_template([*chat, {"role": "assistant", "content": item.text}], tokenize=False)
+        text = tokenizer.apply_chat_template([*chat, {"role": "assistant", "content": item.response}], tokenize=False)
         return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"][-limit:]
     return tokenizer(item.text, truncation=True, max_length=limit)["input_ids"] or [tokenizer.eos_token_id or 0]

@@ -57,6 +57,8 @@ class Scorer:
         shown = prompt.ids + ids if settings.reward_text == "full" else ids
         text, raw = self.decode(shown, settings.reward_special_tokens), (self.decode(prompt.ids), self.decode(ids))
         item = Item(text, ids, sample.stopped, prompt.content, prompt.answer, prompt.source, prompt.columns, *raw)
+        if settings.reward_text == "full" or settings.reward_special_tokens:
+            item.plain_response = self.decode(ids, special=False)
         self.items[sample] = item
         for index in self.per_sample:
             self.running.append(
@@ -88,7 +90,7 @@ class Scorer:
         for sample, scores in zip(samples, zip(*table, strict=True), strict=True):
             self._combine(sample, scores)
         for index, column in enumerate(table):
-            self._watch_failures(index, column)
+            self._watch_failures(index, column, context.step)
 
     def _combine(self, sample: Sample, scores: tuple[Score, ...]) -> None:
         """If one part fails the sample has no reward, since the rest alone would count that part as 0."""
@@ -101,13 +103,14 @@ class Scorer:
                 terms.append(weight * score.value)
         sample.reward = math.fsum(terms) if terms and not any(score.error for score in scores) else math.nan
 
-    def _watch_failures(self, index: int, scores: list[Score]) -> None:
+    def _watch_failures(self, index: int, scores: list[Score], step: int) -> None:
         name, recent = self.rewards[index].name, self.failure_shares[index]
         errors = [score.error for score in scores if score.error]
         recent.append(len(errors) / len(scores))
-        if errors and sum(recent) / len(recent) > self.settings.max_reward_failures:
+        share = sum(recent) / (FAILURE_WINDOW_STEPS if step else len(recent))  # past step 0, it has worked before
+        if errors and share > self.settings.max_reward_failures:
             raise RunError(
-                f"The reward {name} failed on {sum(recent) / len(recent):.0%} of recent samples, above "
+                f"The reward {name} failed on {share:.0%} of recent samples, above "
                 f"--max-reward-failures {self.settings.max_reward_failures:g}. Fix it and run again. "
                 f"The cause:\n{errors[0]}"
             )

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -50,7 +51,7 @@ class Request(NamedTuple):
     seed: int
 
 
-def option_problems(settings: RolloutSettings) -> list[str]:
+def option_problems(settings: RolloutSettings, on_gpu: bool = False) -> list[str]:
     if not settings.engine_options and not settings.sampling_options:
         return []
     from vllm import EngineArgs, SamplingParams
@@ -66,7 +67,7 @@ def option_problems(settings: RolloutSettings) -> list[str]:
                 problems.append(f"{flag} cannot set {name}: {own[name]}.")
             elif name not in known:
                 problems.append(f"{flag}: vLLM has no option {name}.{suggest(name, known)}")
-            elif own is _OWN_SAMPLING and device.is_host() and name not in cpu.SAMPLING_OPTIONS:
+            elif own is _OWN_SAMPLING and not on_gpu and name not in cpu.SAMPLING_OPTIONS:
                 problems.append(f"{flag}: {name} needs a GPU. Without one there are {', '.join(cpu.SAMPLING_OPTIONS)}.")
     if not problems:
         try:
@@ -151,6 +152,9 @@ class Engine:
 
     def close(self) -> None:
         """The job's last act, since vLLM destroys every process group, the world's included."""
+        if self.llm.is_sleeping():  # shutting down would unmap the sleeping memory a second time
+            with suppress(RuntimeError):  # after an out-of-memory error, which is the one to show
+                self.llm.wake_up()
         self.llm.engine_core.shutdown()
 
     def sleep(self) -> None:

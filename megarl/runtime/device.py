@@ -9,12 +9,16 @@ from pathlib import Path
 import torch
 
 _device = torch.device("cpu")
+_registered: list[torch.Tensor] = []  # never freed, since CUDA would still hold their addresses
 
 
 def prepare_environment() -> None:
     """Settings that the libraries read when they are imported, or when CUDA starts."""
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1", HF_HUB_DISABLE_TELEMETRY="1")
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron orders TP collectives and matmuls by it
+    os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")  # Transformer Engine and Triton would run float32 as TF32
+    os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for torch's large host buffers
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.setdefault("VLLM_CACHE_ROOT", f"{tempfile.gettempdir()}/megarl-{os.getuid()}/vllm")  # node-local
     for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
@@ -47,10 +51,6 @@ def is_gpu() -> bool:
     return _device.type == "cuda"
 
 
-def is_host() -> bool:
-    return _device.type == "cpu"
-
-
 def upload(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(_device, non_blocking=True)
 
@@ -60,6 +60,7 @@ def pinned(elements: int, dtype: torch.dtype) -> torch.Tensor:
     buffer = torch.empty(elements, dtype=dtype)
     if is_gpu() and elements:
         torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), buffer.nbytes, 0))
+        _registered.append(buffer)
     return buffer
 
 

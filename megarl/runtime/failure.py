@@ -60,7 +60,9 @@ def together(on_error: Callable[[], None]) -> Iterator[None]:
 
 def _report(line: socket.socket, error: BaseException) -> NoReturn:
     lost = isinstance(error, dist.DistError) or any(words in str(error).lower() for words in _LOST_PEER)
-    cause = str(error) if isinstance(error, RunError | UsageError) else traceback.format_exc().rstrip()
+    cause = traceback.format_exc().rstrip()
+    if isinstance(error, RunError | UsageError):
+        cause, lost = str(error), False
     if lost:
         time.sleep(2)  # the rank at the other end is the first cause, if it can be found
     _send(line, cause=f"Rank {world.rank()} failed: {cause}", real=not lost)

@@ -46,6 +46,8 @@ def start(timeout_minutes: int = 30, save_timeout_minutes: int = 120) -> None:
     if not dist.is_initialized():
         alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1} if size() == 1 else {}
         dist.init_process_group("nccl" if device.has_gpu() else "gloo", timeout=_timeouts["host"], **alone)
+    if device.is_gpu():  # NCCL allocates at a group's first use, which must come before the KV cache takes the rest
+        dist.all_reduce(torch.zeros(1, device=device.current()))
     os.environ.setdefault("RANK", "0")  # vLLM reads these
     os.environ.setdefault("LOCAL_RANK", "0")
     _groups.update({name: dist.new_group(backend="gloo", timeout=limit) for name, limit in _timeouts.items()})

@@ -1,6 +1,9 @@
 """Every patch of a dependency. They let the real Megatron-Core and vLLM run without a GPU, and are idle with one."""
 
+import ctypes
+import importlib.util
 import os
+import sys
 
 # Sampling options that these kernels honour. The others need vLLM's compiled CPU build.
 SAMPLING_OPTIONS = ("top_p", "top_k", "min_p", "stop_token_ids", "ignore_eos")
@@ -17,7 +20,19 @@ def activate(device: str) -> None:
     global _active
     _active = True
     os.environ["TORCHDYNAMO_DISABLE"] = "1"  # compiling needs a C++ toolchain and outlasts the jobs that run here
+    _reuse_memory()
+    for name in ("transformer_engine", "apex", "amp_C", "fused_weight_gradient_mlp_cuda"):
+        if name not in sys.modules and importlib.util.find_spec(name):  # Megatron uses whatever imports, GPU or not
+            sys.modules[name] = None  # type: ignore[assignment]
 
     from megarl.runtime.cpu.megatron import redirect_cuda
 
     redirect_cuda(device)
+
+
+def _reuse_memory() -> None:
+    """Torch caches freed blocks on a GPU only. Here every activation would be fresh pages, faulted in one by one."""
+    trim_threshold, mmap_threshold = -1, -3
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(trim_threshold, 2**31 - 1)
+        mallopt(mmap_threshold, 32 << 20)  # the most that glibc allows; larger blocks go back to the system

@@ -50,6 +50,7 @@ def redirect_cuda(device: str) -> None:
         return
     torch._dynamo.config.disable = True
     # Imported before the patches, because their annotations evaluate `torch.cuda.Stream | None`.
+    from megatron.core.distributed import param_and_grad_buffer
     from megatron.core.tensor_parallel import random
     from megatron.core.transformer.moe import token_dispatcher
 
@@ -74,10 +75,17 @@ def redirect_cuda(device: str) -> None:
         names[self.dtype] if self.dtype in names and not args and not kwargs else real_type(self, *args, **kwargs)
     )
     torch.distributed.all_gather = _uneven(torch.distributed.all_gather)
+    for name in ("dist_reduce_scatter_func", "dist_all_gather_func"):
+        setattr(param_and_grad_buffer, name, _unless_alone(getattr(param_and_grad_buffer, name)))
     # The dispatcher turns split sizes into numpy only if they are on a GPU.
     token_dispatcher.maybe_move_tensor_to_cpu = lambda value, as_numpy=False, record_stream=False: (
         value.numpy() if as_numpy and torch.is_tensor(value) else value
     )
+
+
+def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
+    """DDP reduces and gathers in place. In a group of one NCCL does nothing, while gloo copies the whole model."""
+    return lambda *args, group, **kwargs: collective(*args, group=group, **kwargs) if group.size() > 1 else None
 
 
 def _uneven(all_gather: Callable[..., Any]) -> Callable[..., Any]:
