@@ -81,8 +81,9 @@ def test_resuming_under_another_layout(job, model, tmp_path, family, first, othe
         assert_same_change(*({k: v for k, v in state.items() if k.startswith("policy/")} for state in states), 0.005)
 
 
-def test_what_changed_is_named(job, model):
-    settings = job(steps=1)
+def test_what_changed_is_named(job, model, tmp_path):
+    (tmp_path / "system.txt").write_text("one")
+    settings = job(steps=1, system_prompt=str(tmp_path / "system.txt"))
     first = Run(1, settings)
     assert "has finished" in Run(1, settings).output
 
@@ -94,7 +95,8 @@ def test_what_changed_is_named(job, model):
     assert "inside --out" in refusal(model=str(first.path / "hf"))
     with open(settings["data"], "a") as file:
         file.write('{"question": "new"}\n')
-    assert "the content of --data" in refusal()
+    (tmp_path / "system.txt").write_text("two")
+    assert "the content of --data, the text of the system prompt" in refusal()
     assert len(first.metrics) == 1
     assert "Resuming with changes" in Run(1, settings | {"steps": 2, "accept_changes": True}).output
 
@@ -193,7 +195,7 @@ def test_format_1_still_resumes(tmp_path):
     assert json.loads((fixture / "run/checkpoints/step_000001/megarl.json").read_text())["format"] == 1
     shutil.copy(REWARDS, fixture)
     before = weights(fixture / "run" / "hf")
-    settings = {"config": "run/config.yaml", "out": str(fixture / "run"), "steps": 2}
+    settings = {"config": "run/config.yaml", "out": str(fixture / "run"), "steps": 2, "pp": 1}
     run = Run(1, settings, lambda: os.chdir(fixture))
     assert [row["step"] for row in run.metrics] == [1, 2]
     assert_same_change(before, weights(run.path / "hf"), weights(fixture / "step_2"))

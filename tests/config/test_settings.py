@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 
@@ -73,6 +74,17 @@ def test_help_loads_no_heavy_library(tool):
         "usage: megarl" in result.stdout and " torch\n" not in result.stderr and " transformers\n" not in result.stderr
     )
     assert tool.stem != "train_rl" or all(flag(name) in result.stdout for name in Config.model_fields)
+
+
+def test_repeating_a_list_flag_adds_to_it():
+    assert settings("--reward", "math", "--reward", "format", "length")[0].reward == ["math", "format", "length"]
+
+
+def test_a_saved_config_follows_a_changed_flag(tmp_path):
+    saved = settings("--model", "a", "--reward", "math", "--clip-low", 0.1)[0].plain()
+    (tmp_path / "config.yaml").write_text(json.dumps(saved))
+    flags = ["--algo", "ppo", "--model", "b", "--tp", 2, "--reward", "math", "format"]
+    assert settings("--config", tmp_path / "config.yaml", *flags) == settings(*flags, "--clip-low", 0.1)
 
 
 def test_the_settings_page_is_current():

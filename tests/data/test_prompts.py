@@ -45,6 +45,7 @@ FORMS = {
     "array.json": json.dumps(ROWS, indent=2).encode(),
     "comma.csv": table().encode("utf-8-sig"),
     "titled.csv": ("sep=;\nMy questions\n\n" + table(";", (" Question", "ANSWER ")) + ";\n").encode(),
+    "cells.csv": table().replace("or\n", "or\r\n").encode(),
     "tabs.tsv": table("\t").encode(),
     "numbers.jsonl": reshaped(lambda chat, answer: {"problem": chat[0]["content"], "solution": float(answer)}).encode(),
     "text_cells.jsonl": reshaped(
@@ -80,6 +81,7 @@ def test_parquet_folders_and_other_column_names(tmp_path, monkeypatch):
         ("a.jsonl", '{"prompt": [{"role": "user"}]}', "line 1 has a prompt that is neither"),
         ("a.jsonl", JSONL.encode("latin-1"), "line 2: this is not UTF-8"),
         ("a.jsonl", "\n", "has no rows"),
+        ("a.jsonl", '{"question": "\\ud83d"}', "line 1 has half of a character"),
         ("a.csv", "question,answer\n1,2,3", "line 2 has 3 cells"),
         ("a.parquet", "PAR1", "not a whole Parquet file"),
         ("a.xlsx", "", "must end in"),

@@ -66,5 +66,9 @@ def test_countdown(expression, right):
     assert score("countdown", text, answer={"numbers": "[3, 8, 3, 8]", "target": "24"}) == right
 
 
+def test_built_ins_read_the_plain_response():
+    assert score("format", "prompt<|end|>", plain_response="<think>a</think><answer>1</answer>")
+
+
 def test_length():
     assert score("length", "", ids=[1, 2, 3]) == pytest.approx(0.7)
