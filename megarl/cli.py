@@ -1,6 +1,7 @@
 """The `megarl` command. Each subcommand imports what it needs only after its flags are read, so --help is quick."""
 
 import importlib
+import io
 import os
 import sys
 import time
@@ -23,6 +24,8 @@ COMMANDS = {
 
 def main(argv: list[str] | None = None) -> int:
     command, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a batch job may have an ASCII locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if command in ("-h", "--help"):
             print(

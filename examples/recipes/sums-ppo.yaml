@@ -6,11 +6,12 @@ eval_data: data/sums/test.jsonl
 reward: math
 out: runs/sums-ppo
 algo: ppo
-steps: 14
+steps: 16
 prompts_per_step: 8
 samples_per_prompt: 4
 max_prompt_tokens: 64
 max_new_tokens: 12
-gae_lambda: 1.0
-lr: 1.0e-5
-critic_lr: 1.0e-4
+updates_per_step: 4
+critic_warmup: 6
+lr: 2.0e-6
+critic_lr: 5.0e-5

@@ -20,7 +20,7 @@ def copy_assets(source: Path, destination: Path) -> None:
 def write_assets(files: ModelFiles, arch: Architecture, dtype: str, template: str | None, destination: Path) -> None:
     """The source's own files, with the config brought in line with the trained weights."""
     copy_assets(files.folder, destination)
-    config = json.loads((destination / "config.json").read_text())
+    config = json.loads((destination / "config.json").read_bytes())
     config |= {name: dtype for name in ("dtype", "torch_dtype") if name == "dtype" or name in config}
     if arch.value_head:
         labels = {"id2label": {"0": "value"}, "label2id": {"value": 0}, "classifier_dropout": 0.0}

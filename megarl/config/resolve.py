@@ -55,6 +55,8 @@ def read_recipe(path: Path) -> dict[str, Any]:
     names = [str(key.value).replace("-", "_") for key, _ in node.value]
     if twice := sorted({name for name in names if names.count(name) > 1}):
         raise UsageError(f"{path} sets {', '.join(twice)} more than once. Keep one.")
+    if blank := [key.value for key, value in node.value if value.value == "" and not value.style]:
+        raise UsageError(f"{path} gives no value for {blank[0]}. Give one, or remove the line.")
     return _with_underscores(recipe)
 
 

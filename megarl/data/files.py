@@ -3,6 +3,7 @@
 import csv
 import hashlib
 import json
+import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -10,11 +11,13 @@ from typing import Any
 
 import orjson
 
+from megarl.data.rows import ANSWER_COLUMNS, plain_name
 from megarl.errors import UsageError, first_line
 from megarl.text import not_utf8, open_text
 
 MAX_ROW_CHARACTERS = 1 << 24
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
+_DECIMAL_COMMA = re.compile(r"-?\d+,(\d\d?|\d{4,})|-?\d{1,3}([.\s]\d{3})+,\d+")
 
 # Each row comes with its number: its line in a text file, and otherwise its place from 1.
 Rows = Iterator[tuple[int, Any]]
@@ -107,25 +110,34 @@ class DataFile:
                     raise UsageError(f"{self.name} has two columns named {twice[0]}. Rename one.")
                 for cells in reader:
                     number = skipped + reader.line_num
-                    if not "".join(cells).strip() or [cell.strip() for cell in cells] == header:
+                    if not "".join(cells).strip("` \t") or [cell.strip() for cell in cells] == header:
                         continue
                     if "".join(cells[len(header) :]).strip():
                         raise UsageError(
                             f"{self.where(number)} has {len(cells)} cells under {len(header)} column names. "
                             f"Put text that holds {separator!r} in double quotes."
                         )
-                    named = ((name, cell.replace("\r\n", "\n")) for name, cell in zip(header, cells, strict=False))
-                    yield number, {n: c if n.lower() in self.prompt_columns else c.strip() for n, c in named if n}
+                    yield number, {n: self._cell(n, c, number) for n, c in zip(header, cells, strict=False) if n}
             except csv.Error as error:
                 raise UsageError(f"{self.where(skipped + reader.line_num)} is not valid CSV: {error}.") from None
+
+    def _cell(self, column: str, text: str, number: int) -> str:
+        if plain_name(column) in self.prompt_columns:
+            if text.strip().lower() in ("total", "grand total"):
+                raise UsageError(f"{self.where(number)} looks like a spreadsheet's total, not a prompt. Remove it.")
+            return text.replace("\r\n", "\n")
+        if plain_name(column) in ANSWER_COLUMNS and _DECIMAL_COMMA.fullmatch(text.strip()):
+            raise UsageError(
+                f"{self.where(number)}: the {column} {text} may have a decimal comma. "
+                "Write a number as 1234.5, or a list with a space after each comma."
+            )
+        return text.replace("\r\n", "\n").strip()
 
     def _find_header(self, lines: list[str]) -> tuple[int, str]:
         """The first line that names a prompt column, and the separator that makes it do so."""
         for number, line in enumerate(lines):
             for separator in ",;\t|":
-                if any(
-                    name.strip().strip('"').strip().lower() in self.prompt_columns for name in line.split(separator)
-                ):
+                if any(plain_name(name.strip().strip('"')) in self.prompt_columns for name in line.split(separator)):
                     return number, separator
         return 0, max(",;\t|", key=(lines or [""])[0].count)
 

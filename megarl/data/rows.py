@@ -24,10 +24,14 @@ class Row(NamedTuple):
     columns: dict[str, Any]
 
 
+def plain_name(column: str) -> str:
+    return re.sub(r"[ -]", "_", column.strip().lower())
+
+
 class RowReader:
     def __init__(self, settings: DataSettings) -> None:
-        self.prompt_columns = (settings.prompt_column.lower(),) if settings.prompt_column else PROMPT_COLUMNS
-        answers = (settings.answer_column.lower(),) if settings.answer_column else ANSWER_COLUMNS
+        self.prompt_columns = (plain_name(settings.prompt_column),) if settings.prompt_column else PROMPT_COLUMNS
+        answers = (plain_name(settings.answer_column),) if settings.answer_column else ANSWER_COLUMNS
         self.answer_columns = answers
         self.known = _KNOWN.union(self.prompt_columns, answers, (name.partition(".")[0] for name in answers))
         # Asking for a system prompt or a template says that the prompts are chats.
@@ -40,7 +44,7 @@ class RowReader:
             raise UsageError(f"is not an object with a column such as {self.prompt_columns[0]}.")
         names = tuple(row)
         if names not in self.aliases:
-            plain = ((name, name.strip().lower()) for name in names)
+            plain = ((name, plain_name(name)) for name in names)
             self.aliases[names] = [(name, alias) for name, alias in plain if alias in self.known and alias not in row]
         for name, alias in self.aliases[names]:
             row[alias] = row[name]

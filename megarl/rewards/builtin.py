@@ -3,7 +3,9 @@
 import ast
 import operator
 import re
+import unicodedata
 from collections.abc import Callable
+from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
@@ -33,6 +35,9 @@ def final_answer(solution: Any) -> str:
             depth += 1 if brace[0] == "{" else -1
             if not depth:
                 return text[start + len("\\boxed{") : start + brace.start()]
+    number = re.sub(r"(?<=\d) (?=\d{3}\b)", "", unicodedata.normalize("NFKC", text)).strip()
+    if re.fullmatch(r"[-+]?\d+(\.\d+)?([eE][-+]?\d\d?)?", number):  # as spreadsheets write them
+        return format(Decimal(number), "f")
     return text.strip()
 
 

@@ -37,6 +37,7 @@ class Worker:
             ) from None
         ours, theirs = socket.socketpair()
         environment = {name: value for name, value in os.environ.items() if name not in _HIDDEN}
+        environment.setdefault("OMP_NUM_THREADS", "1")  # the cores are the trainer's
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", __name__, str(theirs.fileno())],

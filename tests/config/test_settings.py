@@ -42,6 +42,7 @@ def test_flags_override_a_recipe_which_overrides_the_preset(tmp_path):
     [
         ("kl_coeff: 1", "Did you mean --kl-coef?"),
         ("lr: 1\nlr: 2", "sets lr more than once"),
+        ("lr:", "gives no value for lr"),
         ("lr: .nan", "finite"),
         ("steps: yes", "needs a value"),
         ("temperature: 0", "greater than 0"),

@@ -46,6 +46,7 @@ FORMS = {
     "comma.csv": table().encode("utf-8-sig"),
     "titled.csv": ("sep=;\nMy questions\n\n" + table(";", (" Question", "ANSWER ")) + ";\n").encode(),
     "cells.csv": table().replace("or\n", "or\r\n").encode(),
+    "fenced.csv": ("```csv\n" + table().replace(",10", ",1.0E+01") + "```\n").encode(),
     "tabs.tsv": table("\t").encode(),
     "numbers.jsonl": reshaped(lambda chat, answer: {"problem": chat[0]["content"], "solution": float(answer)}).encode(),
     "text_cells.jsonl": reshaped(
@@ -83,6 +84,8 @@ def test_parquet_folders_and_other_column_names(tmp_path, monkeypatch):
         ("a.jsonl", "\n", "has no rows"),
         ("a.jsonl", '{"question": "\\ud83d"}', "line 1 has half of a character"),
         ("a.csv", "question,answer\n1,2,3", "line 2 has 3 cells"),
+        ("a.csv", "question;answer\nq;2,5", "line 2: the answer 2,5 may have a decimal comma"),
+        ("a.csv", "question,answer\nq,2\nTotal,2", "line 3 looks like a spreadsheet's total"),
         ("a.parquet", "PAR1", "not a whole Parquet file"),
         ("a.xlsx", "", "must end in"),
     ],
