@@ -135,9 +135,7 @@ class Job:
         if "time/step" not in costs:
             return {}
         for phase in estimate.stages[0]:
-            costs[f"memory/predicted/{phase}_gib"] = (
-                estimate.peak(phase) + estimate.kv_bytes * (phase == "rollout")
-            ) / GIB
+            costs[f"memory/predicted/{phase}_gib"] = estimate.expected(phase) / GIB
         costs["sync/bytes_received"] = int(world.largest(self.bridge.bytes_received)[0])
         tokens = metrics["tokens/prompt"] + metrics["tokens/response"]
         costs["speed/tokens_per_device_second"] = tokens / costs["time/step"] / self.grid.size

@@ -83,6 +83,26 @@ def test_every_end_token_stops_and_samples_do_not_depend_on_the_layout(job):
     }
 
 
+def test_the_engine_prefills_a_groups_prompt_once(job, tmp_path):
+    def count_tokens():
+        from megarl.rollout.engine import Engine
+
+        generate = Engine.generate
+
+        def counting(engine, *args):
+            seen = []
+            engine.model.model.embed_tokens.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].numel()))
+            yield from generate(engine, *args)
+            (tmp_path / "seen").write_text(str(sum(seen)))
+
+        Engine.generate = counting
+
+    data = tiny.write_rows(tmp_path / "long.jsonl", [{"prompt": letter * 96} for letter in "ab"])
+    Run(1, job(data=str(data), steps=1, prompts_per_step=2, max_prompt_tokens=97, max_new_tokens=1), count_tokens)
+    if not torch.cuda.is_available():  # CUDA graphs do not run hooks
+        assert int((tmp_path / "seen").read_text()) == 2 * (97 + 3 * 1)  # the others compute only their last token
+
+
 def test_by_default_a_run_is_one_pass(job):
     run = Run(1, job(steps=0, prompts_per_step=4, samples_per_prompt=2))
     assert len({sample["prompt"] for step in (1, 2, 3) for sample in run.rollouts(step)}) == 10

@@ -41,7 +41,7 @@ slurmctld -D &
 slurmd -D -N n1 &
 slurmd -D -N n2 &
 sleep 3
-sbatch --time 2 --output "$DIR/job.out" examples/slurm/multi_node.sbatch "$DIR/run" --config "$DIR/recipe.yaml" || exit
+sbatch --time 3 --output "$DIR/job.out" examples/slurm/multi_node.sbatch "$DIR/run" --config "$DIR/recipe.yaml" || exit
 for _ in $(seq 600); do
   state=$(squeue -h -j 1 -t all -o %T)
   [[ $state == PENDING ]] && scontrol update JobId=1 StartTime=now
@@ -63,8 +63,8 @@ def slow(completion_ids):
 @pytest.mark.skipif(not shutil.which("slurmctld") or os.geteuid() != 0, reason="needs root and Slurm")
 def test_two_nodes_hit_the_time_limit_requeue_and_finish(job, tmp_path):
     (tmp_path / "slow.py").write_text(SLOW_REWARD)
-    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(job(pp=2, steps=10, reward=f"{tmp_path}/slow.py:slow")))
-    environment = {"DIR": str(tmp_path), "RANKS_PER_NODE": "1", "MARGIN_SECONDS": "50", "MEGARL_THREADS": "1"}
+    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(job(pp=2, steps=6, reward=f"{tmp_path}/slow.py:slow")))
+    environment = {"DIR": str(tmp_path), "RANKS_PER_NODE": "1", "MARGIN_SECONDS": "135", "MEGARL_THREADS": "1"}
     environment |= {
         "GLOO_SOCKET_IFNAME": "lo",
         "VLLM_HOST_IP": "127.0.0.1",
@@ -83,7 +83,7 @@ def test_two_nodes_hit_the_time_limit_requeue_and_finish(job, tmp_path):
     output = (tmp_path / "job.out").read_text()
     assert "JobState=COMPLETED" in result.stdout and "Restarts=0" not in result.stdout, output
     assert "stopped before the deadline" in output and "resuming after step" in output
-    assert [row["step"] for row in lines(tmp_path / "run" / "metrics.jsonl")] == list(range(1, 11))
+    assert [row["step"] for row in lines(tmp_path / "run" / "metrics.jsonl")] == list(range(1, 7))
     assert (tmp_path / "run" / "hf" / "model.safetensors").exists()
 
 

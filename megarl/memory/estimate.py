@@ -17,7 +17,7 @@ CUDA_CONTEXT, NCCL, CUDA_GRAPHS = 0.75 * GIB, 1.5 * GIB, 1.0 * GIB
 FRAGMENTATION = 0.04  # of all that the allocators hold in a phase
 HEADROOM = 0.04  # of the card, which the KV cache leaves free
 HOST_PROCESS = 4 * GIB  # Python, the libraries, staging buffers and reward workers, for each rank
-CPU_PROCESS = 0.6 * GIB  # the same without CUDA
+CPU_PROCESS = 0.9 * GIB  # the same without CUDA
 
 Parts = dict[str, float]
 
@@ -99,6 +99,10 @@ class Estimate:
             for name, parts in phases.items()
             if phase in (None, name)
         )
+
+    def expected(self, phase: str) -> float:
+        """What a run should measure in a phase: the whole card, or without one the whole process."""
+        return self.peak(phase) + self.kv_bytes * (phase == "rollout") + CPU_PROCESS * (not self.hardware.gpu_bytes)
 
     @property
     def sequence_bytes(self) -> int:

@@ -111,9 +111,12 @@ def _table(rows: list[list[Any]]) -> str:
 def _lines(runs: list[Run], pattern: str) -> list[Line]:
     lines: list[Line] = []
     colours: dict[str, int] = {}
+    overall = [series(run.rows, name) for run in runs for name in ("reward/mean", "eval/reward/mean")]
     for run in runs:
         for name in dict.fromkeys(name for row in run.rows for name in row):
             if match := re.fullmatch(pattern, name):
+                if "mean" not in match.groups() and series(run.rows, name) in overall:
+                    continue  # the only reward or source says the same as the mean
                 label = f"{run.name}: " * (len(runs) > 1) + next(filter(None, match.groups())).replace(
                     "predicted/", "predicted "
                 )

@@ -8,6 +8,7 @@ from megarl.config.grid import Grid
 from megarl.config.resolve import resolve
 from megarl.memory.choose import host_limit
 from megarl.memory.estimate import Estimate, Hardware
+from megarl.memory.planner import table
 from megarl.preflight import find_models
 from tests.support.ranks import CONTEXT, ROOT, on_ranks
 from tests.support.runs import Run
@@ -29,6 +30,7 @@ def plan(capsys, recipe, *flags):
 @pytest.mark.parametrize("recipe", gpu_recipes(), ids=lambda path: path.stem)
 def test_every_recipe_fits(capsys, recipe, method):
     answer = plan(capsys, recipe, *["--quick"] * (method == "formula"))
+    print(table(answer))
     assert answer["fits"] and answer["kv_sequences"] >= 16, answer
     assert answer["activations"] == method or "a3b" in recipe.stem
     if limit := {"qwen2.5-72b-grpo": 50, "qwen2.5-72b-ppo": 70}.get(recipe.stem):
