@@ -131,6 +131,8 @@ def test_sleep_frees_and_waking_poisons(job):
         engine = Engine(config, ModelFiles.find(config.model), 1)
         asleep = sum(parameter.untyped_storage().nbytes() for parameter in engine.model.parameters())
         poisoned = all(parameter.isnan().all() for parameter in engine.wake_weights().values())
+        engine.sleep()  # again, with the cache never woken
+        engine.llm.wake_up()
         options = {
             "sampling_options": {"min_tokens": 2, "top_pp": 1, "n": 2},
             "engine_options": {"quantization": "fp8"},

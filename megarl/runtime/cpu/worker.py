@@ -30,6 +30,7 @@ class Worker(CPUWorker):
     """Sleep frees memory and waking poisons it, so a wrong order of hand-over fails here as on a GPU."""
 
     def init_device(self) -> None:
+        self._sizes: dict[str, list[tuple[Any, int]]] = {}  # of what is asleep
         set_num_threads = torch.set_num_threads
         super().init_device()
         torch.set_num_threads = set_num_threads  # vLLM disables it for its own thread binding, which is not used
@@ -41,8 +42,7 @@ class Worker(CPUWorker):
     def sleep(self, level: int = 2) -> None:
         if level != 2:
             raise ValueError("megarl's CPU platform only has sleep level 2, which discards the weights")
-        self._sizes: dict[str, list[tuple[Any, int]]] = {}
-        for tag in ("weights", "kv_cache"):
+        for tag in {"weights", "kv_cache"} - self._sizes.keys():
             self._sizes[tag] = [(t.untyped_storage(), t.untyped_storage().nbytes()) for t in self._tensors(tag)]
             for storage, _ in self._sizes[tag]:
                 storage.resize_(0)
@@ -56,6 +56,6 @@ class Worker(CPUWorker):
                 tensor.data.fill_(torch.nan if tag == "weights" else CACHE_POISON)
 
     def execute_model(self, *args: Any, **kwargs: Any) -> Any:
-        if getattr(self, "_sizes", None):
+        if self._sizes:
             raise RuntimeError(f"the engine ran while its {' and '.join(self._sizes)} slept")
         return super().execute_model(*args, **kwargs)
