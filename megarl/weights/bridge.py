@@ -1,7 +1,7 @@
 """Stream the trainer's shards into the engine's parameters, in place."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -27,7 +27,7 @@ class Bridge:
         self.inboxes = [self._buffer(self.plan.receives) for _ in range(2)]
         # Pipeline sends can use the world group, so the bridge has its own. NCCL wants every rank in a
         # group's first call, and a rank may have nothing to exchange.
-        self.group: Any = dist.new_group(timeout=world.timeout())
+        self.group = cast(dist.ProcessGroup, dist.new_group(timeout=world.timeout()))
         dist.all_reduce(torch.zeros(1, device=device.current()), group=self.group)
 
     @torch.no_grad()
