@@ -129,7 +129,8 @@ class SafetensorsWriter:
             for box, values in slabs:
                 stored, (file, start) = self.tensors[box.key], self.places[box.key]
                 width, size = whole(box.key, stored.shape).cols, stored.dtype.itemsize
-                data = values.detach().to("cpu", stored.dtype).contiguous().view(-1).view(torch.uint8).numpy()
+                # Always a copy: once numpy has seen a storage, the residency can no longer free it.
+                data = torch.empty(values.shape, dtype=stored.dtype).copy_(values.detach()).view(torch.uint8).numpy()
                 for row, run in enumerate(data.reshape(1 if box.cols == width else box.rows, -1), box.row):
                     rest, at = memoryview(run), start + (row * width + box.col) * size
                     while rest:
