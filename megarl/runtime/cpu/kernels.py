@@ -96,23 +96,6 @@ def gumbel_sample_cpu(
     return picked if temperature.all() else torch.where(temperature > 0, picked, logits.argmax(-1))
 
 
-def cpu_topk_sampling(logits: Tensor, k: Tensor) -> None:
-    floor = logits.sort(descending=True).values.gather(1, k.long()[:, None] - 1)
-    logits.masked_fill_(logits < floor, -torch.inf)
-
-
-def cpu_topp_sampling(logits: Tensor, p: Tensor) -> None:
-    ordered, order = logits.sort(descending=True)
-    mass = ordered.softmax(-1)
-    beyond = mass.cumsum(-1) - mass >= p[:, None]
-    logits.masked_fill_(beyond.scatter(1, order, beyond), -torch.inf)
-
-
-def cpu_topk_topp_sampling(logits: Tensor, k: Tensor, p: Tensor) -> None:
-    cpu_topk_sampling(logits, k)
-    cpu_topp_sampling(logits, p)
-
-
 def cpu_fused_moe(
     out: Tensor, hidden: Tensor, w13: Tensor, w2: Tensor, _b13: None, _b2: None, weights: Tensor, ids: Tensor, *_: Any
 ) -> None:

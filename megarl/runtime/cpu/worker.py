@@ -6,6 +6,7 @@ import torch
 from vllm import _cpu_ops
 from vllm.model_executor.layers import utils as layer_utils
 from vllm.model_executor.layers.fused_moe.experts import cpu_moe
+from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from megarl.runtime.cpu import kernels
@@ -22,6 +23,8 @@ cpu_moe.cpu_fused_moe = kernels.cpu_fused_moe
 cpu_moe.CPUUnquantizedExperts.process_weights_after_loading = lambda *args: None
 cpu_moe.CPUUnquantizedExperts.output_alignment = 1
 layer_utils.check_cpu_sgl_kernel = lambda *args: False
+topk_topp_sampler.HAS_TRITON = False  # vLLM takes an empty CUDA_VISIBLE_DEVICES to mean that a GPU will come
+topk_topp_sampler.apply_top_k_top_p_cpu = topk_topp_sampler.apply_top_k_top_p_pytorch  # chosen on ARM
 torch.ops._C.init_cpu_memory_env = lambda *args: None  # type: ignore[attr-defined]
 redirect_streams()
 
