@@ -72,9 +72,16 @@ class Job:
             wanted = {key: shape for key, shape in wanted.items() if key not in sources[0].tensors}
         labels = {f"reward {index + 1}": reward.label for index, reward in self.prepared.inputs.models.rewards.items()}
         sources.append(Fresh(self.prepared.sources[role], wanted, self.config.seed, labels.get(role, -1)))
+        files, twin = self.prepared.inputs.models.files, None
+        if role == "policy":
+            self._policy = model
+        elif not self.progress.step and files[role].folder == files["policy"].folder:  # read each weight once
+            twin = self._policy
+            self.residency.show("policy")
         with console.progress(f"loading the {role}", len(model.layout.pieces)) as advance:
             for source in sources:
-                model.load(source, advance)
+                model.load(source, advance, twin)
+        self.residency.clear()
         world.barrier()  # disks differ in speed, and the next collective has the shorter timeout
 
     def collect(self, step: int) -> tuple[list[Sample], dict[str, float]]:

@@ -103,6 +103,23 @@ def test_the_engine_prefills_a_groups_prompt_once(job, tmp_path):
         assert int((tmp_path / "seen").read_text()) == 2 * (97 + 3 * 1)  # the others compute only their last token
 
 
+def test_policy_critic_and_reference_read_each_weight_once(job, model, tmp_path):
+    def count_elements():
+        from megarl.weights.sources import Fresh
+
+        read = Fresh.read
+
+        def counting(source, box):
+            with (tmp_path / "read").open("a") as file:
+                print(box.size * (box.key in source.base.tensors), file=file)
+            return read(source, box)
+
+        Fresh.read = counting
+
+    Run(1, job(model=str(model()), algo="ppo", kl_coef=0.1, weight_offload="all", steps=1), count_elements)
+    assert sum(map(int, (tmp_path / "read").read_text().split())) == oracle.load(model()).num_parameters()
+
+
 def test_by_default_a_run_is_one_pass(job):
     run = Run(1, job(steps=0, prompts_per_step=4, samples_per_prompt=2))
     assert len({sample["prompt"] for step in (1, 2, 3) for sample in run.rollouts(step)}) == 10

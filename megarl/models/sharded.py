@@ -14,7 +14,7 @@ from megarl.models.attention import rope_frequencies
 from megarl.models.layers import build_chunks, transformer_config
 from megarl.runtime import device, world
 from megarl.weights.layouts import Box, Piece, held_by, matrix, trainer_layout
-from megarl.weights.sources import Slab, Source, fill, merge
+from megarl.weights.sources import Slab, Source, merge
 
 # Transformer Engine's fused layers hold the norm before them, and its grouped experts number their weights.
 _PLAIN_NAMES = (
@@ -112,14 +112,18 @@ class ShardedModel:
     def owned_pieces(self) -> list[Piece]:
         return [piece for piece in self.layout.pieces if not self.is_copy(piece.parameter)]
 
-    def load(self, source: Source, advance: Callable[[int], Any] = lambda count: None) -> None:
-        """Set whatever the source has."""
+    def load(
+        self, source: Source, advance: Callable[[int], Any] = lambda count: None, twin: "ShardedModel | None" = None
+    ) -> None:
+        """Set whatever the source has. What a `twin` has read from the same source is copied from it instead."""
+        at_hand = dict(map(twin.slab, twin.layout.pieces)) if twin else {}
         for name, parameter in self.parameters.items():
             if self.weights[name].cut == "vocab" and self.weights[name].parts[0][0] in source.tensors:
                 parameter.detach().zero_()  # for the padding
         for piece in self.layout.pieces:
             if piece.box.key in source.tensors:
-                fill([self.slab(piece)], source)
+                box, target = self.slab(piece)
+                target.copy_(at_hand[box] if box in at_hand else source.read(box))
                 advance(1)
 
     @torch.no_grad()
