@@ -64,8 +64,11 @@ def needed_flops(arch: Any, batches: list[Any]) -> float:
     """Forward and backward: each prompt once, the head for response tokens only, and causal attention. No recompute."""
     width = arch.heads * arch.head_size
     body = arch.layers * arch.hidden * (2 * width + 2 * arch.kv_heads * arch.head_size + 3 * arch.mlp)
-    pairs = sum(q * (k - q / 2) for b in batches for q, k in zip(b.query_lengths, b.key_lengths, strict=True))
-    tokens, scored = sum(len(batch.ids) for batch in batches), sum(len(batch.targets) for batch in batches)
+    samples = [sample for batch in batches for sample in batch.samples]
+    prompts = {sample.group: len(sample.prompt.ids) for sample in samples}
+    runs = [(length, 0) for length in prompts.values()] + [(s.length - 1, prompts[s.group]) for s in samples]
+    pairs = sum(length * (before + length / 2) for length, before in runs)
+    tokens, scored = sum(length for length, _ in runs), sum(sample.length for sample in samples)
     return 6 * (body * tokens + arch.vocab * arch.hidden * scored + 2 * arch.layers * width * pairs)
 
 

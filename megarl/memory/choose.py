@@ -49,7 +49,7 @@ def choose(config: Config, models: Models, hardware: Hardware) -> Estimate:
         given = getattr(config, name)
         return (given,) if given != "auto" else ordered if on_gpu or name == "recompute" else ordered[:1]
 
-    budgets = [max(tokens, config.max_tokens) for tokens in ((8192, 4096, 2048) if on_gpu else (1024,))]
+    budgets = [max(tokens, config.max_tokens) for tokens in ((8192, 4096, 2048) if on_gpu else (1536,))]
     room = ACTIVATION_SHARE * (hardware.gpu_bytes or hardware.host_bytes / hardware.gpus_per_node)
     sequences, tried, fitting = engine_limits(config, grid.engines)[0], [], []
     for optimizer in options("optimizer_offload", "off", "on"):

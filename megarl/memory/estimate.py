@@ -212,17 +212,17 @@ class Estimate:
         residual = arch.hidden / grid.tp  # sequence parallelism splits it
         attention = (4 * arch.heads + 8 * max(arch.kv_heads, grid.tp)) * arch.head_size / grid.tp
         routed = 4 * fanout * arch.hidden + 4 * arch.experts if arch.experts else 0
-        layer = tokens * size * (6 * residual + attention + 4 * fanout * arch.mlp / grid.tp + routed)
+        layer = tokens * size * (5 * residual + attention + 3 * fanout * arch.mlp / grid.tp + routed)
         working = layer + 3 * tokens * size * arch.hidden
         if stage == grid.pp - 1 and not arch.value_head:
-            working += 12 * min(1 << 24, tokens * arch.vocab / grid.tp)
+            working += 8 * min(1 << 24, tokens * arch.vocab / grid.tp)
         if role not in ("policy", "critic"):
             return working
         layers = len(grid.layers_on(stage, arch.layers))
         in_flight = grid.pp - stage if grid.virtual_stages == 1 else grid.pp * (1 + 1 / grid.virtual_stages)
         kept = in_flight * layers * (tokens * size * residual if self.config.recompute == "on" else layer)
         # One weight's gradient exists whole before it is added to the buffer; the vocabulary's is the largest.
-        widest = max(2 * arch.mlp * size, arch.vocab * (4 + size) * (stage in (0, grid.pp - 1)))
+        widest = max(2 * arch.mlp * size, arch.vocab * size * (stage in (0, grid.pp - 1)))
         return kept + working + (0 if arch.lora else widest * arch.hidden / grid.tp)
 
     def _engine_workspace(self) -> float:

@@ -2,6 +2,7 @@
 
 import inspect
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -84,15 +85,23 @@ def flash(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments:
 
 
 def segment_by_segment(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments) -> torch.Tensor:
-    """The same result where there is no flash kernel: in float32, and on the CPU."""
-    lengths, outputs = (segments.query_lengths, segments.key_lengths, segments.key_lengths), []
-    parts = (x.transpose(0, 1)[None].split(sizes, 2) for x, sizes in zip((query, key, value), lengths, strict=True))
-    for q, k, v in zip(*parts, strict=True):  # [1, heads, tokens, head size]
-        shape = queries, keys = q.shape[2], k.shape[2]
-        if shape not in segments.masks:
+    """The same result where there is no flash kernel: in float32, and on the CPU.
+
+    Neighbouring segments of one shape share a call, and heads that share keys become rows of one product.
+    """
+    shapes = zip(segments.query_lengths, segments.key_lengths, strict=True)
+    runs = [(len(list(run)), *shape) for shape, run in groupby(shapes)]
+    kv_heads, sharing, outputs = key.shape[1], query.shape[1] // key.shape[1], []
+    query_sizes, key_sizes = ([run[0] * run[side] for run in runs] for side in (1, 2))
+    parts = query.split(query_sizes), key.split(key_sizes), value.split(key_sizes)
+    for (count, queries, keys), q, k, v in zip(runs, *parts, strict=True):
+        if (queries, keys) not in segments.masks:
             positions = torch.arange(keys, device=q.device)
             back = positions[-queries:, None] - positions
-            hidden = (back < 0) | (back >= (segments.window or keys))
-            segments.masks[shape] = q.new_zeros(shape).masked_fill_(hidden, -torch.inf)
-        outputs.append(F.scaled_dot_product_attention(q, k, v, segments.masks[shape], enable_gqa=True).transpose(1, 2))
-    return torch.cat(outputs, 1)[0]
+            hidden = ((back < 0) | (back >= (segments.window or keys))).repeat_interleave(sharing, 0)
+            segments.masks[queries, keys] = q.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+        q = q.view(count, queries, kv_heads, sharing, -1).transpose(1, 2).flatten(2, 3)
+        k, v = (x.view(count, keys, kv_heads, -1).transpose(1, 2) for x in (k, v))
+        out = F.scaled_dot_product_attention(q, k, v, segments.masks[queries, keys])
+        outputs.append(out.unflatten(2, (queries, sharing)).transpose(1, 2).reshape(-1, *query.shape[1:]))
+    return torch.cat(outputs)

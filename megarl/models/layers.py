@@ -22,6 +22,7 @@ from megarl.config.grid import Grid
 from megarl.models.architecture import Architecture
 from megarl.models.attention import PackedAttention
 from megarl.runtime import device, extensions
+from megarl.runtime.cpu import fusions
 from megarl.weights.layouts import trainer_vocab
 
 
@@ -31,6 +32,9 @@ class Norm(torch.nn.RMSNorm):
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float, **_: Any) -> None:
         super().__init__(hidden_size, eps, device=device.current(), dtype=config.params_dtype)
         sum_over_tp(self.weight)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return super().forward(x) if device.is_gpu() else fusions.RmsNorm.apply(x, self.weight, self.eps)
 
 
 class ValueHead(torch.nn.Module):
@@ -62,6 +66,7 @@ def transformer_config(
     arch: Architecture, grid: Grid, dtype: torch.dtype, recompute: bool, balance_coef: float, trainable: bool
 ) -> TransformerConfig:
     interleaved = grid.virtual_stages > 1
+    can_accumulate = not device.is_gpu() or extensions.active(extensions.APEX)
     extra: dict[str, Any] = {}
     if recompute:
         extra |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 2}
@@ -92,8 +97,8 @@ def transformer_config(
         add_bias_linear=False,
         gated_linear_unit=True,
         activation_func=F.silu,
-        bias_activation_fusion=device.is_gpu(),
-        gradient_accumulation_fusion=trainable and not arch.lora and extensions.active(extensions.APEX),
+        bias_activation_fusion=True,
+        gradient_accumulation_fusion=trainable and not arch.lora and can_accumulate,
         hidden_dropout=0.0,
         attention_dropout=0.0,
         tensor_model_parallel_size=grid.tp,
@@ -160,6 +165,8 @@ def build_chunks(arch: Architecture, grid: Grid, stage: int, config: Transformer
         )
         if arch.value_head and chunk.post_process:
             chunk.output_layer = ValueHead(config)
+        if arch.tied and chunk.pre_process:  # the head returns no gradient that DDP would have to add (logprobs.py)
+            chunk.embedding.word_embeddings.weight.zero_out_wgrad = False
         for module in chunk.modules():
             if router := getattr(module, "router", None):  # built on the host
                 router.weight = sum_over_tp(new_parameter(config.params_dtype, *router.weight.shape))

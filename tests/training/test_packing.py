@@ -72,9 +72,11 @@ def test_sharded_logprobs_in_chunks_match_dense_ones():
         targets, factors = torch.tensor([0, 3, 4, 7, 8, 9, 9, 1, 5]), torch.randn(2, 9)
         dense = ((hidden @ weight[:10].T) / 0.6).log_softmax(-1)
         wanted = torch.stack([dense[range(9), targets], -(dense.exp() * dense).sum(-1)])
-        shard = weight[4 * rank : 4 * rank + 4]
+        shard, buffer = weight[4 * rank : 4 * rank + 4], torch.zeros(12, 5)
+        shard.main_grad = buffer[4 * rank : 4 * rank + 4]
         got = torch.stack(logprobs.sharded_logprobs(hidden, shard, targets, 10, 0.6, torch.distributed.group.WORLD))
         sides = [[out.detach(), *torch.autograd.grad((out * factors).sum(), (hidden, weight))] for out in (got, wanted)]
+        sides[0][2] = sides[0][2] + buffer
         for gradient in sides[0][1:]:
             torch.distributed.all_reduce(gradient)
         return sides

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from megarl.runtime.cpu import fusions
+
 _target = ""
 
 
@@ -54,6 +56,7 @@ def redirect_cuda(device: str) -> None:
     from megatron.core.tensor_parallel import random
     from megatron.core.transformer.moe import token_dispatcher
 
+    fusions.install()
     redirect_streams()
     cuda: Any = torch.cuda
     cuda.current_device = lambda: _target
