@@ -20,7 +20,7 @@ from megarl.data.prompts import DataSet
 from megarl.models.files import ModelFiles
 from megarl.weights.plan import make_plan
 
-PARTS = ("short", "long", "scaling", "bridge")
+PARTS = ("short", "long", "pass", "scaling", "bridge")
 
 
 def child(scratch: Path, command: list[str], *arguments: str) -> dict[str, Any]:
@@ -50,7 +50,7 @@ def write(path: Path, chats: list[Any]) -> str:
 
 
 def against_trl(scratch: Path, name: str, micro_batch: int, **workload: Any) -> dict[str, Any]:
-    rate = step(scratch, "matmul_rate")["flops"]
+    rate = step(scratch, "matmul_rate")["best"]
     ours, theirs = (
         step(scratch, "with_megarl", **workload),
         step(scratch, "with_trl", micro_batch=micro_batch, **workload),
@@ -98,7 +98,7 @@ def main() -> None:
         scratch, ask = Path(name), "What is {} + {}? Please answer with one number."
         sums = [[{"role": "user", "content": ask.format(rng.randint(1, 20), rng.randint(1, 20))}] for _ in range(400)]
         short = {"data": write(scratch / "short.jsonl", sums), "tokens": 12, "prompts": 4, "steps": args.steps + 1}
-        if "long" in args.only:  # read first, so that a missing data set shows at once
+        if {"long", "pass"} & set(args.only):  # read first, so that a missing data set shows at once
             data = DataSet([args.gsm8k], "train", "--gsm8k", DataSettings())
             questions = [data.reader.read(row).content for _, row in islice(data.files()[0].rows(), 400)]
             long = short | {"data": write(scratch / "long.jsonl", questions), "tokens": 128}
@@ -113,6 +113,12 @@ def main() -> None:
             )
         if "long" in args.only:
             against_trl(scratch, "Long answers", args.trl_micro_batch, **long)
+        if "pass" in args.only:
+            for name, workload in (("Short", short), ("Long", long | {"prompts": 1})):
+                run = step(scratch, "with_megarl", paired=True, **workload)
+                shares = [100 * a / b for a, b in zip(run["pass_flops"], run["machine_flops"], strict=True)]
+                rate = median(run["machine_flops"]) / 1e9
+                print(f"\n{name} pass: {spread(shares)}% of the {rate:.0f} GFLOP/s sustained around it.", flush=True)
         if "scaling" in args.only:
             few, many = (step(scratch, "with_megarl", **short | {"prompts": count})["step"] for count in (2, 20))
             print(

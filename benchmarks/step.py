@@ -20,7 +20,10 @@ def half_tie(completions: list[Any], **_: Any) -> list[float]:
     return [float(number % GROUP * (number // GROUP % 2)) for number in range(len(completions))]
 
 
-def with_megarl(folder: Path, data: str, steps: int, prompts: int, tokens: int, ties: bool = False) -> dict[str, Any]:
+def with_megarl(
+    folder: Path, data: str, steps: int, prompts: int, tokens: int, ties: bool = False, paired: bool = False
+) -> dict[str, Any]:
+    """`paired` measures the machine around each training pass, which spoils the step's time and memory."""
     import psutil
 
     import megarl
@@ -30,12 +33,15 @@ def with_megarl(folder: Path, data: str, steps: int, prompts: int, tokens: int, 
     device.select()
     from megarl.training.learner import Learner
 
-    passes, others, backward = [], [], Learner.backward
+    passes, others, machine, backward = [], [], [], Learner.backward
 
     def timed(learner: Learner, batches: list[Any], *args: Any) -> Any:
+        before = matmul_rate(folder) if paired else None
         started, records = time.perf_counter(), backward(learner, batches, *args)
         passes.append(needed_flops(learner.model.arch, batches) / (time.perf_counter() - started))
         others.append(sum(child.memory_info().rss for child in psutil.Process().children()))
+        if before:
+            machine.append((before["sustained"] + matmul_rate(folder)["sustained"]) / 2)
         return records
 
     Learner.backward = timed  # type: ignore[method-assign,assignment]
@@ -57,7 +63,7 @@ def with_megarl(folder: Path, data: str, steps: int, prompts: int, tokens: int, 
     rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
     figures = {name: [row[f"time/{name}"] for row in rows] for name in ("step", "rollout", "train", "sync")}
     lengths = {"prompt_tokens": [row["tokens/prompt"] / prompts / GROUP for row in rows]}
-    return figures | lengths | {"pass_flops": passes, "workers_bytes": max(others)}
+    return figures | lengths | {"pass_flops": passes, "machine_flops": machine, "workers_bytes": max(others)}
 
 
 def needed_flops(arch: Any, batches: list[Any]) -> float:
@@ -118,15 +124,15 @@ def with_trl(
 
 
 def matmul_rate(folder: Path) -> dict[str, Any]:
-    """The best of several large float32 products, on all cores."""
+    """Forty large float32 products on all cores: the rate of the best one, and of all together."""
     import torch
 
-    left, right, out, best = torch.randn(2048, 2048), torch.randn(2048, 2048), torch.empty(2048, 2048), 0.0
-    for _ in range(20):
+    left, right, out, times = torch.randn(2048, 2048), torch.randn(2048, 2048), torch.zeros(2048, 2048), []
+    for _ in range(40):
         started = time.perf_counter()
         torch.mm(left, right, out=out)
-        best = max(best, 2 * 2048**3 / (time.perf_counter() - started))
-    return {"flops": best}
+        times.append(time.perf_counter() - started)
+    return {"best": 2 * 2048**3 / min(times), "sustained": 2 * 2048**3 * len(times) / sum(times)}
 
 
 if __name__ == "__main__":
