@@ -12,3 +12,4 @@ rollout_tp: 4
 algo: gspo
 updates_per_step: 4
 max_new_tokens: 7168
+optimizer_offload: "on"  # it would just fit without, but only while the experts are evenly loaded

@@ -222,7 +222,7 @@ class Estimate:
         in_flight = grid.pp - stage if grid.virtual_stages == 1 else grid.pp * (1 + 1 / grid.virtual_stages)
         kept = in_flight * layers * (tokens * size * residual if self.config.recompute == "on" else layer)
         # One weight's gradient exists whole before it is added to the buffer; the vocabulary's is the largest.
-        widest = max(2 * arch.mlp * size, arch.vocab * size * (stage in (0, grid.pp - 1)))
+        widest = max(2 * arch.mlp * size, arch.vocab * (4 + size) * (stage in (0, grid.pp - 1)))
         return kept + working + (0 if arch.lora else widest * arch.hidden / grid.tp)
 
     def _engine_workspace(self) -> float:
