@@ -44,7 +44,8 @@ sleep 3
 sbatch --time 3 --output "$DIR/job.out" examples/slurm/multi_node.sbatch "$DIR/run" --config "$DIR/recipe.yaml" || exit
 for _ in $(seq 600); do
   state=$(squeue -h -j 1 -t all -o %T)
-  [[ $state == PENDING ]] && scontrol update JobId=1 StartTime=now
+  # Slurm holds a requeued job for two minutes. Starting it at once would meet its own revoked credential.
+  [[ $state == PENDING ]] && sleep 3 && scontrol update JobId=1 StartTime=now
   [[ $state =~ COMPLETED|FAILED|TIMEOUT|CANCELLED ]] && break
   sleep 1
 done
@@ -81,6 +82,7 @@ def test_two_nodes_hit_the_time_limit_requeue_and_finish(job, tmp_path):
     )
     assert (tmp_path / "job.out").exists(), result.stderr
     output = (tmp_path / "job.out").read_text()
+    print(result.stdout, result.stderr)
     assert "JobState=COMPLETED" in result.stdout and "Restarts=0" not in result.stdout, output
     assert "stopped before the deadline" in output and "resuming after step" in output
     assert [row["step"] for row in lines(tmp_path / "run" / "metrics.jsonl")] == list(range(1, 7))
