@@ -1,3 +1,4 @@
+import ctypes
 import json
 import os
 import pickle
@@ -24,6 +25,10 @@ def commands(*calls):
         from megarl.cli import main
         from megarl.runtime import device
 
+        # A heap that keeps freed blocks grows by chance, tens of MB at a time. Without it the peak is what was alive.
+        libc, mmap_threshold = ctypes.CDLL(None), -3
+        libc.mallopt(mmap_threshold, 1 << 17)
+        libc.malloc_trim(0)
         device.reset_peak()
         before = device.peak_bytes()
         return [main([str(word) for word in call]) for call in calls], device.peak_bytes() - before
