@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 
@@ -34,14 +35,15 @@ def weight_files(folder: Path, stem: str = "model") -> list[Path]:
 
 
 class HfFiles:
-    """A file is opened for each read, so that its pages leave this process's memory again."""
+    """A tensor is mapped anew for each read, so that its pages leave this process's memory again."""
 
     def __init__(self, folder: Path, arch: Architecture, stem: str = "model") -> None:
         self.tensors: dict[str, Stored] = {}
         # file, stored name, then for stacked experts the expert and the first row
         self.places: dict[str, tuple[Path, str, tuple[int, ...], int]] = {}
-        for file in weight_files(folder, stem):
-            for name, stored in _contents(file).items():
+        self.contents = {file: _contents(file) for file in weight_files(folder, stem)}
+        for file, contents in self.contents.items():
+            for name, (stored, _) in contents.items():
                 self._add(file, name, stored, arch)
 
     def _add(self, file: Path, name: str, stored: Stored, arch: Architecture) -> None:
@@ -64,19 +66,27 @@ class HfFiles:
         index: Any = (*expert, *box.within(whole(box.key, shape), first_row)[: len(shape)])
         if file.suffix == ".bin":
             return _unpickle(file)[name][index].reshape(box.rows, box.cols)
-        with safe_open(file, "pt") as opened:
-            return opened.get_slice(name)[index].reshape(box.rows, box.cols)
+        # Not through safe_open, which would parse the header again: a file of experts lists thousands of tensors.
+        stored, offset = self.contents[file][name]
+        mapped = torch.from_numpy(np.memmap(file, np.uint8, "c", offset, stored.bytes))
+        return mapped.view(stored.dtype).view(stored.shape)[index].reshape(box.rows, box.cols)
 
 
-def _contents(file: Path) -> dict[str, Stored]:
+def _contents(file: Path) -> dict[str, tuple[Stored, int]]:
+    """Each tensor, and for safetensors the offset of its bytes."""
     try:
         if file.suffix == ".bin":
-            return {name: Stored(tuple(tensor.shape), tensor.dtype) for name, tensor in _unpickle(file).items()}
-        with safe_open(file, "pt") as opened:
-            slices = {name: opened.get_slice(name) for name in opened.offset_keys()}
-            return {
-                name: Stored(tuple(s.get_shape()), DTYPES.get(s.get_dtype(), torch.int8)) for name, s in slices.items()
-            }
+            return {name: (Stored(tuple(tensor.shape), tensor.dtype), 0) for name, tensor in _unpickle(file).items()}
+        with safe_open(file, "pt") as checked, file.open("rb") as opened:
+            names, (length,) = checked.offset_keys(), struct.unpack("<Q", opened.read(8))
+            header = json.loads(opened.read(length))
+        return {
+            name: (
+                Stored(tuple(header[name]["shape"]), DTYPES.get(header[name]["dtype"], torch.int8)),
+                8 + length + header[name]["data_offsets"][0],
+            )
+            for name in names
+        }
     except pickle.UnpicklingError:
         raise UsageError(f"{file} is damaged, or holds code beside its tensors. It was not run.") from None
     except (SafetensorError, RuntimeError, OSError, EOFError) as error:

@@ -174,3 +174,11 @@ def test_sharded_files_and_their_index_agree(model, tmp_path):
     assert index.keys() == source.keys() and len(set(index.values())) > 3
     assert_identical(oracle.tensors(oracle.load(folder)), source)
     assert_identical(weights(round_trip(folder, tmp_path)[0]), source)
+
+
+def test_a_header_that_leaves_the_tensors_unaligned(model, tmp_path):
+    """Early safetensors releases did not pad it."""
+    stored, folder = (model() / "model.safetensors").read_bytes(), without_weights(model(), tmp_path / "early")
+    end = 8 + int.from_bytes(stored[:8], "little")
+    (folder / "model.safetensors").write_bytes((end - 7).to_bytes(8, "little") + stored[8:end] + b" " + stored[end:])
+    assert_identical(weights(round_trip(folder, tmp_path)[0]), weights(model()))
