@@ -16,6 +16,7 @@ setup(
         "cloudpickle",
         "datasets",
         "math-verify",
+        "numpy",
         "orjson",
         "pyarrow",
         "pydantic>=2",
