@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import statistics
 
 import peft
@@ -81,6 +82,17 @@ def test_every_end_token_stops_and_samples_do_not_depend_on_the_layout(job):
     assert not {tuple(s["response_ids"]) for s in one if s["response_ids"][5:]} & {
         tuple(s["response_ids"]) for s in other
     }
+
+
+def test_generation_shows_progress_before_any_sample_ends(job):
+    def speak_at_every_chance():
+        from megarl.reporting import console
+
+        console.LOG_LINE_SECONDS = 0
+
+    run = Run(1, job(steps=1, sampling_options={"ignore_eos": True}), speak_at_every_chance)
+    counts = [int(count) for count in re.findall(r"generating tokens: (\d+) of 144", run.output)]
+    assert sorted(set(counts)) == list(range(12, 144, 12))
 
 
 def test_the_engine_prefills_a_groups_prompt_once(job, tmp_path):

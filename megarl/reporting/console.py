@@ -73,7 +73,7 @@ def progress(name: str, total: int) -> Iterator[Callable[[int], Any]]:
     def advance(count: int) -> None:
         nonlocal done, spoke
         done += count
-        if (now := time.monotonic()) - spoke > LOG_LINE_SECONDS and done < total:
+        if (now := time.monotonic()) - spoke > LOG_LINE_SECONDS and 0 < done < total:
             spoke = now
             say(f"  {name}: {done} of {total}, about {duration((now - started) * (total - done) / done)} left")
 

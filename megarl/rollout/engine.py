@@ -11,6 +11,7 @@ from megarl.config.settings import Config, RolloutSettings
 from megarl.errors import RunError, first_line, suggest
 from megarl.memory.estimate import engine_limits
 from megarl.models.files import ModelFiles
+from megarl.reporting.console import progress
 from megarl.runtime import cpu, device, world
 from megarl.samples import Response
 
@@ -77,6 +78,13 @@ def option_problems(settings: RolloutSettings, on_gpu: bool = False) -> list[str
     return problems
 
 
+def _response(output: Any) -> Response:
+    if output.finish_reason not in ("stop", "length"):
+        raise RunError(f"vLLM ended a response with the reason {output.finish_reason}.")
+    logprobs = torch.tensor([output.logprobs.logprobs[start] for start in output.logprobs.start_indices])
+    return Response(torch.tensor(list(output.token_ids)), logprobs, torch.ones_like(logprobs))
+
+
 class Engine:
     """Every rank of an engine must make the same calls in the same order. It starts asleep, with no weights."""
 
@@ -112,7 +120,7 @@ class Engine:
         self.llm = LLMEngine.from_engine_args(EngineArgs(model=str(files.folder), **options | config.engine_options))
         self.model = self.llm.apply_model(lambda model: model)[0]
         self.model.logits_processor.register_forward_hook(self._apply_temperature)
-        self.temperature, self.max_new_tokens = 1.0, config.max_new_tokens
+        self.temperature, self.max_new_tokens, self.drawn = 1.0, config.max_new_tokens, 0
         self.sampling = dict(config.sampling_options)
         ends = [] if self.sampling.get("ignore_eos") else files.end_tokens
         self.sampling["stop_token_ids"] = sorted({*ends, *self.sampling.get("stop_token_ids", ())})
@@ -121,6 +129,7 @@ class Engine:
     def _apply_temperature(self, _: Any, __: Any, logits: torch.Tensor | None) -> torch.Tensor | None:
         """vLLM's raw log-probs leave out temperature, and its processed ones are renormalised after top-p and top-k.
         With the temperature applied here, the raw ones describe the same distribution as the trainer's."""
+        self.drawn = 0 if logits is None else len(logits)
         return logits if logits is None or self.temperature in (0, 1) else logits.float() / self.temperature
 
     def generate(self, requests: list[Request], temperature: float) -> Iterator[tuple[int, Response, bool]]:
@@ -140,15 +149,15 @@ class Engine:
                 **self.sampling,
             )
             engine.add_request(str(number), {"prompt_token_ids": request.prompt_ids}, sampling)
-        while engine.has_unfinished_requests():
-            for result in engine.step():
-                (output,) = result.outputs
-                if output.finish_reason not in ("stop", "length"):
-                    raise RunError(f"vLLM ended a response with the reason {output.finish_reason}.")
-                drawn = output.logprobs
-                logprobs = torch.tensor([drawn.logprobs[start] for start in drawn.start_indices])
-                response = Response(torch.tensor(list(output.token_ids)), logprobs, torch.ones_like(logprobs))
-                yield int(result.request_id), response, output.finish_reason == "stop"
+        # Progress is in tokens, since no sample finishes for a long while. One that ends early counts in full.
+        with progress("generating tokens", len(requests) * self.max_new_tokens) as advance:
+            while engine.has_unfinished_requests():
+                self.drawn = 0
+                for result in engine.step():
+                    (output,) = result.outputs
+                    advance(self.max_new_tokens - len(output.token_ids))
+                    yield int(result.request_id), _response(output), output.finish_reason == "stop"
+                advance(self.drawn)
 
     def close(self) -> None:
         """The job's last act, since vLLM destroys every process group, the world's included."""

@@ -6,7 +6,6 @@ from collections.abc import Callable
 import torch
 
 from megarl.config.grid import Grid
-from megarl.reporting.console import progress
 from megarl.rollout.engine import Engine, Request
 from megarl.runtime import world
 from megarl.samples import Prompt, Sample, groups_of
@@ -41,14 +40,12 @@ def draw(
     mine = [(place, sample) for place, sample in enumerate(samples) if sample.holder == rank - rank % grid.rollout_tp]
     requests = [Request(s.prompt.ids, sample_seed(*seed, s.group, s.prompt.row, place % count)) for place, s in mine]
     outcomes = [(0, 0)] * len(samples)
-    with progress("generating", len(requests)) as advance:
-        for number, response, stopped in engine.generate(requests, temperature):
-            place, sample = mine[number]
-            if sample.holder == rank:
-                sample.response, sample.stopped = response, stopped
-                outcomes[place] = len(response.ids), int(stopped)
-                on_finish(sample)
-            advance(1)
+    for number, response, stopped in engine.generate(requests, temperature):
+        place, sample = mine[number]
+        if sample.holder == rank:
+            sample.response, sample.stopped = response, stopped
+            outcomes[place] = len(response.ids), int(stopped)
+            on_finish(sample)
     for sample, (length, ended) in zip(samples, world.total(torch.tensor(outcomes)).tolist(), strict=True):
         sample.length, sample.stopped = length, bool(ended)
     return samples
