@@ -8,7 +8,6 @@ from megarl.config.grid import Grid
 from megarl.config.resolve import resolve
 from megarl.memory.choose import host_limit
 from megarl.memory.estimate import Estimate, Hardware
-from megarl.memory.planner import table
 from megarl.preflight import find_models
 from tests.support.ranks import CONTEXT, ROOT, on_ranks
 from tests.support.runs import Run
@@ -30,9 +29,10 @@ def plan(capsys, recipe, *flags):
 @pytest.mark.parametrize("recipe", gpu_recipes(), ids=lambda path: path.stem)
 def test_every_recipe_fits(capsys, recipe, method):
     answer = plan(capsys, recipe, *["--quick"] * (method == "formula"))
-    print(table(answer))
     assert answer["fits"] and answer["kv_sequences"] >= 16, answer
     assert answer["activations"] == method or "a3b" in recipe.stem
+    if method == "traced":  # training checks by formula, which must not pass a job that the trace would refuse
+        assert plan(capsys, recipe, "--quick")["peak_gpu_gib"] > 0.97 * answer["peak_gpu_gib"]
     if limit := {"qwen2.5-72b-grpo": 50, "qwen2.5-72b-ppo": 70}.get(recipe.stem):
         assert len(answer["stage_peaks_gib"]) == 2 and answer["peak_gpu_gib"] < limit
         assert answer["kv_sequences"] >= 128 and answer["kv_cache_gib"] >= 40

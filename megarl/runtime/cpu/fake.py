@@ -19,5 +19,7 @@ def join_fake_world(rank: int, size: int) -> None:
         everyones[:] = [mine] * len(everyones)
 
     dist.all_gather_object = all_gather_object  # type: ignore[assignment]
+    # Adding a storage-free zero works out its shape on `meta`, which would count as device memory.
+    torch._efficientzerotensor = lambda shape, **options: torch.zeros((), **options).expand(shape)  # type: ignore[assignment]
     # The batched form asks for the device's backend, and `meta` has none.
     dist.batch_isend_irecv = lambda ops: [op.op(op.tensor, op.peer, op.group) for op in ops]  # type: ignore[assignment,misc]
