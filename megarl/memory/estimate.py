@@ -9,6 +9,7 @@ from megarl.config.grid import Grid
 from megarl.config.settings import Config
 from megarl.memory.residency import parks
 from megarl.models.architecture import Architecture
+from megarl.training.logprobs import CHUNK_ENTRIES, KEPT_LOGITS
 from megarl.weights.catalog import catalog, shapes
 from megarl.weights.layouts import engine_layout, held_by, trainer_layout
 
@@ -209,14 +210,15 @@ class Estimate:
     def activations(self, role: str, stage: int) -> float:
         arch, grid, size = self.models[role], self.grid, item_size(self.config)
         tokens, fanout = pass_tokens(self.config, grid), max(1, arch.experts_per_token)
-        residual = arch.hidden / grid.tp  # sequence parallelism splits it
+        trains, residual = role in ("policy", "critic"), arch.hidden / grid.tp  # sequence parallelism splits it
         attention = (4 * arch.heads + 8 * max(arch.kv_heads, grid.tp)) * arch.head_size / grid.tp
         routed = 4 * fanout * arch.hidden + 4 * arch.experts if arch.experts else 0
         layer = tokens * size * (5 * residual + attention + 3 * fanout * arch.mlp / grid.tp + routed)
         working = layer + 3 * tokens * size * arch.hidden
         if stage == grid.pp - 1 and not arch.value_head:
-            working += 8 * min(1 << 24, tokens * arch.vocab / grid.tp)
-        if role not in ("policy", "critic"):
+            entries = arch.vocab / grid.tp
+            working += 8 * tokens * min(CHUNK_ENTRIES, entries) + 4 * min(KEPT_LOGITS, tokens * entries) * trains
+        if not trains:
             return working
         layers = len(grid.layers_on(stage, arch.layers))
         in_flight = grid.pp - stage if grid.virtual_stages == 1 else grid.pp * (1 + 1 / grid.virtual_stages)

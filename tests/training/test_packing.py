@@ -66,7 +66,8 @@ def test_sharded_logprobs_in_chunks_match_dense_ones():
     def on_rank():
         from megarl.training import logprobs
 
-        logprobs.CHUNK_LOGITS, rank = 20, torch.distributed.get_rank()
+        logprobs.CHUNK_ENTRIES, logprobs.KEPT_LOGITS = 3, 27  # one chunk is kept, and the next computed again
+        rank = torch.distributed.get_rank()
         torch.manual_seed(0)
         hidden, weight = (3 * torch.randn(9, 5)).requires_grad_(), torch.randn(12, 5, requires_grad=True)
         targets, factors = torch.tensor([0, 3, 4, 7, 8, 9, 9, 1, 5]), torch.randn(2, 9)

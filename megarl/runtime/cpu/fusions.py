@@ -6,7 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megarl.training.logprobs import add_weight_gradient
+from megarl.training.logprobs import add_product
+
+
+def add_weight_gradient(inputs: Tensor, d_outputs: Tensor, main_grad: Tensor) -> None:
+    add_product(main_grad, d_outputs.T, inputs)
 
 
 def add_embedding_gradient(ids: Tensor, d_outputs: Tensor, main_grad: Tensor) -> None:
