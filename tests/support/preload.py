@@ -14,6 +14,7 @@ device.prepare_environment()
 device.select()
 modules = ["megarl.launch", "megarl.loop", "megarl.checkpoint.convert", "transformers.models.auto.tokenization_auto"]
 modules += [f"transformers.models.{family}.modeling_{family}" for family in FAMILIES]
+modules += ["megatron.core.models.gpt.experimental_attention_variant_module_specs", "megatron.core.models.mimo"]
 if importlib.util.find_spec("vllm"):
     modules += ["vllm.engine.llm_engine", "vllm.v1.worker.cpu.standalone_model_runner", "megarl.runtime.cpu.worker"]
     modules += [
@@ -24,4 +25,6 @@ if importlib.util.find_spec("vllm"):
     importlib.import_module("vllm.model_executor.models.registry")._run_in_subprocess = lambda inspect: inspect()
 for name in modules:
     importlib.import_module(name)
+importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")  # fills a cache
 gc.freeze()  # vLLM collects often, and walking all of this would copy it into each fork
+gc.unfreeze = lambda: None  # as an engine closes it would undo that, just before the rank exits
