@@ -14,10 +14,10 @@ from typing import Any
 
 import transformers
 
+from megarl.config.data import DataSettings
 from megarl.config.grid import Grid
-from megarl.config.settings import DataSettings
 from megarl.data.prompts import DataSet
-from megarl.models.files import ModelFiles
+from megarl.weights.model_files import ModelFiles
 from megarl.weights.plan import make_plan
 
 PARTS = ("short", "long", "pass", "scaling", "bridge")

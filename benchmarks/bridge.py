@@ -12,12 +12,12 @@ import torch.distributed as dist
 
 from megarl.config.grid import Grid
 from megarl.config.resolve import resolve
-from megarl.models.files import ModelFiles
+from megarl.families.catalog import catalog, shapes
 from megarl.rollout.engine import Engine
 from megarl.runtime import device, world
 from megarl.weights.bridge import Bridge
-from megarl.weights.catalog import catalog, shapes
 from megarl.weights.layouts import engine_layout, matrix, trainer_layout, whole
+from megarl.weights.model_files import ModelFiles
 
 
 def gathered(model: Any, layouts: list[Any]) -> Iterator[tuple[str, torch.Tensor]]:

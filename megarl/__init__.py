@@ -15,6 +15,6 @@ def train(config: Mapping[str, Any]) -> Path:
     `config` has a recipe's keys. Its `reward` list may also hold callables, closures included.
     Raises `UsageError` for bad input, before any model loads, and `RunError` if the run has to stop.
     """
-    from megarl.launch import launch
+    from megarl.run.launch import launch
 
     return launch(dict(config))

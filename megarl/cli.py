@@ -7,18 +7,18 @@ import sys
 import time
 from pathlib import Path
 
+from megarl import console
 from megarl.config.flags import Parser, parse_settings
 from megarl.errors import RunError, UsageError, suggest
-from megarl.reporting import console
 
 COMMANDS = {
     "train": ("megarl.cli:train", "Train a model. Start it with torchrun to use several processes."),
-    "plan": ("megarl.memory.planner:main", "Say whether a job fits its GPUs and hosts."),
+    "plan": ("megarl.commands.plan:main", "Say whether a job fits its GPUs and hosts."),
     "import": ("megarl.cli:import_model", "Convert a Hugging Face model to a Megatron checkpoint."),
     "export": ("megarl.cli:export_model", "Convert a Megatron checkpoint or a run to a Hugging Face model."),
-    "prepare": ("megarl.data.prepare:main", "Write GSM8K, MATH or a generated task as JSONL."),
+    "prepare": ("megarl.commands.prepare:main", "Write GSM8K, MATH or a generated task as JSONL."),
     "report": ("megarl.reporting.report:main", "Make an HTML report of a run, or compare several."),
-    "doctor": ("megarl.runtime.doctor:main", "Check the installation and, under torchrun, the collectives."),
+    "doctor": ("megarl.commands.doctor:main", "Check the installation and, under torchrun, the collectives."),
 }
 
 
@@ -56,7 +56,7 @@ def main(argv: list[str] | None = None) -> int:
 
 def train(argv: list[str]) -> int:
     given = parse_settings(Parser("train", COMMANDS["train"][1]), argv)
-    from megarl.launch import launch
+    from megarl.run.launch import launch
     from megarl.runtime import world
 
     try:
@@ -76,7 +76,7 @@ def _converter(command: str, source: str) -> Parser:
 
 def import_model(argv: list[str]) -> int:
     args = _converter("import", "A hub id or a Hugging Face folder.").parse_args(argv)
-    from megarl.checkpoint.convert import to_megatron
+    from megarl.commands.convert import to_megatron
 
     to_megatron(args.source, args.destination, args.verify)
     return 0
@@ -87,7 +87,7 @@ def export_model(argv: list[str]) -> int:
     parser.add_argument("--role", choices=["policy", "critic"], default="policy", help="Which model. Default: policy.")
     parser.add_argument("--adapter", action="store_true", help="Write a LoRA run's PEFT adapter, not the merged model.")
     args = parser.parse_args(argv)
-    from megarl.checkpoint.convert import to_hugging_face
+    from megarl.commands.convert import to_hugging_face
 
     to_hugging_face(args.source, args.destination, args.role, args.adapter, args.verify)
     return 0

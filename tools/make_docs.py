@@ -6,8 +6,9 @@ from pathlib import Path
 
 import yaml
 
+from megarl.config.fields import flag
 from megarl.config.flags import explain
-from megarl.config.settings import SECTIONS, flag
+from megarl.config.settings import SECTIONS
 
 ROOT = Path(__file__).parents[1]
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import torch
 
-from megarl.config.settings import AlgorithmSettings
+from megarl.config.algorithm import AlgorithmSettings
 
 POLICY_SUMS = ("loss", "tokens", "gap", "entropy", "kl", "clipped")
 VALUE_SUMS = ("loss", "tokens", "clipped")
@@ -16,15 +16,15 @@ MAX_LOG_RATIO = 20.0
 Columns = Mapping[str, torch.Tensor]
 
 
-def token_weight(aggregation: str, length: int, samples: int, tokens: int, max_new_tokens: int) -> float:
-    """For a response of `length`, in an update of so many samples and tokens over all ranks."""
+def token_weight(aggregation: str, chosen: int, samples: int, tokens: int, max_new_tokens: int) -> float:
+    """For a sample with so many `chosen` tokens, in an update of so many samples and chosen tokens over all ranks."""
     denominators = {
         "token_mean": tokens,
-        "sequence_mean": samples * length,
+        "sequence_mean": samples * chosen,
         "sequence_sum": samples,
         "constant": samples * max_new_tokens,
     }
-    return 1 / denominators[aggregation]
+    return 1 / max(1, denominators[aggregation])
 
 
 def _exp(log_ratio: torch.Tensor) -> torch.Tensor:

@@ -2,7 +2,8 @@
 
 import math
 
-from megarl.config.settings import AlgorithmSettings, OptimizerSettings
+from megarl.config.algorithm import AlgorithmSettings
+from megarl.config.optimizer import OptimizerSettings
 
 
 def lr_share(settings: OptimizerSettings, step: int, total_steps: int) -> float:

@@ -1,1 +1,1 @@
-"""The run folder: saving, resuming, exporting and converting."""
+"""The run folder and the manifest of a checkpoint. Nothing here imports torch."""

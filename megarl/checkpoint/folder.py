@@ -8,9 +8,9 @@ import shutil
 from pathlib import Path
 from typing import Literal
 
+from megarl import console
 from megarl.checkpoint.manifest import Manifest
 from megarl.errors import UsageError
-from megarl.reporting import console
 
 # A job that was killed leaves "running". The Slurm templates requeue after that and after "paused".
 Status = Literal["running", "paused", "finished", "failed"]

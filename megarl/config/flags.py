@@ -5,7 +5,8 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from megarl.config.settings import SECTIONS, flag
+from megarl.config.fields import flag
+from megarl.config.settings import SECTIONS
 from megarl.errors import UsageError
 
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from megarl.config.settings import LayoutSettings
+from megarl.config.models import LayoutSettings
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,9 @@ from typing import Any, Literal, get_args, get_origin
 import yaml
 from pydantic import ValidationError
 
+from megarl.config.fields import flag
 from megarl.config.presets import PRESETS
-from megarl.config.settings import Config, flag
+from megarl.config.settings import Config
 from megarl.errors import UsageError, collecting, suggest
 from megarl.text import read_text
 

@@ -11,12 +11,12 @@ from pathlib import Path
 
 import numpy as np
 
-from megarl.config.settings import DataSettings
+from megarl.config.data import DataSettings
+from megarl.console import progress
 from megarl.data.files import DataFile
 from megarl.data.rows import RowReader
 from megarl.data.template import Template
 from megarl.errors import UsageError, collecting
-from megarl.reporting.console import progress
 from megarl.runtime import world
 from megarl.samples import Prompt
 

@@ -6,7 +6,7 @@ import json
 import re
 from typing import Any, NamedTuple
 
-from megarl.config.settings import DataSettings
+from megarl.config.data import DataSettings
 from megarl.errors import UsageError, suggest
 
 PROMPT_COLUMNS = ("prompt", "messages", "question", "problem", "input")

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from megarl.config.settings import DataSettings
+from megarl.config.data import DataSettings
 from megarl.errors import UsageError, first_line
 from megarl.text import read_text
 

@@ -1,1 +1,1 @@
-"""Model families, and the Megatron model that runs them."""
+"""Megatron's modules for each kind of block, and one rank's part of a model."""

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from megatron.core.packed_seq_params import PackedSeqParams
 from torch.nn.attention.varlen import varlen_attn
 
-from megarl.models.architecture import Architecture
+from megarl.families.architecture import Architecture
 
 _FLASH_HAS_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters  # not in torch 2.11
 

@@ -19,7 +19,7 @@ from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.transformer_layer import MoETransformerLayer
 
 from megarl.config.grid import Grid
-from megarl.models.architecture import Architecture
+from megarl.families.architecture import Architecture
 from megarl.models.attention import PackedAttention
 from megarl.runtime import device, extensions
 from megarl.runtime.cpu import fusions

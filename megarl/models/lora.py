@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from megatron.core import tensor_parallel
 
-from megarl.models.architecture import Lora
+from megarl.families.architecture import Lora
+from megarl.families.catalog import Weight
 from megarl.models.layers import new_parameter, sum_over_tp
 from megarl.runtime import device
-from megarl.weights.catalog import Weight
 from megarl.weights.layouts import Layout
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from megarl.config.grid import Grid
+from megarl.families.architecture import Architecture
 from megarl.models import lora
-from megarl.models.architecture import Architecture
 from megarl.models.attention import rope_frequencies
 from megarl.models.layers import build_chunks, transformer_config
 from megarl.runtime import device, world

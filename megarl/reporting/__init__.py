@@ -1,1 +1,1 @@
-"""The console, metrics and the report."""
+"""Metrics, saved samples and the report."""

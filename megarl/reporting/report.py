@@ -8,10 +8,11 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
+from megarl import console
 from megarl.config.flags import Parser
 from megarl.config.resolve import read_recipe
 from megarl.errors import UsageError
-from megarl.reporting import console, records
+from megarl.reporting import records
 from megarl.reporting.charts import Line, chart
 from megarl.reporting.findings import findings, series
 

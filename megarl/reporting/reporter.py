@@ -6,9 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from megarl import console
 from megarl.checkpoint.folder import write_whole
 from megarl.config.settings import Config
-from megarl.reporting import console, records
+from megarl.reporting import records
 from megarl.reporting.metrics import why_no_signal
 from megarl.reporting.trackers import Trackers
 from megarl.runtime import world

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from megarl import console
 from megarl.config.settings import Config
 from megarl.errors import first_line
-from megarl.reporting import console
 
 
 class TensorBoard:

@@ -4,15 +4,15 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from megarl.config.settings import RewardSettings
+from megarl.config.rewards import RewardSettings
 from megarl.data.prompts import Survey
 from megarl.errors import UsageError, collecting, suggest
-from megarl.models.families import FAMILIES
-from megarl.models.files import ModelFiles
+from megarl.families.registry import FAMILIES
 from megarl.rewards.builtin import BUILT_IN
 from megarl.rewards.items import Description
 from megarl.rewards.kinds import Spec
 from megarl.rewards.worker import Worker
+from megarl.weights.model_files import ModelFiles
 
 
 @dataclass

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from megarl.config.settings import callable_name
+from megarl.config.rewards import callable_name
 from megarl.errors import UsageError, suggest
 from megarl.rewards.items import Context, Description, Item, Score
 

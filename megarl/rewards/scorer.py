@@ -7,15 +7,15 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
-from megarl.config.settings import RewardSettings
+from megarl import console
+from megarl.config.rewards import RewardSettings
 from megarl.errors import RunError
-from megarl.reporting import console
 from megarl.rewards.items import Context, Description, Item, Score
 from megarl.rewards.kinds import Spec
-from megarl.rewards.sharded import ShardedReward
 from megarl.rewards.worker import Pool
 from megarl.runtime import world
 from megarl.samples import Sample
+from megarl.training.reward_model import ShardedReward
 
 FAILURE_WINDOW_STEPS = 3
 BATCH_TIMEOUTS = 10

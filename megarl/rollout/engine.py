@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from megarl.config.settings import Config, RolloutSettings
+from megarl.config.rollout import RolloutSettings
+from megarl.config.settings import Config
+from megarl.console import progress
 from megarl.errors import RunError, first_line, suggest
-from megarl.memory.estimate import engine_limits
-from megarl.models.files import ModelFiles
-from megarl.reporting.console import progress
+from megarl.planning.estimate import engine_limits
 from megarl.runtime import cpu, device, world
 from megarl.samples import Response
+from megarl.weights.model_files import ModelFiles
 
 _OWN_SAMPLING = {
     **dict.fromkeys(("logprobs", "prompt_logprobs", "flat_logprobs", "detokenize", "output_kind"), "megarl sets it"),

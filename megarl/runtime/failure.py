@@ -19,8 +19,8 @@ from typing import Any, NoReturn
 
 import torch.distributed as dist
 
+from megarl import console
 from megarl.errors import RunError, UsageError
-from megarl.reporting import console
 from megarl.runtime import world
 
 AGAIN = "The same command resumes from the last checkpoint."

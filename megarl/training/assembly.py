@@ -6,9 +6,9 @@ import torch
 
 from megarl.config.grid import Grid
 from megarl.config.settings import Config
-from megarl.memory.residency import Residency, Sleeper
-from megarl.models.architecture import Architecture
+from megarl.families.architecture import Architecture
 from megarl.models.sharded import ShardedModel
+from megarl.runtime.residency import Residency, Sleeper
 from megarl.training.learner import Learner
 from megarl.training.trainer import Trainer
 from megarl.weights.bridge import Bridge

@@ -5,7 +5,7 @@ import math
 import torch
 
 from megarl.algorithms.advantages import discounted_sums, gae, group_advantages, mean_and_variance, moments
-from megarl.config.settings import AlgorithmSettings
+from megarl.config.algorithm import AlgorithmSettings
 from megarl.runtime import world
 from megarl.samples import Sample, groups_of
 from megarl.training.batches import MicroBatch

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 
-from megarl.config.settings import OptimizerSettings
+from megarl.config.optimizer import OptimizerSettings
 from megarl.models.sharded import ShardedModel
 from megarl.runtime import device, world
 from megarl.training import pipeline

@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
+from megarl.runtime.products import add_product
+
 CHUNK_ENTRIES = 2048 + 64  # rows a power of two apart would compete for the same cache lines
 KEPT_LOGITS = 1 << 26  # for backward, which computes the others again
 
@@ -25,13 +27,6 @@ def sharded_logprobs(
     real = min(len(weight), vocab - first)  # padding stays out of the softmax
     chunks = [slice(start, min(start + CHUNK_ENTRIES, real)) for start in range(0, real, CHUNK_ENTRIES)]
     return _ShardedLogprobs.apply(hidden, weight, targets - first, chunks, temperature, group)
-
-
-def add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
-    if left.dtype == total.dtype:
-        total.addmm_(left, right)
-    else:
-        total += left @ right
 
 
 def _logits(hidden: torch.Tensor, weight: torch.Tensor, temperature: float) -> torch.Tensor:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from megarl.config.grid import Grid
-from megarl.models.architecture import Architecture
+from megarl.families.architecture import Architecture
 from megarl.samples import Sample, groups_of
 
 # A shared prompt's keys are copied for each response. This bounds the copies, so group size cannot raise the peak.

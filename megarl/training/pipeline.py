@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
+from megarl.console import progress
 from megarl.models.sharded import ShardedModel
-from megarl.reporting.console import progress
 from megarl.runtime import device
 from megarl.training.batches import MicroBatch
 from megarl.training.logprobs import sharded_logprobs

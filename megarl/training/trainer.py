@@ -14,9 +14,9 @@ from megarl.algorithms import losses
 from megarl.algorithms.schedules import adapt_kl_coef, lr_share
 from megarl.config.settings import Config
 from megarl.errors import RunError
-from megarl.memory.residency import Residency
 from megarl.models.sharded import ShardedModel
 from megarl.runtime import device, world
+from megarl.runtime.residency import Residency
 from megarl.samples import Sample
 from megarl.training import pipeline
 from megarl.training.batches import MicroBatch, distribute

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from megarl.config.grid import Grid
 from megarl.errors import RunError
-from megarl.models.architecture import Architecture
+from megarl.families.architecture import Architecture
 from megarl.runtime import device, world
 from megarl.weights.layouts import Box, Piece, matrix
 from megarl.weights.plan import Buckets, Transfer, make_plan

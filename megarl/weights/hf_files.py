@@ -14,7 +14,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from megarl.errors import UsageError, first_line
-from megarl.models.architecture import Architecture
+from megarl.families.architecture import Architecture
 from megarl.weights.layouts import Box, whole
 from megarl.weights.sources import Slab, Stored
 

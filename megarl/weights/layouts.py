@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 
 from megarl.config.grid import Grid
-from megarl.models.architecture import Architecture, engine_vocab
-from megarl.weights.catalog import Weight, catalog
+from megarl.families.architecture import Architecture, engine_vocab
+from megarl.families.catalog import Weight, catalog
 
 
 class Box(NamedTuple):

@@ -7,7 +7,7 @@ from functools import cache
 from typing import NamedTuple
 
 from megarl.config.grid import Grid
-from megarl.models.architecture import Architecture
+from megarl.families.architecture import Architecture
 from megarl.weights.layouts import Box, Layout, Piece, engine_layout, trainer_layout
 
 

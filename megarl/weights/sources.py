@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from megarl.weights.catalog import SCORE, SCORE_BIAS, adapter_key
+from megarl.families.catalog import SCORE, SCORE_BIAS, adapter_key
 from megarl.weights.layouts import Box, matrix, whole
 
 

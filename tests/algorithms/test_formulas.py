@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from megarl.algorithms.advantages import discounted_sums, group_advantages
 from megarl.algorithms.losses import policy_loss
 from megarl.algorithms.schedules import adapt_kl_coef, lr_share
-from megarl.config.settings import AlgorithmSettings, OptimizerSettings
+from megarl.config.algorithm import AlgorithmSettings
+from megarl.config.optimizer import OptimizerSettings
 from megarl.reporting.metrics import pass_at
 
 NUMBERS = st.floats(-100, 100)

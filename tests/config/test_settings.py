@@ -4,9 +4,10 @@ import sys
 
 import pytest
 
+from megarl.config.fields import flag
 from megarl.config.flags import Parser, parse_settings
 from megarl.config.resolve import resolve
-from megarl.config.settings import Config, flag
+from megarl.config.settings import Config
 from tests.support.ranks import ROOT
 from tools.make_docs import settings_page
 

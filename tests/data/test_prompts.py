@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from megarl.cli import main
-from megarl.config.settings import DataSettings
+from megarl.config.data import DataSettings
 from megarl.data.prompts import DataSet
 from megarl.data.template import Template
 from megarl.errors import UsageError

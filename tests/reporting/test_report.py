@@ -6,7 +6,7 @@ from html.parser import HTMLParser
 import pytest
 
 from megarl.cli import main
-from megarl.reporting.console import printable
+from megarl.console import printable
 from tests.support import tiny
 
 HOSTILE = "<script>document.title='ran'</script><img src=x>\x1b[2J"

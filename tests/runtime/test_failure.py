@@ -8,7 +8,7 @@ import psutil
 import pytest
 import torch
 
-from tests.checkpoint.test_resume import wait_for
+from tests.run.test_resume import wait_for
 from tests.support.ranks import ROOT, on_ranks, own_network
 from tests.support.runs import Run, start
 
@@ -43,7 +43,7 @@ def test_out_of_memory_names_the_phase(job, target, phase, remedy):
 
 def test_every_group_has_the_timeout(job, tmp_path):
     def record():
-        from megarl import loop
+        from megarl.run import loop
 
         def timeouts(_):
             groups = torch.distributed.distributed_c10d._world.pg_map
@@ -124,8 +124,8 @@ def test_sleep_frees_and_waking_poisons(job):
 
     def on_rank():
         from megarl.config.resolve import resolve
-        from megarl.models.files import ModelFiles
         from megarl.rollout.engine import Engine, option_problems
+        from megarl.weights.model_files import ModelFiles
 
         config = resolve(settings | {"kv_cache_gib": 0.01})[0]
         engine = Engine(config, ModelFiles.find(config.model), 1)

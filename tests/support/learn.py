@@ -43,12 +43,12 @@ def build(size, settings, overrides=None):
     """On a rank. `overrides` are tensors that replace the loaded ones, by role."""
     from megarl.config.grid import Grid
     from megarl.config.resolve import resolve
-    from megarl.memory.residency import Residency
-    from megarl.preflight import find_models
+    from megarl.families.catalog import catalog, shapes
+    from megarl.run.preflight import find_models
     from megarl.runtime import world
     from megarl.runtime.phases import Phases
+    from megarl.runtime.residency import Residency
     from megarl.training.assembly import build_trainer
-    from megarl.weights.catalog import catalog, shapes
     from megarl.weights.layouts import matrix, whole
     from megarl.weights.sources import Fresh
 

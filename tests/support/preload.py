@@ -7,12 +7,17 @@ import os
 
 os.environ.update(OMP_NUM_THREADS="1", MEGARL_THREADS="1", GLOO_SOCKET_IFNAME="lo")
 
-from megarl.models.families import FAMILIES
+from megarl.families.registry import FAMILIES
 from megarl.runtime import device
 
 device.prepare_environment()
 device.select()
-modules = ["megarl.launch", "megarl.loop", "megarl.checkpoint.convert", "transformers.models.auto.tokenization_auto"]
+modules = [
+    "megarl.run.launch",
+    "megarl.run.loop",
+    "megarl.commands.convert",
+    "transformers.models.auto.tokenization_auto",
+]
 modules += [f"transformers.models.{family}.modeling_{family}" for family in FAMILIES]
 modules += ["megatron.core.models.gpt.experimental_attention_variant_module_specs", "megatron.core.models.mimo"]
 if importlib.util.find_spec("vllm"):

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megarl.config.grid import Grid
-from megarl.models.architecture import describe
+from megarl.families.architecture import describe
 from megarl.rollout.sampler import assign_holders
 from megarl.samples import Prompt, Sample
 from megarl.training.packing import KEYS_PER_BUDGET_TOKEN, pack, pairs_per_token

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megarl.training.logprobs import add_product
+from megarl.runtime.products import add_product
 
 
 def add_weight_gradient(inputs: Tensor, d_outputs: Tensor, main_grad: Tensor) -> None:

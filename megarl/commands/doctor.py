@@ -1,0 +1,98 @@
+"""Report versions and which code path is active. Under torchrun, also test the collectives."""
+
+import os
+import platform
+import time
+from importlib import metadata
+
+from megarl import console
+from megarl.config.flags import Parser
+from megarl.errors import UsageError, collecting
+
+PINS = {"torch": "2.14.0", "megatron-core": "0.21.0", "vllm": "0.35.0", "transformers": "5.25.1"}
+
+
+def main(argv: list[str]) -> int:
+    Parser("doctor", __doc__).parse_args(argv)
+    import torch
+
+    from megarl.planning.choose import host_limit
+    from megarl.runtime import device, extensions, world
+
+    problems, rows = [], {"Python": platform.python_version()}
+    for name, pin in PINS.items():
+        rows[name] = _version(name) or "not installed"
+        if rows[name].partition("+")[0] != pin:
+            problems.append(f"{name} is {rows[name]}, and megarl is written for {pin}. Run `make install`.")
+    world.start(timeout_minutes=2, save_timeout_minutes=2)
+    rows["Host"] = f"{len(os.sched_getaffinity(0))} cores, {host_limit() / 2**30:.0f} GiB allowed"
+    if device.is_gpu():
+        card = torch.cuda.get_device_properties(device.current())
+        rows["Device"] = f"{card.name}, {card.total_memory / 2**30:.1f} GiB, CUDA {torch.version.cuda}, NCCL"
+        rows["Attention"] = "torch's packed flash attention in bfloat16; sequence by sequence in float32"
+        if card.major < 8:
+            problems.append(f"{card.name} has no bfloat16 or flash attention. They need Ampere or newer.")
+    else:
+        rows["Device"] = "CPU with gloo and megarl's vLLM platform, because torch sees no GPU"
+        rows["Attention"] = "sequence by sequence, because flash attention needs a GPU"
+        if not metadata.entry_points(group="vllm.platform_plugins", name="megarl_cpu"):
+            problems.append("megarl is not installed as a package, so vLLM cannot find its plugin. Run `make install`.")
+    for module, name in extensions.NAMES.items():
+        rows[name] = "broken"
+        with collecting(problems):
+            absent = "off: not installed (`make install-gpu` builds it)"
+            rows[name] = "on" if extensions.active(module) else absent if device.is_gpu() else "off: it needs a GPU"
+    if world.size() > 1:
+        rows["Collectives"] = _collectives(problems)
+    console.say("\n".join(f"{name:20}{text}" for name, text in rows.items()))
+    try:
+        world.agree(problems)
+    except UsageError as error:
+        console.say(str(error))
+        return 1
+    finally:
+        world.stop()
+    console.say("No problems found.")
+    return 0
+
+
+def _version(name: str) -> str | None:
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _collectives(problems: list[str]) -> str:
+    import torch
+    import torch.distributed as dist
+
+    from megarl.runtime import device, world
+
+    rank, size = world.rank(), world.size()
+    ranks = torch.arange(size, dtype=torch.float32, device=device.current())
+    mine, total = ranks[rank : rank + 1].clone(), ranks.sum()
+    reduced, scattered, received = mine.clone(), torch.empty_like(mine), torch.empty_like(mine)
+    gathered, exchanged = torch.empty_like(ranks), torch.empty_like(ranks)
+    dist.all_reduce(reduced)
+    dist.all_gather(list(gathered.split(1)), mine)
+    dist.reduce_scatter(scattered, list(ranks.clone().split(1)))
+    dist.all_to_all_single(exchanged, mine.repeat(size))
+    ring = [dist.P2POp(dist.isend, mine, (rank + 1) % size), dist.P2POp(dist.irecv, received, (rank - 1) % size)]
+    for request in dist.batch_isend_irecv(ring):
+        request.wait()
+    results = {
+        "all-reduce": reduced == total,
+        "all-gather": gathered == ranks,
+        "reduce-scatter": scattered == size * mine,
+        "all-to-all": exchanged == ranks,
+        "send and receive": received == (rank - 1) % size,
+    }
+    problems += [f"{name} gave a wrong result on rank {rank}." for name, right in results.items() if not right.all()]
+    load = torch.zeros(1 << 24, device=device.current())
+    world.barrier()
+    started = time.perf_counter()
+    dist.all_reduce(load)
+    device.synchronize()
+    rate = load.nbytes / (time.perf_counter() - started)
+    return f"ran {', '.join(results)} on {size} ranks; all-reduce at {rate / 1e9:.2f} GB/s"

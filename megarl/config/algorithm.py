@@ -1,0 +1,45 @@
+"""Settings of the advantages and the loss."""
+
+from typing import Literal
+
+from megarl.config.fields import Amount, Count, Section, Share, Whole, setting
+
+
+class AlgorithmSettings(Section):
+    """Algorithm"""
+
+    algo: Literal["grpo", "ppo", "dapo", "dr_grpo", "gspo", "rloo", "reinforce_pp", "cispo"] = setting(
+        "grpo", "A preset for the choices below. The defaults shown are grpo's."
+    )
+    advantage: Literal["group_norm", "group_mean", "leave_one_out", "batch_norm", "gae"] = setting(
+        "group_norm", "How rewards become advantages. gae trains a critic."
+    )
+    ratio: Literal["token", "sequence"] = setting("token", "The importance ratio: each token's, or their mean's.")
+    clipping: Literal["objective", "weight"] = setting("objective", "Clip as PPO does, or the weight as CISPO does.")
+    aggregation: Literal["token_mean", "sequence_mean", "sequence_sum", "constant"] = setting(
+        "token_mean", "How token losses become an update's loss."
+    )
+    clip_low: Amount = setting(0.2, "The ratio is clipped below 1 minus this.")
+    clip_high: Amount = setting(0.2, "The ratio is clipped above 1 plus this.")
+    kl_coef: Amount = setting(0.0, "Weight of the KL term against the starting model. 0 loads no reference.")
+    kl_in: Literal["loss", "reward"] = setting("loss", "Where the KL term goes.")
+    kl_target: Amount = setting(0.0, "Adapt --kl-coef towards this KL for each response, in nats. 0 keeps it fixed.")
+    kl_horizon: Count = setting(10000, "Samples over which the adaptive coefficient moves by about a fifth.")
+    entropy_coef: Amount = setting(0.0, "Weight of the entropy bonus.")
+    tis_cap: Amount = setting(0.0, "Weigh tokens by trainer / engine probability, at most this. 0 is off.")
+    gamma: Share = setting(1.0, "Discount for each token, for gae and batch_norm.")
+    gae_lambda: Share = setting(0.95, "GAE's lambda.")
+    value_clip: Amount = setting(0.2, "How far a value may move from its rollout value in the loss. 0 is off.")
+    critic_warmup: Whole = setting(0, "Steps at the start in which only the critic learns.")
+    updates_per_step: Count = setting(1, "Disjoint mini-batches cut from a step's samples; one update each.")
+    passes_per_step: Count = setting(1, "How often those mini-batches are gone through.")
+    resample_rounds: Whole = setting(0, "Dynamic sampling: extra rounds that replace groups with equal rewards.")
+    overlong_share: Share = setting(0.0, "The last share of --max-new-tokens over which a penalty grows from 0.")
+    overlong_penalty: Amount = setting(1.0, "That penalty at full length.")
+    max_logprob_gap: Amount = setting(
+        0.1, "Stop when trainer and engine differ by this on average. 0 or off: never.", resume="free"
+    )
+
+    @property
+    def has_critic(self) -> bool:
+        return self.advantage == "gae"

@@ -1,0 +1,39 @@
+"""Settings that change speed and memory, and never the result."""
+
+from typing import Literal
+
+from megarl.config.fields import Amount, Count, Positive, Section, Switch, Whole, setting
+
+
+class MemorySettings(Section):
+    """Memory and speed"""
+
+    micro_batch_tokens: Whole = setting(
+        0, "Tokens packed into one pass. Never changes the result. Default: planned.", resume="free"
+    )
+    recompute: Switch = setting("auto", "Recompute activations in backward instead of keeping them.", resume="free")
+    optimizer_offload: Switch = setting(
+        "auto", "Keep master weights and moments in host memory, and step there.", resume="free"
+    )
+    weight_offload: Literal["auto", "off", "frozen", "all"] = setting(
+        "auto",
+        "Which models wait in host memory between their turns: none, reference and reward models, or all.",
+        resume="free",
+    )
+    kv_cache_gib: Amount = setting(
+        0.0, "The engine's KV cache on each device. Default: what the plan leaves free.", resume="free"
+    )
+    bucket_mib: Positive = setting(
+        64.0, "The most that a rank sends or receives at once in a weight sync.", resume="free"
+    )
+    memory_check: bool = setting(True, "Refuse a job that is not expected to fit.", resume="free")
+
+
+class SettledMemory(MemorySettings):
+    """The memory settings once the planner has chosen, with nothing left as `auto`."""
+
+    dtype: Literal["bfloat16", "float32"]
+    micro_batch_tokens: Count
+    recompute: Literal["on", "off"]
+    optimizer_offload: Literal["on", "off"]
+    weight_offload: Literal["off", "frozen", "all"]

@@ -1,0 +1,48 @@
+"""Settings of the models, and of how they are spread over the ranks."""
+
+from typing import Literal
+
+from megarl.config.fields import Amount, Count, Section, Whole, setting
+
+
+class ModelSettings(Section):
+    """Models"""
+
+    # A resume compares the models by their content, so their paths may change.
+    model: str = setting(
+        "", "The policy: a hub id, a Hugging Face folder or a Megatron checkpoint. Required.", resume="free"
+    )
+    critic_model: str = setting(
+        "", "What the critic starts from: a language or reward model. Default: --model.", resume="free"
+    )
+    dtype: Literal["auto", "bfloat16", "float32"] = setting(
+        "auto", "auto is bfloat16 on a GPU, float32 otherwise.", resume="fixed"
+    )
+    lora_rank: Whole = setting(
+        0, "Train LoRA adapters of this rank and freeze the rest. 0 trains every weight.", resume="fixed"
+    )
+    lora_alpha: Amount = setting(0.0, "Adapters are scaled by alpha / rank. Default: twice the rank.", resume="fixed")
+    lora_targets: list[str] = setting(
+        [], "Projections to adapt, such as q_proj v_proj. Default: all that can be.", resume="fixed"
+    )
+    lora_export: Literal["merged", "adapter"] = setting(
+        "merged",
+        "A LoRA run always writes adapter/ for PEFT; merged also writes the whole model to hf/.",
+        resume="free",
+    )
+    moe_balance_coef: Amount = setting(0.0, "Weight of the experts' load-balancing loss.")
+
+
+class LayoutSettings(Section):
+    """Layout"""
+
+    tp: Count = setting(1, "Tensor parallel size. Above 1, sequence parallelism is on too.", resume="free")
+    pp: Count = setting(1, "Pipeline stages. The ranks left after --tp x --pp are data parallel.", resume="free")
+    ep: Count = setting(1, "Expert parallel size, for MoE models. It divides the data parallel size.", resume="free")
+    rollout_tp: Whole = setting(0, "Ranks in each vLLM engine. Default: --tp.", resume="free")
+    virtual_stages: Count = setting(
+        1, "Model chunks on each stage. Above 1, the interleaved schedule runs.", resume="free"
+    )
+    stage_layers: list[Count] = setting(
+        [], "Layers in each chunk, in model order. Default: as even as can be.", resume="free"
+    )

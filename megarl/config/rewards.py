@@ -1,0 +1,41 @@
+"""Settings of the rewards."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+from pydantic import field_serializer
+
+from megarl.config.fields import Count, Positive, Section, Share, setting
+
+
+class RewardSettings(Section):
+    """Rewards"""
+
+    reward: list[str | Callable[..., Any]] = setting(
+        [],
+        "One or more of: math, format, countdown, length, file.py:name, package.module:name, "
+        "model:ID_OR_FOLDER, or a server's URL. Required.",
+    )
+    reward_weights: list[float] = setting([], "One weight for each reward. Default: 1 each.")
+    reward_form: list[Literal["auto", "trl", "verl", "swift"]] = setting(
+        [], "How to call each reward function; one value serves for all. Default: told from its parameter names."
+    )
+    reward_text: Literal["response", "full"] = setting("response", "full puts the prompt before the response.")
+    reward_special_tokens: bool = setting(False, "Keep special tokens in the text that reward functions see.")
+    reward_label: str = setting("", "The label whose logit is a reward model's score. Default: the last.")
+    reward_timeout: Positive = setting(
+        60.0, "Seconds allowed for one sample; a batched call gets ten times this.", resume="free"
+    )
+    reward_workers: Count = setting(2, "Processes for each engine that run per-sample rewards.", resume="free")
+    max_reward_failures: Share = setting(
+        0.5, "Stop when a reward fails on more than this share of three steps.", resume="free"
+    )
+
+    @field_serializer("reward")
+    def _rewards_by_name(self, rewards: list[Any]) -> list[str]:
+        return [spec if isinstance(spec, str) else callable_name(spec) for spec in rewards]
+
+
+def callable_name(function: Any) -> str:
+    named = function if hasattr(function, "__name__") else getattr(function, "func", type(function))
+    return f"{named.__module__}:{named.__name__}"

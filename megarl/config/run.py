@@ -1,0 +1,35 @@
+"""Settings of the run's length, its checkpoints and its reporting."""
+
+from megarl.config.fields import Amount, Count, Section, Whole, setting
+
+
+class RunSettings(Section):
+    """The run"""
+
+    out: str = setting("", "The run folder. The same command on the same folder resumes. Required.", resume="free")
+    steps: Whole = setting(0, "The run's length in steps. Default: --epochs decides.", resume="free")
+    epochs: Amount = setting(
+        0.0, "The run's length in passes over the data. Default: 1, unless --steps is given.", resume="free"
+    )
+    save_every: Whole = setting(50, "Steps between checkpoints. One is always saved at the end.", resume="free")
+    keep_checkpoints: Whole = setting(2, "How many to keep. 0 keeps all.", resume="free")
+    accept_changes: bool = setting(
+        False, "Resume even though the data or a setting that shapes the run has changed.", resume="free"
+    )
+    eval_every: Whole = setting(
+        0, "Steps between evaluations. There is always one at the start and at the end.", resume="free"
+    )
+    eval_samples: Count = setting(
+        1, "Responses to each held-out prompt. 1 is greedy; more are sampled, for pass@k.", resume="free"
+    )
+    pass_reward: float = setting(1.0, "The reward at which a held-out response counts as a pass.", resume="free")
+    save_rollouts: bool = setting(False, "Write every sample to rollouts/.", resume="free")
+    tensorboard: bool = setting(False, "Also log to tensorboard/ in the run folder.", resume="free")
+    wandb_project: str = setting("", "Also log to this Weights & Biases project.", resume="free")
+    timeout_minutes: Count = setting(30, "How long a rank waits for the others.", resume="free")
+    save_timeout_minutes: Count = setting(
+        120, "The same, while downloading, loading, saving and exporting.", resume="free"
+    )
+    deadline: Amount = setting(
+        0.0, "Save and stop before this Unix time. Default: the end of the Slurm allocation.", resume="free"
+    )

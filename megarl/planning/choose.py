@@ -1,0 +1,132 @@
+"""Fill in the memory settings that the user left open, and find what would fit when the job does not."""
+
+import os
+from itertools import product
+from pathlib import Path
+
+import torch
+
+from megarl.config.fields import flag
+from megarl.config.grid import Grid, ranks_needed
+from megarl.config.memory import MemorySettings
+from megarl.config.settings import Config
+from megarl.families.architecture import Architecture, layout_problems, tp_sizes
+from megarl.planning.estimate import GIB, Estimate, Hardware, engine_limits
+from megarl.runtime import device, world
+
+GOOD_SEQUENCES, ENOUGH_SEQUENCES = 128, 32  # full-length sequences in an engine's cache
+ACTIVATION_SHARE = 0.25  # activations are kept, not recomputed, while they take less than this of a device
+
+Models = dict[str, Architecture]
+
+
+def this_hardware() -> Hardware:
+    """Collective. The smallest card and the tightest host in the job."""
+    mine = torch.cuda.get_device_properties(device.current()).total_memory if device.is_gpu() else 0
+    gpu, host = (-value for value in world.largest(-mine, -host_limit()))
+    return Hardware(world.size() // world.local_size(), world.local_size(), gpu, host)
+
+
+def host_limit(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
+    """The machine's memory, or less if a cgroup at any level above this process says so."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if controllers == "" or "memory" in controllers.split(","):
+            base, name = (root / "memory", "memory.limit_in_bytes") if controllers else (root, "memory.max")
+            for level in (Path(group), *Path(group).parents):
+                file = base / level.relative_to("/") / name
+                if file.exists() and (text := file.read_text().strip()).isdigit():
+                    limits.append(int(text))
+    return min(limits)
+
+
+def choose(config: Config, models: Models, hardware: Hardware) -> Estimate:
+    """Offloads only what must go. If nothing fits, returns the choice that comes closest."""
+    grid, on_gpu = Grid.of(config, hardware.ranks), bool(hardware.gpu_bytes)
+    if config.dtype == "auto":
+        config = config.replace(dtype="bfloat16" if on_gpu else "float32")
+
+    def options(name: str, *ordered: str) -> tuple[str, ...]:
+        given = getattr(config, name)
+        return (given,) if given != "auto" else ordered if on_gpu or name == "recompute" else ordered[:1]
+
+    budgets = [max(tokens, config.max_tokens) for tokens in ((8192, 4096, 2048) if on_gpu else (1536,))]
+    room = ACTIVATION_SHARE * (hardware.gpu_bytes or hardware.host_bytes / hardware.gpus_per_node)
+    sequences, tried, fitting = engine_limits(config, grid.engines)[0], [], []
+    for optimizer in options("optimizer_offload", "off", "on"):
+        for weights in options("weight_offload", "off", "frozen", "all"):
+            for tokens, recompute in product(
+                [config.micro_batch_tokens] if config.micro_batch_tokens else budgets, options("recompute", "off", "on")
+            ):
+                choice = {"optimizer_offload": optimizer, "weight_offload": weights, "recompute": recompute}
+                estimate = Estimate(config.replace(micro_batch_tokens=tokens, **choice), grid, models, hardware)
+                if config.recompute == "auto" and recompute == "off" and estimate.activations("policy", 0) > room:
+                    continue
+                tried.append(estimate)
+                if not estimate.shortfalls:
+                    if estimate.kv_sequences >= min(sequences, GOOD_SEQUENCES) or config.kv_cache_gib:
+                        return estimate
+                    fitting.append(estimate)
+                    break
+        # Stepping on the host costs more than a somewhat smaller cache does.
+        if fitting and max(estimate.kv_sequences for estimate in fitting) >= min(sequences, ENOUGH_SEQUENCES):
+            break
+    if fitting:
+        return max(fitting, key=lambda estimate: estimate.kv_sequences)
+    return min(
+        tried,
+        key=lambda e: max(e.peak() / (hardware.gpu_bytes or hardware.host_bytes), e.host_bytes / hardware.host_bytes),
+    )
+
+
+def settled(estimate: Estimate) -> Config:
+    return estimate.config.replace(kv_cache_gib=estimate.kv_bytes / GIB)
+
+
+def remedies(config: Config, models: Models, hardware: Hardware) -> list[str]:
+    """Changes that would each make the job fit, smallest first."""
+    free = {name: MemorySettings.model_fields[name].default for name in MemorySettings.model_fields}
+    found, open_config = [], config.replace(**free)
+    if not (fixed := choose(open_config, models, hardware)).shortfalls:
+        chosen = settled(fixed)
+        changed = [name for name in free if getattr(config, name) not in (free[name], getattr(chosen, name))]
+        found.append(" ".join(f"{flag(name)} {_shown(getattr(chosen, name))}" for name in changed))
+    sizes = [tp for tp in tp_sizes(models["policy"]) if tp <= hardware.gpus_per_node]
+    for pp, tp in sorted(product((1, 2, 4, 8, 16), sizes), key=lambda pair: (pair[0] * pair[1], pair[0])):
+        layout = open_config.replace(tp=tp, pp=pp, rollout_tp=tp, virtual_stages=1, stage_layers=[])
+        if (
+            len(found) >= 3
+            or (tp, pp, tp) == (config.tp, config.pp, config.rollout_tp)
+            or hardware.ranks % ranks_needed(layout)
+        ):
+            continue
+        if any(layout_problems(arch, layout, role, role == "policy") for role, arch in models.items()):
+            continue
+        if not (other := choose(layout, models, hardware)).shortfalls:
+            found.append(f"--tp {tp} --pp {pp} --rollout-tp {tp} --optimizer-offload {other.config.optimizer_offload}")
+    if found := [remedy for remedy in found if remedy]:
+        return found
+    if not config.lora_rank:
+        lora = open_config.replace(lora_rank=16, lora_alpha=32.0)
+        adapted = {
+            role: arch.with_lora(lora) if role in ("policy", "critic") else arch for role, arch in models.items()
+        }
+        adapted.pop("reference", None)
+        if not choose(lora, adapted, hardware).shortfalls:
+            found.append("--lora-rank 16")
+    for factor in (2, 4, 8):
+        more = Hardware(hardware.nodes * factor, hardware.gpus_per_node, hardware.gpu_bytes, hardware.host_bytes)
+        pp = config.pp * factor if config.pp * factor <= models["policy"].layers else config.pp
+        if not choose(open_config.replace(pp=pp, virtual_stages=1, stage_layers=[]), models, more).shortfalls:
+            return [*found, f"{more.nodes} nodes with --pp {pp}"]
+    return [*found, "GPUs with more memory, a smaller model, or shorter sequences"]
+
+
+def _shown(value: object) -> str:
+    return f"{value:.3g}" if isinstance(value, float) else str(value)
+
+
+def refusal(given: Config, estimate: Estimate) -> str:
+    fixes = "; or ".join(remedies(given, estimate.models, estimate.hardware))
+    return f"This job does not fit: {', and '.join(estimate.shortfalls)}. What would: {fixes}."

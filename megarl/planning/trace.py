@@ -1,0 +1,136 @@
+"""Run one rank's real step on fake tensors and count their bytes.
+
+`meta` plays the GPU, so host and device memory stay apart, and a tensor on the wrong side is an error.
+"""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from megarl.config.grid import Grid
+from megarl.config.settings import Config
+from megarl.families.architecture import Architecture
+from megarl.planning.estimate import pass_tokens
+from megarl.runtime import device, world
+from megarl.runtime.phases import Phases
+from megarl.runtime.residency import Block, Residency
+from megarl.samples import Prompt, Response, Sample
+
+
+class Ledger(TorchDispatchMode, Phases):
+    """Bytes on the device. An operation's results are counted when it returns, until their storage dies."""
+
+    def __init__(self) -> None:
+        TorchDispatchMode.__init__(self)
+        Phases.__init__(self)
+        self.live: dict[int, tuple[Any, int]] = {}
+        self.now = self.peak = 0
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is torch.ops.aten._local_scalar_dense.default:
+            return 0  # a fake tensor has no value
+        result = op(*args, **(kwargs or {}))
+        for tensor in result if isinstance(result, tuple | list) else (result,):
+            if isinstance(tensor, torch.Tensor) and tensor.device.type == "meta":
+                storage = tensor.untyped_storage()
+                if (key := id(storage)) not in self.live:
+                    self.live[key] = weakref.ref(storage, lambda _, key=key: self._release(key)), storage.nbytes()  # type: ignore[misc]
+                    self.now += storage.nbytes()
+        self.peak = max(self.peak, self.now)
+        return result
+
+    def _release(self, key: int) -> None:
+        self.now -= self.live.pop(key)[1]
+
+    def recount(self) -> None:
+        """The residency resizes storages, which is not an operation."""
+        for key, (reference, size) in list(self.live.items()):
+            if (storage := reference()) is not None and storage.nbytes() != size:
+                self.live[key] = reference, storage.nbytes()
+                self.now += storage.nbytes() - size
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        self.recount()
+        self.peak = self.now
+        yield
+        self.peaks[name] = max(self.peaks[name], self.peak)
+
+
+class EngineWeights:
+    """The memory of vLLM's parameters. What else the engine needs is an allowance."""
+
+    def __init__(self, shapes: dict[str, tuple[int, int]], dtype: torch.dtype, phases: Phases) -> None:
+        self.parameters = {
+            name: torch.zeros(shape, dtype=dtype, device=device.current()) for name, shape in shapes.items()
+        }
+        self.block, self.phases = Block(list(self.parameters.values()), keep_contents=False), phases
+        self.sleep()
+
+    def sleep(self) -> None:
+        self.block.leave()
+
+    def wake_weights(self) -> dict[str, torch.Tensor]:
+        self.block.enter()
+        if isinstance(self.phases, Ledger):
+            self.phases.recount()
+        return self.parameters
+
+    def wake_cache(self) -> None:
+        """The cache takes what the plan leaves, so it is not part of the plan."""
+
+
+def fullest_samples(config: Config, grid: Grid) -> list[Sample]:
+    """Full micro-batches, as many as a pipeline ever has in flight."""
+    prompt, samples = Prompt(0, [0] * config.max_prompt_tokens), []
+    room = max(2, pass_tokens(config, grid) - config.max_prompt_tokens)
+    responses = max(2, -(-room // config.max_new_tokens))
+    for group in range(grid.dp * grid.pp * min(2, grid.virtual_stages)):
+        for number in range(responses):
+            length = (room + number) // responses
+            response = Response(torch.zeros(length, dtype=torch.long), torch.zeros(length), torch.ones(length))
+            samples.append(Sample(group, prompt, -1, length, response=response, reward=float(number % 2)))
+    return samples
+
+
+def rehearse(config: Config, grid: Grid, models: dict[str, Architecture], phases: Phases) -> None:
+    """One step at its fullest, through the code that training runs, with no particular weights."""
+    from megarl.training import pipeline
+    from megarl.training.assembly import build_trainer, connect_engine
+    from megarl.training.batches import distribute
+    from megarl.weights.layouts import engine_layout
+
+    tokens = pass_tokens(config, grid)
+    config = config.replace(
+        micro_batch_tokens=tokens, updates_per_step=1, passes_per_step=1, critic_warmup=0, max_logprob_gap=0
+    )
+    residency = Residency(config.weight_offload, phases)
+    layout = engine_layout(models["policy"], grid.rollout_tp, world.rank() % grid.rollout_tp)
+    engine = EngineWeights(layout.shapes, getattr(torch, config.dtype), phases)
+    trainer, frozen = build_trainer(config, grid, models, residency, load=lambda role, model: None)
+    connect_engine(engine, trainer)
+    samples = fullest_samples(config, grid)
+    for role, model in frozen.items():
+        if role.startswith("reward"):
+            with residency.using(role):
+                pipeline.infer(model, distribute([samples], model, tokens)[0], "value")
+    trainer.step(samples, step=1, schedule_steps=1)
+    residency.hand_to_engine()
+
+
+def trace(config: Config, grid: Grid, models: dict[str, Architecture], stage: int) -> dict[str, int]:
+    """Peak bytes by phase on one rank of a stage. It takes over the process, so call it in a new one."""
+    from megarl.runtime.cpu.fake import join_fake_world
+
+    device.select(stand_in="meta")
+    join_fake_world(stage * grid.tp * grid.dp, grid.size)
+    world.split(grid)
+    ledger = Ledger()
+    with FakeTensorMode(allow_non_fake_inputs=True), ledger:
+        rehearse(config, grid, models, ledger)
+    return dict(ledger.peaks)

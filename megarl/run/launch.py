@@ -1,0 +1,70 @@
+"""A training job from start to end: check, prepare, loop, export."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from megarl import console
+from megarl.checkpoint.folder import RunFolder, write_whole
+from megarl.config.resolve import resolve
+from megarl.reporting import records
+from megarl.run import preflight
+from megarl.run.overview import overview
+from megarl.run.preparation import Prepared, plan_memory, prepare
+from megarl.runtime import device, failure, world
+
+
+def launch(given: dict[str, Any]) -> Path:
+    config, problems = resolve(given, required=("model", "data", "reward", "out"))
+    folder = RunFolder(Path(config.out).expanduser())
+    with console.diverted() as log_to, ExitStack() as cleanup:
+        world.start(config.timeout_minutes, config.save_timeout_minutes)
+        device.select(world.local_rank())
+        inputs = preflight.check(config, problems)
+        estimate = plan_memory(config, inputs)
+        world.on_first(folder.lock)
+        cleanup.callback(folder.unlock)
+        _check_shared(folder)
+        log_to(folder.path / "logs" / f"rank_{world.rank()}.log")
+        prepared = prepare(inputs, estimate, folder)
+        if prepared.finished and world.on_first(lambda: folder.status == "finished"):
+            console.say(f"{folder.path} has finished its {prepared.progress.step} steps. A larger --steps carries on.")
+        else:
+            with failure.together(on_error=lambda: folder.set_status("failed")):
+                _train(prepared, cleanup)
+    return folder.path
+
+
+def _check_shared(folder: RunFolder) -> None:
+    problem = f"Not every node sees --out {folder.path}. Put it on a shared file system."
+    world.agree([] if folder.path.is_dir() else [problem])
+
+
+def _train(prepared: Prepared, cleanup: ExitStack) -> None:
+    from megarl.run import loop  # these import Megatron's layers, which need the device to be chosen first
+    from megarl.run.job import Job
+
+    folder, progress, first_step = prepared.folder, prepared.progress, prepared.progress.step
+    world.on_first(lambda: folder.set_status("running"))
+    reusable = prepared.config.replace(deadline=0.0, accept_changes=False)  # these hold for one start only
+    world.on_first(lambda: write_whole(folder.path / "config.yaml", yaml.safe_dump(reusable.plain(), sort_keys=False)))
+    console.say(overview(prepared))
+    job = Job(prepared)
+    cleanup.callback(job.close)
+    loop.run(job)
+    if not prepared.finished or (progress.step > first_step and job.out_of_time()):  # exporting takes time too
+        world.on_first(lambda: folder.set_status("paused"))
+        console.say(f"Saved step {progress.step} and stopped before the deadline. The same command carries on.")
+        return
+    written = job.store.export()
+    world.on_first(lambda: folder.set_status("finished"))
+    scores = [
+        row["eval/reward/mean"]
+        for row in records.read(folder.path / "metrics.jsonl")
+        if row.get("eval/reward/mean") is not None
+    ]
+    if scores[1:]:
+        console.say(f"Held-out reward: {scores[0]:.3f} before, {scores[-1]:.3f} after.")
+    console.say(f"Finished. The model is in {' and '.join(map(str, written))}.")

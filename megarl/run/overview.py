@@ -1,0 +1,42 @@
+"""What is about to happen, in plain words."""
+
+from megarl.planning.estimate import GIB, parameter_count
+from megarl.run.preparation import Prepared
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def overview(job: Prepared) -> str:
+    config, estimate, grid = job.config, job.estimate, job.estimate.grid
+    policy, on_gpu = estimate.models["policy"], bool(estimate.hardware.gpu_bytes)
+    others = [role for role in estimate.models if role != "policy"]
+    lora = f", {parameter_count(policy, True) / 1e6:,.1f} M trained with LoRA" if policy.lora else ""
+    updates, passes = config.updates_per_step, config.passes_per_step
+    rewards = zip(job.inputs.rewards, config.reward_weights, strict=True)
+    offloads = ["optimizer on the host"] * (config.optimizer_offload == "on") + ["recompute"] * (
+        config.recompute == "on"
+    )
+    offloads += [f"{config.weight_offload} weights offloaded when idle"] * (config.weight_offload != "off")
+    rows = {
+        "Model": f"{config.model}, {parameter_count(policy) / 1e6:,.0f} M parameters in {config.dtype}{lora}"
+        + (f"; also {', '.join(others)}" if others else ""),
+        "Layout": f"{_count(grid.size, 'GPU' if on_gpu else 'CPU rank')} = "
+        + f"tensor {grid.tp} x pipeline {grid.pp} x data {grid.dp}"
+        + f" (expert {grid.ep})" * (grid.ep > 1)
+        + f"; {_count(grid.engines, 'vLLM engine')} of {_count(grid.rollout_tp, 'rank')}",
+        "Step": f"{_count(config.prompts_per_step, 'prompt')} x {config.samples_per_prompt} = "
+        f"{_count(config.samples_per_step, 'sample')} of up to {config.max_new_tokens} tokens, for "
+        f"{_count(updates * passes, f'{config.algo} update')} of {config.samples_per_step / updates:g} samples",
+        "Reward": " + ".join(
+            reward.name if weight == 1 else f"{weight:g} x {reward.name}" for reward, weight in rewards
+        ),
+        "Run": f"{_count(job.total_steps, 'step')} over {_count(len(job.prompts), 'prompt')}"
+        + (f", with {len(job.held_out):,} held out" if job.held_out else "")
+        + (f"; resuming after step {job.progress.step}" if job.progress.step else ""),
+        "Memory": f"about {estimate.peak() / GIB:.1f} GiB a rank, {estimate.kv_bytes / GIB:.1f} GiB of KV cache; "
+        + ", ".join([f"{config.micro_batch_tokens:,} tokens a pass", *offloads]),
+        "Output": f"{config.out}, with the libraries' messages in logs/",
+    }
+    return "\n".join(f"{name:7}{text}" for name, text in rows.items())

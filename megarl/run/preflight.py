@@ -1,0 +1,141 @@
+"""Everything that can be checked before a model loads, reported in one message."""
+
+import math
+import shlex
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from megarl.checkpoint.folder import RunFolder
+from megarl.config.grid import ranks_needed
+from megarl.config.settings import Config
+from megarl.data.prompts import DataSet, Survey
+from megarl.data.template import Template
+from megarl.errors import UsageError, collecting
+from megarl.families.architecture import Architecture, layout_problems
+from megarl.rewards import checks as reward_checks
+from megarl.rewards.items import Description
+from megarl.rollout.engine import option_problems
+from megarl.runtime import device, extensions, world
+from megarl.weights.model_files import ModelFiles
+
+
+@dataclass
+class Models:
+    """By role: policy, critic, reference, and `reward N` for each reward model that runs on Megatron."""
+
+    files: dict[str, ModelFiles] = field(default_factory=dict)
+    architectures: dict[str, Architecture] = field(default_factory=dict)
+    rewards: dict[int, reward_checks.RewardModel] = field(default_factory=dict)
+
+
+@dataclass
+class Inputs:
+    models: Models
+    template: Template
+    data: dict[str, tuple[DataSet, Survey]]  # by flag
+    rewards: list[Description]
+
+
+def world_problems(config: Config, ranks: int, ranks_per_node: int, command: str = "") -> list[str]:
+    needed = ranks_needed(config)
+    if ranks % needed == 0:
+        return []
+    layout = f"--tp {config.tp} --pp {config.pp}" + f" --ep {config.ep}" * (config.ep > 1)
+    layout += f" --rollout-tp {config.rollout_tp}" * (config.rollout_tp != config.tp)
+    problem = f"{layout} needs a multiple of {needed} processes, and this job has {ranks}."
+    if not command:
+        return [problem]
+    per_node = math.gcd(needed, max(ranks_per_node, 8)) if needed > 8 and device.is_gpu() else needed
+    nodes = f"--nnodes {needed // per_node} --rdzv-backend c10d --rdzv-endpoint FIRST_NODE " * (per_node < needed)
+    return [f"{problem} Run: torchrun {nodes}--nproc-per-node {per_node} {command}"]
+
+
+def find_models(config: Config) -> Models:
+    """Reads configs only."""
+    models, problems = Models(), []
+
+    def add(role: str, files: ModelFiles) -> None:
+        arch = files.architecture if role == "policy" else files.architecture.with_value_head()
+        problems.extend(layout_problems(arch, config, files.name, policy=role == "policy"))
+        if config.max_tokens > arch.context and not role.startswith("reward"):
+            problems.append(
+                f"--max-prompt-tokens {config.max_prompt_tokens} and --max-new-tokens {config.max_new_tokens} add up "
+                f"to more than {files.name}'s context of {arch.context}. Lower them."
+            )
+        models.files[role] = files
+        models.architectures[role] = arch if role.startswith("reward") else arch.with_lora(config)
+
+    with collecting(problems):
+        policy = ModelFiles.find(config.model)
+        add("policy", policy)
+        if policy.is_classifier:
+            problems.append(f"--model {config.model} is a classifier. The policy must be a language model.")
+        if config.moe_balance_coef and not policy.architecture.experts:
+            problems.append(f"--moe-balance-coef needs an MoE model, and {config.model} has no experts.")
+        if config.has_critic:
+            add("critic", ModelFiles.find(config.critic_model, "--critic-model", "critic"))
+            if models.architectures["critic"].vocab < policy.architecture.vocab and not problems:
+                problems.append("--critic-model has a smaller vocabulary than --model, whose tokens it must read.")
+        if config.kl_coef and not config.lora_rank:
+            models.files["reference"], models.architectures["reference"] = policy, policy.architecture
+    with collecting(problems):
+        models.rewards = reward_checks.find_models(config)
+        for index, model in models.rewards.items():
+            if model.sharded:
+                add(f"reward {index + 1}", model.files)
+    if problems:
+        raise UsageError(*dict.fromkeys(problems))
+    return models
+
+
+def check(config: Config, problems: list[str]) -> Inputs:
+    """Collective. `problems` are those found in the settings themselves."""
+    main = sys.modules["__main__"]
+    script = ["-m", "megarl"] if getattr(main.__spec__, "name", "") == "megarl.__main__" else sys.argv[:1]
+    problems += world_problems(config, world.size(), world.local_size(), shlex.join([*script, *sys.argv[1:]]))
+    problems += option_problems(config, device.is_gpu())
+    with collecting(problems):
+        for module in extensions.NAMES:
+            extensions.active(module)
+    with collecting(problems):
+        if config.out:
+            _check_out(config)
+    with collecting(problems):
+        if config.model:
+            models = find_models(config)
+            template = Template(config, models.files["policy"].tokenizer)
+            _check_tokenizers(config, models)
+
+    descriptions, data = [], {}
+    with collecting(problems):
+        descriptions = world.on_first(lambda: reward_checks.describe(config))
+    for setting, names, split in (
+        ("--data", config.data, config.data_split),
+        ("--eval-data", config.eval_data, config.eval_split),
+    ):
+        with collecting(problems):
+            if names:
+                dataset = DataSet(names, split, setting, config)
+                data[setting] = dataset, world.on_first(dataset.survey)
+                problems += reward_checks.missing_columns(descriptions, data[setting][1], setting)
+    world.agree(problems)
+    return Inputs(models, template, data, descriptions)
+
+
+def _check_out(config: Config) -> None:
+    out = Path(config.out).expanduser()
+    if world.rank() == 0:
+        RunFolder(out).check()
+    if config.model and Path(config.model).expanduser().resolve().is_relative_to(out.resolve()):
+        raise UsageError(f"--model is inside --out {out}, which this run would overwrite. Choose a new --out.")
+
+
+def _check_tokenizers(config: Config, models: Models) -> None:
+    for model in models.rewards.values():
+        _ = model.files.tokenizer
+    if config.has_critic and config.critic_model != config.model:
+        policy, critic = (models.files[role].tokenizer for role in ("policy", "critic"))
+        known, special = critic.get_vocab(), policy.get_added_vocab()
+        if any(known.get(token) != number for token, number in policy.get_vocab().items() if token not in special):
+            raise UsageError("--critic-model has another tokenizer than --model, whose token ids it must read.")

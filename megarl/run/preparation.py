@@ -1,0 +1,131 @@
+"""From checked inputs to a job that can start: the memory plan, the run folder, the data and the weights' files."""
+
+import hashlib
+import math
+import shutil
+from dataclasses import dataclass
+
+from megarl import console
+from megarl.checkpoint.folder import RunFolder
+from megarl.checkpoint.manifest import Progress
+from megarl.config.settings import Config
+from megarl.data.prompts import Prompts
+from megarl.errors import UsageError, collecting
+from megarl.planning.choose import choose, refusal, settled, this_hardware
+from megarl.planning.estimate import Estimate, item_size, parameter_count
+from megarl.run.preflight import Inputs
+from megarl.run.resume import check_continues, model_fingerprint
+from megarl.runtime import world
+from megarl.weights.sources import Source
+
+
+@dataclass
+class Prepared:
+    config: Config  # with nothing left open
+    inputs: Inputs
+    estimate: Estimate
+    folder: RunFolder
+    sources: dict[str, Source]
+    fingerprints: dict[str, str]
+    progress: Progress
+    prompts: Prompts
+    held_out: Prompts | None
+
+    @property
+    def prompt_limit(self) -> float:
+        return math.inf if self.config.steps else math.ceil((self.config.epochs or 1) * len(self.prompts))
+
+    @property
+    def total_steps(self) -> int:
+        """With dynamic sampling, a run measured in epochs may end sooner."""
+        left = max(0, self.prompt_limit - self.progress.position)
+        return self.config.steps or self.progress.step + math.ceil(left / self.config.prompts_per_step)
+
+    @property
+    def finished(self) -> bool:
+        return self.progress.step >= self.total_steps
+
+
+def plan_memory(config: Config, inputs: Inputs) -> Estimate:
+    estimate = choose(config, inputs.models.architectures, this_hardware())
+    if estimate.shortfalls and config.memory_check:
+        raise UsageError(f"{refusal(config, estimate)} To try it regardless, pass --no-memory-check.")
+    if estimate.kv_sequences < 1:
+        return choose(
+            config.replace(kv_cache_gib=2 * estimate.sequence_bytes / 2**30), estimate.models, estimate.hardware
+        )
+    return estimate
+
+
+def prepare(inputs: Inputs, estimate: Estimate, folder: RunFolder) -> Prepared:
+    """Collective, with the folder locked."""
+    config, sources = settled(estimate), _open_weights(inputs)
+    fingerprints = {"data": inputs.data["--data"][1].fingerprint}
+    fingerprints["model"] = world.on_first(lambda: model_fingerprint(sources["policy"]))
+    fingerprints["template"] = hashlib.sha256(
+        repr((inputs.template.system, inputs.template.custom)).encode()
+    ).hexdigest()
+    if config.has_critic and config.lora_rank:  # its frozen weights are not in the checkpoint
+        fingerprints["critic"] = world.on_first(lambda: model_fingerprint(sources["critic"]))
+    progress = world.on_first(lambda: _resume_point(config, folder, fingerprints))
+    prompts, vocab = {}, inputs.models.architectures["policy"].vocab
+    for setting, (dataset, survey) in inputs.data.items():
+        prompts[setting] = dataset.tokenized(survey, inputs.template, vocab, folder.path / "cache")
+        if count := prompts[setting].overlong:
+            action = "dropped" if config.overlong_prompts == "drop" else "cut to their end"
+            console.warn(
+                f"{count:,} of {survey.rows:,} prompts in {setting} exceed --max-prompt-tokens and were {action}."
+            )
+    prepared = Prepared(
+        config, inputs, estimate, folder, sources, fingerprints, progress, prompts["--data"], prompts.get("--eval-data")
+    )
+    progress.schedule_steps = progress.schedule_steps or prepared.total_steps
+    if not prepared.finished:
+        world.on_first(lambda: _check_disk(prepared))
+    return prepared
+
+
+def _open_weights(inputs: Inputs) -> dict[str, Source]:
+    models, sources = inputs.models, {}
+    problems: list[str] = []
+    with collecting(problems):
+        for files in [*models.files.values(), *(model.files for model in models.rewards.values())]:
+            if world.local_rank() == 0:
+                files.download_weights(announce=console.say)
+    world.agree(problems)
+    with collecting(problems):
+        sources = {role: files.weights() for role, files in models.files.items() if role != "reference"}
+    world.agree(problems)
+    return sources | {"reference": sources["policy"]}
+
+
+def _resume_point(config: Config, folder: RunFolder, fingerprints: dict[str, str]) -> Progress:
+    manifest = folder.latest()
+    if manifest is None:
+        if (folder.path / "hf").exists() or (folder.path / "adapter").exists():
+            raise UsageError(
+                f"{folder.path} holds a trained model but no checkpoint to carry on from. Choose a new --out."
+            )
+        return Progress()
+    if changes := check_continues(config, fingerprints, manifest):
+        console.warn(f"Resuming with changes to {', '.join(changes)}.")
+    return Progress(**manifest.progress)
+
+
+def _check_disk(job: Prepared) -> None:
+    """A new checkpoint is published before an old one is pruned, so one more than --keep-checkpoints must fit."""
+    config, size = job.config, job.estimate.checkpoint_bytes
+    saves = 1 + (
+        (job.total_steps - 1) // config.save_every - job.progress.step // config.save_every if config.save_every else 0
+    )
+    at_once = min(
+        saves, max(1, config.keep_checkpoints + 1 - len(job.folder.steps())) if config.keep_checkpoints else saves
+    )
+    merged = not config.lora_rank or config.lora_export == "merged"
+    needed = at_once * size + merged * item_size(config) * parameter_count(job.estimate.models["policy"])
+    if (free := shutil.disk_usage(job.folder.path).free) < needed:
+        raise UsageError(
+            f"The disk of --out {config.out} has {free / 1e9:.3g} GB free, and this run needs {needed / 1e9:.3g} GB: "
+            f"{at_once} x {size / 1e9:.3g} GB of checkpoints, and the final model. "
+            "Make room, or lower --keep-checkpoints."
+        )

@@ -1,0 +1,132 @@
+"""Saving and restoring a run, and writing its result. Each rank handles only its own slices."""
+
+import shutil
+import time
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from json import dumps
+from pathlib import Path
+
+from megarl.checkpoint import manifest
+from megarl.checkpoint.folder import RunFolder
+from megarl.checkpoint.manifest import Manifest, Progress
+from megarl.errors import RunError
+from megarl.families.catalog import catalog, shapes
+from megarl.runtime import world
+from megarl.training.trainer import Trainer
+from megarl.weights import dist_files
+from megarl.weights.assets import PEFT_PREFIX, adapter_config, write_assets
+from megarl.weights.hf_files import SafetensorsWriter
+from megarl.weights.model_files import ModelFiles
+from megarl.weights.sources import Slab, Stored, fill
+
+
+def _under(prefix: str, slabs: Iterable[Slab]) -> Iterable[Slab]:
+    return ((box._replace(key=prefix + box.key), values) for box, values in slabs)
+
+
+@dataclass
+class Store:
+    folder: RunFolder
+    trainer: Trainer
+    files: dict[str, ModelFiles]
+    fingerprints: dict[str, str]
+    template: str | None
+    checkpoint_bytes: int
+
+    def save(self, progress: Progress) -> None:
+        """Collective. Write aside, agree, publish, and only then prune."""
+        config, target, started = self.trainer.config, self.folder.checkpoint(progress.step), time.monotonic()
+        progress.kl_coef = self.trainer.kl_coef
+        progress.updates = {role: learner.updates for role, learner in self.trainer.learners.items()}
+        self._begin(target, self.checkpoint_bytes)
+        self.trainer.residency.show(*self.trainer.learners)
+        slabs: list[Slab] = []
+        all_shapes: dict[str, tuple[int, ...]] = {}
+        for role, learner in self.trainer.learners.items():
+            model, trained = learner.model, shapes([weight for weight in catalog(learner.model.arch) if weight.trained])
+            pieces = [piece for piece in model.owned_pieces() if piece.box.key in trained]
+            slabs += _under(f"{role}/", (model.slab(piece) for piece in pieces))
+            for state in learner.state_names:
+                slabs += _under(f"{role}.{state}/", learner.slabs(state, owned_only=True))
+            prefixes = [f"{role}/", *(f"{role}.{state}/" for state in learner.state_names)]
+            all_shapes |= {prefix + key: shape for prefix in prefixes for key, shape in trained.items()}
+        try:
+            dist_files.save(manifest.aside(target), slabs, all_shapes)
+        except RunError as error:
+            if world.rank() == 0:
+                shutil.rmtree(manifest.aside(target), ignore_errors=True)
+            world.barrier()
+            raise RunError(f"{error} Earlier checkpoints are untouched; fix this and run the same command.") from error
+        progress.save_seconds = time.monotonic() - started
+
+        def publish() -> None:
+            adapters = {}
+            for role, learner in self.trainer.learners.items():
+                self._write_assets(role, manifest.aside(target) / role)
+                if learner.model.arch.lora:
+                    adapters[role] = adapter_config(self.files[role], learner.model.arch)
+            stored = Manifest(manifest.FORMAT, asdict(progress), config.plain(), self.fingerprints, adapters)
+            stored.write(manifest.aside(target))
+            manifest.publish(target)
+            for step in self.folder.steps()[: -config.keep_checkpoints]:
+                manifest.discard(self.folder.checkpoint(step))
+
+        world.on_first(publish)
+
+    def restore_optimizers(self, progress: Progress) -> None:
+        """The weights were loaded from the same checkpoint when the models were built."""
+        if self.trainer.config.kl_target:
+            self.trainer.kl_coef = progress.kl_coef or self.trainer.kl_coef
+        for role, learner in self.trainer.learners.items():
+            learner.updates = progress.updates[role]
+            for state in learner.state_names:
+                fill(
+                    learner.slabs(state),
+                    dist_files.DistFiles(self.folder.checkpoint(progress.step), f"{role}.{state}/"),
+                )
+
+    def export(self) -> list[Path]:
+        """Collective. The policy as hf/, and with LoRA as adapter/."""
+        arch = self.trainer.policy.model.arch
+        names = ["adapter"] * bool(arch.lora) + ["hf"] * (not arch.lora or self.trainer.config.lora_export == "merged")
+        self.trainer.residency.show("policy")
+        return [self._export(self.folder.path / name, name == "adapter") for name in names]
+
+    def _export(self, target: Path, adapter: bool) -> Path:
+        model, prefix = self.trainer.policy.model, PEFT_PREFIX if adapter else ""
+        wanted = shapes([weight for weight in catalog(model.arch) if weight.is_adapter == adapter])
+        tensors = {prefix + key: Stored(shape, model.dtype) for key, shape in wanted.items()}
+        writer = SafetensorsWriter(manifest.aside(target), tensors, "adapter_model" if adapter else "model")
+        size = sum(stored.bytes for stored in tensors.values())
+        self._begin(target, size)
+        world.on_first(writer.create)
+        pieces = (piece for piece in model.owned_pieces() if piece.box.key in wanted)
+        written = sum(world.everyones(writer.write(_under(prefix, ((p.box, model.read(p, p.box)) for p in pieces)))))
+        if written != size:
+            raise RuntimeError(f"the ranks wrote {written} of {target}'s {size} bytes")
+
+        def publish() -> None:
+            self._write_assets("policy", writer.folder)
+            if adapter:
+                (writer.folder / "config.json").unlink()  # with one, Transformers would take this for a whole model
+                (writer.folder / "adapter_config.json").write_text(
+                    dumps(adapter_config(self.files["policy"], model.arch))
+                )
+            manifest.publish(target)
+
+        world.on_first(publish)
+        return target
+
+    def _write_assets(self, role: str, destination: Path) -> None:
+        arch = self.trainer.learners[role].model.arch
+        write_assets(self.files[role], arch, self.trainer.config.dtype, self.template, destination)
+
+    def _begin(self, target: Path, size: int) -> None:
+        free = world.on_first(lambda: shutil.disk_usage(self.folder.path).free)
+        if free < size:
+            raise RunError(
+                f"{target} needs {size / 1e9:.3g} GB and its disk has {free / 1e9:.3g} GB free. "
+                "Earlier checkpoints are untouched; make room and run the same command."
+            )
+        world.on_first(lambda: manifest.begin(target))

@@ -1,0 +1,54 @@
+"""A reward model of a supported family, run on Megatron like a critic that does not learn."""
+
+from dataclasses import dataclass
+
+import torch
+
+from megarl.models.sharded import ShardedModel
+from megarl.rewards.functions import as_score
+from megarl.rewards.items import Item, Score
+from megarl.rewards.kinds import classifier_ids
+from megarl.runtime import world
+from megarl.runtime.residency import Residency
+from megarl.samples import Prompt, Response, Sample
+from megarl.training import pipeline
+from megarl.training.batches import distribute
+from megarl.weights.model_files import ModelFiles
+
+
+@dataclass
+class ShardedReward:
+    role: str
+    model: ShardedModel
+    files: ModelFiles
+    residency: Residency
+    micro_batch_tokens: int
+
+    def score(self, items: dict[int, Item]) -> dict[int, Score]:
+        """Collective. Takes the items that this rank holds, and returns the scores that it came to compute."""
+        ids = {number: self._ids(item) for number, item in items.items()}
+        lengths = world.everyones({number: len(tokens) for number, tokens in ids.items()})
+        # A value is read before each response token. So all but the first token go in as a response, with one more.
+        samples = [
+            Sample(number, Prompt(number, [first]), holder, length)
+            for holder, (theirs, firsts) in enumerate(
+                zip(lengths, world.everyones([t[0] for t in ids.values()]), strict=True)
+            )
+            for (number, length), first in zip(theirs.items(), firsts, strict=True)
+        ]
+        for sample in samples:
+            if sample.group in ids:
+                tokens = torch.tensor([*ids[sample.group][1:], 0])
+                sample.response = Response(tokens, torch.zeros(len(tokens)), torch.zeros(len(tokens)))
+        (batches,) = distribute([samples], self.model, self.micro_batch_tokens)
+        with self.residency.using(self.role):
+            pipeline.infer(self.model, batches, "value")
+        if not self.model.reports:
+            return {}
+        return {s.group: as_score(values[-1]) for batch in batches for s, values in batch.by_sample("value").items()}
+
+    def _ids(self, item: Item) -> list[int]:
+        ids = classifier_ids(self.files.tokenizer, self.files.config, item)
+        while ids[1:] and ids[-1] == self.files.config.pad_token_id:  # Transformers scores the last other token
+            ids.pop()
+        return ids

@@ -1,0 +1,211 @@
+import json
+
+import psutil
+import pytest
+import torch
+
+from megarl.config.grid import Grid
+from megarl.config.resolve import resolve
+from megarl.planning.choose import host_limit
+from megarl.planning.estimate import Estimate, Hardware
+from megarl.run.preflight import find_models
+from tests.support.ranks import CONTEXT, ROOT, on_ranks
+from tests.support.runs import Run
+from tools.make_docs import gpu_recipes, plan_flags
+
+RECIPES = ROOT / "examples" / "recipes"
+
+
+def plan(capsys, recipe, *flags):
+    from megarl.cli import main
+
+    code = main(["plan", *plan_flags(recipe), "--json", *flags])
+    answer = json.loads(capsys.readouterr().out)
+    assert code == (0 if answer["fits"] else 1)
+    return answer
+
+
+@pytest.mark.parametrize("method", ["formula", pytest.param("traced", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("recipe", gpu_recipes(), ids=lambda path: path.stem)
+def test_every_recipe_fits(capsys, recipe, method):
+    answer = plan(capsys, recipe, *["--quick"] * (method == "formula"))
+    assert answer["fits"] and answer["kv_sequences"] >= 16, answer
+    assert answer["activations"] == method or "a3b" in recipe.stem
+    if method == "traced":  # training checks by formula, which must not pass a job that the trace would refuse
+        assert plan(capsys, recipe, "--quick")["peak_gpu_gib"] > 0.97 * answer["peak_gpu_gib"]
+    if limit := {"qwen2.5-72b-grpo": 50, "qwen2.5-72b-ppo": 70}.get(recipe.stem):
+        assert len(answer["stage_peaks_gib"]) == 2 and answer["peak_gpu_gib"] < limit
+        assert answer["kv_sequences"] >= 128 and answer["kv_cache_gib"] >= 40
+
+
+def test_a_job_that_does_not_fit_is_told_what_would(capsys):
+    recipe = RECIPES / "qwen2.5-72b-grpo.yaml"
+    for flags, fix in [
+        (["--optimizer-offload", "off"], "What would: --optimizer-offload on"),
+        (["--tp", "2", "--pp", "1"], "--tp 8 --pp 2"),
+        (["--host-memory-gib", "256"], "--lora-rank 16; or 4 nodes with --pp 4"),
+    ]:
+        answer = plan(capsys, recipe, *flags)
+        assert not answer["fits"] and fix in answer["refusal"], answer["refusal"]
+
+
+def test_training_checks_its_real_host_before_loading(job):
+    shapes = ROOT / "tests" / "fixtures" / "shapes" / "Qwen2.5-72B" / "config.json"
+    settings = job()
+
+    def pretend_the_model_is_large():
+        from megarl.weights.model_files import ModelFiles
+
+        ModelFiles.config = ModelFiles("", shapes.parent).config
+
+    assert "does not fit" in str(Run(1, settings, pretend_the_model_is_large, refused=True).error)
+
+
+def test_the_host_limit_is_the_tightest_cgroup(tmp_path):
+    (tmp_path / "job" / "step").mkdir(parents=True)
+    (tmp_path / "job" / "memory.max").write_text("5000\n")
+    (tmp_path / "job" / "step" / "memory.max").write_text("max\n")
+    (tmp_path / "membership").write_text("0::/job/step\n")
+    assert host_limit(tmp_path, tmp_path / "membership") == 5000
+    (tmp_path / "memory").mkdir()
+    (tmp_path / "memory" / "memory.limit_in_bytes").write_text("7000\n")
+    (tmp_path / "membership").write_text("4:memory:/job\n1:cpu:/\n")
+    assert host_limit(tmp_path, tmp_path / "membership") == 7000
+
+
+def measure(work):
+    """The peak of torch's real allocations, from the allocator's own events."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        work()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    now = peak = 0
+    for event in sorted(events, key=lambda event: event.start_ns()):
+        now += event.nbytes()
+        peak = max(peak, now)
+    return peak
+
+
+def rehearsal(model, size, **settings):
+    base = {
+        "model": model("qwen2", hidden_size=256, intermediate_size=1024, vocab_size=4099, max_position_embeddings=512)
+    }
+    base |= {
+        "dtype": "float32",
+        "max_prompt_tokens": 32,
+        "max_new_tokens": 64,
+        "micro_batch_tokens": 512,
+        "bucket_mib": 1,
+    }
+    config, problems = resolve(
+        base | {"recompute": "off", "optimizer_offload": "off", "weight_offload": "off"} | settings
+    )
+    assert not problems
+    return config, Grid.of(config, size), find_models(config).architectures
+
+
+def traced(config, grid, models):
+    from megarl.planning.trace import trace
+
+    with CONTEXT.Pool(1, maxtasksperchild=1) as pool:
+        return {stage: pool.apply(trace, (config, grid, models, stage)) for stage in range(grid.pp)}
+
+
+@pytest.mark.parametrize(
+    ("size", "settings"),
+    [
+        (1, {}),
+        (2, {"pp": 2, "recompute": "on", "kl_coef": 0.1}),
+        (2, {"tp": 2, "algo": "ppo"}),
+        (4, {"pp": 2, "dtype": "bfloat16", "recompute": "on"}),
+        (4, {"tp": 2, "pp": 2, "lora_rank": 8, "rollout_tp": 1}),
+    ],
+)
+def test_the_trace_is_within_a_tenth_of_real_allocations(model, size, settings):
+    config, grid, models = rehearsal(model, size, **settings)
+
+    def on_rank():
+        from megarl.planning.trace import rehearse
+        from megarl.runtime import world
+        from megarl.runtime.phases import Phases
+
+        world.split(grid)
+        return measure(lambda: rehearse(config, grid, models, Phases()))
+
+    measured, peaks = on_ranks(size, on_rank), traced(config, grid, models)
+    ratios = [max(peaks[stage].values()) / measured[stage * grid.tp * grid.dp] for stage in peaks]
+    formula = Estimate(config, grid, models, Hardware(1, size, 0, 1e12)).peak("policy") / max(measured)
+    print(f"traced / measured: {ratios}; formula / measured: {formula}")
+    assert all(0.9 <= ratio <= 1.1 for ratio in ratios) and 0.8 <= formula <= 1.5
+
+
+@pytest.mark.parametrize("algo", ["grpo", "ppo"])
+def test_a_whole_update_on_a_device_that_is_not_the_host(model, algo):
+    """A host tensor that meets a device tensor raises there. It also shows what each offload takes off the device."""
+    settings = {"algo": algo, "tp": 2, "pp": 2, "kl_coef": 0.1, "entropy_coef": 0.1, "tis_cap": 2, "dtype": "bfloat16"}
+    kept = traced(*rehearsal(model, 8, **settings))[1]
+    offloaded = traced(*rehearsal(model, 8, optimizer_offload="on", weight_offload="all", **settings))[1]
+    assert kept.keys() == {"reference", "policy", "sync", "rollout"} | ({"critic"} if algo == "ppo" else set())
+    assert all(offloaded[phase] < kept[phase] for phase in kept) and offloaded["rollout"] < offloaded["sync"]
+
+
+def test_a_tensor_on_the_wrong_side_is_caught(model):
+    config, grid, models = rehearsal(model, 1)
+    with CONTEXT.Pool(1) as pool, pytest.raises(RuntimeError, match="(?s)cpu.*meta|meta.*cpu"):
+        pool.apply(_trace_without_uploading_columns, (config, grid, models))
+
+
+def _trace_without_uploading_columns(config, grid, models):
+    from megarl.planning.trace import trace
+    from megarl.training import trainer
+
+    trainer._on_device = lambda batch: batch.columns
+    try:
+        trace(config, grid, models, 0)
+    except Exception as error:
+        raise RuntimeError(str(error)) from None
+
+
+def test_ten_times_the_samples_take_no_more_memory(model):
+    config, grid, models = rehearsal(model, 1, micro_batch_tokens=288)
+
+    def on_rank():
+        from megarl.planning import trace
+        from megarl.runtime import world
+        from megarl.runtime.phases import Phases
+
+        world.split(grid)
+        group, peaks = trace.fullest_samples, []
+        for times in (2, 20):
+            trace.fullest_samples = lambda *args, times=times: [s for _ in range(times) for s in group(*args)]
+            peaks.append(measure(lambda: trace.rehearse(config, grid, models, Phases())))
+        return peaks
+
+    ((few, many),) = on_ranks(1, on_rank)
+    assert many < 1.02 * few
+
+
+def test_memory_is_flat_over_fifty_steps(job, tmp_path):
+    def count_live_tensors_after_each_step():
+        import gc
+
+        from megarl.reporting.reporter import Reporter
+
+        def count(*_):
+            gc.collect()
+            storages = {
+                t.untyped_storage()._cdata: t.untyped_storage().nbytes()
+                for t in gc.get_objects()
+                if type(t) is torch.Tensor
+            }
+            with (tmp_path / "live").open("a") as file:
+                print(sum(storages.values()), psutil.Process().memory_info().rss, file=file)
+
+        Reporter.keep = count
+
+    settings = {"algo": "ppo", "kl_coef": 0.1, "optimizer_offload": "on", "weight_offload": "all", "max_new_tokens": 4}
+    Run(1, job(steps=50, save_every=5, **settings), count_live_tensors_after_each_step)
+    tensors, resident = zip(
+        *(map(int, line.split()) for line in (tmp_path / "live").read_text().splitlines()), strict=True
+    )
+    print(f"steps 10 and 50: tensors {tensors[9]} and {tensors[-1]} bytes, resident {resident[9]} and {resident[-1]}")
+    assert tensors[-1] < 1.01 * tensors[9] and resident[-1] < resident[9] + 20e6
