@@ -1,36 +1,27 @@
-"""The supported families. Each says only how it differs from Llama; sizes come from the model's config."""
+"""The supported families."""
 
-from dataclasses import dataclass
+from typing import Any
 
+from megarl.errors import UsageError
+from megarl.families.architecture import Architecture
+from megarl.families.family import Family
+from megarl.families.llama import Llama
+from megarl.families.mistral import Mistral
+from megarl.families.mixtral import Mixtral
+from megarl.families.qwen2 import Qwen2
+from megarl.families.qwen3 import Qwen3
+from megarl.families.qwen3_moe import Qwen3Moe
 
-@dataclass(frozen=True)
-class Experts:
-    module: str  # the block's attribute in checkpoints and in vLLM
-    projections: tuple[str, str, str]  # gate, up, down
-    count_field: str
-    width_field: str
-
-
-@dataclass(frozen=True)
-class Family:
-    name: str  # the prefix of Transformers' classes
-    qkv_bias: bool = False
-    qk_norm: bool = False
-    experts: Experts | None = None
-
-
-# By `model_type` in config.json.
-FAMILIES = {
-    "llama": Family("Llama"),
-    "mistral": Family("Mistral"),
-    "qwen2": Family("Qwen2", qkv_bias=True),
-    "qwen3": Family("Qwen3", qk_norm=True),
-    "qwen3_moe": Family(
-        "Qwen3Moe",
-        qk_norm=True,
-        experts=Experts("mlp", ("gate_proj", "up_proj", "down_proj"), "num_experts", "moe_intermediate_size"),
-    ),
-    "mixtral": Family(
-        "Mixtral", experts=Experts("block_sparse_moe", ("w1", "w3", "w2"), "num_local_experts", "intermediate_size")
-    ),
+FAMILIES: dict[str, type[Family]] = {
+    family.model_type: family for family in (Llama, Mistral, Qwen2, Qwen3, Qwen3Moe, Mixtral)
 }
+
+
+def describe(config: Any, name: str) -> Architecture:
+    """`config` is Transformers' config object, and `name` is what the user called the model."""
+    if config.model_type not in FAMILIES:
+        raise UsageError(f"{name} is a {config.model_type} model. Supported: {', '.join(FAMILIES)}.")
+    family = FAMILIES[config.model_type](config)
+    if refusals := family.refusals():
+        raise UsageError(*(f"{name}: {refusal}" for refusal in refusals))
+    return family.architecture()

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from megatron.core import tensor_parallel
 
 from megarl.families.architecture import Lora
-from megarl.families.catalog import Weight
-from megarl.models.layers import new_parameter, sum_over_tp
+from megarl.families.weight import Weight
+from megarl.models.parts import new_parameter, sum_over_tp
 from megarl.runtime import device
 from megarl.weights.layouts import Layout
 

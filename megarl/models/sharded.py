@@ -9,9 +9,11 @@ import torch
 
 from megarl.config.grid import Grid
 from megarl.families.architecture import Architecture
+from megarl.families.blocks import Attention
+from megarl.families.rope import Rope
 from megarl.models import lora
-from megarl.models.attention import rope_frequencies
-from megarl.models.layers import build_chunks, transformer_config
+from megarl.models.packed_attention import Rotation
+from megarl.models.stack import build_chunks, transformer_config
 from megarl.runtime import device, world
 from megarl.weights.layouts import Box, Piece, held_by, matrix, trainer_layout
 from megarl.weights.sources import Slab, Source, merge
@@ -53,8 +55,13 @@ class ShardedModel:
             raise RuntimeError(f"Megatron's parameters differ from the catalog: {sorted(wrong)[:4]}")
         for name, parameter in self.parameters.items():
             parameter.requires_grad_(trainable and self.weights[name].trained)
-        frequencies, self.rope_factor = rope_frequencies(arch)
-        self.rope_frequencies = device.upload(frequencies)
+        self.ropes: dict[Rope, tuple[torch.Tensor, float]] = {}
+        for rope in {block.rope for block in arch.blocks if isinstance(block, Attention)}:
+            frequencies, factor = rope.frequencies()
+            self.ropes[rope] = device.upload(frequencies), factor
+
+    def rotations(self, positions: torch.Tensor) -> dict[Rope, Rotation]:
+        return {rope: Rotation.at(positions, *table, self.dtype) for rope, table in self.ropes.items()}
 
     @property
     def is_last_stage(self) -> bool:

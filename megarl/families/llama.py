@@ -1,0 +1,13 @@
+"""Llama 2 and 3, and models with their config, such as SmolLM2."""
+
+from megarl.families.family import Family
+
+
+class Llama(Family):
+    model_type, class_prefix = "llama", "Llama"
+
+    def refusals(self) -> list[str]:
+        found = super().refusals()
+        if self.get("sliding_window"):
+            found.append("a Llama config cannot have a sliding_window.")
+        return found

@@ -1,0 +1,19 @@
+"""Mixtral: Mistral with experts."""
+
+from megarl.families.blocks import Experts
+from megarl.families.family import Family
+
+
+class Mixtral(Family):
+    model_type, class_prefix = "mixtral", "Mixtral"
+
+    def feed_forward(self, layer: int) -> Experts:
+        return Experts(
+            layer=layer,
+            hidden=self.config.hidden_size,
+            width=self.config.intermediate_size,
+            count=self.config.num_local_experts,
+            per_token=self.config.num_experts_per_tok,
+            module="block_sparse_moe",
+            projections=("w1", "w3", "w2"),
+        )

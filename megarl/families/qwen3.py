@@ -1,0 +1,13 @@
+"""Qwen3: a norm on each head's queries and keys."""
+
+from dataclasses import replace
+
+from megarl.families.blocks import Attention
+from megarl.families.family import Family
+
+
+class Qwen3(Family):
+    model_type, class_prefix = "qwen3", "Qwen3"
+
+    def attention(self, layer: int) -> Attention:
+        return replace(super().attention(layer), qk_norm=True)

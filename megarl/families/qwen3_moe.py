@@ -1,0 +1,24 @@
+"""Qwen3 with experts."""
+
+from megarl.families.blocks import Experts
+from megarl.families.qwen3 import Qwen3
+
+
+class Qwen3Moe(Qwen3):
+    model_type, class_prefix = "qwen3_moe", "Qwen3Moe"
+
+    def feed_forward(self, layer: int) -> Experts:
+        return Experts(
+            layer=layer,
+            hidden=self.config.hidden_size,
+            width=self.config.moe_intermediate_size,
+            count=self.config.num_experts,
+            per_token=self.config.num_experts_per_tok,
+            renormalize=self.config.norm_topk_prob,
+        )
+
+    def refusals(self) -> list[str]:
+        found = super().refusals()
+        if self.get("mlp_only_layers") or self.get("decoder_sparse_step") not in (None, 1):
+            found.append("dense layers among expert layers (mlp_only_layers, decoder_sparse_step) are not supported.")
+        return found

@@ -1,0 +1,39 @@
+"""Which layouts a model can be cut into."""
+
+from megarl.config.models import LayoutSettings
+from megarl.families.architecture import Architecture
+
+MAX_TP = 256
+
+
+def tp_sizes(arch: Architecture, engine: bool = False) -> list[int]:
+    sizes = [tp for tp in range(1, MAX_TP + 1) if all(block.splits_over(tp, engine) for block in arch.blocks)]
+    return [tp for tp in sizes if arch.engine_vocab % tp == 0] if engine else sizes
+
+
+def layout_problems(arch: Architecture, layout: LayoutSettings, name: str, policy: bool = True) -> list[str]:
+    shape = f"{name}'s " + " and ".join(dict.fromkeys(block.shape for block in arch.blocks))
+    chunks = layout.pp * layout.virtual_stages
+    problems = []
+    if layout.tp not in tp_sizes(arch):
+        problems.append(f"--tp {layout.tp} does not divide {shape}. Sizes that do: {_listed(tp_sizes(arch))}.")
+    if policy and layout.rollout_tp not in (sizes := tp_sizes(arch, engine=True)) and not problems:
+        problems.append(
+            f"--rollout-tp {layout.rollout_tp} does not divide {shape}, with its vocabulary padded to "
+            f"{arch.engine_vocab}. Sizes that do: {_listed(sizes)}."
+        )
+    if chunks > arch.layers:
+        problems.append(f"{name} has {arch.layers} layers, too few for {chunks} pipeline chunks. Lower --pp.")
+    given = layout.stage_layers
+    if policy and given and (len(given) != chunks or sum(given) != arch.layers):
+        problems.append(f"--stage-layers needs {chunks} numbers that add up to {name}'s {arch.layers} layers.")
+    if arch.experts % layout.ep:
+        divisors = [ep for ep in range(1, arch.experts + 1) if arch.experts % ep == 0]
+        problems.append(f"--ep {layout.ep} does not divide {arch.experts} experts. Sizes that do: {_listed(divisors)}.")
+    if layout.ep > 1 and policy and not arch.experts:
+        problems.append(f"--ep {layout.ep} needs an MoE model, and {name} has no experts. Leave it out.")
+    return problems
+
+
+def _listed(sizes: list[int]) -> str:
+    return ", ".join(map(str, sizes))

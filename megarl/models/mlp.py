@@ -1,0 +1,26 @@
+"""An MLP block in Megatron."""
+
+from functools import partial
+from typing import Any
+
+from megatron.core.ssm.mlp_layer import MLPLayer
+from megatron.core.transformer import ModuleSpec, TransformerLayerSubmodules
+from megatron.core.transformer.mlp import MLP, MLPSubmodules
+
+from megarl.families.blocks import Mlp
+from megarl.models.parts import Linears, ResidualAdd
+
+SYMBOL, SLOT = "-", "mlp_layer"
+
+
+def options(block: Mlp) -> dict[str, Any]:
+    return {"ffn_hidden_size": block.width}
+
+
+def spec(block: Mlp, linears: Linears) -> ModuleSpec:
+    mlp = partial(MLP.as_mlp_submodule, submodules=MLPSubmodules(linear_fc1=linears.column, linear_fc2=linears.row))
+    return ModuleSpec(MLPLayer, submodules=TransformerLayerSubmodules(pre_mlp_layernorm=linears.norm, mlp=mlp))
+
+
+def finish(layer: Any, block: Mlp) -> None:
+    layer.mlp_bda = ResidualAdd(block.output_scale)

@@ -1,0 +1,112 @@
+"""Causal attention over packed sequences, with rope from explicit positions."""
+
+import inspect
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from megatron.core.packed_seq_params import PackedSeqParams
+from torch.nn.attention.varlen import varlen_attn
+
+from megarl.families.blocks import Attention
+from megarl.families.rope import Rope
+
+_FLASH_HAS_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters  # not in torch 2.11
+
+
+class Rotation(NamedTuple):
+    """Each [tokens, 1, head size]. The first half of `sin` is negated, so swapping halves is the whole rotation."""
+
+    cos: torch.Tensor
+    sin: torch.Tensor
+
+    @classmethod
+    def at(cls, positions: torch.Tensor, frequencies: torch.Tensor, factor: float, dtype: torch.dtype) -> "Rotation":
+        angles = positions[:, None, None].float() * frequencies
+        cos, sin = (angles.cos() * factor).to(dtype), (angles.sin() * factor).to(dtype)
+        return cls(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
+
+    def apply(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.addcmul(x * self.cos, x.roll(x.shape[-1] // 2, -1), self.sin)
+
+
+@dataclass
+class Segments(PackedSeqParams):
+    """Travels with its micro-batch, because recompute and pipelining would overwrite module state.
+
+    A segment is a run of queries with the keys that it sees: a prompt with itself, or a response with
+    its prompt and itself. Its queries line up with its last keys. Tokens after the last one are padding.
+    """
+
+    query_lengths: list[int] = field(default_factory=list)
+    key_lengths: list[int] = field(default_factory=list)
+    key_rows: Any = None  # [keys] the token behind each key; a shared prompt appears once for each response
+    rotations: dict[Rope, Rotation] = field(default_factory=dict)
+    masks: dict[tuple[int, int, int | None], torch.Tensor] = field(default_factory=dict)
+
+
+class PackedAttention(torch.nn.Module):
+    """Megatron's `core_attention`. Inputs are [tokens, heads, head size]."""
+
+    block: Attention
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+
+    def forward(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        _: Any,
+        packed_seq_params: Segments,
+        **__: Any,
+    ) -> torch.Tensor:
+        segments, padded = packed_seq_params, len(query)
+        tokens, rotation = sum(segments.query_lengths), segments.rotations[self.block.rope]
+        query = rotation.apply(query[:tokens] if tokens < padded else query)
+        key = rotation.apply(key[:tokens] if tokens < padded else key)
+        # One call on gathered keys. Merging a prompt call with a response call would need the gradient of
+        # flash attention's log-sum-exp, which torch silently drops.
+        key, value = key.index_select(0, segments.key_rows), value.index_select(0, segments.key_rows)
+        attend = flash if query.device.type != "cpu" and query.dtype != torch.float32 else segment_by_segment
+        out = attend(query, key, value, segments, self.block)
+        return F.pad(out, (0, 0, 0, 0, 0, padded - tokens)) if tokens < padded else out
+
+
+def flash(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments, block: Attention) -> Any:
+    options: dict[str, Any] = {"scale": block.scale}
+    options["window_size"] = (block.window - 1 if block.window else -1, 0)  # the 0 makes it causal
+    if _FLASH_HAS_GQA:
+        options["enable_gqa"] = True
+    else:
+        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    starts = segments.cu_seqlens_q, segments.cu_seqlens_kv
+    return varlen_attn(query, key, value, *starts, segments.max_seqlen_q, segments.max_seqlen_kv, **options)
+
+
+def segment_by_segment(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments, block: Attention
+) -> torch.Tensor:
+    """The same result where there is no flash kernel: in float32, and on the CPU.
+
+    Neighbouring segments of one shape share a call, and heads that share keys become rows of one product.
+    """
+    shapes = zip(segments.query_lengths, segments.key_lengths, strict=True)
+    runs = [(len(list(run)), *shape) for shape, run in groupby(shapes)]
+    kv_heads, sharing, outputs = key.shape[1], query.shape[1] // key.shape[1], []
+    query_sizes, key_sizes = ([run[0] * run[side] for run in runs] for side in (1, 2))
+    parts = query.split(query_sizes), key.split(key_sizes), value.split(key_sizes)
+    for (count, queries, keys), q, k, v in zip(runs, *parts, strict=True):
+        if (queries, keys, block.window) not in segments.masks:
+            positions = torch.arange(keys, device=q.device)
+            back = positions[-queries:, None] - positions
+            hidden = ((back < 0) | (back >= (block.window or keys))).repeat_interleave(sharing, 0)
+            segments.masks[queries, keys, block.window] = q.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+        q = q.view(count, queries, kv_heads, sharing, -1).transpose(1, 2).flatten(2, 3)
+        k, v = (x.view(count, keys, kv_heads, -1).transpose(1, 2) for x in (k, v))
+        out = F.scaled_dot_product_attention(q, k, v, segments.masks[queries, keys, block.window], scale=block.scale)
+        outputs.append(out.unflatten(2, (queries, sharing)).transpose(1, 2).reshape(-1, *query.shape[1:]))
+    return torch.cat(outputs)

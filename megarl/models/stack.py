@@ -1,0 +1,106 @@
+"""An architecture as Megatron-Core's HybridModel, which has one of its layers for each block."""
+
+from itertools import accumulate, pairwise
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
+from megatron.core.models.hybrid.hybrid_model import HybridModel
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer import ModuleSpec, TransformerConfig
+
+from megarl.config.grid import Grid
+from megarl.families.architecture import Architecture
+from megarl.families.blocks import Attention, Block, Experts, Mlp
+from megarl.models import attention, experts, mlp
+from megarl.models.parts import Linears, Norm, ValueHead
+from megarl.runtime import device, extensions
+from megarl.weights.layouts import trainer_vocab
+
+# Each module has a SYMBOL in HybridModel's pattern and a SLOT in its spec. Its `options` and `spec` serve all
+# blocks of the kind, which therefore share their sizes, and `finish` gives a built layer what is its block's own.
+KINDS: dict[type[Block], ModuleType] = {Attention: attention, Mlp: mlp, Experts: experts}
+
+
+def transformer_config(
+    arch: Architecture, grid: Grid, dtype: torch.dtype, recompute: bool, balance_coef: float, trainable: bool
+) -> TransformerConfig:
+    interleaved = grid.virtual_stages > 1
+    can_accumulate = not device.is_gpu() or extensions.active(extensions.APEX)
+    extra: dict[str, Any] = {}
+    for block in arch.blocks:
+        extra |= KINDS[type(block)].options(block)
+    if recompute:
+        a_layer = len(arch.blocks_in({0}))
+        extra |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": a_layer}
+    if arch.experts:
+        extra |= {
+            "moe_router_load_balancing_type": "aux_loss" if balance_coef else "none",
+            "moe_aux_loss_coeff": balance_coef,
+            "expert_model_parallel_size": grid.ep,
+        }
+    return TransformerConfig(
+        num_layers=len(arch.blocks),
+        hidden_size=arch.hidden,
+        normalization="RMSNorm",
+        layernorm_epsilon=arch.norm_eps,
+        add_bias_linear=False,
+        gated_linear_unit=True,
+        activation_func=F.silu,
+        bias_activation_fusion=True,
+        gradient_accumulation_fusion=trainable and not arch.lora and can_accumulate,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        tensor_model_parallel_size=grid.tp,
+        sequence_parallel=grid.tp > 1,
+        pipeline_model_parallel_size=grid.pp,
+        virtual_pipeline_model_parallel_size=grid.virtual_stages if interleaved else None,
+        overlap_p2p_comm=interleaved,  # the interleaved schedule can deadlock without it
+        batch_p2p_comm=False,
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
+        bf16=dtype == torch.bfloat16,
+        perform_initialization=False,
+        is_hybrid_model=True,
+        **extra,
+    )
+
+
+def _stack(arch: Architecture) -> ModuleSpec:
+    linears, one_of_each = Linears.choose(adapted=bool(arch.lora)), {type(block): block for block in arch.blocks}
+    specs = {KINDS[kind].SLOT: KINDS[kind].spec(block, linears) for kind, block in one_of_each.items()}
+    return ModuleSpec(HybridStack, submodules=HybridStackSubmodules(**specs, final_norm=Norm))
+
+
+def build_chunks(arch: Architecture, grid: Grid, stage: int, config: TransformerConfig) -> list[HybridModel]:
+    """This stage's parts of the model, with weights that are not yet set."""
+    bounds = pairwise(accumulate(grid.chunk_layers(arch.layers), initial=0))
+    contents, chunks = [arch.blocks_in(set(range(start, stop))) for start, stop in bounds], []
+    pattern = "|".join("".join(KINDS[type(block)].SYMBOL for block in blocks) for blocks in contents)
+    for virtual in range(grid.virtual_stages):
+        position = virtual * grid.pp + stage
+        chunk = HybridModel(
+            config,
+            hybrid_stack_spec=_stack(arch),
+            hybrid_layer_pattern=pattern,
+            vocab_size=trainer_vocab(arch, grid.tp),
+            max_sequence_length=arch.context,
+            position_embedding_type="none",  # its own rope ignores positions and lacks llama3 scaling
+            pre_process=position == 0,
+            post_process=position == len(contents) - 1,
+            share_embeddings_and_output_weights=arch.tied,
+            pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
+            vp_stage=virtual if grid.virtual_stages > 1 else None,
+        )
+        if arch.value_head and chunk.post_process:
+            chunk.output_layer = ValueHead(config)
+        if arch.tied and chunk.pre_process:  # the head returns no gradient that DDP would have to add (logprobs.py)
+            chunk.embedding.word_embeddings.weight.zero_out_wgrad = False
+        if arch.embedding_scale != 1 and chunk.pre_process:
+            chunk.embedding.register_forward_hook(lambda _, __, output: output * arch.embedding_scale)
+        for layer, block in zip(chunk.decoder.layers, contents[position], strict=True):
+            KINDS[type(block)].finish(layer, block)
+        chunks.append(chunk)
+    return chunks
