@@ -68,14 +68,13 @@ def with_megarl(
 
 def needed_flops(arch: Any, batches: list[Any]) -> float:
     """Forward and backward: each prompt once, the head for response tokens only, and causal attention. No recompute."""
-    width = arch.heads * arch.head_size
-    body = arch.layers * arch.hidden * (2 * width + 2 * arch.kv_heads * arch.head_size + 3 * arch.mlp)
+    body, pair = sum(block.multiplies for block in arch.blocks), sum(block.pair_multiplies for block in arch.blocks)
     samples = [sample for batch in batches for sample in batch.samples]
     prompts = {sample.group: len(sample.prompt.ids) for sample in samples}
     runs = [(length, 0) for length in prompts.values()] + [(s.length - 1, prompts[s.group]) for s in samples]
     pairs = sum(length * (before + length / 2) for length, before in runs)
     tokens, scored = sum(length for length, _ in runs), sum(sample.length for sample in samples)
-    return 6 * (body * tokens + arch.vocab * arch.hidden * scored + 2 * arch.layers * width * pairs)
+    return 6 * (body * tokens + arch.vocab * arch.hidden * scored + pair * pairs)
 
 
 def with_trl(

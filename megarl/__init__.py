@@ -14,7 +14,11 @@ def train(config: Mapping[str, Any]) -> Path:
 
     `config` has a recipe's keys. Its `reward` list may also hold callables, closures included.
     Raises `UsageError` for bad input, before any model loads, and `RunError` if the run has to stop.
+    The process's environment, threads, random state and torch's functions are put back afterwards.
     """
-    from megarl.run.launch import launch
+    from megarl.runtime.process import restored
 
-    return launch(dict(config))
+    with restored():
+        from megarl.run.launch import launch
+
+        return launch(dict(config))

@@ -10,6 +10,7 @@ from pathlib import Path
 from megarl import console
 from megarl.config.flags import Parser, parse_settings
 from megarl.errors import RunError, UsageError, suggest
+from megarl.roles import CRITIC, POLICY
 
 COMMANDS = {
     "train": ("megarl.cli:train", "Train a model. Start it with torchrun to use several processes."),
@@ -17,7 +18,7 @@ COMMANDS = {
     "import": ("megarl.cli:import_model", "Convert a Hugging Face model to a Megatron checkpoint."),
     "export": ("megarl.cli:export_model", "Convert a Megatron checkpoint or a run to a Hugging Face model."),
     "prepare": ("megarl.commands.prepare:main", "Write GSM8K, MATH or a generated task as JSONL."),
-    "report": ("megarl.reporting.report:main", "Make an HTML report of a run, or compare several."),
+    "report": ("megarl.commands.report:main", "Make an HTML report of a run, or compare several."),
     "doctor": ("megarl.commands.doctor:main", "Check the installation and, under torchrun, the collectives."),
 }
 
@@ -50,7 +51,8 @@ def main(argv: list[str] | None = None) -> int:
         console.complain(f"Error: {error}")
         return 1
     except KeyboardInterrupt:
-        console.warn("Interrupted." + " The same command resumes from the last checkpoint." * (command == "train"))
+        again = " The same command resumes from the last checkpoint." if command == "train" else ""
+        console.warn(f"Interrupted.{again}")
         return 130
 
 
@@ -84,10 +86,11 @@ def import_model(argv: list[str]) -> int:
 
 def export_model(argv: list[str]) -> int:
     parser = _converter("export", "A converted model, a checkpoint, or a run folder (for its last checkpoint).")
-    parser.add_argument("--role", choices=["policy", "critic"], default="policy", help="Which model. Default: policy.")
+    parser.add_argument("--role", choices=[POLICY.name, CRITIC.name], help="Which model. Default: policy.")
     parser.add_argument("--adapter", action="store_true", help="Write a LoRA run's PEFT adapter, not the merged model.")
     args = parser.parse_args(argv)
     from megarl.commands.convert import to_hugging_face
 
-    to_hugging_face(args.source, args.destination, args.role, args.adapter, args.verify)
+    role = CRITIC if args.role == CRITIC.name else POLICY
+    to_hugging_face(args.source, args.destination, role, args.adapter, args.verify)
     return 0

@@ -21,11 +21,16 @@ def is_checkpoint(folder: Path) -> bool:
 class Progress:
     step: int = 0
     position: int = 0  # prompts taken from the stream of epochs
-    schedule_steps: int = 0  # fixed at the first start
+    schedule_steps: int = 0  # fixed at the first start, or by --schedule-steps
     kl_coef: float = 0.0
     updates: dict[str, int] = field(default_factory=dict)  # Adam's count, by role
-    slowest_step_seconds: float = 0.0
-    save_seconds: float = 0.0
+    eval_seconds: float = 0.0  # of the last evaluation
+    save_seconds: float = 0.0  # of the last save
+
+    @classmethod
+    def of(cls, stored: dict[str, Any]) -> "Progress":
+        """Format 1 also stored the slowest step so far, which must not hold back a later allocation."""
+        return cls(**{name: value for name, value in stored.items() if name != "slowest_step_seconds"})
 
 
 @dataclass

@@ -13,7 +13,8 @@ from megarl.checkpoint import manifest
 from megarl.checkpoint.folder import RunFolder
 from megarl.checkpoint.manifest import Manifest, is_checkpoint
 from megarl.errors import RunError, UsageError
-from megarl.families.catalog import HEAD, SCORE, SCORE_BIAS
+from megarl.families.weight import HEAD, SCORE, SCORE_BIAS
+from megarl.roles import Role
 from megarl.runtime import world
 from megarl.weights import dist_files
 from megarl.weights.assets import PEFT_PREFIX, copy_assets
@@ -46,13 +47,13 @@ def to_megatron(name: str, destination: Path, verify: bool) -> None:
             _verify(tensors, source, dist_files.DistFiles(folder, "policy/"))
 
 
-def to_hugging_face(name: str, destination: Path, role: str, adapter: bool, verify: bool) -> None:
+def to_hugging_face(name: str, destination: Path, role: Role, adapter: bool, verify: bool) -> None:
     _check_is_new(destination)
     checkpoint = _checkpoint_in(Path(name).expanduser())
-    if not (checkpoint / role).is_dir():
+    if not (checkpoint / role.name).is_dir():
         raise UsageError(f"{checkpoint} has no {role}. Only a PPO run has a critic.")
     files, adapters = ModelFiles.find(str(checkpoint), "SOURCE", role), Manifest.read(checkpoint).adapters
-    if adapter and role not in adapters:
+    if adapter and role.name not in adapters:
         raise UsageError(f"{checkpoint} was not trained with LoRA, so it has no adapter. Leave out --adapter.")
     source = dist_files.DistFiles(checkpoint, f"{role}/") if adapter else files.weights()
     tensors, prefix = _wanted(files, source), PEFT_PREFIX if adapter else ""
@@ -71,14 +72,16 @@ def to_hugging_face(name: str, destination: Path, role: str, adapter: bool, veri
         copy_assets(files.folder, folder)
         if adapter:
             (folder / "config.json").unlink()
-            (folder / "adapter_config.json").write_text(json.dumps(adapters[role], indent=2))
+            (folder / "adapter_config.json").write_text(json.dumps(adapters[role.name], indent=2))
         if verify:
             _verify(tensors, source, HfFiles(folder, files.architecture, writer.stem), lambda key: prefix + key)
 
 
 def _wanted(files: ModelFiles, source: Source) -> dict[str, Stored]:
     """Leaves out what Transformers rebuilds, and the head that the model's kind does not use."""
-    unused = (HEAD,) if files.is_classifier else (SCORE, SCORE_BIAS, *[HEAD] * files.architecture.tied)
+    unused = [] if files.is_classifier else [SCORE, SCORE_BIAS]
+    if files.is_classifier or files.architecture.tied:
+        unused.append(HEAD)
     return {key: stored for key, stored in source.tensors.items() if key not in unused and not key.endswith("inv_freq")}
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from megarl.config.flags import Parser, parse_settings
 from megarl.config.resolve import resolve
 from megarl.errors import UsageError, collecting
+from megarl.roles import POLICY
 
 HARDWARE = {
     "nodes": (int, "Machines in the job."),
@@ -36,7 +37,7 @@ def main(argv: list[str]) -> int:
 
     from megarl.planning.choose import choose, refusal
     from megarl.planning.estimate import GIB, Hardware
-    from megarl.rollout.engine import option_problems
+    from megarl.rollout.options import option_problems
     from megarl.run.preflight import find_models, world_problems
 
     problems += world_problems(config, nodes * gpus, gpus) + option_problems(config, on_gpu=True)
@@ -66,7 +67,7 @@ def _trace_stages(estimate: Any) -> dict[int, dict[str, int]]:
     from megarl.planning.trace import trace
 
     grid = estimate.grid
-    depths = [len(grid.layers_on(stage, estimate.models["policy"].layers)) for stage in range(grid.pp)]
+    depths = [len(grid.layers_on(stage, estimate.models[POLICY].layers)) for stage in range(grid.pp)]
     stages = sorted({0, depths.index(max(depths)), grid.pp - 1})
     config = estimate.config.replace(reward=[])
     context = multiprocessing.get_context("spawn")

@@ -14,4 +14,7 @@ class OptimizerSettings(Section):
     grad_clip: Amount = setting(1.0, "The largest gradient norm. 0 is off.")
     lr_schedule: Literal["constant", "linear", "cosine"] = setting("constant", "The rate's course after warm-up.")
     warmup_steps: Whole = setting(0, "Steps over which the rate rises linearly.")
+    schedule_steps: Whole = setting(
+        0, "The step at which linear and cosine end. Default: the run's length at its first start.", resume="free"
+    )
     min_lr_share: Share = setting(0.0, "Where linear and cosine end, as a share of the rate.")

@@ -1,10 +1,18 @@
 """Settings of generation."""
 
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 from pydantic import Field
 
 from megarl.config.fields import Count, Positive, Section, setting
+
+
+@dataclass(frozen=True)
+class EngineLimits:
+    sequences: int  # in one engine step
+    batched_tokens: int  # likewise
+    context: int  # of one sequence, prompt included
 
 
 class RolloutSettings(Section):

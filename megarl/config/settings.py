@@ -1,6 +1,6 @@
 """The whole config. Only the layers from planning/ up see it; those below ask for the sections that they need."""
 
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from megarl.config.algorithm import AlgorithmSettings
 from megarl.config.data import DataSettings
@@ -8,7 +8,7 @@ from megarl.config.memory import MemorySettings, SettledMemory
 from megarl.config.models import LayoutSettings, ModelSettings
 from megarl.config.optimizer import OptimizerSettings
 from megarl.config.rewards import RewardSettings
-from megarl.config.rollout import RolloutSettings
+from megarl.config.rollout import EngineLimits, RolloutSettings
 from megarl.config.run import RunSettings
 
 SECTIONS = (
@@ -41,6 +41,12 @@ class Config(
     def max_tokens(self) -> int:
         return self.max_prompt_tokens + self.max_new_tokens
 
+    def engine_limits(self, engines: int) -> EngineLimits:
+        samples = max(-(-self.samples_per_step // engines), 64 if self.eval_data else 1)
+        sequences = self.engine_options.get("max_num_seqs", min(256, samples))
+        tokens = max(sequences, min(8192, sequences * self.max_tokens))
+        return EngineLimits(sequences, self.engine_options.get("max_num_batched_tokens", tokens), self.max_tokens)
+
     def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
 
@@ -54,3 +60,5 @@ class Config(
 
 class Settled(SettledMemory, Config):
     """The config that a job runs with: the planner has replaced every `auto`."""
+
+    dtype: Literal["bfloat16", "float32"]

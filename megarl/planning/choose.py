@@ -9,15 +9,17 @@ import torch
 from megarl.config.fields import flag
 from megarl.config.grid import Grid, ranks_needed
 from megarl.config.memory import MemorySettings
-from megarl.config.settings import Config
-from megarl.families.architecture import Architecture, layout_problems, tp_sizes
-from megarl.planning.estimate import GIB, Estimate, Hardware, engine_limits
+from megarl.config.settings import Config, Settled
+from megarl.families.architecture import Architecture
+from megarl.families.splitting import layout_problems, tp_sizes
+from megarl.planning.estimate import GIB, Estimate, Hardware
+from megarl.roles import POLICY, REFERENCE, Role
 from megarl.runtime import device, world
 
 GOOD_SEQUENCES, ENOUGH_SEQUENCES = 128, 32  # full-length sequences in an engine's cache
 ACTIVATION_SHARE = 0.25  # activations are kept, not recomputed, while they take less than this of a device
 
-Models = dict[str, Architecture]
+Models = dict[Role, Architecture]
 
 
 def this_hardware() -> Hardware:
@@ -44,24 +46,28 @@ def host_limit(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/pr
 def choose(config: Config, models: Models, hardware: Hardware) -> Estimate:
     """Offloads only what must go. If nothing fits, returns the choice that comes closest."""
     grid, on_gpu = Grid.of(config, hardware.ranks), bool(hardware.gpu_bytes)
-    if config.dtype == "auto":
-        config = config.replace(dtype="bfloat16" if on_gpu else "float32")
+    dtype = config.dtype
+    if dtype == "auto":
+        dtype = "bfloat16" if on_gpu else "float32"
 
     def options(name: str, *ordered: str) -> tuple[str, ...]:
-        given = getattr(config, name)
-        return (given,) if given != "auto" else ordered if on_gpu or name == "recompute" else ordered[:1]
+        if (given := getattr(config, name)) != "auto":
+            return (given,)
+        return ordered if on_gpu or name == "recompute" else ordered[:1]  # without a GPU, offloading frees nothing
 
     budgets = [max(tokens, config.max_tokens) for tokens in ((8192, 4096, 2048) if on_gpu else (1536,))]
     room = ACTIVATION_SHARE * (hardware.gpu_bytes or hardware.host_bytes / hardware.gpus_per_node)
-    sequences, tried, fitting = engine_limits(config, grid.engines)[0], [], []
+    sequences, tried, fitting = config.engine_limits(grid.engines).sequences, [], []
     for optimizer in options("optimizer_offload", "off", "on"):
         for weights in options("weight_offload", "off", "frozen", "all"):
             for tokens, recompute in product(
                 [config.micro_batch_tokens] if config.micro_batch_tokens else budgets, options("recompute", "off", "on")
             ):
                 choice = {"optimizer_offload": optimizer, "weight_offload": weights, "recompute": recompute}
-                estimate = Estimate(config.replace(micro_batch_tokens=tokens, **choice), grid, models, hardware)
-                if config.recompute == "auto" and recompute == "off" and estimate.activations("policy", 0) > room:
+                estimate = Estimate(
+                    config.settle(dtype=dtype, micro_batch_tokens=tokens, **choice), grid, models, hardware
+                )
+                if config.recompute == "auto" and recompute == "off" and estimate.activations(POLICY, 0) > room:
                     continue
                 tried.append(estimate)
                 if not estimate.shortfalls:
@@ -80,7 +86,7 @@ def choose(config: Config, models: Models, hardware: Hardware) -> Estimate:
     )
 
 
-def settled(estimate: Estimate) -> Config:
+def settled(estimate: Estimate) -> Settled:
     return estimate.config.replace(kv_cache_gib=estimate.kv_bytes / GIB)
 
 
@@ -92,7 +98,7 @@ def remedies(config: Config, models: Models, hardware: Hardware) -> list[str]:
         chosen = settled(fixed)
         changed = [name for name in free if getattr(config, name) not in (free[name], getattr(chosen, name))]
         found.append(" ".join(f"{flag(name)} {_shown(getattr(chosen, name))}" for name in changed))
-    sizes = [tp for tp in tp_sizes(models["policy"]) if tp <= hardware.gpus_per_node]
+    sizes = [tp for tp in tp_sizes(models[POLICY]) if tp <= hardware.gpus_per_node]
     for pp, tp in sorted(product((1, 2, 4, 8, 16), sizes), key=lambda pair: (pair[0] * pair[1], pair[0])):
         layout = open_config.replace(tp=tp, pp=pp, rollout_tp=tp, virtual_stages=1, stage_layers=[])
         if (
@@ -101,7 +107,7 @@ def remedies(config: Config, models: Models, hardware: Hardware) -> list[str]:
             or hardware.ranks % ranks_needed(layout)
         ):
             continue
-        if any(layout_problems(arch, layout, role, role == "policy") for role, arch in models.items()):
+        if any(layout_problems(arch, layout, role.name, role == POLICY) for role, arch in models.items()):
             continue
         if not (other := choose(layout, models, hardware)).shortfalls:
             found.append(f"--tp {tp} --pp {pp} --rollout-tp {tp} --optimizer-offload {other.config.optimizer_offload}")
@@ -109,15 +115,13 @@ def remedies(config: Config, models: Models, hardware: Hardware) -> list[str]:
         return found
     if not config.lora_rank:
         lora = open_config.replace(lora_rank=16, lora_alpha=32.0)
-        adapted = {
-            role: arch.with_lora(lora) if role in ("policy", "critic") else arch for role, arch in models.items()
-        }
-        adapted.pop("reference", None)
+        adapted = {role: arch.with_lora(lora) if role.trains else arch for role, arch in models.items()}
+        adapted.pop(REFERENCE, None)
         if not choose(lora, adapted, hardware).shortfalls:
             found.append("--lora-rank 16")
     for factor in (2, 4, 8):
         more = Hardware(hardware.nodes * factor, hardware.gpus_per_node, hardware.gpu_bytes, hardware.host_bytes)
-        pp = config.pp * factor if config.pp * factor <= models["policy"].layers else config.pp
+        pp = config.pp * factor if config.pp * factor <= models[POLICY].layers else config.pp
         if not choose(open_config.replace(pp=pp, virtual_stages=1, stage_layers=[]), models, more).shortfalls:
             return [*found, f"{more.nodes} nodes with --pp {pp}"]
     return [*found, "GPUs with more memory, a smaller model, or shorter sequences"]

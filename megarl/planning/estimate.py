@@ -1,16 +1,17 @@
 """What a job needs, by phase and part. Stored state is exact, from the weight layouts; activations come from a
 formula, which a trace can replace; the rest are the allowances below."""
 
-import math
 from dataclasses import dataclass
 from functools import cache
 
 from megarl.config.grid import Grid
-from megarl.config.settings import Config
+from megarl.config.settings import Settled
 from megarl.families.architecture import Architecture
-from megarl.families.catalog import catalog, shapes
+from megarl.families.catalog import parameter_count
+from megarl.roles import POLICY, Role
 from megarl.runtime.residency import parks
 from megarl.training.logprobs import CHUNK_ENTRIES, KEPT_LOGITS
+from megarl.training.packing import KEYS_PER_BUDGET_TOKEN
 from megarl.weights.layouts import engine_layout, held_by, trainer_layout
 
 GIB = 2**30
@@ -35,22 +36,20 @@ class Hardware:
         return self.nodes * self.gpus_per_node
 
 
-def item_size(config: Config) -> int:
+def item_size(config: Settled) -> int:
     return 2 if config.dtype == "bfloat16" else 4
 
 
-def engine_limits(config: Config, engines: int) -> tuple[int, int]:
-    """The most sequences, and tokens, in one engine step."""
-    samples = max(-(-config.samples_per_step // engines), 64 if config.eval_data else 1)
-    sequences = config.engine_options.get("max_num_seqs", min(256, samples))
-    tokens = max(sequences, min(8192, sequences * config.max_tokens))
-    return sequences, config.engine_options.get("max_num_batched_tokens", tokens)
-
-
-def pass_tokens(config: Config, grid: Grid) -> int:
+def pass_tokens(config: Settled) -> int:
     """The most tokens in one micro-batch: the budget, unless one sample is larger or the whole step is smaller."""
     whole_step = config.prompts_per_step * config.max_prompt_tokens + config.samples_per_step * config.max_new_tokens
     return max(config.max_tokens, min(config.micro_batch_tokens, whole_step))
+
+
+def pass_keys(config: Settled, tokens: int) -> int:
+    """The most keys that attention gathers for a micro-batch of so many tokens: each answer copies its prompt's."""
+    prompt_copies = min(config.samples_per_prompt * tokens, config.samples_per_step * config.max_prompt_tokens)
+    return min(KEYS_PER_BUDGET_TOKEN * tokens, tokens + prompt_copies)
 
 
 @cache
@@ -64,28 +63,20 @@ def _elements(arch: Architecture, grid: Grid, stage: int) -> tuple[int, int, flo
 
 
 @cache
+def _widest_in_a_block(arch: Architecture) -> int:
+    return max(w.cols * sum(rows for _, rows in w.parts) for block in arch.blocks for w in block.weights())
+
+
+@cache
 def _engine_elements(arch: Architecture, tp: int) -> int:
     return engine_layout(arch, tp, 0).elements
 
 
-def parameter_count(arch: Architecture, trained_only: bool = False) -> int:
-    return sum(map(math.prod, shapes([w for w in catalog(arch) if w.trained or not trained_only]).values()))
-
-
-def training_flops(arch: Architecture) -> float:
-    """For one token's matrix multiplies, forward and backward. Attention and recompute are left out."""
-    flops = 0.0
-    for weight in catalog(arch)[1:]:  # the embedding is a lookup
-        used = 1 if weight.expert is None else arch.experts_per_token / arch.experts
-        flops += used * (6 if weight.trained else 4) * weight.cols * sum(rows for _, rows in weight.parts)
-    return flops
-
-
 @dataclass
 class Estimate:
-    config: Config
+    config: Settled
     grid: Grid
-    models: dict[str, Architecture]
+    models: dict[Role, Architecture]
     hardware: Hardware
     traced: dict[int, dict[str, int]] | None = None  # [stage][phase] -> the peak of torch's tensors
 
@@ -103,20 +94,20 @@ class Estimate:
 
     def expected(self, phase: str) -> float:
         """What a run should measure in a phase: the whole card, or without one the whole process."""
-        return self.peak(phase) + self.kv_bytes * (phase == "rollout") + CPU_PROCESS * (not self.hardware.gpu_bytes)
+        cache = self.kv_bytes if phase == "rollout" else 0
+        return self.peak(phase) + cache + (0 if self.hardware.gpu_bytes else CPU_PROCESS)
 
     @property
     def sequence_bytes(self) -> int:
-        arch = self.models["policy"]
-        heads, blocks = max(1, arch.kv_heads // self.grid.rollout_tp), -(-self.config.max_tokens // 16)
-        return 2 * arch.layers * heads * arch.head_size * item_size(self.config) * 16 * blocks
+        a_token = sum(block.cache(self.grid.rollout_tp) for block in self.models[POLICY].blocks)
+        return a_token * item_size(self.config) * 16 * -(-self.config.max_tokens // 16)  # vLLM's pages hold 16 tokens
 
     @property
     def kv_bytes(self) -> float:
         """What is left, but no more than the engine's sequences can fill. One spare covers vLLM's reserved block."""
         if self.config.kv_cache_gib:
             return self.config.kv_cache_gib * GIB
-        useful = (engine_limits(self.config, self.grid.engines)[0] + 1) * self.sequence_bytes
+        useful = (self.config.engine_limits(self.grid.engines).sequences + 1) * self.sequence_bytes
         return max(0.0, min(useful, self._capacity - self.peak("rollout")))
 
     @property
@@ -127,9 +118,9 @@ class Estimate:
     def _capacity(self) -> float:
         """Of one device. Without GPUs, half of a rank's share of the host goes to the cache at most."""
         hardware = self.hardware
-        return (1 - HEADROOM) * hardware.gpu_bytes or (
-            hardware.host_bytes / hardware.gpus_per_node + self.peak("rollout")
-        ) / 2
+        if hardware.gpu_bytes:
+            return (1 - HEADROOM) * hardware.gpu_bytes
+        return (hardware.host_bytes / hardware.gpus_per_node + self.peak("rollout")) / 2
 
     @property
     def host_bytes(self) -> float:
@@ -139,15 +130,17 @@ class Estimate:
             total = HOST_PROCESS if on_gpu else CPU_PROCESS + max(self.peak(), self.peak("rollout") + self.kv_bytes)
             for role, arch in self.models.items():
                 weights, _, kept = _elements(arch, self.grid, stage)
-                total += weights * item_size(config) * parks(config.weight_offload, role)
-                total += 12 * kept * (role in ("policy", "critic") and config.optimizer_offload == "on")
+                if parks(config.weight_offload, role):
+                    total += weights * item_size(config)
+                if role.trains and config.optimizer_offload == "on":
+                    total += 12 * kept
             by_stage.append(total)
         ranks, size = [by_stage[self.grid.stage(rank)] for rank in range(self.grid.size)], self.hardware.gpus_per_node
         return max(sum(ranks[first : first + size]) for first in range(0, len(ranks), size))
 
     @property
     def checkpoint_bytes(self) -> int:
-        trained = sum(parameter_count(self.models[role], True) for role in ("policy", "critic") if role in self.models)
+        trained = sum(parameter_count(arch, trained_only=True) for role, arch in self.models.items() if role.trains)
         return trained * (14 if self.config.dtype == "bfloat16" else 12)
 
     @property
@@ -171,64 +164,71 @@ class Estimate:
         return found
 
     def _phases(self, stage: int) -> dict[str, Parts]:
-        config, size, policy = self.config, item_size(self.config), self.models["policy"]
-        turns = {role: role.split()[0] for role in self.models}
-        phases: dict[str, Parts] = {}
-        for turn, phase in {"rollout": "rollout", **turns, "sync": "sync"}.items():
-            parts = self._stored(stage, "policy" if turn == "sync" else turn, training=turn in ("policy", "critic"))
-            if self.grid.size > 1:
-                parts["bridge buffers"] = min(
-                    4 * config.bucket_mib * 2**20, 4 * size * _engine_elements(policy, self.grid.rollout_tp)
-                )
-            if turn in ("rollout", "sync"):
-                parts["engine weights"] = size * _engine_elements(policy, self.grid.rollout_tp)
-            if self.traced:
-                parts["activations"] = max(0, self.traced[stage][phase] - sum(parts.values()))
-            elif turn in self.models:
-                parts["activations"] = self.activations(turn, stage)
-            phases[phase] = max(phases.get(phase, {}), parts, key=lambda candidate: sum(candidate.values()))
+        size = item_size(self.config)
+        engine = {"engine weights": float(size * _engine_elements(self.models[POLICY], self.grid.rollout_tp))}
+        phases = {"rollout": self._stored(stage) | engine}
+        for role in self.models:
+            parts = self._stored(stage, role, role.trains) | {"activations": self.activations(role, stage)}
+            phases[role.phase] = max(phases.get(role.phase, {}), parts, key=lambda found: sum(found.values()))
+        phases["sync"] = self._stored(stage, POLICY) | engine
         for phase, parts in phases.items():
+            if self.grid.size > 1:
+                parts["bridge buffers"] = 4 * min(self.config.bucket_mib * 2**20, engine["engine weights"])
+            if self.traced:
+                parts.pop("activations", None)
+                parts["activations"] = max(0, self.traced[stage][phase] - sum(parts.values()))
             if phase == "rollout":
                 parts["engine workspace"] = self._engine_workspace()
             if self.hardware.gpu_bytes:
                 parts["fragmentation"] = FRAGMENTATION * sum(parts.values())
-                parts["CUDA, NCCL, graphs"] = CUDA_CONTEXT + NCCL * (self.grid.size > 1) + CUDA_GRAPHS
+                parts["CUDA, NCCL, graphs"] = CUDA_CONTEXT + CUDA_GRAPHS + (NCCL if self.grid.size > 1 else 0)
         return phases
 
-    def _stored(self, stage: int, turn: str, training: bool) -> Parts:
+    def _stored(self, stage: int, turn: Role | None = None, training: bool = False) -> Parts:
         config, size, parts = self.config, item_size(self.config), {}
         for role, arch in self.models.items():
             weights, trained, kept = _elements(arch, self.grid, stage)
             if role == turn or not parks(config.weight_offload, role):
                 parts[f"{role} weights"] = float(weights * size)
-            if role in ("policy", "critic") and config.optimizer_offload != "on":
+            if role.trains and config.optimizer_offload == "off":
                 parts[f"{role} optimizer"] = kept * (12 if size == 2 else 8)
             if role == turn and training:
                 parts["gradients"] = 4.0 * trained
         return parts
 
-    def activations(self, role: str, stage: int) -> float:
+    def activations(self, role: Role, stage: int) -> float:
         arch, grid, size = self.models[role], self.grid, item_size(self.config)
-        tokens, fanout = pass_tokens(self.config, grid), max(1, arch.experts_per_token)
-        trains, residual = role in ("policy", "critic"), arch.hidden / grid.tp  # sequence parallelism splits it
-        attention = (4 * arch.heads + 8 * max(arch.kv_heads, grid.tp)) * arch.head_size / grid.tp
-        routed = 4 * fanout * arch.hidden + 4 * arch.experts if arch.experts else 0
-        layer = tokens * size * (5 * residual + attention + 3 * fanout * arch.mlp / grid.tp + routed)
-        working = layer + 3 * tokens * size * arch.hidden
+        tokens = pass_tokens(self.config)
+        keys = pass_keys(self.config, tokens)
+        residual = tokens * size * arch.hidden / grid.tp  # sequence parallelism splits it
+        layers = dict.fromkeys(grid.layers_on(stage, arch.layers), 0.0)
+        copied_keys = 0.0
+        for block in arch.blocks_in(set(layers)):
+            gathered = size * keys * block.cache(grid.tp)
+            layers[block.layer] += 2.5 * residual + size * tokens * block.activations(grid.tp) + gathered
+            copied_keys = max(copied_keys, gathered)
+        working = max(layers.values()) + 3 * tokens * size * arch.hidden
         if stage == grid.pp - 1 and not arch.value_head:
             entries = arch.vocab / grid.tp
-            working += 8 * tokens * min(CHUNK_ENTRIES, entries) + 4 * min(KEPT_LOGITS, tokens * entries) * trains
-        if not trains:
+            working += 8 * tokens * min(CHUNK_ENTRIES, entries)
+            if role.trains:
+                working += 4 * min(KEPT_LOGITS, tokens * entries)
+        if not role.trains:
             return working
-        layers = len(grid.layers_on(stage, arch.layers))
         in_flight = grid.pp - stage if grid.virtual_stages == 1 else grid.pp * (1 + 1 / grid.virtual_stages)
-        kept = in_flight * layers * (tokens * size * residual if self.config.recompute == "on" else layer)
-        # One weight's gradient exists whole before it is added to the buffer; the vocabulary's is the largest.
-        widest = max(2 * arch.mlp * size, arch.vocab * (4 + size) * (stage in (0, grid.pp - 1)))
-        return kept + working + (0 if arch.lora else widest * arch.hidden / grid.tp)
+        kept = len(layers) * residual if self.config.recompute == "on" else sum(layers.values())
+        return in_flight * kept + working + copied_keys + self._widest_gradient(arch, stage)  # keys have one too
+
+    def _widest_gradient(self, arch: Architecture, stage: int) -> float:
+        """One weight's gradient exists whole before it is added to the buffer; the vocabulary's is the largest."""
+        if arch.lora:
+            return 0.0
+        size, widest = item_size(self.config), _widest_in_a_block(arch)
+        vocabulary = arch.vocab * arch.hidden * (4 + size) if stage in (0, self.grid.pp - 1) else 0
+        return max(widest * size, vocabulary) / self.grid.tp
 
     def _engine_workspace(self) -> float:
         """One layer's activations for a full engine step, and the sampler's float32 copies of the logits."""
-        arch, (sequences, tokens) = self.models["policy"], engine_limits(self.config, self.grid.engines)
-        width = 6 * arch.hidden + max(1, arch.experts_per_token) * (3 * arch.mlp / self.grid.rollout_tp + arch.hidden)
-        return tokens * width * item_size(self.config) + 6 * 4 * sequences * arch.vocab
+        arch, limits = self.models[POLICY], self.config.engine_limits(self.grid.engines)
+        width = 6 * arch.hidden + max(block.engine_activations(self.grid.rollout_tp) for block in arch.blocks)
+        return limits.batched_tokens * width * item_size(self.config) + 6 * 4 * limits.sequences * arch.vocab

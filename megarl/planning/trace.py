@@ -13,13 +13,14 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megarl.config.grid import Grid
-from megarl.config.settings import Config
+from megarl.config.settings import Settled
 from megarl.families.architecture import Architecture
-from megarl.planning.estimate import pass_tokens
+from megarl.planning.estimate import pass_keys, pass_tokens
+from megarl.roles import POLICY, Role
 from megarl.runtime import device, world
 from megarl.runtime.phases import Phases
-from megarl.runtime.residency import Block, Residency
-from megarl.samples import Prompt, Response, Sample
+from megarl.runtime.residency import Allocation, Residency
+from megarl.samples import Key, Prompt, Sample, Tokens
 
 
 class Ledger(TorchDispatchMode, Phases):
@@ -69,14 +70,14 @@ class EngineWeights:
         self.parameters = {
             name: torch.zeros(shape, dtype=dtype, device=device.current()) for name, shape in shapes.items()
         }
-        self.block, self.phases = Block(list(self.parameters.values()), keep_contents=False), phases
+        self.memory, self.phases = Allocation(list(self.parameters.values()), keep_contents=False), phases
         self.sleep()
 
     def sleep(self) -> None:
-        self.block.leave()
+        self.memory.leave()
 
     def wake_weights(self) -> dict[str, torch.Tensor]:
-        self.block.enter()
+        self.memory.enter()
         if isinstance(self.phases, Ledger):
             self.phases.recount()
         return self.parameters
@@ -85,45 +86,61 @@ class EngineWeights:
         """The cache takes what the plan leaves, so it is not part of the plan."""
 
 
-def fullest_samples(config: Config, grid: Grid) -> list[Sample]:
-    """Full micro-batches, as many as a pipeline ever has in flight."""
-    prompt, samples = Prompt(0, [0] * config.max_prompt_tokens), []
-    room = max(2, pass_tokens(config, grid) - config.max_prompt_tokens)
-    responses = max(2, -(-room // config.max_new_tokens))
+def fullest_steps(config: Settled, grid: Grid) -> list[list[Sample]]:
+    """A few long answers fill a micro-batch, and so do many short ones, each of which copies its prompt's keys."""
+    tokens, prompt = pass_tokens(config), config.max_prompt_tokens
+    room = max(2, tokens - prompt)
+    few = max(2, -(-room // config.max_new_tokens))
+    many = min(room // 2, (pass_keys(config, tokens) - tokens) // prompt)
+    return [_full_batches(grid, prompt, room, answers) for answers in sorted({few, max(few, many)})]
+
+
+def _full_batches(grid: Grid, prompt_tokens: int, room: int, answers: int) -> list[Sample]:
+    """A group for each micro-batch, and as many as a pipeline ever has in flight."""
+    prompt, samples = Prompt(0, [0] * prompt_tokens), []
     for group in range(grid.dp * grid.pp * min(2, grid.virtual_stages)):
-        for number in range(responses):
-            length = (room + number) // responses
-            response = Response(torch.zeros(length, dtype=torch.long), torch.zeros(length), torch.ones(length))
-            samples.append(Sample(group, prompt, -1, length, response=response, reward=float(number % 2)))
+        for number in range(answers):
+            length = (room + number) // answers
+            tokens = Tokens.drawn([0] * length, [0.0] * length)
+            reward = number % 2  # none equals the mean, so none skips the pass
+            samples.append(Sample(Key(group=group), prompt, length=length, chosen=length, held=tokens, reward=reward))
     return samples
 
 
-def rehearse(config: Config, grid: Grid, models: dict[str, Architecture], phases: Phases) -> None:
-    """One step at its fullest, through the code that training runs, with no particular weights."""
+def rehearse(config: Settled, grid: Grid, models: dict[Role, Architecture], phases: Phases) -> None:
+    """The fullest steps, through the passes that training runs, with no particular weights."""
     from megarl.training import pipeline
-    from megarl.training.assembly import build_trainer, connect_engine
+    from megarl.training.assembly import build_models, connect_engine
     from megarl.training.batches import distribute
+    from megarl.training.trainer import Trainer
     from megarl.weights.layouts import engine_layout
 
-    tokens = pass_tokens(config, grid)
-    config = config.replace(
-        micro_batch_tokens=tokens, updates_per_step=1, passes_per_step=1, critic_warmup=0, max_logprob_gap=0
-    )
+    tokens, steps = pass_tokens(config), fullest_steps(config, grid)
+    config = config.replace(updates_per_step=1, passes_per_step=1, max_logprob_gap=0)
     residency = Residency(config.weight_offload, phases)
-    layout = engine_layout(models["policy"], grid.rollout_tp, world.rank() % grid.rollout_tp)
+    layout = engine_layout(models[POLICY], grid.rollout_tp, world.rank() % grid.rollout_tp)
     engine = EngineWeights(layout.shapes, getattr(torch, config.dtype), phases)
-    trainer, frozen = build_trainer(config, grid, models, residency, load=lambda role, model: None)
-    connect_engine(engine, trainer)
-    samples = fullest_samples(config, grid)
-    for role, model in frozen.items():
-        if role.startswith("reward"):
-            with residency.using(role):
-                pipeline.infer(model, distribute([samples], model, tokens)[0], "value")
-    trainer.step(samples, step=1, schedule_steps=1)
+    learners, frozen = build_models(
+        models, grid, residency, lambda *_: None, memory=config, optimizer=config, balance_coef=config.moe_balance_coef
+    )
+    trainer = Trainer(config, config, tokens, residency, learners, frozen)
+    connect_engine(engine, trainer.policy.model, residency, config.bucket_mib)
+    for samples in steps:
+        for role, model in frozen.items():
+            if role.reward_index is not None:
+                with residency.using(role):
+                    pipeline.infer(model, distribute([samples], model, tokens)[0], "value")
+        lesson = trainer.pack(samples)
+        trainer.reference_logprobs(lesson)
+        trainer.old_logprobs(lesson)
+        trainer.critic_values(lesson)
+        trainer.advantages(lesson)
+        trainer.update_critic(lesson, config.critic_lr)
+        trainer.update_policy(lesson, config.lr)
     residency.hand_to_engine()
 
 
-def trace(config: Config, grid: Grid, models: dict[str, Architecture], stage: int) -> dict[str, int]:
+def trace(config: Settled, grid: Grid, models: dict[Role, Architecture], stage: int) -> dict[str, int]:
     """Peak bytes by phase on one rank of a stage. It takes over the process, so call it in a new one."""
     from megarl.runtime.cpu.fake import join_fake_world
 

@@ -1,8 +1,7 @@
-"""Line charts as inline SVG, so that a report needs no script and no network."""
+"""Where a line chart's marks go. The report's template draws them as SVG, which needs no script and no network."""
 
 import math
-from dataclasses import dataclass
-from html import escape
+from dataclasses import dataclass, replace
 
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 400, 190, 52, 12, 10, 24
 MAX_POINTS = 400
@@ -35,38 +34,19 @@ def _thinned(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
     return sorted({pick(stretch, key=lambda point: point[1]) for stretch in stretches for pick in (min, max)})
 
 
-def chart(title: str, lines: list[Line]) -> str:
-    if not (lines := [line for line in lines if line.points]):
-        return ""
-    xs, ys = zip(*(point for line in lines for point in line.points), strict=True)
-    steps, levels = _ticks(0, max(*xs, 4)), _ticks(min(ys), max(ys))
+class Chart:
+    width, height, left, right = WIDTH, HEIGHT, LEFT, WIDTH - RIGHT
 
-    def place(x: float, y: float) -> tuple[float, float]:
-        across, up = x / steps[-1], (y - levels[0]) / (levels[-1] - levels[0])
-        return round(LEFT + across * (WIDTH - LEFT - RIGHT), 1), round(
-            HEIGHT - BOTTOM - up * (HEIGHT - TOP - BOTTOM), 1
-        )
+    def __init__(self, title: str, lines: list[Line]) -> None:
+        """Every line must have a point."""
+        self.title = title
+        self.lines = [replace(line, points=_thinned(line.points), colour=line.colour % COLOURS) for line in lines]
+        xs, ys = zip(*(point for line in lines for point in line.points), strict=True)
+        self.steps, self.levels = _ticks(0, max(*xs, 4)), _ticks(min(ys), max(ys))
 
-    parts, legend = [], []
-    for level in levels:
-        y = place(0, level)[1]
-        parts.append(f'<path class="grid" d="M{LEFT} {y}H{WIDTH - RIGHT}"/>')
-        parts.append(f'<text x="{LEFT - 6}" y="{y + 4}" text-anchor="end">{level:.4g}</text>')
-    parts += [f'<text x="{place(x, 0)[0]}" y="{HEIGHT - 6}" text-anchor="middle">{x:g}</text>' for x in steps]
-    for line in lines:
-        style, name, points = (
-            f"c{line.colour % COLOURS}{' dashed' * line.dashed}",
-            escape(line.name),
-            _thinned(line.points),
-        )
-        path = " ".join("{},{}".format(*place(*point)) for point in points)
-        parts.append(f'<g class="{style}"><polyline points="{path}"/>')
-        for point in points if len(points) <= 60 else ():
-            x, y = place(*point)
-            parts.append(
-                f'<circle cx="{x}" cy="{y}" r="2.5"><title>{name}, step {point[0]}: {point[1]:.4g}</title></circle>'
-            )
-        parts.append("</g>")
-        legend.append(f'<span><i class="{style}"></i>{name}</span>')
-    picture = f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{escape(title)}">{"".join(parts)}</svg>'
-    return f'<figure><figcaption>{escape(title)}</figcaption>{picture}<p class="legend">{"".join(legend)}</p></figure>'
+    def x(self, step: float) -> float:
+        return round(LEFT + step / self.steps[-1] * (WIDTH - LEFT - RIGHT), 1)
+
+    def y(self, value: float) -> float:
+        up = (value - self.levels[0]) / (self.levels[-1] - self.levels[0])
+        return round(HEIGHT - BOTTOM - up * (HEIGHT - TOP - BOTTOM), 1)

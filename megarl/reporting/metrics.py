@@ -5,7 +5,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable
 
-from megarl.samples import Sample, groups_of, has_signal
+from megarl.samples import Sample, Status, groups_of, has_signal
 
 
 def mean(values: Iterable[float]) -> float:
@@ -30,8 +30,8 @@ def _rewards(samples: list[Sample]) -> dict[str, float]:
         **{name: sum(values) if name.endswith("/failed") else mean(values) for name, values in scores.items()},
         **{f"source/{name}/reward/mean": mean(s.reward for s in part) for name, part in _by_source(samples).items()},
         "reward/mean": mean(sample.reward for sample in samples),
-        "length/mean": mean(sample.length for sample in samples),
-        "length/truncated": mean(not sample.stopped for sample in samples),
+        "length/mean": mean(sample.chosen for sample in samples),
+        "length/truncated": mean(sample.status is Status.TRUNCATED for sample in samples),
     }
 
 
@@ -67,7 +67,7 @@ def why_no_signal(samples: list[Sample]) -> str:
     rewards = {sample.reward for sample in samples if sample.scored}
     if not rewards:
         return "no sample got a reward: every reward failed or returned None"
-    if mean(not sample.stopped for sample in samples) > 0.9 and max(rewards) <= 0:
+    if mean(sample.status is Status.TRUNCATED for sample in samples) > 0.9 and max(rewards) <= 0:
         return "nearly every response was cut off before it could earn a reward. Raise --max-new-tokens"
     if len(rewards) > 1:
         return "all responses to each prompt got the same reward. Raise --temperature or --samples-per-prompt"

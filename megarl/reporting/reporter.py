@@ -8,7 +8,9 @@ from typing import Any
 
 from megarl import console
 from megarl.checkpoint.folder import write_whole
-from megarl.config.settings import Config
+from megarl.config.algorithm import AlgorithmSettings
+from megarl.config.rewards import RewardSettings
+from megarl.config.run import RunSettings
 from megarl.reporting import records
 from megarl.reporting.metrics import why_no_signal
 from megarl.reporting.trackers import Trackers
@@ -31,13 +33,24 @@ COLUMNS = {
 
 
 class Reporter:
-    def __init__(self, config: Config, folder: Path, step: int, decode: Callable[..., str]) -> None:
-        self.config, self.folder, self.decode = config, folder, decode
+    def __init__(
+        self,
+        folder: Path,
+        step: int,
+        decode: Callable[..., str],
+        *,
+        run: RunSettings,
+        algorithm: AlgorithmSettings,
+        rewards: RewardSettings,
+        recorded: dict[str, Any],
+    ) -> None:
+        """`recorded` is every setting, as trackers may store it."""
+        self.folder, self.decode, self.run, self.algorithm, self.rewards = folder, decode, run, algorithm, rewards
         self.recent_seconds: deque[float] = deque(maxlen=10)
         self.silent_steps, self.next_warning = 0, SILENT_STEPS
         if world.rank() == 0:
             self._forget_after(step if step else -1)
-            self.trackers = Trackers(config, step)
+            self.trackers = Trackers(run, recorded, step)
 
     def _forget_after(self, step: int) -> None:
         """Steps after the checkpoint will run again, and each must appear once."""
@@ -71,7 +84,7 @@ class Reporter:
         few = list(dict.fromkeys(sample for group in ranked for sample in (group[-1], group[0])))
         if kept := self._gather(few, lambda sample: {"step": step} | self._readable(sample)):
             records.append(self.folder / "samples.jsonl", kept)
-        if self.config.save_rollouts and (everything := self._gather(samples, self._complete)):
+        if self.run.save_rollouts and (everything := self._gather(samples, self._complete)):
             (self.folder / "rollouts").mkdir(exist_ok=True)
             write_whole(self.folder / "rollouts" / f"step_{step:06d}.jsonl", records.to_lines(everything))
         self.silent_steps = self.silent_steps + 1 if tied_share == 1 else 0
@@ -95,25 +108,30 @@ class Reporter:
         return {
             "group": sample.group,
             "prompt": self.decode(sample.prompt.ids),
-            "response": self.decode(sample.tokens.ids.tolist(), self.config.reward_special_tokens),
-            "finish_reason": "stop" if sample.stopped else "length",
+            "response": self.decode(sample.tokens.ids.tolist(), self.rewards.reward_special_tokens),
+            "finish_reason": sample.status.value,
             "reward": sample.reward,
         }
 
     def _complete(self, sample: Sample) -> dict[str, Any]:
-        advantage: Any = sample.advantage
-        if sample.token_advantages is not None:
-            advantage = (
-                sample.token_advantages.tolist() if self.config.has_critic else sample.token_advantages.mean().item()
-            )
-        elif self.config.advantage in ("gae", "batch_norm"):
-            advantage = None
+        tokens = sample.tokens
         return self._readable(sample) | {
             "prompt_ids": sample.prompt.ids,
-            "response_ids": sample.tokens.ids.tolist(),
-            "logprobs": sample.tokens.logprobs.tolist(),
-            "advantage": advantage,
+            "response_ids": tokens.ids.tolist(),
+            "logprobs": tokens.logprobs.tolist(),
+            "loss_mask": tokens.chosen.int().tolist(),
+            "versions": tokens.versions.tolist(),
+            "advantage": self._advantage(sample),
         }
+
+    def _advantage(self, sample: Sample) -> float | list[float] | None:
+        if self.algorithm.advantage not in ("gae", "batch_norm"):
+            return sample.advantage
+        if sample.token_advantages is None:  # this rank did not train on it
+            return None
+        if self.algorithm.has_critic:
+            return sample.token_advantages.tolist()
+        return sample.token_advantages[sample.tokens.chosen].mean().item()
 
     def close(self) -> None:
         if world.rank() == 0:

@@ -6,16 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from megarl import console
-from megarl.config.settings import Config
+from megarl.config.run import RunSettings
 from megarl.errors import first_line
 
 
 class TensorBoard:
-    def __init__(self, config: Config, step: int) -> None:
+    def __init__(self, settings: RunSettings, recorded: dict[str, Any], step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         self.writer = SummaryWriter(
-            str(Path(config.out).expanduser() / "tensorboard"), purge_step=step + 1 if step else 0
+            str(Path(settings.out).expanduser() / "tensorboard"), purge_step=step + 1 if step else 0
         )
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
@@ -28,12 +28,12 @@ class TensorBoard:
 
 
 class WeightsAndBiases:
-    def __init__(self, config: Config, step: int) -> None:
+    def __init__(self, settings: RunSettings, recorded: dict[str, Any], step: int) -> None:
         import wandb
 
-        out = Path(config.out).expanduser().resolve()
+        out = Path(settings.out).expanduser().resolve()
         same_run = {"id": hashlib.sha256(bytes(out)).hexdigest()[:16], "resume": "allow"}
-        self.run = wandb.init(project=config.wandb_project, name=out.name, dir=out, config=config.plain(), **same_run)  # type: ignore[arg-type,unused-ignore]
+        self.run = wandb.init(project=settings.wandb_project, name=out.name, dir=out, config=recorded, **same_run)  # type: ignore[arg-type,unused-ignore]
         self.run.define_metric("*", step_metric="step")  # its own counter cannot go back after a resume
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
@@ -44,11 +44,11 @@ class WeightsAndBiases:
 
 
 class Trackers:
-    def __init__(self, config: Config, step: int) -> None:
+    def __init__(self, settings: RunSettings, recorded: dict[str, Any], step: int) -> None:
         self.open: list[Any] = []
-        for kind, wanted in ((TensorBoard, config.tensorboard), (WeightsAndBiases, config.wandb_project)):
+        for kind, wanted in ((TensorBoard, settings.tensorboard), (WeightsAndBiases, settings.wandb_project)):
             if wanted:
-                self._attempt(kind, lambda kind=kind: self.open.append(kind(config, step)))
+                self._attempt(kind, lambda kind=kind: self.open.append(kind(settings, recorded, step)))
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
         for tracker in list(self.open):

@@ -1,24 +1,26 @@
 """Score each sample once with every reward, and tell all ranks."""
 
 import math
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
-from megarl import console
 from megarl.config.rewards import RewardSettings
-from megarl.errors import RunError
+from megarl.rewards.failures import FailureWatch
 from megarl.rewards.items import Context, Description, Item, Score
 from megarl.rewards.kinds import Spec
 from megarl.rewards.worker import Pool
 from megarl.runtime import world
-from megarl.samples import Sample
-from megarl.training.reward_model import ShardedReward
+from megarl.samples import Sample, Status
 
-FAILURE_WINDOW_STEPS = 3
 BATCH_TIMEOUTS = 10
+
+
+class CollectiveReward(Protocol):
+    """A reward that all ranks compute together."""
+
+    def score(self, items: dict[int, Item]) -> dict[int, Score]: ...
 
 
 class Scorer:
@@ -41,11 +43,10 @@ class Scorer:
         self.batched = [index for index in specs if rewards[index].batched]
         if world.rank() == 0:  # one process each, since such a function may keep state between calls
             self.pools |= {index: Pool({index: specs[index]}, 1) for index in self.batched}
-        self.sharded: dict[int, ShardedReward] = {}
+        self.sharded: dict[int, CollectiveReward] = {}
         self.items: dict[Sample, Item] = {}
         self.running: list[tuple[int, list[Sample], Future[list[Score]]]] = []
-        self.failure_shares: list[deque[float]] = [deque(maxlen=FAILURE_WINDOW_STEPS) for _ in rewards]
-        self.shown: set[int] = set()
+        self.watches = [FailureWatch(reward.name, settings.max_reward_failures) for reward in rewards]
 
     def decode(self, ids: list[int], special: bool = True) -> str:
         """The model's vocabulary can be larger than the tokenizer's."""
@@ -56,7 +57,16 @@ class Scorer:
         settings, prompt, ids = self.settings, sample.prompt, sample.tokens.ids.tolist()
         shown = prompt.ids + ids if settings.reward_text == "full" else ids
         text, raw = self.decode(shown, settings.reward_special_tokens), (self.decode(prompt.ids), self.decode(ids))
-        item = Item(text, ids, sample.stopped, prompt.content, prompt.answer, prompt.source, prompt.columns, *raw)
+        item = Item(
+            text,
+            ids,
+            sample.status is Status.STOPPED,
+            prompt.content,
+            prompt.answer,
+            prompt.source,
+            prompt.columns,
+            *raw,
+        )
         if settings.reward_text == "full" or settings.reward_special_tokens:
             item.plain_response = self.decode(ids, special=False)
         self.items[sample] = item
@@ -89,8 +99,8 @@ class Scorer:
         table = [[found[index, number] for number in range(len(samples))] for index in range(len(self.rewards))]
         for sample, scores in zip(samples, zip(*table, strict=True), strict=True):
             self._combine(sample, scores)
-        for index, column in enumerate(table):
-            self._watch_failures(index, column, context.step)
+        for watch, column in zip(self.watches, table, strict=True):
+            watch.see([score.error for score in column], context.step, samples[0].key.held_out)
 
     def _combine(self, sample: Sample, scores: tuple[Score, ...]) -> None:
         """If one part fails the sample has no reward, since the rest alone would count that part as 0."""
@@ -103,23 +113,10 @@ class Scorer:
                 terms.append(weight * score.value)
         sample.reward = math.fsum(terms) if terms and not any(score.error for score in scores) else math.nan
 
-    def _watch_failures(self, index: int, scores: list[Score], step: int) -> None:
-        name, recent = self.rewards[index].name, self.failure_shares[index]
-        errors = [score.error for score in scores if score.error]
-        recent.append(len(errors) / len(scores))
-        share = sum(recent) / (FAILURE_WINDOW_STEPS if step else len(recent))  # past step 0, it has worked before
-        if errors and share > self.settings.max_reward_failures:
-            raise RunError(
-                f"The reward {name} failed on {share:.0%} of recent samples, above "
-                f"--max-reward-failures {self.settings.max_reward_failures:g}. Fix it and run again. "
-                f"The cause:\n{errors[0]}"
-            )
-        if errors and index not in self.shown:
-            self.shown.add(index)
-            console.warn(
-                f"The reward {name} failed on {len(errors)} of {len(scores)} samples, which are left out. "
-                f"Later failures are only counted, in reward/{name}/failed. The first:\n{errors[0]}"
-            )
+    def end_step(self) -> None:
+        """After a training step's last round. Stops the run if a reward fails too often."""
+        for watch in self.watches:
+            watch.end_step()
 
     def close(self) -> None:
         for pool in set(self.pools.values()):

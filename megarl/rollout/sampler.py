@@ -1,19 +1,14 @@
-"""Spread a step's prompts over the engines, and tell every rank what came back."""
+"""Spread a step's samples over the engines, drive each engine, and tell every rank what came back."""
 
-import hashlib
 from collections.abc import Callable
-
-import torch
+from dataclasses import dataclass
 
 from megarl.config.grid import Grid
+from megarl.config.rollout import RolloutSettings
+from megarl.console import progress
 from megarl.rollout.engine import Engine, Request
 from megarl.runtime import world
-from megarl.samples import Prompt, Sample, groups_of
-
-
-def sample_seed(*key: int) -> int:
-    """Hashed, because neighbouring seeds share samples in vLLM."""
-    return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest()) >> 1
+from megarl.samples import Sample, Tokens, groups_of
 
 
 def assign_holders(samples: list[Sample], grid: Grid) -> None:
@@ -24,28 +19,38 @@ def assign_holders(samples: list[Sample], grid: Grid) -> None:
         sample.holder = place * grid.engines // len(dealt) * grid.rollout_tp
 
 
-def draw(
-    engine: Engine,
-    grid: Grid,
-    prompts: dict[int, Prompt],
-    count: int,
-    temperature: float,
-    seed: tuple[int, int],
-    on_finish: Callable[[Sample], None],
-) -> list[Sample]:
-    """Collective. `prompts` is by group number and `seed` is (run seed, step). The holder calls `on_finish`."""
-    samples = [Sample(group, prompt, holder=0) for group, prompt in prompts.items() for _ in range(count)]
-    assign_holders(samples, grid)
-    rank = world.rank()
-    mine = [(place, sample) for place, sample in enumerate(samples) if sample.holder == rank - rank % grid.rollout_tp]
-    requests = [Request(s.prompt.ids, sample_seed(*seed, s.group, s.prompt.row, place % count)) for place, s in mine]
-    outcomes = [(0, 0)] * len(samples)
-    for number, response, stopped in engine.generate(requests, temperature):
-        place, sample = mine[number]
-        if sample.holder == rank:
-            sample.response, sample.stopped = response, stopped
-            outcomes[place] = len(response.ids), int(stopped)
-            on_finish(sample)
-    for sample, (length, ended) in zip(samples, world.total(torch.tensor(outcomes)).tolist(), strict=True):
-        sample.length, sample.stopped = length, bool(ended)
-    return samples
+@dataclass
+class Sampler:
+    engine: Engine
+    grid: Grid
+    settings: RolloutSettings
+
+    def draw(
+        self, samples: list[Sample], temperature: float, version: int, on_finish: Callable[[Sample], None]
+    ) -> None:
+        """Collective. Gives each sample a holder, which gets its tokens and calls `on_finish`."""
+        assign_holders(samples, self.grid)
+        engine, rank, limit = self.engine, world.rank(), self.settings.max_new_tokens
+        mine = [n for n, sample in enumerate(samples) if sample.holder == rank - rank % self.grid.rollout_tp]
+        engine.temperature = temperature
+        for number in mine:
+            sample = samples[number]
+            engine.submit(Request(number, sample.prompt.ids, sample.key.seed(self.settings.seed), limit))
+        # Progress is in tokens, since no sample finishes for a long while. One that ends early counts in full.
+        with progress("generating tokens", len(mine) * limit) as advance:
+            while engine.busy:
+                for reply in engine.step():
+                    advance(limit - len(reply.ids))
+                    if (sample := samples[reply.number]).holder == rank:
+                        sample.finish(Tokens.drawn(reply.ids, reply.logprobs, version), reply.status)
+                        on_finish(sample)
+                advance(engine.drawn)
+        _share_outcomes(samples)
+
+
+def _share_outcomes(samples: list[Sample]) -> None:
+    mine = {n: (s.length, s.chosen, s.status) for n, s in enumerate(samples) if s.holder == world.rank()}
+    for theirs in world.everyones(mine, patient=False):
+        for number, outcome in theirs.items():
+            sample = samples[number]
+            sample.length, sample.chosen, sample.status = outcome

@@ -4,10 +4,13 @@ import math
 import os
 import subprocess
 import time
+from collections import deque
 
 from megarl.checkpoint.manifest import Progress
+from megarl.runtime import world
 
 ASSUMED_BYTES_PER_SECOND = 1e9  # until a save has been timed
+REMEMBERED_STEPS = 10
 
 
 def allocation_end() -> float:
@@ -23,6 +26,23 @@ def allocation_end() -> float:
     return float(end) if end.isdigit() else math.inf
 
 
-def must_stop(deadline: float, progress: Progress, checkpoint_bytes: int) -> bool:
-    save_seconds = progress.save_seconds or checkpoint_bytes / ASSUMED_BYTES_PER_SECOND
-    return deadline - time.time() < progress.slowest_step_seconds + 2 * save_seconds
+class Deadline:
+    """Goes by this start's recent steps, so that one stall is forgotten and never reaches a later allocation."""
+
+    def __init__(self, end: float, progress: Progress, checkpoint_bytes: int) -> None:
+        self.end, self.progress, self.checkpoint_bytes = end, progress, checkpoint_bytes
+        self.step_seconds: deque[float] = deque([0.0], maxlen=REMEMBERED_STEPS)
+
+    def note(self, costs: dict[str, float]) -> None:
+        self.step_seconds.append(costs.get("time/step", 0.0))
+        self.progress.eval_seconds = costs.get("time/eval", self.progress.eval_seconds)
+
+    @property
+    def margin(self) -> float:
+        """Seconds for another step, an evaluation after it, and twice a save."""
+        save_seconds = self.progress.save_seconds or self.checkpoint_bytes / ASSUMED_BYTES_PER_SECOND
+        return max(self.step_seconds) + self.progress.eval_seconds + 2 * save_seconds
+
+    def is_near(self) -> bool:
+        """Collective, by rank 0's clock."""
+        return math.isfinite(self.end) and world.on_first(lambda: self.end - time.time() < self.margin)

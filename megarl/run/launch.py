@@ -13,6 +13,7 @@ from megarl.reporting import records
 from megarl.run import preflight
 from megarl.run.overview import overview
 from megarl.run.preparation import Prepared, plan_memory, prepare
+from megarl.run.surprises import surprises
 from megarl.runtime import device, failure, world
 
 
@@ -33,7 +34,7 @@ def launch(given: dict[str, Any]) -> Path:
             console.say(f"{folder.path} has finished its {prepared.progress.step} steps. A larger --steps carries on.")
         else:
             with failure.together(on_error=lambda: folder.set_status("failed")):
-                _train(prepared, cleanup)
+                _train(prepared, surprises(config, prepared), cleanup)
     return folder.path
 
 
@@ -42,19 +43,21 @@ def _check_shared(folder: RunFolder) -> None:
     world.agree([] if folder.path.is_dir() else [problem])
 
 
-def _train(prepared: Prepared, cleanup: ExitStack) -> None:
+def _train(prepared: Prepared, warnings: list[str], cleanup: ExitStack) -> None:
     from megarl.run import loop  # these import Megatron's layers, which need the device to be chosen first
-    from megarl.run.job import Job
+    from megarl.run.build import build_job
 
     folder, progress, first_step = prepared.folder, prepared.progress, prepared.progress.step
     world.on_first(lambda: folder.set_status("running"))
     reusable = prepared.config.replace(deadline=0.0, accept_changes=False)  # these hold for one start only
     world.on_first(lambda: write_whole(folder.path / "config.yaml", yaml.safe_dump(reusable.plain(), sort_keys=False)))
     console.say(overview(prepared))
-    job = Job(prepared)
+    for warning in warnings:
+        console.warn(warning)
+    job = build_job(prepared)
     cleanup.callback(job.close)
     loop.run(job)
-    if not prepared.finished or (progress.step > first_step and job.out_of_time()):  # exporting takes time too
+    if not prepared.finished or (progress.step > first_step and job.deadline.is_near()):  # exporting takes time too
         world.on_first(lambda: folder.set_status("paused"))
         console.say(f"Saved step {progress.step} and stopped before the deadline. The same command carries on.")
         return
@@ -65,6 +68,6 @@ def _train(prepared: Prepared, cleanup: ExitStack) -> None:
         for row in records.read(folder.path / "metrics.jsonl")
         if row.get("eval/reward/mean") is not None
     ]
-    if scores[1:]:
+    if len(scores) > 1:
         console.say(f"Held-out reward: {scores[0]:.3f} before, {scores[-1]:.3f} after.")
     console.say(f"Finished. The model is in {' and '.join(map(str, written))}.")

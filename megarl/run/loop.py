@@ -1,38 +1,43 @@
-"""The training loop. Every rank runs it."""
+"""The algorithm. Every rank runs it."""
 
+from megarl.algorithms.schedules import Rates, learning_rates
+from megarl.run.bookkeeping import after_a_step, before_the_first_step
+from megarl.run.collect import Collection, generate, score
 from megarl.run.job import Job
+from megarl.samples import Sample
+from megarl.training.trainer import Trainer
 
 
 def run(job: Job) -> None:
     """Train until the run is finished, or until it is time to save before the deadline."""
-    config, progress, plan = job.config, job.progress, job.prepared
-
-    job.residency.hand_to_engine()
-    baseline = job.evaluate() if progress.step == 0 else {}
-    job.costs({})  # start-up is not part of the first step
-    if baseline:
-        job.reporter.log(0, plan.total_steps, baseline)
-
-    while not plan.finished:
-        step = progress.step + 1
+    config, progress, in_time = job.config, job.progress, True
+    sync_weights(job)
+    before_the_first_step(job)
+    while in_time and not job.prepared.finished:
         with job.phases.timed("step"):
-            samples, metrics = job.collect(step)  # generate with vLLM, and score
+            collection = Collection(job)
+            for round_ in collection.rounds():  # one, unless groups with equal rewards are replaced
+                generate(job, round_)
+                score(job, round_)
+            samples, metrics = collection.finish()
+            rates = learning_rates(config, progress.step + 1, progress.schedule_steps, config.critic_warmup)
             with job.phases.timed("train"):
-                metrics |= job.trainer.step(samples, step, progress.schedule_steps)  # learn with Megatron
-            job.residency.hand_to_engine()  # stream the new weights back
-        progress.step = step
-
-        if plan.finished or _due(step, config.eval_every):
-            metrics |= job.evaluate()
-        job.reporter.log(step, plan.total_steps, metrics | job.costs(metrics))
-        job.reporter.keep(step, samples, metrics["groups/tied"])
-
-        out_of_time = job.out_of_time()
-        if plan.finished or out_of_time or _due(step, config.save_every):
-            job.store.save(progress)
-        if out_of_time:
-            return
+                metrics |= learn(job.trainer, samples, rates)
+            sync_weights(job)
+        in_time = after_a_step(job, samples, metrics)  # evaluate, report and save when due
 
 
-def _due(step: int, every: int) -> bool:
-    return every > 0 and step % every == 0
+def learn(trainer: Trainer, samples: list[Sample], rates: Rates) -> dict[str, float]:
+    """A pass that the algorithm has no use for does nothing."""
+    lesson = trainer.pack(samples)
+    trainer.reference_logprobs(lesson)
+    trainer.old_logprobs(lesson)
+    trainer.critic_values(lesson)
+    metrics = trainer.advantages(lesson)
+    metrics |= trainer.update_critic(lesson, rates.critic)
+    return metrics | trainer.update_policy(lesson, rates.policy)
+
+
+def sync_weights(job: Job) -> None:
+    """Stream the policy's shards into vLLM, and give it the GPU."""
+    job.residency.hand_to_engine()

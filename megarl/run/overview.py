@@ -1,6 +1,8 @@
 """What is about to happen, in plain words."""
 
-from megarl.planning.estimate import GIB, parameter_count
+from megarl.families.catalog import parameter_count
+from megarl.planning.estimate import GIB
+from megarl.roles import POLICY
 from megarl.run.preparation import Prepared
 
 
@@ -10,21 +12,24 @@ def _count(number: int, noun: str) -> str:
 
 def overview(job: Prepared) -> str:
     config, estimate, grid = job.config, job.estimate, job.estimate.grid
-    policy, on_gpu = estimate.models["policy"], bool(estimate.hardware.gpu_bytes)
-    others = [role for role in estimate.models if role != "policy"]
+    policy, on_gpu = estimate.models[POLICY], bool(estimate.hardware.gpu_bytes)
+    others = [role.name for role in estimate.models if role != POLICY]
     lora = f", {parameter_count(policy, True) / 1e6:,.1f} M trained with LoRA" if policy.lora else ""
     updates, passes = config.updates_per_step, config.passes_per_step
     rewards = zip(job.inputs.rewards, config.reward_weights, strict=True)
-    offloads = ["optimizer on the host"] * (config.optimizer_offload == "on") + ["recompute"] * (
-        config.recompute == "on"
-    )
-    offloads += [f"{config.weight_offload} weights offloaded when idle"] * (config.weight_offload != "off")
+    offloads = []
+    if config.optimizer_offload == "on":
+        offloads.append("optimizer on the host")
+    if config.recompute == "on":
+        offloads.append("recompute")
+    if config.weight_offload != "off":
+        offloads.append(f"{config.weight_offload} weights offloaded when idle")
     rows = {
         "Model": f"{config.model}, {parameter_count(policy) / 1e6:,.0f} M parameters in {config.dtype}{lora}"
         + (f"; also {', '.join(others)}" if others else ""),
         "Layout": f"{_count(grid.size, 'GPU' if on_gpu else 'CPU rank')} = "
         + f"tensor {grid.tp} x pipeline {grid.pp} x data {grid.dp}"
-        + f" (expert {grid.ep})" * (grid.ep > 1)
+        + (f" (expert {grid.ep})" if grid.ep > 1 else "")
         + f"; {_count(grid.engines, 'vLLM engine')} of {_count(grid.rollout_tp, 'rank')}",
         "Step": f"{_count(config.prompts_per_step, 'prompt')} x {config.samples_per_prompt} = "
         f"{_count(config.samples_per_step, 'sample')} of up to {config.max_new_tokens} tokens, for "

@@ -12,20 +12,22 @@ from megarl.config.settings import Config
 from megarl.data.prompts import DataSet, Survey
 from megarl.data.template import Template
 from megarl.errors import UsageError, collecting
-from megarl.families.architecture import Architecture, layout_problems
+from megarl.families.architecture import Architecture
+from megarl.families.splitting import layout_problems
 from megarl.rewards import checks as reward_checks
 from megarl.rewards.items import Description
-from megarl.rollout.engine import option_problems
+from megarl.roles import CRITIC, POLICY, REFERENCE, Role, reward_role
+from megarl.rollout.options import option_problems
 from megarl.runtime import device, extensions, world
 from megarl.weights.model_files import ModelFiles
 
 
 @dataclass
 class Models:
-    """By role: policy, critic, reference, and `reward N` for each reward model that runs on Megatron."""
+    """Those with a role run on Megatron. `rewards` has every reward model, by its place in --reward."""
 
-    files: dict[str, ModelFiles] = field(default_factory=dict)
-    architectures: dict[str, Architecture] = field(default_factory=dict)
+    files: dict[Role, ModelFiles] = field(default_factory=dict)
+    architectures: dict[Role, Architecture] = field(default_factory=dict)
     rewards: dict[int, reward_checks.RewardModel] = field(default_factory=dict)
 
 
@@ -41,13 +43,18 @@ def world_problems(config: Config, ranks: int, ranks_per_node: int, command: str
     needed = ranks_needed(config)
     if ranks % needed == 0:
         return []
-    layout = f"--tp {config.tp} --pp {config.pp}" + f" --ep {config.ep}" * (config.ep > 1)
-    layout += f" --rollout-tp {config.rollout_tp}" * (config.rollout_tp != config.tp)
+    layout = f"--tp {config.tp} --pp {config.pp}"
+    if config.ep > 1:
+        layout += f" --ep {config.ep}"
+    if config.rollout_tp != config.tp:
+        layout += f" --rollout-tp {config.rollout_tp}"
     problem = f"{layout} needs a multiple of {needed} processes, and this job has {ranks}."
     if not command:
         return [problem]
     per_node = math.gcd(needed, max(ranks_per_node, 8)) if needed > 8 and device.is_gpu() else needed
-    nodes = f"--nnodes {needed // per_node} --rdzv-backend c10d --rdzv-endpoint FIRST_NODE " * (per_node < needed)
+    nodes = (
+        f"--nnodes {needed // per_node} --rdzv-backend c10d --rdzv-endpoint FIRST_NODE " if per_node < needed else ""
+    )
     return [f"{problem} Run: torchrun {nodes}--nproc-per-node {per_node} {command}"]
 
 
@@ -55,35 +62,35 @@ def find_models(config: Config) -> Models:
     """Reads configs only."""
     models, problems = Models(), []
 
-    def add(role: str, files: ModelFiles) -> None:
-        arch = files.architecture if role == "policy" else files.architecture.with_value_head()
-        problems.extend(layout_problems(arch, config, files.name, policy=role == "policy"))
-        if config.max_tokens > arch.context and not role.startswith("reward"):
+    def add(role: Role, files: ModelFiles) -> None:
+        arch = files.architecture.with_value_head() if role.gives_values else files.architecture
+        problems.extend(layout_problems(arch, config, files.name, policy=role == POLICY))
+        if config.max_tokens > arch.context and role.trains:
             problems.append(
                 f"--max-prompt-tokens {config.max_prompt_tokens} and --max-new-tokens {config.max_new_tokens} add up "
                 f"to more than {files.name}'s context of {arch.context}. Lower them."
             )
         models.files[role] = files
-        models.architectures[role] = arch if role.startswith("reward") else arch.with_lora(config)
+        models.architectures[role] = arch.with_lora(config) if role.trains else arch
 
     with collecting(problems):
         policy = ModelFiles.find(config.model)
-        add("policy", policy)
+        add(POLICY, policy)
         if policy.is_classifier:
             problems.append(f"--model {config.model} is a classifier. The policy must be a language model.")
         if config.moe_balance_coef and not policy.architecture.experts:
             problems.append(f"--moe-balance-coef needs an MoE model, and {config.model} has no experts.")
         if config.has_critic:
-            add("critic", ModelFiles.find(config.critic_model, "--critic-model", "critic"))
-            if models.architectures["critic"].vocab < policy.architecture.vocab and not problems:
+            add(CRITIC, ModelFiles.find(config.critic_model, "--critic-model", CRITIC))
+            if models.architectures[CRITIC].vocab < policy.architecture.vocab and not problems:
                 problems.append("--critic-model has a smaller vocabulary than --model, whose tokens it must read.")
         if config.kl_coef and not config.lora_rank:
-            models.files["reference"], models.architectures["reference"] = policy, policy.architecture
+            models.files[REFERENCE], models.architectures[REFERENCE] = policy, policy.architecture
     with collecting(problems):
         models.rewards = reward_checks.find_models(config)
         for index, model in models.rewards.items():
             if model.sharded:
-                add(f"reward {index + 1}", model.files)
+                add(reward_role(index), model.files)
     if problems:
         raise UsageError(*dict.fromkeys(problems))
     return models
@@ -104,7 +111,7 @@ def check(config: Config, problems: list[str]) -> Inputs:
     with collecting(problems):
         if config.model:
             models = find_models(config)
-            template = Template(config, models.files["policy"].tokenizer)
+            template = Template(config, models.files[POLICY].tokenizer)
             _check_tokenizers(config, models)
 
     descriptions, data = [], {}
@@ -135,7 +142,7 @@ def _check_tokenizers(config: Config, models: Models) -> None:
     for model in models.rewards.values():
         _ = model.files.tokenizer
     if config.has_critic and config.critic_model != config.model:
-        policy, critic = (models.files[role].tokenizer for role in ("policy", "critic"))
+        policy, critic = (models.files[role].tokenizer for role in (POLICY, CRITIC))
         known, special = critic.get_vocab(), policy.get_added_vocab()
         if any(known.get(token) != number for token, number in policy.get_vocab().items() if token not in special):
             raise UsageError("--critic-model has another tokenizer than --model, whose token ids it must read.")

@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from megarl import console
 from megarl.checkpoint.folder import RunFolder
 from megarl.checkpoint.manifest import Progress
-from megarl.config.settings import Config
+from megarl.config.settings import Config, Settled
 from megarl.data.prompts import Prompts
 from megarl.errors import UsageError, collecting
+from megarl.families.catalog import parameter_count
 from megarl.planning.choose import choose, refusal, settled, this_hardware
-from megarl.planning.estimate import Estimate, item_size, parameter_count
+from megarl.planning.estimate import Estimate, item_size
+from megarl.roles import CRITIC, POLICY, REFERENCE, Role
 from megarl.run.preflight import Inputs
 from megarl.run.resume import check_continues, model_fingerprint
 from megarl.runtime import world
@@ -21,11 +23,11 @@ from megarl.weights.sources import Source
 
 @dataclass
 class Prepared:
-    config: Config  # with nothing left open
+    config: Settled
     inputs: Inputs
     estimate: Estimate
     folder: RunFolder
-    sources: dict[str, Source]
+    sources: dict[Role, Source]
     fingerprints: dict[str, str]
     progress: Progress
     prompts: Prompts
@@ -61,14 +63,14 @@ def prepare(inputs: Inputs, estimate: Estimate, folder: RunFolder) -> Prepared:
     """Collective, with the folder locked."""
     config, sources = settled(estimate), _open_weights(inputs)
     fingerprints = {"data": inputs.data["--data"][1].fingerprint}
-    fingerprints["model"] = world.on_first(lambda: model_fingerprint(sources["policy"]))
+    fingerprints["model"] = world.on_first(lambda: model_fingerprint(sources[POLICY]))
     fingerprints["template"] = hashlib.sha256(
         repr((inputs.template.system, inputs.template.custom)).encode()
     ).hexdigest()
     if config.has_critic and config.lora_rank:  # its frozen weights are not in the checkpoint
-        fingerprints["critic"] = world.on_first(lambda: model_fingerprint(sources["critic"]))
+        fingerprints["critic"] = world.on_first(lambda: model_fingerprint(sources[CRITIC]))
     progress = world.on_first(lambda: _resume_point(config, folder, fingerprints))
-    prompts, vocab = {}, inputs.models.architectures["policy"].vocab
+    prompts, vocab = {}, inputs.models.architectures[POLICY].vocab
     for setting, (dataset, survey) in inputs.data.items():
         prompts[setting] = dataset.tokenized(survey, inputs.template, vocab, folder.path / "cache")
         if count := prompts[setting].overlong:
@@ -79,13 +81,13 @@ def prepare(inputs: Inputs, estimate: Estimate, folder: RunFolder) -> Prepared:
     prepared = Prepared(
         config, inputs, estimate, folder, sources, fingerprints, progress, prompts["--data"], prompts.get("--eval-data")
     )
-    progress.schedule_steps = progress.schedule_steps or prepared.total_steps
+    progress.schedule_steps = config.schedule_steps or progress.schedule_steps or prepared.total_steps
     if not prepared.finished:
         world.on_first(lambda: _check_disk(prepared))
     return prepared
 
 
-def _open_weights(inputs: Inputs) -> dict[str, Source]:
+def _open_weights(inputs: Inputs) -> dict[Role, Source]:
     models, sources = inputs.models, {}
     problems: list[str] = []
     with collecting(problems):
@@ -94,9 +96,9 @@ def _open_weights(inputs: Inputs) -> dict[str, Source]:
                 files.download_weights(announce=console.say)
     world.agree(problems)
     with collecting(problems):
-        sources = {role: files.weights() for role, files in models.files.items() if role != "reference"}
+        sources = {role: files.weights() for role, files in models.files.items() if role != REFERENCE}
     world.agree(problems)
-    return sources | {"reference": sources["policy"]}
+    return sources | {REFERENCE: sources[POLICY]}
 
 
 def _resume_point(config: Config, folder: RunFolder, fingerprints: dict[str, str]) -> Progress:
@@ -109,20 +111,20 @@ def _resume_point(config: Config, folder: RunFolder, fingerprints: dict[str, str
         return Progress()
     if changes := check_continues(config, fingerprints, manifest):
         console.warn(f"Resuming with changes to {', '.join(changes)}.")
-    return Progress(**manifest.progress)
+    return Progress.of(manifest.progress)
 
 
 def _check_disk(job: Prepared) -> None:
     """A new checkpoint is published before an old one is pruned, so one more than --keep-checkpoints must fit."""
     config, size = job.config, job.estimate.checkpoint_bytes
-    saves = 1 + (
-        (job.total_steps - 1) // config.save_every - job.progress.step // config.save_every if config.save_every else 0
-    )
-    at_once = min(
-        saves, max(1, config.keep_checkpoints + 1 - len(job.folder.steps())) if config.keep_checkpoints else saves
-    )
-    merged = not config.lora_rank or config.lora_export == "merged"
-    needed = at_once * size + merged * item_size(config) * parameter_count(job.estimate.models["policy"])
+    at_once = 1
+    if config.save_every:
+        at_once += (job.total_steps - 1) // config.save_every - job.progress.step // config.save_every
+    if config.keep_checkpoints:
+        at_once = min(at_once, max(1, config.keep_checkpoints + 1 - len(job.folder.steps())))
+    needed = at_once * size
+    if not config.lora_rank or config.lora_export == "merged":
+        needed += item_size(config) * parameter_count(job.estimate.models[POLICY])
     if (free := shutil.disk_usage(job.folder.path).free) < needed:
         raise UsageError(
             f"The disk of --out {config.out} has {free / 1e9:.3g} GB free, and this run needs {needed / 1e9:.3g} GB: "

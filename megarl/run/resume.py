@@ -8,6 +8,7 @@ from megarl.checkpoint.manifest import Manifest
 from megarl.config.fields import flag
 from megarl.config.settings import Config
 from megarl.errors import UsageError
+from megarl.roles import CRITIC
 from megarl.weights.layouts import Box, whole
 from megarl.weights.sources import Source
 
@@ -45,7 +46,7 @@ def check_continues(config: Config, fingerprints: dict[str, str], manifest: Mani
     }
     fixed_settings = [name for name in now if Config.on_resume(name) == "fixed"]
     fixed = [text for name, text in changed.items() if name in (*fixed_settings, "model", "critic")]
-    if config.has_critic != ("critic" in manifest.progress["updates"]):
+    if config.has_critic != (CRITIC.name in manifest.progress["updates"]):
         fixed.append("whether there is a critic")
     if fixed:
         raise UsageError(

@@ -10,8 +10,10 @@ from pathlib import Path
 from megarl.checkpoint import manifest
 from megarl.checkpoint.folder import RunFolder
 from megarl.checkpoint.manifest import Manifest, Progress
+from megarl.config.settings import Settled
 from megarl.errors import RunError
 from megarl.families.catalog import catalog, shapes
+from megarl.roles import POLICY, Role
 from megarl.runtime import world
 from megarl.training.trainer import Trainer
 from megarl.weights import dist_files
@@ -27,20 +29,21 @@ def _under(prefix: str, slabs: Iterable[Slab]) -> Iterable[Slab]:
 
 @dataclass
 class Store:
+    config: Settled
     folder: RunFolder
     trainer: Trainer
-    files: dict[str, ModelFiles]
+    files: dict[Role, ModelFiles]
     fingerprints: dict[str, str]
     template: str | None
     checkpoint_bytes: int
 
     def save(self, progress: Progress) -> None:
         """Collective. Write aside, agree, publish, and only then prune."""
-        config, target, started = self.trainer.config, self.folder.checkpoint(progress.step), time.monotonic()
+        config, target, started = self.config, self.folder.checkpoint(progress.step), time.monotonic()
         progress.kl_coef = self.trainer.kl_coef
-        progress.updates = {role: learner.updates for role, learner in self.trainer.learners.items()}
+        progress.updates = {role.name: learner.updates for role, learner in self.trainer.learners.items()}
         self._begin(target, self.checkpoint_bytes)
-        self.trainer.residency.show(*self.trainer.learners)
+        self.trainer.residency.bring_weights(*self.trainer.learners)
         slabs: list[Slab] = []
         all_shapes: dict[str, tuple[int, ...]] = {}
         for role, learner in self.trainer.learners.items():
@@ -63,9 +66,9 @@ class Store:
         def publish() -> None:
             adapters = {}
             for role, learner in self.trainer.learners.items():
-                self._write_assets(role, manifest.aside(target) / role)
+                self._write_assets(role, manifest.aside(target) / role.name)
                 if learner.model.arch.lora:
-                    adapters[role] = adapter_config(self.files[role], learner.model.arch)
+                    adapters[role.name] = adapter_config(self.files[role], learner.model.arch)
             stored = Manifest(manifest.FORMAT, asdict(progress), config.plain(), self.fingerprints, adapters)
             stored.write(manifest.aside(target))
             manifest.publish(target)
@@ -76,10 +79,10 @@ class Store:
 
     def restore_optimizers(self, progress: Progress) -> None:
         """The weights were loaded from the same checkpoint when the models were built."""
-        if self.trainer.config.kl_target:
+        if self.config.kl_target:
             self.trainer.kl_coef = progress.kl_coef or self.trainer.kl_coef
         for role, learner in self.trainer.learners.items():
-            learner.updates = progress.updates[role]
+            learner.updates = progress.updates[role.name]
             for state in learner.state_names:
                 fill(
                     learner.slabs(state),
@@ -89,9 +92,13 @@ class Store:
     def export(self) -> list[Path]:
         """Collective. The policy as hf/, and with LoRA as adapter/."""
         arch = self.trainer.policy.model.arch
-        names = ["adapter"] * bool(arch.lora) + ["hf"] * (not arch.lora or self.trainer.config.lora_export == "merged")
-        self.trainer.residency.show("policy")
-        return [self._export(self.folder.path / name, name == "adapter") for name in names]
+        self.trainer.residency.bring_weights(POLICY)
+        written = []
+        if arch.lora:
+            written.append(self._export(self.folder.path / "adapter", adapter=True))
+        if not arch.lora or self.config.lora_export == "merged":
+            written.append(self._export(self.folder.path / "hf", adapter=False))
+        return written
 
     def _export(self, target: Path, adapter: bool) -> Path:
         model, prefix = self.trainer.policy.model, PEFT_PREFIX if adapter else ""
@@ -107,20 +114,20 @@ class Store:
             raise RuntimeError(f"the ranks wrote {written} of {target}'s {size} bytes")
 
         def publish() -> None:
-            self._write_assets("policy", writer.folder)
+            self._write_assets(POLICY, writer.folder)
             if adapter:
                 (writer.folder / "config.json").unlink()  # with one, Transformers would take this for a whole model
                 (writer.folder / "adapter_config.json").write_text(
-                    dumps(adapter_config(self.files["policy"], model.arch))
+                    dumps(adapter_config(self.files[POLICY], model.arch))
                 )
             manifest.publish(target)
 
         world.on_first(publish)
         return target
 
-    def _write_assets(self, role: str, destination: Path) -> None:
+    def _write_assets(self, role: Role, destination: Path) -> None:
         arch = self.trainer.learners[role].model.arch
-        write_assets(self.files[role], arch, self.trainer.config.dtype, self.template, destination)
+        write_assets(self.files[role], arch, self.config.dtype, self.template, destination)
 
     def _begin(self, target: Path, size: int) -> None:
         free = world.on_first(lambda: shutil.disk_usage(self.folder.path).free)

@@ -6,6 +6,7 @@ from typing import Protocol
 
 import torch
 
+from megarl.roles import POLICY, Role
 from megarl.runtime import device
 from megarl.runtime.phases import Phases
 
@@ -18,12 +19,12 @@ class Sleeper(Protocol):
     def wake_cache(self) -> None: ...
 
 
-def parks(weight_offload: str, role: str) -> bool:
+def parks(weight_offload: str, role: Role) -> bool:
     """Whether a model waits on the host between its turns."""
-    return weight_offload == "all" or (weight_offload == "frozen" and role not in ("policy", "critic"))
+    return weight_offload == "all" or (weight_offload == "frozen" and not role.trains)
 
 
-class Block:
+class Allocation:
     """Tensors whose memory can be given up and taken again. Views into them stay valid."""
 
     def __init__(self, tensors: list[torch.Tensor], keep_contents: bool) -> None:
@@ -62,36 +63,36 @@ class Residency:
 
     def __init__(self, weight_offload: str, phases: Phases) -> None:
         self.weight_offload, self.phases = weight_offload, phases
-        self.parked: dict[str, Block] = {}
-        self.gradients: dict[str, Block] = {}
+        self.parked: dict[Role, Allocation] = {}
+        self.gradients: dict[Role, Allocation] = {}
         self.engine: Sleeper | None = None
         self.engine_awake = False
 
-    def add(self, role: str, weights: list[torch.Tensor], gradients: list[torch.Tensor]) -> None:
-        self.gradients[role] = Block(gradients, keep_contents=False)
+    def add(self, role: Role, weights: list[torch.Tensor], gradients: list[torch.Tensor]) -> None:
+        self.gradients[role] = Allocation(gradients, keep_contents=False)
         if parks(self.weight_offload, role):
-            self.parked[role] = Block(weights, keep_contents=True)
+            self.parked[role] = Allocation(weights, keep_contents=True)
         self._keep_only(None)
 
     def connect(self, engine: Sleeper, sync: Callable[[dict[str, torch.Tensor]], None]) -> None:
         self.engine, self.sync = engine, sync
 
     @contextmanager
-    def using(self, role: str, training: bool = False) -> Iterator[None]:
+    def using(self, role: Role, training: bool = False) -> Iterator[None]:
         """A model's turn. What it brought in stays until another turn needs the room."""
-        with self.phases.guard(role):
+        with self.phases.guard(role.phase):
             self.leave_engine()
             self._keep_only(role, training)
-        with self.phases.phase("reward" if role.startswith("reward") else role):
+        with self.phases.phase(role.phase):
             yield
 
-    def show(self, *roles: str) -> None:
+    def bring_weights(self, *roles: Role) -> None:
         """Make models' weights readable, for a save or an export. They take less room than one model in training."""
-        if blocks := [self.parked[role] for role in roles if role in self.parked]:
+        if allocations := [self.parked[role] for role in roles if role in self.parked]:
             self.leave_engine()
             self._keep_only(None)
-            for block in blocks:
-                block.enter()
+            for allocation in allocations:
+                allocation.enter()
 
     def hand_to_engine(self) -> None:
         """Wake the engine with the policy's current weights, unless it is awake and so has them already."""
@@ -99,7 +100,7 @@ class Residency:
             return
         assert self.engine
         with self.phases.guard("sync"), self.phases.timed("sync"):
-            self._keep_only("policy")
+            self._keep_only(POLICY)
             device.release_cache()
         with self.phases.phase("sync"):
             self.sync(self.engine.wake_weights())
@@ -117,11 +118,15 @@ class Residency:
             self.engine.sleep()
             self.engine_awake = False
 
-    def _keep_only(self, role: str | None, training: bool = False) -> None:
-        wanted = [self.parked.get(role or ""), self.gradients.get(role or "") if training else None]
-        for block in [*self.gradients.values(), *self.parked.values()]:
-            if block not in wanted:
-                block.leave()
-        for block in filter(None, wanted):
-            block.enter()
-            block.changed |= training
+    def _keep_only(self, role: Role | None, training: bool = False) -> None:
+        wanted = []
+        if role in self.parked:
+            wanted.append(self.parked[role])
+        if role and training:
+            wanted.append(self.gradients[role])
+        for allocation in [*self.gradients.values(), *self.parked.values()]:
+            if allocation not in wanted:
+                allocation.leave()
+        for allocation in wanted:
+            allocation.enter()
+            allocation.changed |= training

@@ -106,10 +106,10 @@ def largest(*values: float) -> list[float]:
     return tensor.tolist()
 
 
-def everyones[T](value: T) -> list[T]:
+def everyones[T](value: T, patient: bool = True) -> list[T]:
     """Each rank's value, on every rank."""
     values: list[Any] = [None] * size()
-    dist.all_gather_object(values, value, group=host_group(patient=True))
+    dist.all_gather_object(values, value, group=host_group(patient))
     return values
 
 

@@ -5,45 +5,44 @@ from collections.abc import Callable
 import torch
 
 from megarl.config.grid import Grid
-from megarl.config.settings import Config
+from megarl.config.memory import SettledMemory
+from megarl.config.optimizer import OptimizerSettings
 from megarl.families.architecture import Architecture
 from megarl.models.sharded import ShardedModel
+from megarl.roles import Role
 from megarl.runtime.residency import Residency, Sleeper
 from megarl.training.learner import Learner
-from megarl.training.trainer import Trainer
 from megarl.weights.bridge import Bridge
 
 
-def build_trainer(
-    config: Config,
+def build_models(
+    models: dict[Role, Architecture],
     grid: Grid,
-    models: dict[str, Architecture],
     residency: Residency,
-    load: Callable[[str, ShardedModel], None],
-) -> tuple[Trainer, dict[str, ShardedModel]]:
-    """`models` has a role for each: policy, and perhaps critic, reference and `reward N`.
-    Returns the trainer and the frozen models."""
-    learners, frozen = {}, {}
+    load: Callable[[Role, ShardedModel], None],
+    *,
+    memory: SettledMemory,
+    optimizer: OptimizerSettings,
+    balance_coef: float,
+) -> tuple[dict[Role, Learner], dict[Role, ShardedModel]]:
+    """Returns those that train and those that are frozen."""
+    learners, frozen, dtype = {}, {}, getattr(torch, memory.dtype)
     for role, arch in models.items():
-        trains = role in ("policy", "critic")
-        recompute, balance = trains and config.recompute == "on", config.moe_balance_coef * trains
-        model = ShardedModel(arch, grid, getattr(torch, config.dtype), trains, recompute, balance)
-        load(role, model)
-        buffers = []
-        if trains:
-            learners[role] = Learner(model, config, offload=config.optimizer_offload == "on")
+        if role.trains:
+            model = ShardedModel(arch, grid, dtype, True, memory.recompute == "on", balance_coef)
+            load(role, model)
+            learners[role] = Learner(model, optimizer, offload=memory.optimizer_offload == "on")
             buffers = learners[role].buffers  # trained weights are views into these
         else:
-            frozen[role] = model
+            model = frozen[role] = ShardedModel(arch, grid, dtype)
+            load(role, model)
+            buffers = []
         weights = [parameter for parameter in model.parameters.values() if not parameter.requires_grad]
         residency.add(role, weights + [b.param_data for b in buffers], [b.grad_data for b in buffers])
-    policy = learners["policy"]
-    reference = frozen.get("reference", policy.model) if config.kl_coef else None
-    return Trainer(config, residency, policy, learners.get("critic"), reference, config.kl_coef), frozen
+    return learners, frozen
 
 
-def connect_engine(engine: Sleeper, trainer: Trainer) -> Bridge:
-    model = trainer.policy.model
-    bridge = Bridge(model.arch, model.grid, model.dtype, int(trainer.config.bucket_mib * 2**20))
-    trainer.residency.connect(engine, lambda parameters: bridge.sync(model.read, parameters))
+def connect_engine(engine: Sleeper, policy: ShardedModel, residency: Residency, bucket_mib: float) -> Bridge:
+    bridge = Bridge(policy.arch, policy.grid, policy.dtype, int(bucket_mib * 2**20))
+    residency.connect(engine, lambda parameters: bridge.sync(policy.read, parameters))
     return bridge

@@ -6,10 +6,10 @@ from itertools import accumulate
 import torch
 import torch.distributed as dist
 
-from megarl.models.attention import Segments
+from megarl.models.packed_attention import Segments
 from megarl.models.sharded import ShardedModel
 from megarl.runtime import device, world
-from megarl.samples import Response, Sample
+from megarl.samples import EVERY_RANK, Sample, Tokens
 from megarl.training.packing import Bundle, pack
 
 
@@ -53,6 +53,9 @@ class MicroBatch:
         parts = [torch.as_tensor(of_sample(s), dtype=torch.float32).expand(s.length) for s in self.samples]
         self.columns[name] = torch.cat([torch.zeros(0), *parts])
 
+    def on_device(self) -> dict[str, torch.Tensor]:
+        return {name: device.upload(column) for name, column in self.columns.items()}
+
     def by_sample(self, name: str) -> dict[Sample, torch.Tensor]:
         return dict(zip(self.samples, self.columns[name].split(self.lengths) if self.samples else (), strict=True))
 
@@ -60,8 +63,6 @@ class MicroBatch:
         def starts(lengths: list[int]) -> torch.Tensor:
             return device.upload(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32))
 
-        angles = device.upload(self.positions)[:, None, None].float() * model.rope_frequencies
-        cos, sin = ((wave * model.rope_factor).to(model.dtype) for wave in (angles.cos(), angles.sin()))
         return Segments(
             qkv_format="thd",
             cu_seqlens_q=starts(self.query_lengths),
@@ -71,9 +72,7 @@ class MicroBatch:
             query_lengths=self.query_lengths,
             key_lengths=self.key_lengths,
             key_rows=device.upload(self.key_rows),
-            cos=torch.cat([cos, cos], -1),
-            sin=torch.cat([-sin, sin], -1),
-            window=model.arch.window,
+            rotations=model.rotations(device.upload(self.positions)),
         )
 
 
@@ -85,25 +84,23 @@ def distribute(parts: list[list[Sample]], model: ShardedModel, budget: int) -> l
         [sample for part in packed for contents in part[dp_rank] for bundle in contents for sample in bundle.samples]
         for dp_rank in range(grid.dp)
     ]
-    if any(sample.holder >= 0 for share in shares for sample in share):
+    if any(sample.holder != EVERY_RANK for share in shares for sample in share):
         _deliver([shares[grid.dp_rank(rank)] for rank in range(grid.size)])
     return [[MicroBatch(contents) for contents in part[grid.dp_rank(model.rank)]] for part in packed]
 
 
 def _deliver(needed: list[list[Sample]]) -> None:
-    """Each holder sends each rank what it needs and nothing else. Token ids are exact in float32."""
+    """Each holder sends each rank what it needs and nothing else."""
     me, ranks = world.rank(), range(world.size())
     outgoing = [[sample for sample in needed[rank] if sample.holder == me] for rank in ranks]
     incoming = sorted(needed[me], key=lambda sample: sample.holder)
     counts = [0 for _ in ranks]
     for sample in incoming:
         counts[sample.holder] += sample.length
-    responses = [sample.tokens for samples in outgoing for sample in samples]
-    rows = [torch.stack([r.ids.float(), r.logprobs, r.loss_mask], 1) for r in responses]
-    received = torch.empty(sum(counts), 3)
+    nothing = Tokens.given([]).to_rows()
+    rows = torch.cat([nothing, *(sample.tokens.to_rows() for samples in outgoing for sample in samples)])
+    received = nothing.new_empty(sum(counts), nothing.shape[1])
     sent = [sum(sample.length for sample in samples) for samples in outgoing]
-    dist.all_to_all_single(received, torch.cat([torch.empty(0, 3), *rows]), counts, sent, group=world.host_group())
-    at = 0
-    for sample in incoming:
-        ids, logprobs, mask = received[at : at + sample.length].unbind(1)
-        sample.response, at = Response(ids.long(), logprobs, mask), at + sample.length
+    dist.all_to_all_single(received, rows, counts, sent, group=world.host_group())
+    for sample, its_rows in zip(incoming, received.split([sample.length for sample in incoming]), strict=False):
+        sample.held = Tokens.from_rows(its_rows)

@@ -1,6 +1,7 @@
 """Advantages for a whole step, whose tokens are spread over the data-parallel ranks."""
 
 import math
+from functools import partial
 
 import torch
 
@@ -32,7 +33,9 @@ def credit(
     penalties: dict[Sample, torch.Tensor] = {}
     for batch in batches:
         columns = batch.columns
-        columns["penalty"] = columns["mask"] * (kl_coef * (columns["old"] - columns["reference"]) if kl_coef else 0.0)
+        columns["penalty"] = torch.zeros_like(columns["mask"])
+        if kl_coef:
+            columns["penalty"] = columns["mask"] * (kl_coef * (columns["old"] - columns["reference"]))
         penalties |= batch.by_sample("penalty")
     if is_per_token(settings):
         return _credit_tokens(batches, penalties, settings, reports)
@@ -48,28 +51,43 @@ def credit(
 def _credit_tokens(
     batches: list[MicroBatch], penalties: dict[Sample, torch.Tensor], settings: AlgorithmSettings, reports: bool
 ) -> dict[str, float]:
-    critic = settings.advantage == "gae"
-    values = {sample: value for batch in batches if critic for sample, value in batch.by_sample("value").items()}
-    advantages, returns, sums = {}, {}, torch.zeros(2, 3, dtype=torch.float64)
+    """Only chosen tokens are steps in time: discounting and GAE go from each straight to the next."""
+    values: dict[Sample, torch.Tensor] = {}
+    if settings.has_critic:
+        values = {sample: value for batch in batches for sample, value in batch.by_sample("value").items()}
+    advantages, returns = {}, {}  # [chosen tokens]
+    sums = torch.zeros(2, 3, dtype=torch.float64)
     for sample, penalty in penalties.items():
-        if sample.scored:
-            rewards = -penalty.double()
-            rewards[-1] += sample.reward
-            if critic:
-                advantages[sample] = gae(rewards, values[sample].double(), settings.gamma, settings.gae_lambda)
-            else:
-                advantages[sample] = discounted_sums(rewards, settings.gamma)
-            returns[sample] = advantages[sample] + values.get(sample, 0.0)
-            sums += reports * torch.stack([moments(advantages[sample]), moments(returns[sample])])
+        if not sample.scored or not sample.chosen:
+            continue
+        chosen = sample.tokens.chosen
+        rewards = -penalty[chosen].double()
+        rewards[-1] += sample.reward
+        if settings.has_critic:
+            value = values[sample][chosen].double()
+            advantages[sample] = gae(rewards, value, settings.gamma, settings.gae_lambda)
+            returns[sample] = advantages[sample] + value
+        else:
+            advantages[sample] = returns[sample] = discounted_sums(rewards, settings.gamma)
+        if reports:
+            sums += torch.stack([moments(advantages[sample]), moments(returns[sample])])
     (mean, variance), (_, return_variance) = (mean_and_variance(*row) for row in world.total(sums).tolist())
     # Below this the spread is rounding, and equal rewards must give exactly no advantage.
     scale = 1 / math.sqrt(variance + 1e-8) if variance > 1e-12 * mean**2 else 0.0
-    for sample in penalties:
-        whitened = (advantages[sample] - mean) * scale if sample.scored else torch.zeros(sample.length)
-        sample.token_advantages = whitened.float()
+    whitened = {sample: (advantage - mean) * scale for sample, advantage in advantages.items()}
     for batch in batches:
-        batch.set_column("advantage", lambda sample: sample.token_advantages)  # type: ignore[arg-type,return-value]
-        batch.set_column("return", lambda sample: returns.get(sample, 0.0))
-    if not critic:
+        batch.set_column("advantage", partial(_spread, whitened))
+        batch.set_column("return", partial(_spread, returns))
+        for sample, advantage in batch.by_sample("advantage").items():
+            sample.token_advantages = advantage
+    if not settings.has_critic:
         return {}
     return {"critic/explained_variance": 1 - variance / return_variance if return_variance > 0 else 0.0}
+
+
+def _spread(by_sample: dict[Sample, torch.Tensor], sample: Sample) -> torch.Tensor:
+    """From [chosen tokens] to [tokens], with 0 for the others."""
+    spread = torch.zeros(sample.length)
+    if sample in by_sample:
+        spread[sample.tokens.chosen] = by_sample[sample].float()
+    return spread

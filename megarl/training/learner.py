@@ -34,7 +34,7 @@ class Learner:
         ]
         model.config.finalize_model_grads_func = finalize_model_grads
         hold_back = [chunk.no_sync for chunk in self.wrapped]  # reduce once, during the last backward
-        model.config.no_sync_func = hold_back if hold_back[1:] else hold_back[0]
+        model.config.no_sync_func = hold_back if len(hold_back) > 1 else hold_back[0]
         self.buffers = [buffer for chunk in self.wrapped for buffer in chunk.buffers + chunk.expert_parallel_buffers]
         self.shards = list(self._shards())
         self.adam = (HostAdam if offload else DeviceAdam)(self.wrapped, self.shards, model.dtype, settings.weight_decay)
@@ -75,7 +75,8 @@ class Learner:
 
     @property
     def state_names(self) -> tuple[str, ...]:
-        return ("exp_avg", "exp_avg_sq") + (() if self.model.dtype == torch.float32 else ("master",))
+        moments = ("exp_avg", "exp_avg_sq")
+        return moments if self.model.dtype == torch.float32 else (*moments, "master")
 
     def slabs(self, state: str, owned_only: bool = False) -> Iterator[Slab]:
         """Optimizer state, or the `gradient`, as boxes of Hugging Face tensors, so that any layout can read it."""

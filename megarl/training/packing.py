@@ -9,7 +9,7 @@ from megarl.config.grid import Grid
 from megarl.families.architecture import Architecture
 from megarl.samples import Sample, groups_of
 
-# A shared prompt's keys are copied for each response. This bounds the copies, so group size cannot raise the peak.
+# A shared prompt's keys are copied for each response. This bounds the copies, however large the group.
 KEYS_PER_BUDGET_TOKEN = 8
 
 
@@ -40,9 +40,7 @@ class Bundle:
 
 def pairs_per_token(arch: Architecture) -> float:
     """How many query-key pairs cost as much as one token's projections."""
-    width = arch.heads * arch.head_size
-    inner = 2 * width + 2 * arch.kv_heads * arch.head_size + 3 * arch.mlp * max(1, arch.experts_per_token)
-    return arch.hidden * inner / (2 * width)
+    return sum(block.multiplies for block in arch.blocks) / sum(block.pair_multiplies for block in arch.blocks)
 
 
 def pack(samples: list[Sample], budget: int, grid: Grid, arch: Architecture) -> list[list[list[Bundle]]]:

@@ -84,7 +84,8 @@ def _outputs(
         return (gather(layer(hidden), tensor_parallel_output_grad=False).flatten().index_select(0, rows),)
     scored = gather(hidden).squeeze(1).index_select(0, rows)
     weight, group = layer.weight if tied is None else tied, parallel_state.get_tensor_model_parallel_group()
-    return sharded_logprobs(scored, weight, device.upload(batch.targets), model.arch.vocab, temperature, group)
+    divisor = temperature * model.arch.logit_divisor
+    return sharded_logprobs(scored, weight, device.upload(batch.targets), model.arch.vocab, divisor, group)
 
 
 def infer(model: ShardedModel, batches: list[MicroBatch], column: str, temperature: float = 1.0) -> None:

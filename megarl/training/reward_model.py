@@ -2,15 +2,14 @@
 
 from dataclasses import dataclass
 
-import torch
-
 from megarl.models.sharded import ShardedModel
 from megarl.rewards.functions import as_score
 from megarl.rewards.items import Item, Score
 from megarl.rewards.kinds import classifier_ids
+from megarl.roles import Role
 from megarl.runtime import world
 from megarl.runtime.residency import Residency
-from megarl.samples import Prompt, Response, Sample
+from megarl.samples import Key, Prompt, Sample, Tokens
 from megarl.training import pipeline
 from megarl.training.batches import distribute
 from megarl.weights.model_files import ModelFiles
@@ -18,7 +17,7 @@ from megarl.weights.model_files import ModelFiles
 
 @dataclass
 class ShardedReward:
-    role: str
+    role: Role
     model: ShardedModel
     files: ModelFiles
     residency: Residency
@@ -30,7 +29,7 @@ class ShardedReward:
         lengths = world.everyones({number: len(tokens) for number, tokens in ids.items()})
         # A value is read before each response token. So all but the first token go in as a response, with one more.
         samples = [
-            Sample(number, Prompt(number, [first]), holder, length)
+            Sample(Key(group=number), Prompt(number, [first]), holder, length)
             for holder, (theirs, firsts) in enumerate(
                 zip(lengths, world.everyones([t[0] for t in ids.values()]), strict=True)
             )
@@ -38,8 +37,7 @@ class ShardedReward:
         ]
         for sample in samples:
             if sample.group in ids:
-                tokens = torch.tensor([*ids[sample.group][1:], 0])
-                sample.response = Response(tokens, torch.zeros(len(tokens)), torch.zeros(len(tokens)))
+                sample.finish(Tokens.given([*ids[sample.group][1:], 0]))
         (batches,) = distribute([samples], self.model, self.micro_batch_tokens)
         with self.residency.using(self.role):
             pipeline.infer(self.model, batches, "value")

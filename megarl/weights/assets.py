@@ -24,7 +24,7 @@ def write_assets(files: ModelFiles, arch: Architecture, dtype: str, template: st
     config |= {name: dtype for name in ("dtype", "torch_dtype") if name == "dtype" or name in config}
     if arch.value_head:
         labels = {"id2label": {"0": "value"}, "label2id": {"value": 0}, "classifier_dropout": 0.0}
-        config |= {"architectures": [f"{arch.family.name}ForTokenClassification"], **labels}
+        config |= {"architectures": [f"{arch.class_prefix}ForTokenClassification"], **labels}
         config.pop("num_labels", None)
     (destination / "config.json").write_text(json.dumps(config, indent=2))
     if template:

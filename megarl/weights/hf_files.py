@@ -47,7 +47,7 @@ class HfFiles:
                 self._add(file, name, stored, arch)
 
     def _add(self, file: Path, name: str, stored: Stored, arch: Architecture) -> None:
-        names = arch.family.experts
+        names = arch.expert_blocks[0] if arch.experts else None
         key = name.replace(".mlp.", f".{names.module}.") if names else name
         block, _, stack = key.rpartition(".")
         if not names or stack not in ("gate_up_proj", "down_proj"):

@@ -9,8 +9,9 @@ from typing import NamedTuple
 import torch
 
 from megarl.config.grid import Grid
-from megarl.families.architecture import Architecture, engine_vocab
-from megarl.families.catalog import Weight, catalog
+from megarl.families.architecture import Architecture
+from megarl.families.catalog import catalog
+from megarl.families.weight import Weight
 
 
 class Box(NamedTuple):
@@ -92,7 +93,7 @@ def trainer_layout(arch: Architecture, grid: Grid, rank: int) -> Layout:
     layout, tp, tp_rank = Layout(), grid.tp, grid.tp_rank(rank)
     for weight in held_by(arch, grid, rank):
         if weight.cut == "qkv":
-            spans = _interleaved_qkv(weight, arch.kv_heads, tp, tp_rank)
+            spans = _interleaved_qkv(weight, tp, tp_rank)
         else:
             spans = _spans(weight, trainer_vocab(arch, tp), tp, tp_rank)
         layout.append(weight.name, weight, spans, tp, tp_rank)
@@ -103,10 +104,10 @@ def engine_layout(arch: Architecture, tp: int, tp_rank: int) -> Layout:
     layout = Layout()
     for weight in catalog(arch):
         if weight.engine_name:
-            spans = _spans(weight, engine_vocab(arch), tp, tp_rank)
-            if weight.cut == "qkv" and tp > arch.kv_heads:  # vLLM repeats a KV head on several ranks
-                row = tp_rank // (tp // arch.kv_heads) * arch.head_size
-                spans[1:] = [(key, row, arch.head_size) for key, _ in weight.parts[1:]]
+            spans = _spans(weight, arch.engine_vocab, tp, tp_rank)
+            if weight.cut == "qkv" and tp > weight.kv_heads:  # vLLM repeats a KV head on several ranks
+                head, head_size = tp_rank // (tp // weight.kv_heads), weight.parts[1][1] // weight.kv_heads
+                spans[1:] = [(key, head * head_size, head_size) for key, _ in weight.parts[1:]]
             layout.append(weight.engine_name, weight, spans, tp, tp_rank)
     return layout
 
@@ -121,13 +122,13 @@ def _spans(weight: Weight, padded_vocab: int, tp: int, tp_rank: int) -> list[tup
     return [(key, 0, rows) for key, rows in weight.parts]
 
 
-def _interleaved_qkv(weight: Weight, kv_heads: int, tp: int, tp_rank: int) -> list[tuple[str, int, int]]:
+def _interleaved_qkv(weight: Weight, tp: int, tp_rank: int) -> list[tuple[str, int, int]]:
     """Megatron orders rows by KV head (its queries, its key, its value) and cuts that evenly, even inside a head."""
     share = sum(rows for _, rows in weight.parts) // tp
     spans, at = [], -tp_rank * share
-    for head in range(kv_heads):
+    for head in range(weight.kv_heads):
         for key, total in weight.parts:
-            rows = total // kv_heads
+            rows = total // weight.kv_heads
             start, stop = max(at, 0), min(at + rows, share)
             if start < stop:
                 spans.append((key, head * rows + start - at, stop - start))

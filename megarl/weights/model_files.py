@@ -13,8 +13,11 @@ from huggingface_hub import snapshot_download
 
 from megarl.checkpoint.manifest import Manifest, is_checkpoint
 from megarl.errors import UsageError, first_line
-from megarl.families.architecture import Architecture, describe
-from megarl.families.catalog import EMBEDDING, HEAD, SCORE, SCORE_BIAS, catalog, shapes
+from megarl.families.architecture import Architecture
+from megarl.families.catalog import catalog, shapes
+from megarl.families.registry import describe
+from megarl.families.weight import EMBEDDING, HEAD, SCORE, SCORE_BIAS
+from megarl.roles import CRITIC, POLICY, Role
 from megarl.weights.dist_files import DistFiles
 from megarl.weights.hf_files import HfFiles, weight_files
 from megarl.weights.layouts import whole
@@ -34,12 +37,12 @@ class ModelFiles:
     checkpoint: Path | None = None  # the Megatron checkpoint that the folder is part of
 
     @classmethod
-    def find(cls, name: str, setting: str = "--model", role: str = "policy") -> "ModelFiles":
+    def find(cls, name: str, setting: str = "--model", role: Role = POLICY) -> "ModelFiles":
         """Fetches a hub model's small files only, so that a refusal comes before a long download."""
         path = Path(name).expanduser()
         if is_checkpoint(path):
             Manifest.read(path)
-            return cls(name, path / role if (path / role).exists() else path / "policy", path)
+            return cls(name, path / role.name if (path / role.name).exists() else path / POLICY.name, path)
         if not path.exists():
             if name.startswith((".", "/", "~")) or name.count("/") > 1:
                 raise UsageError(f"{setting} {name}: no such folder.")
@@ -105,9 +108,9 @@ class ModelFiles:
         if self.checkpoint is None:
             source = HfFiles(self.folder, self.architecture)
         else:
-            role = self.folder.name
+            role = CRITIC if self.folder.name == CRITIC.name else POLICY
             source = DistFiles(self.checkpoint, f"{role}/")
-            if adapter := Manifest.read(self.checkpoint).adapters.get(role):
+            if adapter := Manifest.read(self.checkpoint).adapters.get(role.name):
                 base = ModelFiles.find(adapter["base_model_name_or_path"], "The adapter's base model", role)
                 source = Merged(base.weights(), source, adapter["lora_alpha"] / adapter["r"])
         self._check(source)

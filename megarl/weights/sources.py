@@ -7,7 +7,8 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from megarl.families.catalog import SCORE, SCORE_BIAS, adapter_key
+from megarl.families.catalog import adapter_key
+from megarl.families.weight import SCORE, SCORE_BIAS
 from megarl.weights.layouts import Box, matrix, whole
 
 

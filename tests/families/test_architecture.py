@@ -5,6 +5,7 @@ import torch
 
 from megarl.config.resolve import resolve
 from megarl.errors import UsageError
+from megarl.roles import POLICY
 from megarl.run.preflight import find_models
 from tests.support import tiny
 
@@ -51,15 +52,15 @@ def test_refusals(tmp_path, family, config, settings, message):
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
 def test_the_older_spelling_of_rope_means_the_same(tmp_path, family):
-    from megarl.models.attention import rope_frequencies
-
     rope = dict(tiny.VARIANTS[family][1]["rope_parameters"])
     older = {
         "rope_parameters": None,
         "rope_theta": rope.pop("rope_theta"),
         "rope_scaling": {"type": rope.pop("rope_type")} | rope,
     }
-    new, old = (rope_frequencies(find(tmp_path, family, config).architectures["policy"]) for config in ({}, older))
+    new, old = (
+        find(tmp_path, family, config).architectures[POLICY].blocks[0].rope.frequencies() for config in ({}, older)
+    )
     assert torch.equal(new[0], old[0]) and new[1] == old[1]
 
 

@@ -100,7 +100,7 @@ def rehearsal(model, size, **settings):
         base | {"recompute": "off", "optimizer_offload": "off", "weight_offload": "off"} | settings
     )
     assert not problems
-    return config, Grid.of(config, size), find_models(config).architectures
+    return config.settle(), Grid.of(config, size), find_models(config).architectures
 
 
 def traced(config, grid, models):
@@ -156,9 +156,9 @@ def test_a_tensor_on_the_wrong_side_is_caught(model):
 
 def _trace_without_uploading_columns(config, grid, models):
     from megarl.planning.trace import trace
-    from megarl.training import trainer
+    from megarl.training.batches import MicroBatch
 
-    trainer._on_device = lambda batch: batch.columns
+    MicroBatch.on_device = lambda batch: batch.columns
     try:
         trace(config, grid, models, 0)
     except Exception as error:
@@ -174,9 +174,9 @@ def test_ten_times_the_samples_take_no_more_memory(model):
         from megarl.runtime.phases import Phases
 
         world.split(grid)
-        group, peaks = trace.fullest_samples, []
+        group, peaks = trace.fullest_steps, []
         for times in (2, 20):
-            trace.fullest_samples = lambda *args, times=times: [s for _ in range(times) for s in group(*args)]
+            trace.fullest_steps = lambda *args, times=times: [[s for _ in range(times) for s in group(*args)[0]]]
             peaks.append(measure(lambda: trace.rehearse(config, grid, models, Phases())))
         return peaks
 

@@ -97,17 +97,17 @@ def test_generation_shows_progress_before_any_sample_ends(job):
 
 def test_the_engine_prefills_a_groups_prompt_once(job, tmp_path):
     def count_tokens():
-        from megarl.rollout.engine import Engine
+        from megarl.rollout.sampler import Sampler
 
-        generate = Engine.generate
+        draw = Sampler.draw
 
-        def counting(engine, *args):
-            seen = []
-            engine.model.model.embed_tokens.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].numel()))
-            yield from generate(engine, *args)
+        def counting(sampler, *args):
+            seen, embedding = [], sampler.engine.model.model.embed_tokens
+            embedding.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].numel()))
+            draw(sampler, *args)
             (tmp_path / "seen").write_text(str(sum(seen)))
 
-        Engine.generate = counting
+        Sampler.draw = counting
 
     data = tiny.write_rows(tmp_path / "long.jsonl", [{"prompt": letter * 96} for letter in "ab"])
     Run(1, job(data=str(data), steps=1, prompts_per_step=2, max_prompt_tokens=97, max_new_tokens=1), count_tokens)

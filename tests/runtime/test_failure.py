@@ -17,7 +17,7 @@ def test_an_exception_on_one_rank_ends_all_even_busy_ones(job, tmp_path):
     def sabotage():
         from megarl.training.trainer import Trainer
 
-        Trainer.step = lambda *args: {}["the first cause"] if os.environ["RANK"] == "2" else time.sleep(3600)
+        Trainer.pack = lambda *args: {}["the first cause"] if os.environ["RANK"] == "2" else time.sleep(3600)
 
     ranks = start(3, job(), sabotage)
     assert all(ranks.wait()) and ranks.output.count("failed") == 1
@@ -34,7 +34,7 @@ def test_out_of_memory_names_the_phase(job, target, phase, remedy):
         from megarl.rollout.engine import Engine
         from megarl.training import pipeline
 
-        owner, name = (pipeline, "run") if target == "pipeline" else (Engine, "generate")
+        owner, name = (pipeline, "run") if target == "pipeline" else (Engine, "step")
         setattr(owner, name, lambda *args: torch.empty(1 << 50))
 
     message = str(Run(1, job(), exhaust, refused=True).error)
@@ -124,11 +124,12 @@ def test_sleep_frees_and_waking_poisons(job):
 
     def on_rank():
         from megarl.config.resolve import resolve
-        from megarl.rollout.engine import Engine, option_problems
+        from megarl.rollout.engine import Engine
+        from megarl.rollout.options import option_problems
         from megarl.weights.model_files import ModelFiles
 
         config = resolve(settings | {"kv_cache_gib": 0.01})[0]
-        engine = Engine(config, ModelFiles.find(config.model), 1)
+        engine = Engine(ModelFiles.find(config.model), config, config, config.engine_limits(1), 1)
         asleep = sum(parameter.untyped_storage().nbytes() for parameter in engine.model.parameters())
         poisoned = all(parameter.isnan().all() for parameter in engine.wake_weights().values())
         engine.sleep()  # again, with the cache never woken

@@ -3,6 +3,7 @@
 import math
 import random
 from collections import defaultdict
+from dataclasses import replace
 
 import torch
 
@@ -48,12 +49,16 @@ def build(size, settings, overrides=None):
     from megarl.runtime import world
     from megarl.runtime.phases import Phases
     from megarl.runtime.residency import Residency
-    from megarl.training.assembly import build_trainer
+    from megarl.training.assembly import build_models
+    from megarl.training.trainer import Trainer
     from megarl.weights.layouts import matrix, whole
     from megarl.weights.sources import Fresh
 
     base = {
         "dtype": "float32",
+        "recompute": "off",
+        "optimizer_offload": "off",
+        "weight_offload": "off",
         "micro_batch_tokens": 1000,
         "max_logprob_gap": 0,
         "max_prompt_tokens": 32,
@@ -61,33 +66,51 @@ def build(size, settings, overrides=None):
     }
     config, problems = resolve(base | settings)
     assert not problems
+    config = config.settle()
     models, grid = find_models(config), Grid.of(config, size)
     world.split(grid)
 
     def load(role, model):
         model.load(Fresh(models.files[role].weights(), shapes(catalog(model.arch))))
         for box, target in map(model.slab, model.layout.pieces):
-            if (values := (overrides or {}).get(role, {}).get(box.key)) is not None:
+            if (values := (overrides or {}).get(role.name, {}).get(box.key)) is not None:
                 target.copy_(matrix(values)[box.within(whole(box.key, values.shape))])
 
-    return build_trainer(config, grid, models.architectures, Residency(config.weight_offload, Phases()), load)[0]
+    residency, balance = Residency(config.weight_offload, Phases()), config.moe_balance_coef
+    built = build_models(
+        models.architectures, grid, residency, load, memory=config, optimizer=config, balance_coef=balance
+    )
+    return Trainer(config, config, config.micro_batch_tokens, residency, *built)
+
+
+def take_step(trainer, rows, step=1, steps=1):
+    """On a rank."""
+    from megarl.algorithms.schedules import learning_rates
+    from megarl.run import loop
+    from megarl.runtime import world
+
+    config = trainer.settings
+    return loop.learn(
+        trainer, as_samples(rows, world.size()), learning_rates(config, step, steps, config.critic_warmup)
+    )
 
 
 def as_samples(rows, size):
     """On a rank. The responses are scattered over the ranks, as engines leave them."""
     from megarl.runtime import world
-    from megarl.samples import Prompt, Response, Sample
+    from megarl.samples import Key, Prompt, Sample, Tokens
 
     samples = []
     for number, row in enumerate(rows):
-        ids, reward = torch.tensor(row["response_ids"]), math.nan if row["reward"] is None else row["reward"]
-        samples.append(
-            Sample(
-                row["group"], Prompt(row["group"], row["prompt_ids"]), number % min(size, 2), len(ids), reward=reward
-            )
-        )
-        if samples[-1].holder == world.rank():
-            samples[-1].response = Response(ids, torch.tensor(row["logprobs"]), torch.ones(len(ids)))
+        tokens = Tokens.drawn(row["response_ids"], row["logprobs"])
+        if "loss_mask" in row:
+            tokens = replace(tokens, chosen=torch.tensor(row["loss_mask"], dtype=torch.bool))
+        sample = Sample(Key(group=row["group"]), Prompt(row["group"], row["prompt_ids"]), number % min(size, 2))
+        sample.finish(tokens)
+        sample.reward = math.nan if row["reward"] is None else row["reward"]
+        if sample.holder != world.rank():
+            sample.held = None
+        samples.append(sample)
     return samples
 
 
@@ -111,25 +134,25 @@ def learn(size, steps, overrides=None, **settings):
         pipeline.sharded_logprobs = raw_logits
         for role, learner in trainer.learners.items():
             samples, model = as_samples(steps[0], size), learner.model
-            (batches,) = distribute([samples], model, trainer.config.micro_batch_tokens)
+            (batches,) = distribute([samples], model, trainer.micro_batch_tokens)
             with trainer.residency.using(role):
                 pipeline.infer(model, batches, "out")
-            for batch in batches if model.is_last_stage and (role == "policy" or model.reports) else ():
-                found[role, "outputs"] += [(samples.index(s), out) for s, out in batch.by_sample("out").items()]
+            for batch in batches if model.is_last_stage and (not role.gives_values or model.reports) else ():
+                found[role.name, "outputs"] += [(samples.index(s), out) for s, out in batch.by_sample("out").items()]
 
             def step(lr, role=role, learner=learner, real_step=learner.step):
-                found[role, "gradient", learner.updates] += copied(learner.slabs("gradient", owned_only=True))
+                found[role.name, "gradient", learner.updates] += copied(learner.slabs("gradient", owned_only=True))
                 return real_step(lr)
 
             learner.step = step
         pipeline.sharded_logprobs = real
-        metrics = [trainer.step(as_samples(rows, size), number, len(steps)) for number, rows in enumerate(steps, 1)]
+        metrics = [take_step(trainer, rows, number, len(steps)) for number, rows in enumerate(steps, 1)]
         for role, learner in trainer.learners.items():
-            trainer.residency.show(role)
+            trainer.residency.bring_weights(role)
             model = learner.model
-            found[role, "weights"] = copied(map(model.slab, model.owned_pieces()))
-            found[role, "copies"] = copied(map(model.slab, model.layout.pieces))
-            found[role, "exp_avg"] = copied(learner.slabs("exp_avg", owned_only=True))
+            found[role.name, "weights"] = copied(map(model.slab, model.owned_pieces()))
+            found[role.name, "copies"] = copied(map(model.slab, model.layout.pieces))
+            found[role.name, "exp_avg"] = copied(learner.slabs("exp_avg", owned_only=True))
         return found, metrics
 
     results, merged = on_ranks(size, on_rank), defaultdict(list)

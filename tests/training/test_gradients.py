@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.support import oracle, tiny
-from tests.support.learn import as_samples, build, learn, make_samples
+from tests.support.learn import build, learn, make_samples, take_step
 from tests.support.ranks import on_ranks
 from tests.support.runs import assert_identical, assert_same_change
 
@@ -244,7 +244,7 @@ def test_one_ranks_nan_changes_nothing_anywhere(model, offload):
             return step(lr)
 
         policy.step = poisoned
-        metrics = trainer.step(as_samples(SAMPLES, 2), 1, 1)
+        metrics = take_step(trainer, SAMPLES)
         after = [tensor for shard in policy.shards for tensor in (shard.weights, *shard.state.values())]
         return metrics["skipped_updates"], policy.updates, all(map(torch.equal, before, after))
 

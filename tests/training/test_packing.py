@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megarl.config.grid import Grid
-from megarl.families.architecture import describe
+from megarl.families.registry import describe
 from megarl.rollout.sampler import assign_holders
-from megarl.samples import Prompt, Sample
+from megarl.samples import Key, Prompt, Sample
 from megarl.training.packing import KEYS_PER_BUDGET_TOKEN, pack, pairs_per_token
 from tests.support import oracle, tiny
 from tests.support.learn import make_samples
@@ -20,7 +20,7 @@ GROUPS = st.lists(st.tuples(st.integers(1, 60), st.lists(st.integers(1, 50), min
 
 def samples_of(groups):
     return [
-        Sample(n, Prompt(n, [0] * prompt), 0, length)
+        Sample(Key(group=n), Prompt(n, [0] * prompt), 0, length)
         for n, (prompt, lengths) in enumerate(groups)
         for length in lengths
     ]
@@ -90,10 +90,10 @@ def test_the_arguments_for_flash_attention_describe_the_same_attention(model):
     """Runs the GPU branch with the kernel's documented meaning in its place: offsets, and a lower-right window."""
 
     def on_rank():
-        from megarl.models import attention
-        from tests.support.learn import as_samples, build
+        from megarl.models import packed_attention as attention
+        from tests.support.learn import build, take_step
 
-        def by_definition(q, k, v, cu_q, cu_k, max_q, max_k, window_size, enable_gqa):
+        def by_definition(q, k, v, cu_q, cu_k, max_q, max_k, window_size, enable_gqa, scale):
             assert cu_q.dtype == cu_k.dtype == torch.int32 and (max_q, max_k) == (cu_q.diff().max(), cu_k.diff().max())
             rows, cols = torch.arange(len(q)), torch.arange(len(k))
             segment = torch.bucketize(rows, cu_q[1:], right=True)
@@ -101,11 +101,11 @@ def test_the_arguments_for_flash_attention_describe_the_same_attention(model):
             seen = (cols >= cu_k[segment, None]) & (back >= -window_size[1]) & (back <= window_size[0])
             heads_first = (x.transpose(0, 1) for x in (q, k, v))
             return torch.nn.functional.scaled_dot_product_attention(
-                *heads_first, seen, enable_gqa=enable_gqa
+                *heads_first, seen, enable_gqa=enable_gqa, scale=scale
             ).transpose(0, 1)
 
         attention.varlen_attn, attention.segment_by_segment = by_definition, attention.flash
-        return build(1, {"model": folder}).step(as_samples(samples, 1), 1, 1)["grad_norm"]
+        return take_step(build(1, {"model": folder}), samples)["grad_norm"]
 
     folder, samples = model("mistral"), make_samples()
     (plain := oracle.Oracle(oracle.load(folder))).step(samples)

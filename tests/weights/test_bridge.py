@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megarl.config.grid import Grid
-from megarl.families.architecture import describe, tp_sizes
 from megarl.families.catalog import catalog, shapes
+from megarl.families.registry import describe
+from megarl.families.splitting import tp_sizes
 from megarl.weights.layouts import engine_layout, trainer_layout
 from megarl.weights.plan import make_plan
 from tests.support import tiny

@@ -8,6 +8,7 @@ import sys
 # Sampling options that these kernels honour. The others need vLLM's compiled CPU build.
 SAMPLING_OPTIONS = ("top_p", "top_k", "min_p", "stop_token_ids", "ignore_eos")
 
+_COMPILED = ("transformer_engine", "apex", "amp_C", "fused_weight_gradient_mlp_cuda")
 _active = False
 
 
@@ -16,12 +17,24 @@ def vllm_platform() -> str | None:
     return "megarl.runtime.cpu.platform.TorchCpuPlatform" if _active else None
 
 
+def is_active() -> bool:
+    return _active
+
+
+def deactivate() -> None:
+    global _active
+    _active = False
+    for name in _COMPILED:
+        if name in sys.modules and sys.modules[name] is None:
+            del sys.modules[name]
+
+
 def activate(device: str) -> None:
     global _active
     _active = True
     os.environ["TORCHDYNAMO_DISABLE"] = "1"  # compiling needs a C++ toolchain and outlasts the jobs that run here
     _reuse_memory()
-    for name in ("transformer_engine", "apex", "amp_C", "fused_weight_gradient_mlp_cuda"):
+    for name in _COMPILED:
         if name not in sys.modules and importlib.util.find_spec(name):  # Megatron uses whatever imports, GPU or not
             sys.modules[name] = None  # type: ignore[assignment]
 

@@ -48,9 +48,9 @@ def redirect_streams() -> None:
 def redirect_cuda(device: str) -> None:
     global _target
     first_time, _target = not _target, device
+    torch._dynamo.config.disable = True
     if not first_time:
         return
-    torch._dynamo.config.disable = True
     # Imported before the patches, because their annotations evaluate `torch.cuda.Stream | None`.
     from megatron.core.distributed import param_and_grad_buffer
     from megatron.core.tensor_parallel import random

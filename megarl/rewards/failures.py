@@ -1,0 +1,42 @@
+"""Whether a reward fails too often to go on."""
+
+from collections import deque
+
+from megarl import console
+from megarl.errors import RunError
+
+WINDOW_STEPS = 3
+
+
+class FailureWatch:
+    """Judges training steps, each with all of its rounds together. Failures in an evaluation are only reported."""
+
+    def __init__(self, name: str, limit: float) -> None:
+        self.name, self.limit = name, limit
+        self.shares: deque[float] = deque(maxlen=WINDOW_STEPS)
+        self.this_step: list[str] = []
+        self.is_first_step, self.warned = True, False
+
+    def see(self, errors: list[str], finished_steps: int, held_out: bool) -> None:
+        """One entry for each sample, empty where the reward worked."""
+        if not held_out:
+            self.this_step += errors
+            self.is_first_step = finished_steps == 0
+        if (failed := list(filter(None, errors))) and not self.warned:
+            self.warned = True
+            console.warn(
+                f"The reward {self.name} failed on {len(failed)} of {len(errors)} samples, which are left out. "
+                f"Later failures are only counted, in reward/{self.name}/failed. The first:\n{failed[0]}"
+            )
+
+    def end_step(self) -> None:
+        errors, self.this_step = self.this_step, []
+        failed = list(filter(None, errors))
+        self.shares.append(len(failed) / max(1, len(errors)))
+        # A reward that fails from the start stops the run at once. One that has worked gets the whole window.
+        share = self.shares[-1] if self.is_first_step else sum(self.shares) / WINDOW_STEPS
+        if failed and share > self.limit:
+            raise RunError(
+                f"The reward {self.name} failed on {share:.0%} of recent samples, above "
+                f"--max-reward-failures {self.limit:g}. Fix it and run again. The cause:\n{failed[0]}"
+            )

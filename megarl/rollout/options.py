@@ -1,0 +1,97 @@
+"""The options that megarl gives vLLM, and those that a user may add."""
+
+import dataclasses
+from typing import Any
+
+from megarl.config.memory import SettledMemory
+from megarl.config.rollout import EngineLimits, RolloutSettings
+from megarl.errors import first_line, suggest
+from megarl.runtime import cpu, device, world
+from megarl.weights.model_files import ModelFiles
+
+_OWN_SAMPLING = {
+    **dict.fromkeys(("logprobs", "prompt_logprobs", "flat_logprobs", "detokenize", "output_kind"), "megarl sets it"),
+    "n": "use --samples-per-prompt",
+    "temperature": "use --temperature",
+    "seed": "use --seed",
+    "max_tokens": "use --max-new-tokens",
+    **dict.fromkeys(("stop", "bad_words", "structured_outputs"), "the engine never sees text; use stop_token_ids"),
+}
+_OWN_ENGINE = {
+    **dict.fromkeys(("model", "tokenizer", "dtype", "seed", "load_format", "hf_overrides"), "megarl sets it"),
+    **dict.fromkeys(("distributed_executor_backend", "enable_sleep_mode", "logprobs_mode"), "megarl sets it"),
+    **dict.fromkeys(("skip_tokenizer_init", "generation_config", "override_generation_config"), "megarl sets it"),
+    **dict.fromkeys(("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"), "use --rollout-tp"),
+    **dict.fromkeys(
+        ("gpu_memory_utilization", "kv_cache_memory_bytes"), "it is planned; to override, use --kv-cache-gib"
+    ),
+    **dict.fromkeys(
+        (
+            "quantization",
+            "enable_lora",
+            "enable_expert_parallel",
+            "moe_backend",
+            "speculative_config",
+            "cpu_offload_gb",
+        ),
+        "the weight bridge needs vLLM's plain parameters",
+    ),
+    "max_model_len": "use --max-prompt-tokens and --max-new-tokens",
+    "scheduling_policy": "priorities depend on each rank's clock, and an engine's ranks must agree",
+}
+
+
+def option_problems(settings: RolloutSettings, on_gpu: bool = False) -> list[str]:
+    if not settings.engine_options and not settings.sampling_options:
+        return []
+    from vllm import EngineArgs, SamplingParams
+
+    problems = []
+    engine_names = [field.name for field in dataclasses.fields(EngineArgs)]
+    for flag, options, own, known in (
+        ("--engine-options", settings.engine_options, _OWN_ENGINE, engine_names),
+        ("--sampling-options", settings.sampling_options, _OWN_SAMPLING, SamplingParams.__struct_fields__),
+    ):
+        for name in options:
+            if name in own:
+                problems.append(f"{flag} cannot set {name}: {own[name]}.")
+            elif name not in known:
+                problems.append(f"{flag}: vLLM has no option {name}.{suggest(name, known)}")
+            elif own is _OWN_SAMPLING and not on_gpu and name not in cpu.SAMPLING_OPTIONS:
+                problems.append(f"{flag}: {name} needs a GPU. Without one there are {', '.join(cpu.SAMPLING_OPTIONS)}.")
+    if not problems:
+        try:
+            SamplingParams(max_tokens=settings.max_new_tokens, **settings.sampling_options)
+        except Exception as error:
+            problems.append(f"--sampling-options: {first_line(error)}")
+    return problems
+
+
+def engine_options(files: ModelFiles, memory: SettledMemory, limits: EngineLimits, tp: int) -> dict[str, Any]:
+    timeout = int(world.timeout().total_seconds())
+    options: dict[str, Any] = {
+        "model": str(files.folder),
+        "tensor_parallel_size": tp,
+        "distributed_executor_backend": "external_launcher",
+        "distributed_timeout_seconds": timeout,
+        "cpu_distributed_timeout_seconds": timeout,
+        "dtype": memory.dtype,
+        "seed": 0,
+        "disable_log_stats": True,
+        "load_format": "dummy",  # the weights come over the bridge
+        "hf_overrides": {"architectures": [f"{files.architecture.class_prefix}ForCausalLM"]},
+        "skip_tokenizer_init": True,
+        "generation_config": "vllm",  # the model's own must not change the sampling
+        "logprobs_mode": "raw_logprobs",
+        "max_model_len": limits.context,
+        "max_num_seqs": limits.sequences,
+        "max_num_batched_tokens": limits.batched_tokens,
+        "enable_prefix_caching": True,  # a group's prompt is prefilled once
+        "enable_sleep_mode": True,
+        "kv_cache_memory_bytes": int(memory.kv_cache_gib * 2**30),
+        "gpu_memory_utilization": 0.05,  # only checked against free memory, once the bytes are given
+        "enforce_eager": not device.is_gpu(),
+    }
+    if files.architecture.experts and device.is_gpu():
+        options["moe_backend"] = "triton"  # the default kernels rearrange expert weights
+    return options

@@ -1,0 +1,50 @@
+"""What surrounds the steps: evaluating, reporting and saving, each when it is due."""
+
+from megarl.families.catalog import training_flops
+from megarl.planning.estimate import GIB
+from megarl.roles import POLICY
+from megarl.run.evaluate import evaluate
+from megarl.run.job import Job
+from megarl.runtime import device, world
+from megarl.samples import Sample
+
+
+def before_the_first_step(job: Job) -> None:
+    baseline = evaluate(job) if job.progress.step == 0 else {}
+    job.deadline.note(job.phases.collect())  # start-up is not part of the first step
+    if baseline:
+        job.reporter.log(0, job.prepared.total_steps, baseline)
+
+
+def after_a_step(job: Job, samples: list[Sample], metrics: dict[str, float]) -> bool:
+    """Returns whether there is time for another."""
+    job.progress.step += 1
+    step, finished = job.progress.step, job.prepared.finished
+    if finished or _due(step, job.config.eval_every):
+        metrics = metrics | evaluate(job)
+    costs = _costs(job, metrics)
+    job.deadline.note(costs)
+    job.reporter.log(step, job.prepared.total_steps, metrics | costs)
+    job.reporter.keep(step, samples, metrics["groups/tied"])
+    out_of_time = job.deadline.is_near()
+    if finished or out_of_time or _due(step, job.config.save_every):
+        job.store.save(job.progress)
+    return not out_of_time
+
+
+def _due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0
+
+
+def _costs(job: Job, metrics: dict[str, float]) -> dict[str, float]:
+    """Collective. The step's time, memory and traffic."""
+    costs, estimate = job.phases.collect(), job.prepared.estimate
+    for phase in estimate.stages[0]:
+        costs[f"memory/predicted/{phase}_gib"] = estimate.expected(phase) / GIB
+    costs["sync/bytes_received"] = int(world.largest(job.bridge.bytes_received)[0])
+    tokens = metrics["tokens/prompt"] + metrics["tokens/response"]
+    costs["speed/tokens_per_device_second"] = tokens / costs["time/step"] / world.size()
+    if peak := device.peak_flops():
+        work = training_flops(estimate.models[POLICY]) * metrics["tokens/trained"] * job.config.passes_per_step
+        costs["speed/mfu"] = work / (costs["time/policy"] * peak * world.size())
+    return costs

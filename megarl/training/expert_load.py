@@ -1,0 +1,30 @@
+"""How evenly the routers spread the tokens."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from megarl.families.blocks import Experts
+from megarl.models.sharded import ShardedModel
+from megarl.runtime import device, world
+
+
+@contextmanager
+def expert_load(model: ShardedModel) -> Iterator[dict[str, float]]:
+    """On leaving, the yielded metrics are filled in."""
+    metrics: dict[str, float] = {}
+    counts = torch.zeros(len(model.arch.blocks), model.arch.experts, device=device.current())
+
+    def count(router: Any, _: Any, output: tuple[torch.Tensor, torch.Tensor]) -> None:
+        counts[router.layer_number - 1] += output[1].sum(0)
+
+    hooks = [router.register_forward_hook(count) for router in model.routers()]
+    yield metrics
+    for hook in hooks:
+        hook.remove()
+    if model.arch.experts:
+        load = world.total(counts.cpu())[[isinstance(block, Experts) for block in model.arch.blocks]]
+        metrics["moe/max_load"] = (load.amax(1) / load.mean(1)).max().item()
+        metrics["moe/idle_experts"] = (load == 0).float().mean().item()

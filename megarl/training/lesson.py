@@ -1,0 +1,70 @@
+"""A step's samples, cut into updates and micro-batches, with each token's weight in its update's loss."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+
+from megarl.algorithms.losses import token_weight
+from megarl.config.algorithm import AlgorithmSettings
+from megarl.models.sharded import ShardedModel
+from megarl.samples import Sample
+from megarl.training.batches import MicroBatch, distribute
+from megarl.training.credit import credit_groups, is_per_token
+
+MIN_CHECKED_SAMPLES = 4
+
+
+@dataclass
+class Lesson:
+    samples: list[Sample]  # the whole step's
+    updates: list[list[MicroBatch]]  # this rank's part of each
+
+    @property
+    def batches(self) -> list[MicroBatch]:
+        return [batch for update in self.updates for batch in update]
+
+
+def make_lesson(
+    samples: list[Sample], model: ShardedModel, settings: AlgorithmSettings, budget: int, max_new_tokens: int
+) -> Lesson:
+    """Collective. The cut into updates is the same under every layout."""
+    count = min(settings.updates_per_step, len(samples))
+    parts = [samples[start:stop] for start, stop in pairwise(i * len(samples) // count for i in range(count + 1))]
+    needed = _needed(samples, settings, balances_experts=bool(model.config.moe_aux_loss_coeff))
+    updates = distribute([[sample for sample in part if sample in needed] for part in parts], model, budget)
+    if model.is_last_stage:
+        for part, update in zip(parts, updates, strict=True):
+            _set_columns(update, part, settings.aggregation, max_new_tokens)
+    return Lesson(samples, updates)
+
+
+def _set_columns(batches: list[MicroBatch], update: list[Sample], aggregation: str, max_new_tokens: int) -> None:
+    """`update` has the samples of all ranks, those that skip the pass included."""
+    chosen = sum(sample.chosen for sample in update)
+    chosen_and_scored = sum(sample.chosen for sample in update if sample.scored)
+    for batch in batches:
+        batch.set_column("engine", lambda sample: sample.tokens.logprobs)
+        batch.set_column("mask", lambda sample: sample.tokens.chosen)
+        batch.set_column("weight", lambda s: token_weight(aggregation, s.chosen, len(update), chosen, max_new_tokens))
+        batch.set_column("value_weight", lambda sample: sample.tokens.chosen & sample.scored)
+        batch.columns["value_weight"] /= max(1, chosen_and_scored)
+        numbers = [number for number, length in enumerate(batch.lengths) for _ in range(length)]
+        batch.columns["sample"] = torch.tensor(numbers, dtype=torch.long)
+
+
+def _needed(samples: list[Sample], settings: AlgorithmSettings, balances_experts: bool) -> set[Sample]:
+    """A sample with no advantage and no other loss term adds nothing to the gradient, so it skips the pass."""
+    if is_per_token(settings):
+        return set(samples)
+    credit_groups(samples, settings.advantage)
+    if settings.kl_coef or settings.entropy_coef or balances_experts:
+        return set(samples)
+    # Broken weights give tied rewards, so some samples, from every engine, are compared with it regardless.
+    needed = {sample for sample in samples if sample.advantage}
+    checked = {sample.holder for sample in needed}
+    for sample in samples:
+        if sample.holder not in checked or len(needed) < MIN_CHECKED_SAMPLES:
+            needed.add(sample)
+            checked.add(sample.holder)
+    return needed
