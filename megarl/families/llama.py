@@ -9,5 +9,5 @@ class Llama(Family):
     def refusals(self) -> list[str]:
         found = super().refusals()
         if self.get("sliding_window"):
-            found.append("a Llama config cannot have a sliding_window.")
+            found.append(f"a {self.class_prefix} config cannot have a sliding_window.")
         return found

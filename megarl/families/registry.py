@@ -5,6 +5,7 @@ from typing import Any
 from megarl.errors import UsageError
 from megarl.families.architecture import Architecture
 from megarl.families.family import Family
+from megarl.families.granite import Granite
 from megarl.families.llama import Llama
 from megarl.families.mistral import Mistral
 from megarl.families.mixtral import Mixtral
@@ -13,7 +14,7 @@ from megarl.families.qwen3 import Qwen3
 from megarl.families.qwen3_moe import Qwen3Moe
 
 FAMILIES: dict[str, type[Family]] = {
-    family.model_type: family for family in (Llama, Mistral, Qwen2, Qwen3, Qwen3Moe, Mixtral)
+    family.model_type: family for family in (Llama, Mistral, Qwen2, Qwen3, Qwen3Moe, Mixtral, Granite)
 }
 
 

@@ -21,6 +21,7 @@ from tests.support.runs import REWARDS, Run, assert_identical, lines, weights
         ("mistral", 2, {"rollout_tp": 2, "temperature": 1.3, "sampling_options": {"top_p": 0.8, "top_k": 20}}),
         ("qwen2", 2, {"tp": 2, "rollout_tp": 1, "algo": "ppo", "updates_per_step": 2, "kl_coef": 0.1}),
         ("qwen3", 1, {"engine_options": {"max_num_batched_tokens": 16, "max_num_seqs": 4}}),
+        ("granite", 4, {"tp": 2, "pp": 2, "temperature": 0.8, "recompute": "on"}),
         ("qwen3_moe", 4, {"tp": 2, "ep": 2}),
         ("mixtral", 4, {"pp": 2, "ep": 2}),
     ],

@@ -129,7 +129,7 @@ def learn(size, steps, overrides=None, **settings):
         real = pipeline.sharded_logprobs
 
         def raw_logits(hidden, weight, *_):
-            return ((hidden @ weight.T).float(),)
+            return ((hidden @ weight.T).float() / trainer.policy.model.arch.logit_divisor,)
 
         pipeline.sharded_logprobs = raw_logits
         for role, learner in trainer.learners.items():

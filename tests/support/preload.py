@@ -23,7 +23,8 @@ modules += ["megatron.core.models.gpt.experimental_attention_variant_module_spec
 if importlib.util.find_spec("vllm"):
     modules += ["vllm.engine.llm_engine", "vllm.v1.worker.cpu.standalone_model_runner", "megarl.runtime.cpu.worker"]
     modules += [
-        f"vllm.model_executor.models.{name}" for name in ("transformers", "mistral", "mixtral", "qwen3", "qwen3_moe")
+        f"vllm.model_executor.models.{name}"
+        for name in ("transformers", "granite", "mistral", "mixtral", "qwen3", "qwen3_moe")
     ]
     modules += ["vllm.model_executor.layers.quantization.online.base"]
     # On a cold cache each rank would start an interpreter to look at a model class that is imported already.

@@ -134,7 +134,7 @@ def test_prompts_are_shared_and_tied_groups_skipped(model):
     [
         ("qwen2", {"tp": 2, "pp": 2, "recompute": "on"}, []),
         ("llama", {"tp": 4}, ["k_proj", "up_proj", "o_proj"]),
-        ("llama", {"pp": 2}, ["q_proj", "v_proj"]),
+        ("granite", {"pp": 2, "recompute": "on"}, ["q_proj", "v_proj"]),
         ("qwen3_moe", {"tp": 2, "ep": 2}, []),
     ],
 )
