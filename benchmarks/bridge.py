@@ -68,7 +68,7 @@ def main(folder: Path, source: str, tp: int) -> None:
     }
     config, files = resolve(settings | {"sampling_options": {"ignore_eos": True}})[0], ModelFiles.find(source)
     grid, arch = Grid.of(config, world.size()), files.architecture
-    engine = Engine(files, config, config, config.engine_limits(grid.engines), tp)
+    engine = Engine(files, config, config, config.engine_limits(grid.engines), tp, [])
     device.share_cores(world.local_size())
     world.split(grid)
     model, bridge = (

@@ -31,7 +31,13 @@ class Engine:
     """Every rank of an engine must make the same calls in the same order. It starts asleep, with no weights."""
 
     def __init__(
-        self, files: ModelFiles, settings: RolloutSettings, memory: SettledMemory, limits: EngineLimits, tp: int
+        self,
+        files: ModelFiles,
+        settings: RolloutSettings,
+        memory: SettledMemory,
+        limits: EngineLimits,
+        tp: int,
+        end_tokens: list[int],
     ) -> None:
         from vllm import EngineArgs, LLMEngine
 
@@ -42,8 +48,8 @@ class Engine:
         self.temperature = 1.0  # of every unfinished request; 0 is greedy
         self.drawn = 0  # tokens, in the last step
         self.sampling = dict(settings.sampling_options)
-        ends = [] if self.sampling.get("ignore_eos") else files.end_tokens
-        self.sampling["stop_token_ids"] = sorted({*ends, *self.sampling.get("stop_token_ids", ())})
+        if not self.sampling.get("ignore_eos"):
+            self.sampling["stop_token_ids"] = end_tokens
         self.sleep()
 
     def _apply_temperature(self, _: Any, __: Any, logits: torch.Tensor | None) -> torch.Tensor | None:

@@ -32,7 +32,8 @@ def build_job(prepared: Prepared) -> Job:
     scorer = Scorer(config, inputs.rewards, specs_of(config, models.rewards), inputs.template.tokenizer, holds_samples)
     with phases.guard("loading"):
         # First, while the GPU is empty: vLLM checks free memory when it starts.
-        engine = Engine(models.files[POLICY], config, config, config.engine_limits(grid.engines), grid.rollout_tp)
+        limits = config.engine_limits(grid.engines)
+        engine = Engine(models.files[POLICY], config, config, limits, grid.rollout_tp, inputs.end_tokens)
         device.share_cores(world.local_size())
         world.split(grid)
         trainer = _build_trainer(prepared, residency)
@@ -41,9 +42,7 @@ def build_job(prepared: Prepared) -> Job:
         if role.reward_index is not None:
             reward = ShardedReward(role, model, models.files[role], residency, config.micro_batch_tokens)
             scorer.sharded[role.reward_index] = reward
-    store = Store(
-        config, prepared.folder, trainer, models.files, prepared.fingerprints, inputs.template.custom, checkpoint_bytes
-    )
+    store = Store(prepared, trainer)
     if progress.step:
         store.restore_optimizers(progress)
     reporter = Reporter(

@@ -11,6 +11,7 @@ from megarl.config.grid import ranks_needed
 from megarl.config.settings import Config
 from megarl.data.prompts import DataSet, Survey
 from megarl.data.template import Template
+from megarl.data.turns import end_of_turn
 from megarl.errors import UsageError, collecting
 from megarl.families.architecture import Architecture
 from megarl.families.splitting import layout_problems
@@ -37,6 +38,7 @@ class Inputs:
     template: Template
     data: dict[str, tuple[DataSet, Survey]]  # by flag
     rewards: list[Description]
+    end_tokens: list[int]  # each ends a response, in training and in the export
 
 
 def world_problems(config: Config, ranks: int, ranks_per_node: int, command: str = "") -> list[str]:
@@ -127,7 +129,15 @@ def check(config: Config, problems: list[str]) -> Inputs:
                 data[setting] = dataset, world.on_first(dataset.survey)
                 problems += reward_checks.missing_columns(descriptions, data[setting][1], setting)
     world.agree(problems)
-    return Inputs(models, template, data, descriptions)
+    return Inputs(models, template, data, descriptions, _end_tokens(config, models.files[POLICY], template))
+
+
+def _end_tokens(config: Config, policy: ModelFiles, template: Template) -> list[int]:
+    """Those that the model declares, the one with which the chat template closes a reply, and the user's."""
+    tokens = {*policy.end_tokens, *config.sampling_options.get("stop_token_ids", ())}
+    if (closing := end_of_turn(template)) is not None and closing < policy.architecture.vocab:
+        tokens.add(closing)
+    return sorted(tokens)
 
 
 def _check_out(config: Config) -> None:

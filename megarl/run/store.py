@@ -3,23 +3,21 @@
 import shutil
 import time
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from json import dumps
 from pathlib import Path
 
 from megarl.checkpoint import manifest
-from megarl.checkpoint.folder import RunFolder
 from megarl.checkpoint.manifest import Manifest, Progress
-from megarl.config.settings import Settled
 from megarl.errors import RunError
 from megarl.families.catalog import catalog, shapes
 from megarl.roles import POLICY, Role
+from megarl.run.preparation import Prepared
 from megarl.runtime import world
 from megarl.training.trainer import Trainer
 from megarl.weights import dist_files
 from megarl.weights.assets import PEFT_PREFIX, adapter_config, write_assets
 from megarl.weights.hf_files import SafetensorsWriter
-from megarl.weights.model_files import ModelFiles
 from megarl.weights.sources import Slab, Stored, fill
 
 
@@ -27,15 +25,11 @@ def _under(prefix: str, slabs: Iterable[Slab]) -> Iterable[Slab]:
     return ((box._replace(key=prefix + box.key), values) for box, values in slabs)
 
 
-@dataclass
 class Store:
-    config: Settled
-    folder: RunFolder
-    trainer: Trainer
-    files: dict[Role, ModelFiles]
-    fingerprints: dict[str, str]
-    template: str | None
-    checkpoint_bytes: int
+    def __init__(self, prepared: Prepared, trainer: Trainer) -> None:
+        self.config, self.folder, self.trainer = prepared.config, prepared.folder, trainer
+        self.files, self.template = prepared.inputs.models.files, prepared.inputs.template.custom
+        self.fingerprints, self.checkpoint_bytes = prepared.fingerprints, prepared.estimate.checkpoint_bytes
 
     def save(self, progress: Progress) -> None:
         """Collective. Write aside, agree, publish, and only then prune."""

@@ -129,7 +129,7 @@ def test_sleep_frees_and_waking_poisons(job):
         from megarl.weights.model_files import ModelFiles
 
         config = resolve(settings | {"kv_cache_gib": 0.01})[0]
-        engine = Engine(ModelFiles.find(config.model), config, config, config.engine_limits(1), 1)
+        engine = Engine(ModelFiles.find(config.model), config, config, config.engine_limits(1), 1, [])
         asleep = sum(parameter.untyped_storage().nbytes() for parameter in engine.model.parameters())
         poisoned = all(parameter.isnan().all() for parameter in engine.wake_weights().values())
         engine.sleep()  # again, with the cache never woken
