@@ -18,10 +18,29 @@ class Item:
     raw_prompt: str = ""  # these two keep the template and every special token
     raw_response: str = ""
     plain_response: str | None = None  # where --reward-text or --reward-special-tokens has changed `text`
+    tagged_response: str | None = None  # where the tokenizer strips tags such as <think> as special tokens
 
     @property
     def response(self) -> str:
         return self.text if self.plain_response is None else self.plain_response
+
+    @property
+    def response_with_tags(self) -> str:
+        return self.response if self.tagged_response is None else self.tagged_response
+
+    @property
+    def chat(self) -> list[dict[str, Any]]:
+        return [{"role": "user", "content": self.prompt}] if isinstance(self.prompt, str) else self.prompt
+
+    @property
+    def question(self) -> str:
+        """The user's last message."""
+        asked = [message["content"] for message in self.chat if message["role"] == "user"]
+        return asked[-1] if asked and isinstance(asked[-1], str) else ""
+
+    @property
+    def answers(self) -> list[Any]:
+        return self.answer if isinstance(self.answer, list) else [self.answer]
 
 
 @dataclass(frozen=True)
@@ -47,3 +66,5 @@ class Description:
     needs_answer: bool = False
     needs_columns: tuple[str, ...] = ()
     needs_ids: bool = False
+    concurrent: bool = False  # its calls wait rather than compute, so one process can have many in flight
+    sees: str = ""  # for a reward model, the text that it is given, in words

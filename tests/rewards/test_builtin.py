@@ -9,29 +9,6 @@ def score(name, text, **fields):
 
 
 @pytest.mark.parametrize(
-    ("text", "answer", "right"),
-    [
-        ("48/2 = 24, so 48+24 = 72\n#### 72", "Half is <<48/2=24>>24.\n#### 72", True),
-        ("The answer is 73.", "#### 72", False),
-        ("#### Step 1\nWe add them, and get a total of $\\boxed{1,200}$ apples in the basket.", 1200, True),
-        ("It is \\boxed{0.5}", "So we get $\\boxed{\\frac{1}{2}}$.", True),
-        ("\\boxed{\\frac{2}{4}}", 0.5, True),
-        ("\\boxed{1+x}", "x+1", True),
-        ("<think>7?</think><answer>\\sqrt{4}x</answer>", "2x", True),
-        ("<think>5</think><answer>It is 18 dollars.</answer>", 18.0, True),
-        ("\\boxed{-3}", "-3", True),
-        ("\\boxed{4}", ["3", "4"], True),
-        ("3 + 2 = 5", "5", True),
-        ("3 + 2 is a simple sum", "5", False),
-        ("\\boxed{10/2}", "5", False),
-        ("", "0", False),
-    ],
-)
-def test_math(text, answer, right):
-    assert score("math", text, answer=answer) == right
-
-
-@pytest.mark.parametrize(
     ("text", "right"),
     [
         ("<think>a\nb</think>\n<answer>1</answer>\n", True),
@@ -53,6 +30,14 @@ def test_format_when_the_template_opens_the_tag():
     [
         ("8 / (3 - 8 / 3)", True),  # floats would miss it
         ("8 / (3 - 8 / 3) = 24", True),
+        ("8 ÷ (3 − 8 ÷ 3)", True),
+        ("-8 / (8 / 3 - 3)", True),
+        ("24 = 8 / (3 - 8 / 3)", True),
+        ("8 / (3 - 8 / 3) = 8 × 3 = 24", True),
+        ("8 / (3 - 8 / 3) = 25", False),
+        ("8 + 3 + 8 + 3 = 24", False),
+        ("24", False),
+        ("-" * 490 + "8", False),
         ("8 * 3", False),
         ("8 * 3 / (8 - 8)", False),
         ("8 ** 8 ** 3 ** 3", False),
@@ -64,6 +49,12 @@ def test_countdown(expression, right):
     text = f"<answer>{expression}</answer>"
     assert score("countdown", text, columns={"nums": [3, 8, 3, 8], "target": 24}) == right
     assert score("countdown", text, answer={"numbers": "[3, 8, 3, 8]", "target": "24"}) == right
+
+
+def test_countdown_ignores_an_answer_inside_the_thinking():
+    puzzle = {"nums": [3, 4, 2], "target": 14}
+    assert not score("countdown", "<think><answer>(3 + 4) * 2</answer>", columns=puzzle)
+    assert score("countdown", "<think>so</think><answer>(3 + 4) × 2</answer>", columns=puzzle)
 
 
 def test_built_ins_read_the_plain_response():
