@@ -1,0 +1,1 @@
+"""Processes for code that may hang or crash, so that it can be killed and replaced."""
