@@ -1,0 +1,134 @@
+"""Credentials in settings are used, but never stored, shown or compared. A placeholder takes their place."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+from urllib.parse import unquote, unquote_plus
+
+from megarl.config.fields import flag
+
+HIDDEN = "<hidden>"
+# The settings that can hold one. Free text, such as a system prompt, is left as it is.
+HOLDERS = ("reward", "reward_kwargs", "engine_options", "sampling_options", "chat_template_kwargs")
+# A shorter value turns up in other text by chance, so it is hidden only in its own place.
+MIN_SOUGHT_CHARACTERS = 4
+
+_ADDRESS = re.compile(r"(?P<scheme>[a-zA-Z][\w+.-]{0,30}://)(?P<rest>[^\s\"]+)")
+_USER = re.compile(r"[^/?#]*(?=@)|[^/?#:@]*:(?!\d*(?:[/?#]|$))[^@]*(?=@)")  # the second has a / in its password
+_PARAMETER = re.compile(r"(?<=[?&#])(?:(?P<name>[^=&#]*)=)?(?P<value>[^&#]*[^&#'),\]])")
+_PLAIN_VALUE = re.compile(r"[a-z]{1,12}|True|False|-?\d{1,5}(?:\.\d{1,5})?|v\d{1,2}|\d{4}-\d\d-\d\d(?:-preview)?")
+_KNOWN_SHAPE = re.compile(r"\b(?:Bearer|Basic) [\w.~+/=-]{8,}|\b(?:sk-|hf_(?=[a-zA-Z0-9]{20})|ghp_)[\w-]{16,}")
+_PAIR = re.compile(r"""(?P<name>[\w-]{1,64})(?P<between>["']?\s*[:=]\s*(?P<quote>["']))(?P<value>(?:(?!\3).)+)""")
+_SECRET_WORD = re.compile(
+    r"(?:^|_)(?:\w*(?:token|key|secret|password)|passwd|passphrase|pass|pwd|auth|authorization|credential|cookie|bearer"
+    r"|jwt|sig|signature|session|sas)(?:_id|_value|_header|_\d+)?$|(?:api_?key|secret|credential|(?:auth|access|api)_token)s$"
+)
+_ORDINARY_NAME = re.compile(
+    r"(?:^|_)(?:(?:[be]os|eo[dmt]|pad|unk|sep|cls|mask|stop|start|end|open|close|think|thinking|answer|image|special)_token"
+    r"|(?:answer|input|output|label|prompt|response|question|solution|reward|score|sort|data|column|fn|metric)_key"
+    r"|\w*token_id)$"
+)
+
+Replace = Callable[[str], str]
+
+
+def stored(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings as they may be written down or shown."""
+    return _in_settings(settings, lambda _: HIDDEN)
+
+
+def comparable(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings that are equal if they differ only in credentials: in their values, or in having any."""
+    return {name: _dropped(value) if name in HOLDERS else value for name, value in stored(settings).items()}
+
+
+def secrets_in(settings: Mapping[str, Any]) -> set[str]:
+    """The credentials themselves, in each form in which they might be repeated."""
+    found: set[str] = set()
+
+    def note(secret: str) -> str:
+        parts = {secret, secret.partition(":")[2], secret.partition(" ")[2]}  # user:password, Bearer token
+        found.update(form for part in parts for form in (part, unquote(part), unquote_plus(part)))
+        return secret
+
+    _in_settings(settings, note)
+    return {secret for secret in found if len(secret) >= MIN_SOUGHT_CHARACTERS and HIDDEN not in secret}
+
+
+def without(secrets: Iterable[str], text: str) -> str:
+    for secret in sorted(secrets, key=len, reverse=True):
+        text = text.replace(secret, HIDDEN)
+    return text
+
+
+def shown(message: str) -> str:
+    """A message that may quote settings, even ones that could not be read."""
+
+    def hide_pair(pair: re.Match[str]) -> str:
+        return pair["name"] + pair["between"] + HIDDEN if _is_secret(pair["name"]) else pair[0]
+
+    return _in_text(_PAIR.sub(hide_pair, message), lambda _: HIDDEN)
+
+
+def placeholder_problems(settings: Mapping[str, Any]) -> list[str]:
+    """For a run's config.yaml that is used as a recipe."""
+    return [
+        f"{flag(name)} has {HIDDEN} where a credential was, because a run never stores one. "
+        f"Give {flag(name)} again, with the real value."
+        for name in HOLDERS
+        if HIDDEN in repr(settings.get(name))
+    ]
+
+
+def _is_secret(name: str) -> bool:
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", name).lower()
+    return bool(_SECRET_WORD.search(words)) and not _ORDINARY_NAME.search(words)
+
+
+def _in_settings(settings: Mapping[str, Any], replace: Replace) -> dict[str, Any]:
+    changed = {name: _in_value(settings[name], replace) for name in HOLDERS if name in settings}
+    if isinstance(by_reward := settings.get("reward_kwargs"), Mapping):  # a reward's own name says nothing
+        changed["reward_kwargs"] = {
+            name: _in_value(given, replace, _is_secret(str(name)) and not isinstance(given, Mapping))
+            for name, given in by_reward.items()
+        }
+    return dict(settings) | changed
+
+
+def _in_value(value: Any, replace: Replace, secret: bool = False) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _in_value(one, replace, secret or _is_secret(str(name))) for name, one in value.items()}
+    if isinstance(value, list | tuple):
+        return [_in_value(one, replace, secret) for one in value]
+    if secret and value and isinstance(value, str | bytes | int) and not isinstance(value, bool):
+        return replace(str(value))
+    return _in_text(value, replace) if isinstance(value, str) else value
+
+
+def _in_text(text: str, replace: Replace) -> str:
+    def in_parameter(parameter: re.Match[str]) -> str:
+        """Servers call a token anything, so only a plainly harmless parameter is kept."""
+        name, value = parameter["name"], parameter["value"]
+        if name and not _is_secret(name) and name != "code" and len(name) > 1 and _PLAIN_VALUE.fullmatch(value):
+            return parameter[0]
+        return replace(value) if name is None else f"{name}={replace(value)}"
+
+    def in_address(address: re.Match[str]) -> str:
+        rest, user = address["rest"], _USER.match(address["rest"])
+        front = replace(user[0]) if user else ""
+        return address["scheme"] + front + _PARAMETER.sub(in_parameter, rest[user.end() if user else 0 :])
+
+    return _KNOWN_SHAPE.sub(lambda found: replace(found[0]), _ADDRESS.sub(in_address, text))
+
+
+def _dropped(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        kept = {name: _dropped(one) for name, one in value.items()}
+        return {name: one for name, one in kept.items() if one not in (HIDDEN, {}) and (one != [] or value[name] == [])}
+    if isinstance(value, list):
+        return [_dropped(one) for one in value if one != HIDDEN]
+    if isinstance(value, str) and HIDDEN in value and value != HIDDEN:
+        address, _, query = value.replace(f"{HIDDEN}@", "").partition("?")
+        parameters = "&".join(parameter for parameter in query.split("&") if HIDDEN not in parameter)
+        return f"{address}?{parameters}" if parameters else address
+    return value
