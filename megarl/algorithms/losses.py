@@ -47,7 +47,11 @@ def policy_loss(
         losses, clipped = -bounded.detach() * advantage * logprobs, bounded != ratio
     else:
         clipped = bounded * advantage < ratio * advantage
-        losses = -torch.where(clipped, bounded, ratio) * advantage
+        counted = torch.where(clipped, bounded, ratio)
+        if settings.dual_clip:
+            runaway = (advantage < 0) & (counted > settings.dual_clip)
+            counted, clipped = torch.where(runaway, settings.dual_clip, counted), clipped | runaway
+        losses = -counted * advantage
     if settings.tis_cap:
         losses = losses * _exp(old - columns["engine"]).clamp(max=settings.tis_cap)
 
@@ -55,6 +59,8 @@ def policy_loss(
     if "reference" in columns:  # Schulman's k3 estimator
         distance = ((columns["reference"] - logprobs) * mask).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
         kl = distance.expm1() - distance
+        if settings.kl_cap:
+            kl = kl.clamp(max=settings.kl_cap)
         if settings.kl_in == "loss":
             losses = losses + kl_coef * kl
     if settings.entropy_coef:

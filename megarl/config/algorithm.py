@@ -2,6 +2,9 @@
 
 from typing import Literal
 
+from pydantic import field_validator
+from pydantic_core import PydanticCustomError
+
 from megarl.config.fields import Amount, Count, Section, Share, Whole, setting
 
 
@@ -21,8 +24,12 @@ class AlgorithmSettings(Section):
     )
     clip_low: Amount = setting(0.2, "The ratio is clipped below 1 minus this.")
     clip_high: Amount = setting(0.2, "The ratio is clipped above 1 plus this.")
+    dual_clip: Amount = setting(
+        0.0, "Where the advantage is negative, the ratio counts up to this, which is above 1. 0 is off."
+    )
     kl_coef: Amount = setting(0.0, "Weight of the KL term against the starting model. 0 loads no reference.")
     kl_in: Literal["loss", "reward"] = setting("loss", "Where the KL term goes.")
+    kl_cap: Amount = setting(0.0, "The most that one token adds to the KL term in the loss, in nats. 0 is off.")
     kl_target: Amount = setting(0.0, "Adapt --kl-coef towards this KL for each response, in nats. 0 keeps it fixed.")
     kl_horizon: Count = setting(10000, "Samples over which the adaptive coefficient moves by about a fifth.")
     entropy_coef: Amount = setting(0.0, "Weight of the entropy bonus.")
@@ -39,6 +46,13 @@ class AlgorithmSettings(Section):
     max_logprob_gap: Amount = setting(
         0.1, "Stop when trainer and engine differ by this on average. 0 or off: never.", resume="free"
     )
+
+    @field_validator("dual_clip")
+    @classmethod
+    def _above_one(cls, bound: float) -> float:
+        if 0 < bound <= 1:
+            raise PydanticCustomError("dual_clip", "Input should be above 1, such as 3, or 0 for none")
+        return bound
 
     @property
     def has_critic(self) -> bool:
