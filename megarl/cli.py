@@ -19,7 +19,7 @@ COMMANDS = {
     "export": ("megarl.cli:export_model", "Convert a Megatron checkpoint or a run to a Hugging Face model."),
     "prepare": ("megarl.commands.prepare:main", "Write GSM8K, MATH or a generated task as JSONL."),
     "report": ("megarl.commands.report:main", "Make an HTML report of a run, or compare several."),
-    "doctor": ("megarl.commands.doctor:main", "Check the installation and, under torchrun, the collectives."),
+    "doctor": ("megarl.commands.doctor:main", "Check the installation. With --train, prove a whole tiny run."),
 }
 
 

@@ -8,7 +8,7 @@ import torch
 from megarl.config.memory import SettledMemory
 from megarl.config.rollout import EngineLimits, RolloutSettings
 from megarl.errors import RunError
-from megarl.rollout.options import engine_options
+from megarl.rollout.options import engine_options, overridden
 from megarl.samples import Status
 from megarl.weights.model_files import ModelFiles
 
@@ -41,7 +41,7 @@ class Engine:
     ) -> None:
         from vllm import EngineArgs, LLMEngine
 
-        options = engine_options(files, memory, limits, tp) | settings.engine_options
+        options = overridden(engine_options(files, memory, limits, tp), settings.engine_options)
         self.llm = LLMEngine.from_engine_args(EngineArgs(**options))
         self.model = self.llm.apply_model(lambda model: model)[0]
         self.model.logits_processor.register_forward_hook(self._apply_temperature)

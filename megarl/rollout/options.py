@@ -1,6 +1,7 @@
 """The options that megarl gives vLLM, and those that a user may add."""
 
 import dataclasses
+import os
 from typing import Any
 
 from megarl.config.memory import SettledMemory
@@ -79,7 +80,12 @@ def engine_options(files: ModelFiles, memory: SettledMemory, limits: EngineLimit
         "seed": 0,
         "disable_log_stats": True,
         "load_format": "dummy",  # the weights come over the bridge
-        "hf_overrides": {"architectures": [f"{files.architecture.class_prefix}ForCausalLM"]},
+        "config_format": "hf",  # Mistral's folders also hold a params.json, which vLLM would prefer
+        "hf_overrides": {
+            "architectures": [f"{files.architecture.class_prefix}ForCausalLM"],
+            # vLLM takes this to include YaRN's factor, and Qwen's model cards leave it without.
+            "max_position_embeddings": files.architecture.context,
+        },
         "skip_tokenizer_init": True,
         "generation_config": "vllm",  # the model's own must not change the sampling
         "logprobs_mode": "raw_logprobs",
@@ -94,4 +100,16 @@ def engine_options(files: ModelFiles, memory: SettledMemory, limits: EngineLimit
     }
     if files.architecture.experts and device.is_gpu():
         options["moe_backend"] = "triton"  # the default kernels rearrange expert weights
+    if os.environ.get("VLLM_ALLREDUCE_USE_FLASHINFER") == "0":
+        # `enable_allreduce_rms_fusion` in vllm/config/vllm.py picks FlashInfer on Hopper whatever that variable says.
+        options["compilation_config"] = {"pass_config": {"fuse_allreduce_rms": False}}
     return options
+
+
+def overridden(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:
+    """The user's options win, key by key at every depth, so that one compiler option does not drop the others."""
+    merged = dict(ours)
+    for name, value in theirs.items():
+        nested = isinstance(value, dict) and isinstance(ours.get(name), dict)
+        merged[name] = overridden(ours[name], value) if nested else value
+    return merged

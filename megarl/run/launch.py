@@ -1,8 +1,9 @@
 """A training job from start to end: check, prepare, loop, export."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import yaml
 
@@ -16,8 +17,12 @@ from megarl.run.preparation import Prepared, plan_memory, prepare
 from megarl.run.surprises import surprises
 from megarl.runtime import device, failure, world
 
+if TYPE_CHECKING:
+    from megarl.run.job import Job
 
-def launch(given: dict[str, Any]) -> Path:
+
+def launch(given: dict[str, Any], watch: Callable[["Job"], None] = lambda job: None) -> Path:
+    """`watch` is given the job once it is built, before its first step. The doctor and the benchmarks use it."""
     config, problems = resolve(given, required=("model", "data", "reward", "out"))
     folder = RunFolder(Path(config.out).expanduser())
     with console.diverted() as log_to, ExitStack() as cleanup:
@@ -34,7 +39,7 @@ def launch(given: dict[str, Any]) -> Path:
             console.say(f"{folder.path} has finished its {prepared.progress.step} steps. A larger --steps carries on.")
         else:
             with failure.together(on_error=lambda: folder.set_status("failed")):
-                _train(prepared, surprises(config, prepared), cleanup)
+                _train(prepared, surprises(config, prepared), cleanup, watch)
     return folder.path
 
 
@@ -43,7 +48,7 @@ def _check_shared(folder: RunFolder) -> None:
     world.agree([] if folder.path.is_dir() else [problem])
 
 
-def _train(prepared: Prepared, warnings: list[str], cleanup: ExitStack) -> None:
+def _train(prepared: Prepared, warnings: list[str], cleanup: ExitStack, watch: Callable[["Job"], None]) -> None:
     from megarl.run import loop  # these import Megatron's layers, which need the device to be chosen first
     from megarl.run.build import build_job
 
@@ -56,6 +61,7 @@ def _train(prepared: Prepared, warnings: list[str], cleanup: ExitStack) -> None:
         console.warn(warning)
     job = build_job(prepared)
     cleanup.callback(job.close)
+    watch(job)
     loop.run(job)
     if not prepared.finished or (progress.step > first_step and job.deadline.is_near()):  # exporting takes time too
         world.on_first(lambda: folder.set_status("paused"))
