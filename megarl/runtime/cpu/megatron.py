@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils._device import _device_constructors
 
 from megarl.runtime.cpu import fusions
 
@@ -67,6 +68,9 @@ def redirect_cuda(device: str) -> None:
     cuda.get_rng_state = cuda.random.get_rng_state = lambda *args, **kwargs: state
     random._set_cuda_rng_state = lambda *args, **kwargs: None
 
+    # `with torch.device(...)` looks up these factories once. Given our wrappers it would never apply again, and
+    # Transformers would load models whose rope tables are uninitialised memory.
+    _device_constructors()
     for name in ("tensor", "zeros", "empty", "ones", "full", "arange"):
         setattr(torch, name, _off_cuda(getattr(torch, name)))
     tensor: Any = torch.Tensor
