@@ -8,7 +8,11 @@ from megarl.config.grid import Grid
 from megarl.config.resolve import resolve
 from megarl.planning.choose import host_limit
 from megarl.planning.estimate import Estimate, Hardware
+from megarl.planning.trace import fullest_steps
+from megarl.roles import POLICY
 from megarl.run.preflight import find_models
+from megarl.samples import Key, Prompt, Sample
+from megarl.training.packing import pack
 from tests.support.ranks import CONTEXT, ROOT, on_ranks
 from tests.support.runs import Run
 from tools.make_docs import gpu_recipes, plan_flags
@@ -146,6 +150,23 @@ def test_a_whole_update_on_a_device_that_is_not_the_host(model, algo):
     offloaded = traced(*rehearsal(model, 8, optimizer_offload="on", weight_offload="all", **settings))[1]
     assert kept.keys() == {"reference", "policy", "sync", "rollout"} | ({"critic"} if algo == "ppo" else set())
     assert all(offloaded[phase] < kept[phase] for phase in kept) and offloaded["rollout"] < offloaded["sync"]
+
+
+def test_the_traced_steps_reach_the_most_keys_that_packing_allows(model):
+    """Many short answers behind one long prompt, against the batches of a real step of that kind."""
+    settings = {"max_prompt_tokens": 200, "max_new_tokens": 300, "samples_per_prompt": 16, "dtype": "bfloat16"}
+    keys_dominate = model("qwen2", num_key_value_heads=8, head_dim=32, max_position_embeddings=512)
+    config, grid, models = rehearsal(lambda *_, **__: keys_dominate, 1, **settings)
+
+    def most(samples):
+        (batches,) = pack(samples, 512, grid, models[POLICY])
+        return [max(sum(getattr(bundle, size) for bundle in batch) for batch in batches) for size in ("tokens", "keys")]
+
+    long, short = map(most, fullest_steps(config, grid))
+    real = most([Sample(Key(group=n // 16), Prompt(0, [0] * 200), length=2) for n in range(64)])
+    assert long[0] == short[0] == 512 and long[1] < real[1] / 3 and real[1] <= short[1] <= 8 * 512
+    alone = config.replace(samples_per_prompt=1)
+    assert traced(config, grid, models)[0]["policy"] > 1.05 * traced(alone, grid, models)[0]["policy"]
 
 
 def test_a_tensor_on_the_wrong_side_is_caught(model):

@@ -137,6 +137,7 @@ def test_by_default_a_run_is_one_pass(job):
     run = Run(1, job(steps=0, prompts_per_step=4, samples_per_prompt=2))
     assert len({sample["prompt"] for step in (1, 2, 3) for sample in run.rollouts(step)}) == 10
     assert [row["groups/trained"] for row in run.metrics] == [4, 4, 2]
+    assert "--steps 0 leaves the length unset, so this run trains one whole epoch: 3 steps" in run.output
 
 
 @pytest.mark.parametrize("algo", ["grpo", "ppo", "dapo", "dr_grpo", "gspo", "rloo", "reinforce_pp", "cispo"])
@@ -202,7 +203,7 @@ def test_a_lora_run_exports_what_it_trained(job, model):
     settings = job(model=str(model("qwen2")), tp=2, pp=2, lora_rank=4, lr=1e-2, kl_coef=0.1)
     run = Run(4, settings)
     assert all("lora_" in key for key in run.stored(2)) and "reference" not in run.output
-    adapted = peft.PeftModel.from_pretrained(oracle.load(model("qwen2")), run.path / "adapter")
+    adapted = peft.AutoPeftModelForCausalLM.from_pretrained(run.path / "adapter")  # it finds the base by itself
     merged, base = oracle.load(run.path / "hf"), oracle.load(model("qwen2"))
 
     longer = Run(4, settings | {"steps": 3})  # its samples come from the weights that were exported

@@ -32,6 +32,12 @@ def logits(model, sample):
     return model(input_ids=ids).logits[0, len(sample["prompt_ids"]) - 1 : -1]
 
 
+def chosen(sample, values):
+    """Of one value for each response token, those of the tokens that the policy chose. No others exist for a loss."""
+    mask = sample.get("loss_mask", [1] * len(sample["response_ids"]))
+    return torch.as_tensor(values)[torch.tensor(mask, dtype=torch.bool)]
+
+
 def tensors(model, what="data"):
     """By the names that checkpoints use, with one tensor for each expert."""
     mixtral, found = model.config.model_type == "mixtral", {}
@@ -66,6 +72,8 @@ class Oracle:
         defaults |= {"gae_lambda": 0.95, "value_clip": 0.2, "updates_per_step": 1, "passes_per_step": 1}
         vars(self).update(defaults | settings)
         self.kl_in = settings.get("kl_in", "reward" if self.algo in ("ppo", "rloo", "reinforce_pp") else "loss")
+        by_paper = {"gspo": "sequence_mean", "rloo": "sequence_sum", "dr_grpo": "constant"}
+        self.aggregation = settings.get("aggregation", by_paper.get(self.algo, "token_mean"))
         self.policy, self.critic, self.reference = policy, critic, reference or copy.deepcopy(policy)
         self.optimizers = {"policy": self._adamw(policy, self.lr)}
         if critic:
@@ -80,8 +88,8 @@ class Oracle:
 
     def logprobs(self, model, sample):
         everything = (logits(model, sample) / self.temperature).log_softmax(-1)
-        chosen = everything[range(len(everything)), sample["response_ids"]]
-        return chosen, -(everything.exp() * everything).sum(-1)
+        picked = everything[range(len(everything)), sample["response_ids"]]
+        return chosen(sample, picked), chosen(sample, -(everything.exp() * everything).sum(-1))
 
     def step(self, samples):
         samples = [dict(sample) for sample in samples]
@@ -89,7 +97,7 @@ class Oracle:
             for s in samples:
                 s["old"], s["ref"] = self.logprobs(self.policy, s)[0], self.logprobs(self.reference, s)[0]
                 s["penalty"] = self.kl_coef * (s["old"] - s["ref"]) * (self.kl_in == "reward")
-                s["value"] = logits(self.critic, s)[:, 0] if self.critic else torch.zeros_like(s["old"])
+                s["value"] = chosen(s, logits(self.critic, s)[:, 0]) if self.critic else torch.zeros_like(s["old"])
         (self._token_advantages if self.algo in ("ppo", "reinforce_pp") else self._group_advantages)(samples)
         count, size = self.updates_per_step, len(samples)
         for _ in range(self.passes_per_step):
@@ -119,8 +127,9 @@ class Oracle:
         lam, scored = self.gae_lambda if self.critic else 1.0, [s for s in samples if s["reward"] is not None]
         for s in scored:
             s["A"], running, following = torch.zeros_like(s["old"]), 0.0, 0.0
+            early = chosen(s, s.get("step_rewards", [0.0] * len(s["response_ids"])))  # part of the reward
             for t in reversed(range(len(s["A"]))):
-                reward = s["reward"] * (t == len(s["A"]) - 1) - s["penalty"][t]
+                reward = early[t] + (s["reward"] - early.sum()) * (t == len(s["A"]) - 1) - s["penalty"][t]
                 running = reward + self.gamma * following - s["value"][t] + self.gamma * lam * running
                 s["A"][t], following = running, s["value"][t]
             s["return"] = s["A"] + s["value"]
@@ -136,24 +145,26 @@ class Oracle:
             if self.algo == "cispo":  # MiniMax-M1, 2025
                 objective = ratio.clamp(max=5.0).detach() * A * new
             elif self.algo == "gspo":  # Zheng et al. 2025
-                ratio = ratio.prod() ** (1 / len(ratio))
+                ratio = ratio.prod() ** (1 / max(1, len(ratio)))
                 objective = torch.min(ratio * A, ratio.clamp(1 - 3e-4, 1 + 4e-4) * A).expand(len(new))
             else:  # Schulman et al. 2017; DAPO (Yu et al. 2025) clips higher
                 objective = torch.min(ratio * A, ratio.clamp(0.8, 1.28 if self.algo == "dapo" else 1.2) * A)
             if self.tis_cap:
-                objective = objective * (s["old"] - torch.tensor(s["logprobs"])).exp().clamp(max=self.tis_cap)
+                objective = objective * (s["old"] - chosen(s, s["logprobs"])).exp().clamp(max=self.tis_cap)
             kl = (s["ref"] - new).exp() - (s["ref"] - new) - 1
             losses.append(-objective + self.kl_coef * kl * (self.kl_in == "loss") - self.entropy_coef * entropy)
-        if self.algo == "gspo":
-            return torch.stack([loss.mean() for loss in losses]).mean()
-        if self.algo in ("rloo", "dr_grpo"):
-            return torch.cat(losses).sum() / len(samples) / (self.max_new_tokens if self.algo == "dr_grpo" else 1)
+        if self.aggregation == "sequence_mean":
+            return torch.stack([loss.sum() / max(1, len(loss)) for loss in losses]).mean()
+        if self.aggregation == "sequence_sum":
+            return torch.cat(losses).sum() / len(samples)
+        if self.aggregation == "constant":
+            return torch.cat(losses).sum() / len(samples) / self.max_new_tokens
         return torch.cat(losses).mean()
 
     def _value_loss(self, samples):
         losses = []
         for s in (s for s in samples if s["reward"] is not None):
-            value = logits(self.critic, s)[:, 0]
+            value = chosen(s, logits(self.critic, s)[:, 0])
             near = s["value"] + (value - s["value"]).clamp(-self.value_clip, self.value_clip)
             losses.append(0.5 * torch.max((value - s["return"]) ** 2, (near - s["return"]) ** 2))
         return torch.cat(losses).mean()

@@ -56,10 +56,12 @@ class Run:
         for row in (row for row in self.metrics if row["step"]):
             plain.norms["policy"].clear()
             for sample in plain.step(self.rollouts(row["step"])):
-                torch.testing.assert_close(torch.tensor(sample["logprobs"]), sample["old"], atol=1e-3, rtol=0)
-                torch.testing.assert_close(
-                    torch.tensor(sample["advantage"]), torch.as_tensor(sample["A"]), atol=1e-3, rtol=0
-                )
+                torch.testing.assert_close(oracle.chosen(sample, sample["logprobs"]), sample["old"], atol=1e-3, rtol=0)
+                if critic and sample["reward"] is not None:
+                    advantage = oracle.chosen(sample, sample["advantage"])
+                    torch.testing.assert_close(advantage, sample["A"], atol=1e-3, rtol=0)
+                elif not critic:
+                    assert abs(sample["advantage"] - sample["A"]) < 1e-3
             norm = sum(plain.norms["policy"]) / len(plain.norms["policy"])
             assert norm > 0 and abs(row["grad_norm"] / norm - 1) < 1e-3
             assert row["logprob_gap/max"] < 1e-3

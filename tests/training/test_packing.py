@@ -9,7 +9,7 @@ from megarl.config.grid import Grid
 from megarl.families.registry import describe
 from megarl.rollout.sampler import assign_holders
 from megarl.samples import Key, Prompt, Sample
-from megarl.training.packing import KEYS_PER_BUDGET_TOKEN, pack, pairs_per_token
+from megarl.training.packing import pack, pairs_per_token
 from tests.support import oracle, tiny
 from tests.support.learn import make_samples
 from tests.support.ranks import on_ranks
@@ -39,8 +39,36 @@ def test_each_sample_once_within_the_budget(groups, budget, dp, pp, virtual):
     assert Counter(sample for batch in batches for bundle in batch for sample in bundle.samples) == Counter(samples)
     for batch in batches:
         if sum(len(bundle.samples) for bundle in batch) > 1:
-            assert sum(bundle.tokens for bundle in batch) <= budget
-            assert sum(bundle.keys for bundle in batch) <= KEYS_PER_BUDGET_TOKEN * budget
+            prompts = [len(bundle.samples[0].prompt.ids) for bundle in batch]
+            members = [sample for bundle in batch for sample in bundle.samples]
+            assert sum(prompts) + sum(sample.length for sample in members) <= budget
+            assert sum(prompts) + sum(len(sample.prompt.ids) + sample.length for sample in members) <= 8 * budget
+        assert all(len({sample.group for sample in bundle.samples}) == 1 for bundle in batch)
+
+
+def shapes(groups, budget, **grid):
+    """[rank][micro-batch] -> the number of samples in each bundle."""
+    packed = pack(samples_of(groups), budget, Grid(**grid), ARCH)
+    return [[sorted(len(bundle.samples) for bundle in batch) for batch in share] for share in packed]
+
+
+def test_no_more_is_split_than_must_be():
+    assert shapes([(10, [5] * 4)] * 3, 90) == [[[4, 4, 4]]]
+    assert sorted(shapes([(10, [5] * 4)] * 3, 89)[0]) == [[4], [4, 4]]
+    assert shapes([(10, [9, 1, 5, 5])], 20) == [[[2], [2]]]
+    assert shapes([(90, [1] * 10)], 100) == [[[5], [5]]], "the copies of the prompt's keys are bounded"
+
+
+def test_every_rank_and_stage_gets_work():
+    assert shapes([(10, [5] * 6)], 1000, dp=3) == [[[2]]] * 3
+    assert shapes([(10, [5] * 2)] * 8, 1000, pp=2) == [[[2, 2]] * 4]
+
+
+def test_attention_counts_in_the_balance():
+    """One long sample has the tokens of ten short ones, and costs more than twice as much."""
+    assert pairs_per_token(ARCH) == (2 * 48 * (8 + 2) * 16 + 3 * 48 * 64) / (2 * 8 * 16)
+    assert sorted(shapes([(1, [999])] + [(1, [99])] * 20, 10**6, dp=2)) == [[[1]], [[1] * 20]]
+    assert sorted(shapes([(1, [99])] * 20 + [(999, [1])], 10**6, dp=2)) == [[[1]], [[1] * 20]]
 
 
 def test_ranks_get_equal_work():
@@ -60,6 +88,13 @@ def test_engines_get_equal_counts(groups, engines):
     assign_holders(samples := samples_of(groups), Grid(dp=2 * engines, rollout_tp=2))
     counts = [sum(sample.holder == 2 * engine for sample in samples) for engine in range(engines)]
     assert sum(counts) == len(samples) and max(counts) - min(counts) <= 1
+
+
+def test_engines_get_whole_groups_and_a_like_mix_of_prompts():
+    assign_holders(samples := samples_of([(n, [1, 1]) for n in (50, 1, 51, 2)]), Grid(dp=2))
+    assert [sample.holder for sample in samples] == [0, 0, 0, 0, 1, 1, 1, 1]
+    assign_holders(samples := samples_of([(n, [1, 1]) for n in (1, 2, 50, 51)]), Grid(dp=2))
+    assert [sample.holder for sample in samples] == [0, 0, 1, 1, 0, 0, 1, 1]
 
 
 def test_sharded_logprobs_in_chunks_match_dense_ones():
