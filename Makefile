@@ -56,7 +56,7 @@ test-gpu:
 bench: $(READY)
 	CUDA_VISIBLE_DEVICES= $(BIN)/python -m benchmarks $(BENCH)
 
-docs: $(READY)
+docs: demo
 	$(BIN)/python tools/make_docs.py
 
 lock: $(READY)

@@ -1,5 +1,9 @@
-"""Write docs/settings.md from the settings and, with --recipes, docs/recipes.md from the planner (some minutes)."""
+"""Write docs/settings.md from the settings, and docs/report.png from the demo's report.
 
+With --recipes, write docs/recipes.md from the planner instead, which takes some minutes.
+"""
+
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -55,7 +59,18 @@ def recipes_page() -> str:
     return "\n".join(lines) + "\n"
 
 
+def draw_report(page: Path, picture: Path) -> None:
+    browser = shutil.which("chromium")
+    if not browser:
+        sys.exit("Drawing docs/report.png needs Chromium. Install it, and run this again.")
+    # Chromium will not start as root with its sandbox, and the page is our own and has no scripts.
+    options = ["--headless", "--no-sandbox", "--hide-scrollbars", "--window-size=1100,820", f"--screenshot={picture}"]
+    subprocess.run([browser, *options, page.as_uri()], check=True, capture_output=True)
+
+
 if __name__ == "__main__":
-    (ROOT / "docs" / "settings.md").write_text(settings_page())
     if "--recipes" in sys.argv:
         (ROOT / "docs" / "recipes.md").write_text(recipes_page())
+    else:
+        (ROOT / "docs" / "settings.md").write_text(settings_page())
+        draw_report(ROOT / "runs" / "demo" / "report.html", ROOT / "docs" / "report.png")
