@@ -5,11 +5,14 @@ export PATH := $(BIN):$(PATH)
 export PYTHON
 
 TRANSFORMER_ENGINE := 2.21.0
+# That release calls cublasLtGroupedMatrixLayoutInit, which the cuBLAS 13.1 that torch pins lacks. A later cuBLAS 13
+# serves both. Any install that resolves torch's dependencies puts the old one back, so this one always comes last.
+NEWER_CUBLAS := $(PIP) --quiet --no-deps nvidia-cublas==13.4.1.1
 # From NVIDIA's repository. The package of that name on PyPI is unrelated.
 APEX := git+https://github.com/NVIDIA/apex.git@10417aceddd7d5d05d7cbf7b0fc2daad1105f8b4
 SITE = $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 
-.PHONY: install install-gpu demo lint test test-slow test-gpu bench docs lock
+.PHONY: install install-gpu demo lint test test-slow test-gpu bench bench-gpu docs lock
 
 install: $(READY)
 
@@ -17,15 +20,19 @@ $(READY): setup.py requirements.txt
 	@tools/make_venv.sh
 	@echo "Installing the pinned dependencies into .venv (about 9 GB)."
 	@$(PIP) --quiet --constraints requirements.txt --editable '.[dev]'
+	@if $(BIN)/uv pip show --quiet --python $(BIN)/python transformer-engine >/dev/null 2>&1; then $(NEWER_CUBLAS); fi
 	@touch $@
 
-# Optional. Compiles against the pinned torch, so it needs nvcc from CUDA 13.0.
+# Optional. Compiles against the pinned torch, so it needs nvcc from CUDA 13.0. It needs no GPU, and so does not
+# use `vllm download-kernels`, whose command line asks for a device first.
 install-gpu: $(READY)
 	$(PIP) --constraints requirements.txt wheel pybind11 ninja
 	CPATH=$(SITE)/nvidia/cudnn/include:$(SITE)/nvidia/nccl/include:$$CPATH NVTE_FRAMEWORK=pytorch \
 		$(PIP) --constraints requirements.txt --no-build-isolation 'transformer-engine[core_cu13,pytorch]==$(TRANSFORMER_ENGINE)'
 	APEX_CPP_EXT=1 APEX_CUDA_EXT=1 $(PIP) --no-build-isolation --no-deps '$(APEX)'
-	$(BIN)/vllm download-kernels
+	FLASHINFER_DISABLE_VERSION_CHECK=1 $(BIN)/python -m flashinfer download-kernels
+	$(NEWER_CUBLAS)
+	$(BIN)/python -c 'from megarl.runtime import extensions; extensions.require_all()'
 
 # The demo has two stages, so a machine with a single GPU runs it on the CPU.
 demo: $(READY)
@@ -47,11 +54,14 @@ test: $(READY)
 test-slow: $(READY)
 	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -q -m slow
 
-# In whatever environment is at hand, so that it also serves in a container with no vLLM.
+# These two run in .venv if there is one, and otherwise in the environment at hand, such as a container's.
+# One card is enough. Without any they run on the CPU. `make test-gpu GPU_TESTS=all` runs the longer list.
+GPU_TESTS := quick
 test-gpu:
-	python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch sees no GPU.")'
-	python -m pytest -q tests/training/test_gradients.py \
-		$$(python -c 'import vllm; print("tests/test_runs.py tests/weights/test_bridge.py")' 2>/dev/null | tail -n 1)
+	RANKS_AS_NODES=$${RANKS_AS_NODES:-auto} python -m pytest -q -m '' @tests/gpu/$(GPU_TESTS).txt
+
+bench-gpu:
+	python -m benchmarks.gpu $(BENCH)
 
 bench: $(READY)
 	CUDA_VISIBLE_DEVICES= $(BIN)/python -m benchmarks $(BENCH)

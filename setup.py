@@ -19,6 +19,7 @@ setup(
         "math-verify",
         "numpy",
         "orjson",
+        "psutil",
         "pyarrow",
         "pydantic>=2",
         "pyyaml",

@@ -1,5 +1,6 @@
 # shellcheck shell=bash
 # Shared by the templates beside it, which call:  train RUN_FOLDER [FLAG...]
+# With --doctor among the flags, it runs `megarl doctor --train` once in place of the job.
 # A template may first set `srun_options`, and `prefix`, a command that goes before torchrun.
 
 MARGIN_SECONDS=${MARGIN_SECONDS:-120}  # the run stops this long before the time limit
@@ -24,6 +25,26 @@ requeue() {
   exit
 }
 
+# Starts `megarl COMMAND FLAG...` on every node, in the background.
+start_ranks() {
+  local first address
+  first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+  address=$(scontrol show node "$first" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')  # node names need not resolve
+
+  # Compile caches on a shared file system are slow, and nodes corrupt each other's.
+  local cache=${SLURM_TMPDIR:-/tmp}/megarl-$UID
+  export VLLM_CACHE_ROOT=$cache/vllm TRITON_CACHE_DIR=$cache/triton TORCHINDUCTOR_CACHE_DIR=$cache/inductor
+  export FLASHINFER_WORKSPACE_BASE=$cache/flashinfer
+  export OMP_NUM_THREADS=1  # megarl gives each rank its share of the cores itself
+
+  # shellcheck disable=SC2016,SC2154  # the node's shell expands its own rank; the templates set the arrays
+  srun --ntasks-per-node 1 --cpus-per-task "${SLURM_CPUS_PER_TASK:-$SLURM_CPUS_ON_NODE}" --kill-on-bad-exit "${srun_options[@]}" "${prefix[@]}" \
+    bash -c 'exec torchrun --node-rank "$SLURM_NODEID" "$@"' torchrun \
+    --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "${RANKS_PER_NODE:-$SLURM_GPUS_ON_NODE}" \
+    --master-addr "$address" --master-port $((20000 + SLURM_JOB_ID % 10000)) \
+    -m megarl "$@" &
+}
+
 train() {
   local out=${1:?Give the run folder first, then the training flags}
   shift
@@ -31,27 +52,25 @@ train() {
     echo "Give the run folder first, then the training flags." >&2
     exit 2
   fi
-  local first address end before stamp status deadline=()
-  first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
-  address=$(scontrol show node "$first" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')  # node names need not resolve
+  local flag others=()
+  for flag; do
+    [[ $flag == --doctor ]] || others+=("$flag")
+  done
+  if ((${#others[@]} < $#)); then
+    start_ranks doctor --train "${others[@]}" --out "$out"
+    wait $!
+    exit
+  fi
+
+  local end before stamp status deadline=()
   end=$(SLURM_TIME_FORMAT=%s squeue -h -j "$SLURM_JOB_ID" -o %e)
   [[ $end =~ ^[0-9]+$ ]] && deadline=(--deadline $((end - MARGIN_SECONDS)))
   before=$(newest_checkpoint "$out")
   stamp=$(stat -c '%i %y' "$out/status" 2>/dev/null)
 
-  # Compile caches on a shared file system are slow, and nodes corrupt each other's.
-  local cache=${SLURM_TMPDIR:-/tmp}/megarl-$UID
-  export VLLM_CACHE_ROOT=$cache/vllm TRITON_CACHE_DIR=$cache/triton TORCHINDUCTOR_CACHE_DIR=$cache/inductor
-  export OMP_NUM_THREADS=1  # megarl gives each rank its share of the cores itself
-
   # USR1 reaches this shell alone, just before the limit, if the run has not stopped by then.
   trap 'requeue "$out" "$before"' USR1
-  # shellcheck disable=SC2016,SC2154  # the node's shell expands its own rank; the templates set the arrays
-  srun --ntasks-per-node 1 --cpus-per-task "${SLURM_CPUS_PER_TASK:-$SLURM_CPUS_ON_NODE}" --kill-on-bad-exit "${srun_options[@]}" "${prefix[@]}" \
-    bash -c 'exec torchrun --node-rank "$SLURM_NODEID" "$@"' torchrun \
-    --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "${RANKS_PER_NODE:-$SLURM_GPUS_ON_NODE}" \
-    --master-addr "$address" --master-port $((20000 + SLURM_JOB_ID % 10000)) \
-    -m megarl train "${deadline[@]}" "$@" --out "$out" &
+  start_ranks train "${deadline[@]}" "$@" --out "$out"
   wait $!
   local code=$?
 

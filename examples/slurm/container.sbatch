@@ -16,7 +16,13 @@
 source "${MEGARL_SLURM:-examples/slurm}/common.sh" || exit 2
 # What is written outside a mount is lost with the container.
 mkdir -p -- "${1:?Give the run folder first, then the training flags}" && out=$(realpath -s -- "$1") || exit 2
-mounts=$PWD:$PWD,$out:$out${MOUNTS:+,$MOUNTS}
+# The container has another home, so name the Hugging Face cache as well as mounting it.
+export HF_HOME=${HF_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/huggingface}
+mounts=$PWD:$PWD,$out:$out
+for cache in "$HF_HOME" "${HF_HUB_CACHE:-}" "${HF_DATASETS_CACHE:-}"; do
+  [[ -n $cache ]] && mkdir -p -- "$cache" && mounts+=,$cache:$cache
+done
+mounts+=${MOUNTS:+,$MOUNTS}
 if [[ ${IMAGE:?Set IMAGE to a container image with megarl installed} == *.sif ]]; then
   prefix=(apptainer exec --nv --bind "$mounts" --pwd "$PWD" "$IMAGE")
 else

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import torch
 
+from megarl.runtime.compilers import has_flashinfer_kernels
+
 _device = torch.device("cpu")
 _registered: list[torch.Tensor] = []  # never freed, since CUDA would still hold their addresses
 
@@ -20,7 +22,13 @@ def prepare_environment() -> None:
     os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for torch's large host buffers
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    os.environ.setdefault("VLLM_CACHE_ROOT", f"{tempfile.gettempdir()}/megarl-{os.getuid()}/vllm")  # node-local
+    local = f"{tempfile.gettempdir()}/megarl-{os.getuid()}"  # by default these are in a home that the nodes share
+    os.environ.setdefault("VLLM_CACHE_ROOT", f"{local}/vllm")
+    os.environ.setdefault("TRITON_CACHE_DIR", f"{local}/triton")
+    os.environ.setdefault("FLASHINFER_WORKSPACE_BASE", f"{local}/flashinfer")
+    if not has_flashinfer_kernels():  # both default to 1 in vllm/envs.py, and would compile at first use
+        os.environ.setdefault("VLLM_ALLREDUCE_USE_FLASHINFER", "0")
+        os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")
     for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
         if name in os.environ:  # expandable segments clash with the pool that lets vLLM sleep
             os.environ[name] = re.sub(r"expandable_segments:\s*True", "expandable_segments:False", os.environ[name])
@@ -93,6 +101,14 @@ def peak_bytes() -> int:
     # Torch counts vLLM's sleeping pool as reserved, so start from the driver's figure for now.
     free, total = torch.cuda.mem_get_info()
     return total - free + torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
+
+
+def used_bytes() -> int:
+    """In use now on the whole card, by the driver's count. 0 without one."""
+    if not is_gpu():
+        return 0
+    free, total = torch.cuda.mem_get_info()
+    return total - free
 
 
 def share_cores(local_ranks: int) -> None:

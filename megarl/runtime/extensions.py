@@ -21,10 +21,17 @@ def installed(module: str) -> bool:
     except Exception as error:  # an undefined symbol arrives as ImportError, OSError or RuntimeError
         raise UsageError(
             f"{NAMES[module]} is installed but does not load ({first_line(error)}). It was probably built for "
-            "another torch or CUDA. Rebuild it with `make install-gpu`, or uninstall it."
+            "another torch, CUDA or cuBLAS. Run `make install-gpu` again, or uninstall it."
         ) from None
     return True
 
 
 def active(module: str) -> bool:
     return device.is_gpu() and installed(module)
+
+
+def require_all() -> None:
+    """The last step of `make install-gpu`. It needs no GPU."""
+    for module, name in NAMES.items():
+        if not installed(module):
+            raise UsageError(f"{name} is not installed. Run `make install-gpu`.")

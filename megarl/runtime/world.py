@@ -1,6 +1,8 @@
 """The job's processes, and the small host-side collectives that keep them in agreement."""
 
 import os
+import resource
+import socket
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -8,9 +10,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from megarl import console
 from megarl.config.grid import Grid
 from megarl.errors import UsageError
-from megarl.runtime import device
+from megarl.runtime import cards, compilers, device, network
 
 _groups: dict[str, Any] = {}
 _timeouts: dict[str, timedelta] = {}
@@ -32,25 +35,50 @@ def local_size() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
-def start(timeout_minutes: int = 30, save_timeout_minutes: int = 120) -> None:
-    """Join the other ranks. Plain `python` is a world of one."""
+def start(timeout_minutes: int = 30, save_timeout_minutes: int = 120, name: str = "megarl") -> None:
+    """Join the other ranks. Plain `python` is a world of one. Each world under one torchrun needs its own `name`."""
     device.prepare_environment()
-    if device.has_gpu() and local_size() > (gpus := torch.cuda.device_count()):
-        raise UsageError(f"{local_size()} processes on a node with {gpus} GPUs. Use --nproc-per-node {gpus}.")
-    if size() == local_size():  # nothing needs to listen beyond this machine
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-        os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+    _allow_open_files()
+    _check_node()
     _timeouts.update(host=timedelta(minutes=timeout_minutes), patient=timedelta(minutes=save_timeout_minutes))
+    if size() == local_size():  # nothing needs to listen beyond this machine
+        network.use_loopback()
     if device.has_gpu():
         device.select(local_rank())
-    if not dist.is_initialized():
-        alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1} if size() == 1 else {}
-        dist.init_process_group("nccl" if device.has_gpu() else "gloo", timeout=_timeouts["host"], **alone)
+    joined = dist.is_initialized()
+    store = dist.distributed_c10d._get_default_store() if joined else dist.PrefixStore(name, _meet())
+    if size() > local_size():
+        network.use_route_to_master(store, is_last_rank=rank() == size() - 1)
+    if not joined:
+        backend = "nccl" if device.has_gpu() else "gloo"
+        dist.init_process_group(backend, timeout=timeout(), store=store, rank=rank(), world_size=size())
     if device.is_gpu():  # NCCL allocates at a group's first use, which must come before the KV cache takes the rest
         dist.all_reduce(torch.zeros(1, device=device.current()))
     os.environ.setdefault("RANK", "0")  # vLLM reads these
     os.environ.setdefault("LOCAL_RANK", "0")
-    _groups.update({name: dist.new_group(backend="gloo", timeout=limit) for name, limit in _timeouts.items()})
+    _groups.update({kind: dist.new_group(backend="gloo", timeout=limit) for kind, limit in _timeouts.items()})
+
+
+def _meet() -> dist.Store:
+    return dist.HashStore() if size() == 1 else next(dist.rendezvous("env://", timeout=timeout()))[0]
+
+
+def _allow_open_files() -> None:
+    """Each gloo group keeps a socket to every other rank, so 256 ranks pass the usual soft limit of 1,024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def _check_node() -> None:
+    problems = cards.problems(local_size())
+    if device.has_gpu():
+        problems += compilers.triton_problems()
+    if not problems:
+        return
+    error = UsageError(*problems)
+    if rank() > 0 and local_rank() == 0:  # rank 0 speaks for the job, but cannot hear of this before the ranks meet
+        console.complain(f"Error on {socket.gethostname()}: {error}")
+    raise error
 
 
 def stop() -> None:
