@@ -18,7 +18,7 @@ setup(
         "jinja2",
         "math-verify",
         "numpy",
-        "orjson",
+        "openai",
         "psutil",
         "pyarrow",
         "pydantic>=2",
@@ -28,6 +28,8 @@ setup(
         "tensorboard",
         "tqdm",
         "urllib3>=2",
+        "webencodings",
+        "xxhash",
     ],
     extras_require={
         "wandb": ["wandb"],

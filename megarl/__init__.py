@@ -12,7 +12,8 @@ __all__ = ["RunError", "UsageError", "train"]
 def train(config: Mapping[str, Any]) -> Path:
     """Train, or resume, and return the run folder. Under torchrun, call it on every rank.
 
-    `config` has a recipe's keys. Its `reward` list may also hold callables, closures included.
+    `config` has a recipe's keys. Its `reward` list may also hold callables, closures included. `data` and
+    `eval_data` may also be a `datasets.Dataset`, a list of dicts, or a list of such sources and of paths.
     Raises `UsageError` for bad input, before any model loads, and `RunError` if the run has to stop.
     The process's environment, threads, random state and torch's functions are put back afterwards.
     """

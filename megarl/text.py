@@ -1,34 +1,44 @@
-"""Reading the user's text files, however an editor saved them."""
+"""Reading the user's text files: UTF-8, or what their byte order mark says."""
 
-import codecs
+import bz2
+import gzip
+import io
+import lzma
+import zlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TextIO
+from typing import Any
 
-from megarl.errors import UsageError
+import webencodings
 
+from megarl.errors import UsageError, first_line
 
-def open_text(path: Path, newline: str | None = None) -> TextIO:
-    """UTF-8 with or without a byte order mark, or UTF-16 with one."""
-    with path.open("rb") as file:
-        wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    return path.open(encoding="utf-16" if wide else "utf-8-sig", newline=newline)
+CHUNK_BYTES = 1 << 20
+COMPRESSIONS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 
 
-def not_utf8(path: Path) -> UsageError:
-    with path.open("rb") as file:
-        bad = (number for number, line in enumerate(file, 1) if line.decode(errors="ignore").encode() != line)
-        return UsageError(f"{path}, line {next(bad, 1)}: this is not UTF-8 text. Save the file as UTF-8.")
+def read_chunks(path: Path, name: str, compression: str = "") -> Iterator[str]:
+    """A file's text in pieces, with its line ends as they are. `name` is how a message refers to the file."""
+    line = 1
+    try:
+        with COMPRESSIONS.get(compression, open)(path, "rb") as file:
+            chunks, _ = webencodings.iter_decode(iter(lambda: file.read(CHUNK_BYTES), b""), "utf-8", errors="strict")
+            for chunk in chunks:
+                yield chunk
+                line += chunk.count("\n")
+    except UnicodeDecodeError as error:
+        line += error.object.count(b"\n", 0, error.start)
+        raise UsageError(f"{name}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+    except (EOFError, gzip.BadGzipFile, lzma.LZMAError, zlib.error) as error:
+        raise UsageError(f"{name} is not a whole {compression} file: {first_line(error)}. Copy it again.") from None
+    except OSError as error:
+        raise UsageError(f"Cannot read {name}: {error.strerror or first_line(error)}.") from None
 
 
 def read_text(path: Path, setting: str, max_bytes: int) -> str:
+    """A small file's text, with \\n for every line end."""
     if not path.is_file():
         raise UsageError(f"{setting} {path}: no such file.")
     if path.stat().st_size > max_bytes:
         raise UsageError(f"{setting} {path} is larger than {max_bytes >> 20} MiB. Is it the right file?")
-    try:
-        with open_text(path) as file:
-            return file.read()
-    except UnicodeError:
-        raise not_utf8(path) from None
-    except OSError as error:
-        raise UsageError(f"Cannot read {setting} {path}: {error.strerror}.") from None
+    return io.StringIO("".join(read_chunks(path, f"{setting} {path}")), newline=None).read()

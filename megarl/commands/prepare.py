@@ -8,6 +8,7 @@ from typing import Any
 
 from megarl.config.data import DataSettings
 from megarl.config.flags import Parser
+from megarl.data.files import file_format
 from megarl.errors import UsageError
 from megarl.rewards.builtin import final_answer
 
@@ -30,7 +31,7 @@ def main(argv: list[str]) -> int:
         raise UsageError(f"--rows must be between 1 and {MAX_ROWS:,}.")
     if args.task in HUB:
         source = args.source or HUB[args.task]
-        names = ["train"] if Path(source).is_file() else ["train", "test"]
+        names = ["train"] if file_format(source) or Path(source).is_file() else ["train", "test"]
         splits = {name: list(_converted(args.task, source, name, TAGS if args.tags else BOXED)) for name in names}
     else:
         rng = random.Random(args.seed)
@@ -43,23 +44,34 @@ def main(argv: list[str]) -> int:
     }
     if others := [path for path, text in files.items() if path.exists() and path.read_bytes() != text.encode()]:
         raise UsageError(f"{others[0]} exists and holds other rows. Choose another folder, or remove it.")
-    args.destination.mkdir(parents=True, exist_ok=True)
     for path, text in files.items():
-        path.write_text(text)
-    print("Wrote " + " and ".join(f"{text.count(chr(10)):,} rows to {path}" for path, text in files.items()) + ".")
+        _write(path, text)
+    written = (f"{len(rows):,} rows to {path}" for path, rows in zip(files, splits.values(), strict=True))
+    print(f"Wrote {' and '.join(written)}.")
     return 0
 
 
-def _converted(task: str, source: str, split: str, instruction: str) -> Iterator[dict[str, Any]]:
-    from megarl.data.prompts import DataSet
+def _write(path: Path, text: str) -> None:
+    """Whole or not at all, since a file that is cut at a line's end would pass for a smaller data set."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_text(text)
+        partial.rename(path)
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}. Make room, or choose another folder.") from None
 
-    data = DataSet([source], split, "--source", DataSettings())
+
+def _converted(task: str, source: str, split: str, instruction: str) -> Iterator[dict[str, Any]]:
+    from megarl.data.survey import DataRows
+
+    data = DataRows([source], split, "--source", DataSettings())
     if missing := data.survey().first_without_answer:
         raise UsageError(f"{missing} has no answer or solution.")
-    for _, raw in data.files()[0].rows():
-        row = data.reader.read(raw)
+    for _, row in data.rows():
         question = row.content if isinstance(row.content, str) else row.content[-1]["content"]
-        yield {"question": f"{question}\n\n{instruction}", "answer": final_answer(row.answer), "data_source": task}
+        answer = list(map(final_answer, row.answer)) if isinstance(row.answer, list) else final_answer(row.answer)
+        yield {"question": f"{question}\n\n{instruction}", "answer": answer, "data_source": task}
 
 
 def _sums(rng: random.Random) -> list[dict[str, Any]]:

@@ -1,11 +1,13 @@
 """The command line, generated from the settings."""
 
 import argparse
+from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
 from megarl.config.fields import flag
+from megarl.config.recipe import recipe_text
 from megarl.config.settings import SECTIONS
 from megarl.errors import UsageError
 
@@ -44,6 +46,8 @@ def parse_settings(parser: Parser, argv: list[str]) -> dict[str, Any]:
     known, rest = parser.parse_known_args([_with_dashes(word) for word in argv])
     if rest and not rest[0].startswith("-"):
         parser.error(f"{rest[0]!r} belongs to no flag")
+    if getattr(known, "config", ""):
+        recipe_text(Path(known.config))  # one that cannot be read is refused before the slow imports
     return vars(known) | {word.partition("=")[0]: True for word in rest if word.startswith("--") or word == rest[0]}
 
 

@@ -5,16 +5,17 @@ import os
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
-import yaml
 from pydantic import ValidationError
 
+from megarl.config.data import data_sources
 from megarl.config.fields import flag
+from megarl.config.limits import MAX_SETTING_DEPTH, TOO_MANY_DIGITS, broken_limit, too_deep
 from megarl.config.presets import PRESETS
+from megarl.config.recipe import read_recipe, setting_name
 from megarl.config.settings import Config
 from megarl.errors import UsageError, collecting, suggest
-from megarl.text import read_text
 
-MAX_RECIPE_BYTES = 1 << 20
+MAX_SHOWN_CHARACTERS = 200
 MAX_SAMPLES_PER_STEP = 1 << 22
 IMPLIED = {
     "algo": (*{name for preset in PRESETS.values() for name in preset}, "samples_per_prompt", "critic_model"),
@@ -28,7 +29,7 @@ IMPLIED = {
 def resolve(given: dict[str, Any], required: tuple[str, ...] = ()) -> tuple[Config, list[str]]:
     """A bad value is reported and replaced by its default, so that later checks can still run."""
     problems: list[str] = []
-    given = _with_underscores(given)
+    given = {setting_name(name): value for name, value in given.items()}
     if recipe := given.pop("config", None):
         with collecting(problems):
             given = _without_outdated(read_recipe(Path(recipe)), given) | given
@@ -40,25 +41,9 @@ def resolve(given: dict[str, Any], required: tuple[str, ...] = ()) -> tuple[Conf
         elif value is not None:
             with collecting(problems):
                 values[name] = _validated(name, value)
-    problems += [f"{flag(name)} is required." for name in required if not given.get(name)]
+    problems += [f"{flag(name)} is required." for name in required if _is_blank(given.get(name))]
     config = _with_defaults(values)
     return config, problems + _contradictions(config)
-
-
-def read_recipe(path: Path) -> dict[str, Any]:
-    text = read_text(path, "--config", MAX_RECIPE_BYTES)
-    try:
-        node, recipe = yaml.compose(text, yaml.SafeLoader), yaml.safe_load(text)
-    except yaml.YAMLError as error:
-        raise UsageError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
-    if node is None or not isinstance(recipe, dict):
-        raise UsageError(f"{path} must hold one `setting: value` on each line.")
-    names = [str(key.value).replace("-", "_") for key, _ in node.value]
-    if twice := sorted({name for name in names if names.count(name) > 1}):
-        raise UsageError(f"{path} sets {', '.join(twice)} more than once. Keep one.")
-    if blank := [key.value for key, value in node.value if value.value == "" and not value.style]:
-        raise UsageError(f"{path} gives no value for {blank[0]}. Give one, or remove the line.")
-    return _with_underscores(recipe)
 
 
 def _without_outdated(recipe: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
@@ -70,20 +55,21 @@ def _without_outdated(recipe: dict[str, Any], flags: dict[str, Any]) -> dict[str
     return {name: value for name, value in recipe.items() if name not in followers or value != getattr(implied, name)}
 
 
-def _with_underscores(values: dict[Any, Any]) -> dict[str, Any]:
-    return {str(name).lstrip("-").replace("-", "_"): value for name, value in values.items()}
+def _is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, str | list | tuple) and not value)
 
 
 def _validated(name: str, value: Any) -> Any:
     kind = Config.model_fields[name].annotation
-    if get_origin(kind) is list:
+    if name in ("data", "eval_data"):
+        value = data_sources(value, flag(name))
+    elif get_origin(kind) is list:
         value = [_path_as_text(item) for item in (value if isinstance(value, list | tuple) else [value])]
     elif get_origin(kind) is dict and isinstance(value, str):
-        try:
-            value = json.loads(value)
-        except ValueError:
-            raise UsageError(f"{flag(name)} takes a JSON object, such as '{{\"key\": 1}}', not {value!r}.") from None
-    elif get_origin(kind) is Literal and "off" in get_args(kind) and isinstance(value, bool):
+        value = _json_object(name, value)
+    if broken := broken_limit(value, MAX_SETTING_DEPTH):
+        raise UsageError(f"{flag(name)} {broken}")
+    if get_origin(kind) is Literal and "off" in get_args(kind) and isinstance(value, bool):
         value = "on" if value else "off"  # YAML reads a bare on or off as a boolean
     elif name == "max_logprob_gap" and str(value).lower() in ("off", "false", "none", "inf"):
         value = 0
@@ -92,7 +78,24 @@ def _validated(name: str, value: Any) -> Any:
     try:
         return getattr(Config(**{name: _path_as_text(value)}), name)
     except ValidationError as error:
-        raise UsageError(f"{flag(name)} {value!r}: {error.errors()[0]['msg']}.") from None
+        raise UsageError(f"{flag(name)} {_shown(value)}: {error.errors()[0]['msg']}.") from None
+
+
+def _json_object(name: str, text: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError:
+        raise UsageError(f"{flag(name)} takes a JSON object, such as '{{\"key\": 1}}', not {_shown(text)}.") from None
+    except ValueError:
+        raise UsageError(f"{flag(name)} {TOO_MANY_DIGITS}") from None
+    except RecursionError:
+        raise UsageError(f"{flag(name)} {too_deep(MAX_SETTING_DEPTH)}") from None
+
+
+def _shown(value: Any) -> str:
+    """A value as a message echoes it."""
+    text = repr(value)
+    return text if len(text) <= MAX_SHOWN_CHARACTERS else text[:MAX_SHOWN_CHARACTERS] + "..."
 
 
 def _path_as_text(value: Any) -> Any:
@@ -118,6 +121,12 @@ def _contradictions(config: Config) -> list[str]:
             rewards and len(config.reward_weights) != rewards,
             f"--reward-weights has {len(config.reward_weights)} values for {rewards} rewards. Give one for each.",
         ),
+        (
+            config.data and config.data_weights and len(config.data_weights) != len(config.data),
+            f"--data-weights has {len(config.data_weights)} values for {len(config.data)} of --data. "
+            "Give one for each. A pattern in quotes counts as one.",
+        ),
+        (config.data_weights and not any(config.data_weights), "--data-weights are all 0. Make one larger."),
         (
             len(config.reward_form) not in (0, 1, rewards),
             f"--reward-form has {len(config.reward_form)} values for {rewards} rewards. Give one, or one for each.",

@@ -1,107 +1,149 @@
-"""The row forms of TRL, verl, ms-swift, OpenRLHF and plain data sets, brought to one."""
+"""The row forms of TRL, verl, ms-swift, OpenRLHF, Alpaca and plain data sets, brought to one."""
 
-import ast
-import contextlib
-import json
 import re
 from typing import Any, NamedTuple
 
 from megarl.config.data import DataSettings
-from megarl.errors import UsageError, suggest
+from megarl.config.limits import MAX_COLUMNS, MAX_ROW_DEPTH, TOO_MANY_COLUMNS, broken_limit
+from megarl.data.cells import decode_cell
+from megarl.data.columns import ANSWER_COLUMNS, PROMPT_COLUMNS, Columns, plain_name
+from megarl.data.messages import read_messages
+from megarl.data.template import VARIABLES_COLUMN, Content, row_variables
+from megarl.errors import UsageError
 
-PROMPT_COLUMNS = ("prompt", "messages", "question", "problem", "input")
-ANSWER_COLUMNS = ("reward_model.ground_truth", "answer", "solution", "label", "ground_truth")
-STRUCT_COLUMNS = ("reward_model", "extra_info")
-_KNOWN = frozenset((*PROMPT_COLUMNS, *ANSWER_COLUMNS, *STRUCT_COLUMNS, "data_source"))
+# Training without what these hold would be training on other prompts, so a row that fills one is refused.
+UNSUPPORTED_COLUMNS = ("tools", "images", "image", "videos", "audios")
+STRUCT_COLUMNS = ("reward_model", "extra_info", VARIABLES_COLUMN)
+_KNOWN = frozenset((*PROMPT_COLUMNS, *ANSWER_COLUMNS, *STRUCT_COLUMNS, *UNSUPPORTED_COLUMNS, "data_source"))
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 _LOOKS_LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+_LOOKS_LIKE_TEXTS = re.compile(r"""\s*\[\s*["']""")
 
 
 class Row(NamedTuple):
-    content: str | list[dict[str, Any]]
+    content: Content
     answer: Any
     source: str
     columns: dict[str, Any]
 
 
-def plain_name(column: str) -> str:
-    return re.sub(r"[ -]", "_", column.strip().lower())
-
-
 class RowReader:
     def __init__(self, settings: DataSettings) -> None:
-        self.prompt_columns = (plain_name(settings.prompt_column),) if settings.prompt_column else PROMPT_COLUMNS
-        answers = (plain_name(settings.answer_column),) if settings.answer_column else ANSWER_COLUMNS
-        self.answer_columns = answers
-        self.known = _KNOWN.union(self.prompt_columns, answers, (name.partition(".")[0] for name in answers))
+        self.columns = Columns(settings)
+        self.finds_prompt, self.finds_answer = not settings.prompt_column, not settings.answer_column
+        outer = (name.partition(".")[0] for name in self.columns.answers)
+        self.known = _KNOWN.union(self.columns.starters, self.columns.answers, outer, ["output"])
         # Asking for a system prompt or a template says that the prompts are chats.
         self.text_is_chat = bool(settings.system_prompt) or settings.chat_template not in ("auto", "none")
-        self.aliases: dict[tuple[str, ...], list[tuple[str, str]]] = {}
+        self.aliases: dict[tuple[str, ...], list[tuple[str, str]]] = {}  # by the names of a row's columns
 
     def read(self, row: Any) -> Row:
         """A problem is raised as the rest of a sentence that starts with the row's place."""
         if not isinstance(row, dict):
-            raise UsageError(f"is not an object with a column such as {self.prompt_columns[0]}.")
+            raise UsageError(f"is not an object with a column such as {self.columns.prompts[0]}.")
         names = tuple(row)
-        if names not in self.aliases:
-            plain = ((name, plain_name(name)) for name in names)
-            self.aliases[names] = [(name, alias) for name, alias in plain if alias in self.known and alias not in row]
-        for name, alias in self.aliases[names]:
+        for name, alias in self._aliases(names):
             row[alias] = row[name]
         for name in STRUCT_COLUMNS:
             if isinstance(row.get(name), str):
                 row[name] = decode_cell(row[name])
-        for column in self.prompt_columns:
-            if value := row.get(column):
-                return Row(self._content(column, value), self._answer(row), str(row.get("data_source") or ""), row)
-        if empty := [column for column in self.prompt_columns if column in row]:
-            raise UsageError(f"has an empty {empty[0]}. Fill it in or remove the row.")
-        near = next(filter(None, (suggest(column, names) for column in self.prompt_columns)), "")
-        raise UsageError(
-            f"has no column {' or '.join(self.prompt_columns)}; it has {', '.join(names) or 'none'}.{near} "
-            "Name yours with --prompt-column."
-        )
+        if broken := broken_limit(row, MAX_ROW_DEPTH):
+            raise UsageError(broken)
+        self._refuse_unsupported(row)
+        row_variables(row)
+        column, value = self._prompt(row, names)
+        return Row(self._content(column, value), self._answer(row, column), str(row.get("data_source") or ""), row)
 
-    def _content(self, column: str, value: Any) -> str | list[dict[str, Any]]:
+    def _aliases(self, names: tuple[str, ...]) -> list[tuple[str, str]]:
+        """A known column in another spelling, such as `Ground Truth`, also gets its plain name."""
+        if names not in self.aliases:
+            if len(names) > MAX_COLUMNS:
+                raise UsageError(TOO_MANY_COLUMNS)
+            if not all(isinstance(name, str) for name in names):
+                raise UsageError("has a column whose name is not text. Rename it.")
+            plain = ((name, plain_name(name)) for name in names)
+            self.aliases[names] = [(name, alias) for name, alias in plain if alias in self.known and alias not in names]
+        return self.aliases[names]
+
+    def _refuse_unsupported(self, row: dict[str, Any]) -> None:
+        for name in UNSUPPORTED_COLUMNS:
+            named_by_user = name in self.columns.prompts or name in self.columns.answers
+            if name in row and not named_by_user and _holds_something(row[name]):
+                raise UsageError(
+                    f"fills the column {name}, which cannot be given to the model. "
+                    "Remove the column, or rename it if only a reward needs it."
+                )
+
+    def _prompt(self, row: dict[str, Any], names: tuple[str, ...]) -> tuple[str, Any]:
+        column = next((name for name in self.columns.prompts if row.get(name) and _is_filled(row[name])), None)
+        if self.finds_prompt and column in (None, "input") and (joined := _instruction_with_input(row)):
+            return "instruction", joined
+        if column:
+            return column, row[column]
+        if empty := [name for name in self.columns.starters if name in row]:
+            raise UsageError(f"has an empty {empty[0]}. Fill it in or remove the row.")
+        raise UsageError(self.columns.no_prompt(names))
+
+    def _content(self, column: str, value: Any) -> Content:
         content = self._text_or_chat(column, value)
         for text in [content] if isinstance(content, str) else [message["content"] for message in content]:
             if not text.isascii() and _HALF_CHARACTER.search(text):
                 raise UsageError(f"has half of a character (a lone surrogate) in its {column}. Remove it.")
         return content
 
-    def _text_or_chat(self, column: str, value: Any) -> str | list[dict[str, Any]]:
+    def _text_or_chat(self, column: str, value: Any) -> Content:
         if isinstance(value, str):
             if value.isspace():
                 raise UsageError(f"has an empty {column}. Fill it in or remove the row.")
             if not _LOOKS_LIKE_MESSAGES.match(value):
                 return value if column == "prompt" and not self.text_is_chat else [{"role": "user", "content": value}]
             value = decode_cell(value)
-        if not isinstance(value, list) or not all(map(_is_message, value)):
-            raise UsageError(f'has a {column} that is neither text nor a list of {{"role": ..., "content": "text"}}.')
-        if column == "messages" and value[1:] and value[-1]["role"] == "assistant":
-            return value[:-1]  # the reference reply, which ms-swift drops too
-        return value
+        return read_messages(column, value)
 
-    def _answer(self, row: dict[str, Any]) -> Any:
-        for column in self.answer_columns:
-            value = row.get(column)
+    def _answer(self, row: dict[str, Any], prompt_column: str) -> Any:
+        columns = self.columns.answers
+        if self.finds_answer and prompt_column == "instruction" and self.finds_prompt:
+            columns += ("output",)
+        for column in columns:
+            if column == "solution" and self.finds_answer and isinstance(listed := _final_answer(row), list) and listed:
+                return listed  # beside such a list, the solution is the working
+            value = _final_answer(row) if column == "final_answer" else row.get(column)
             if value is None and "." in column:
                 outer, _, inner = column.partition(".")
                 value = row[outer].get(inner) if isinstance(row.get(outer), dict) else None
-            if value is not None and value != "" and value == value:  # NaN is pandas' empty cell
+            if _is_filled(value):
                 return value
         return None
 
 
-def _is_message(message: Any) -> bool:
-    return (
-        isinstance(message, dict) and isinstance(message.get("role"), str) and isinstance(message.get("content"), str)
-    )
+def _is_filled(value: Any) -> bool:
+    return value is not None and value != "" and value == value  # NaN is pandas' empty cell
 
 
-def decode_cell(text: str) -> Any:
-    """A list or struct that was stored as JSON, or as Python prints it. Other text comes back as it is."""
-    for parse in (json.loads, ast.literal_eval):
-        with contextlib.suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
-            return parse(text)
-    return text
+def _holds_something(value: Any) -> bool:
+    if isinstance(value, dict):
+        return any(map(_is_filled, value.values()))
+    if isinstance(value, list):
+        return any(map(_is_filled, value))
+    if isinstance(value, str):
+        return value.strip() not in ("", "[]", "{}", "null", "None")
+    return _is_filled(value)
+
+
+def _instruction_with_input(row: dict[str, Any]) -> str:
+    """Alpaca's prompt, or nothing if the row is of another form."""
+    instruction, given = row.get("instruction"), row.get("input")
+    if not isinstance(instruction, str) or not instruction.strip():
+        return ""
+    if not _is_filled(given) or not str(given).strip():
+        return instruction
+    if _LOOKS_LIKE_MESSAGES.match(str(given)):  # a whole chat, as OpenRLHF's input may be
+        return ""
+    return f"{instruction}\n\n{given}"
+
+
+def _final_answer(row: dict[str, Any]) -> Any:
+    value = row.get("final_answer")
+    if isinstance(value, str) and _LOOKS_LIKE_TEXTS.match(value):  # a list in a CSV cell; [1, 2] may be an interval
+        return decode_cell(value)
+    return None if value == [] else value

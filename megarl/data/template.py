@@ -4,17 +4,48 @@ import os
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
 from megarl.config.data import DataSettings
 from megarl.errors import UsageError, first_line
 from megarl.text import read_text
 
 MAX_TEXT_BYTES = 1 << 20
+VARIABLES_COLUMN = "chat_template_kwargs"
 Content = str | list[dict[str, Any]]
+_as_switch = TypeAdapter(bool).validate_python
+
+
+def row_variables(columns: dict[str, Any]) -> dict[str, Any]:
+    """A row's own template variables. A problem is the rest of a sentence that starts with the row's place."""
+    given = columns.get(VARIABLES_COLUMN)
+    if given is None or given == "" or given != given:  # NaN is pandas' empty cell
+        return {}
+    if not isinstance(given, dict):
+        raise UsageError(f'has a {VARIABLES_COLUMN} that is not an object. Write it as {{"enable_thinking": false}}.')
+    return _with_switches({name: value for name, value in given.items() if value is not None})  # as tables fill gaps
+
+
+def _with_switches(variables: dict[str, Any]) -> dict[str, Any]:
+    """To a template the text "false" is true, and Qwen's takes nothing but a real false to turn thinking off."""
+    read = dict(variables)
+    for name, value in variables.items():
+        is_word = isinstance(value, str) and value.strip().lower() in ("true", "false")
+        if is_word or (name == "enable_thinking" and value is not None):
+            try:
+                read[name] = _as_switch(value.strip() if isinstance(value, str) else value)
+            except ValidationError:
+                raise UsageError(f"sets {name} to {value!r:.40}. Make it true or false.") from None
+    return read
 
 
 class Template:
     def __init__(self, settings: DataSettings, tokenizer: Any) -> None:
-        self.tokenizer, self.variables = tokenizer, settings.chat_template_kwargs
+        self.tokenizer = tokenizer
+        try:
+            self.variables = _with_switches(settings.chat_template_kwargs)
+        except UsageError as error:
+            raise UsageError(f"--chat-template-kwargs {error}") from None
         self.system = settings.system_prompt
         if os.path.isfile(self.system) or (self.system.endswith((".txt", ".md")) and " " not in self.system):
             self.system = read_text(Path(self.system), "--system-prompt", MAX_TEXT_BYTES).strip()
@@ -28,7 +59,8 @@ class Template:
             return content
         return [{"role": "system", "content": self.system}, *content]
 
-    def render(self, content: Content) -> str:
+    def render(self, content: Content, columns: dict[str, Any] | None = None, **variables: Any) -> str:
+        """`variables` override those in the row's `columns`, which override those of --chat-template-kwargs."""
         if isinstance(content, str):
             return content
         if self.plain:
@@ -36,6 +68,7 @@ class Template:
         if not self.custom and not self.tokenizer.chat_template:
             raise UsageError("is a chat, but the model has no chat template. Give --chat-template a file, or none.")
         continues = content[-1]["role"] == "assistant"
+        variables = self.variables | row_variables(columns or {}) | variables
         try:
             return self.tokenizer.apply_chat_template(
                 content,
@@ -43,7 +76,7 @@ class Template:
                 tokenize=False,
                 add_generation_prompt=not continues,
                 continue_final_message=continues,
-                **self.variables,
+                **variables,
             )
         except Exception as error:  # a template can raise anything
             raise UsageError(f"is refused by the chat template: {first_line(error)}") from None

@@ -1,0 +1,57 @@
+"""Chat messages, brought to the one form that templates expect: a role in lower case, and text as the content."""
+
+from typing import Any
+
+from megarl.errors import UsageError
+
+Message = dict[str, Any]
+ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
+ROLES |= {"human": "user", "gpt": "assistant", "ai": "assistant", "bot": "assistant", "model": "assistant"}
+
+
+def read_messages(column: str, value: Any) -> list[Message]:
+    """A problem is raised as the rest of a sentence that starts with the row's place."""
+    if not isinstance(value, list) or not value or not all(map(_is_message, value)):
+        raise UsageError(f'has a {column} that is neither text nor a list of {{"role": ..., "content": "text"}}.')
+    messages = [_message(column, message) for message in value]
+    if column == "messages" and messages[1:] and messages[-1]["role"] == "assistant":
+        messages.pop()  # the reference reply, which ms-swift drops too
+    empty = [message for message in messages if not message["content"].strip()]
+    for message in empty:
+        if len(empty) == len(messages) or not _may_be_empty(message, last=message is messages[-1]):
+            raise UsageError(f"has an empty {message['role']:.40} message in its {column}. Fill it in or remove it.")
+    return messages
+
+
+def _is_message(message: Any) -> bool:
+    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+        return False
+    content = message.get("content")
+    return isinstance(content, str | list) or (content is None and bool(message.get("tool_calls")))
+
+
+def _message(column: str, given: Message) -> Message:
+    # A table gives every message the keys of all the others, as nulls, and templates test whether a key is there.
+    message = {key: value for key, value in given.items() if value is not None}
+    message["role"] = ROLES.get(message["role"].strip().lower(), message["role"])
+    if isinstance(message.setdefault("content", ""), list):
+        message["content"] = "".join(_text_of(column, part) for part in message["content"])
+    return message
+
+
+def _text_of(column: str, part: Any) -> str:
+    if isinstance(part, str):
+        return part
+    kind = (part.get("type") or "text") if isinstance(part, dict) else type(part).__name__
+    if kind not in ("text", "input_text", "output_text"):
+        raise UsageError(f"has a part of type {kind!s:.40} in its {column}, and only text can be read. Remove it.")
+    if not isinstance(part.get("text"), str):
+        raise UsageError(f'has a part with no text in its {column}. Write it as {{"type": "text", "text": "..."}}.')
+    return part["text"]
+
+
+def _may_be_empty(message: Message, last: bool) -> bool:
+    """An empty system message turns off a template's default one, and an empty last reply is one to continue."""
+    if message["role"] == "assistant":
+        return last or bool(message.get("tool_calls"))
+    return message["role"] in ("system", "developer", "tool")

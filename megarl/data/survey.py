@@ -1,0 +1,113 @@
+"""A data set's rows, checked one by one. Nothing here needs a tokenizer or imports torch."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from megarl.config.data import DataSettings, GivenRows
+from megarl.data.files import File, Part
+from megarl.data.place import Place
+from megarl.data.rows import Row, RowReader
+from megarl.data.sources import Source, open_source
+from megarl.errors import UsageError, collecting
+
+MAX_PROBLEMS = 5
+
+
+@dataclass
+class Survey:
+    rows: int = 0
+    fingerprint: str = ""
+    columns: set[str] = field(default_factory=set)
+    answers: int = 0
+    first_without_answer: str = ""
+    ends: list[int] = field(default_factory=list)  # for each source, the rows in it and in those before it
+
+
+@dataclass
+class DataRows:
+    names: Sequence[str | GivenRows]
+    split: str
+    setting: str
+    settings: DataSettings
+
+    def __post_init__(self) -> None:
+        self.reader = RowReader(self.settings)
+        self._sources: list[Source] = []
+
+    def files(self) -> list[Source]:
+        """One for each name."""
+        if not self._sources:
+            problems: list[str] = []
+            sources = []
+            for name in self.names:
+                with collecting(problems):
+                    sources.append(open_source(name, self.split, self.setting, self.reader.columns))
+            if problems:
+                raise UsageError(*problems)
+            self._sources = sources
+        return self._sources
+
+    def rows(self) -> Iterator[tuple[Place, Row]]:
+        """Those of a data set that has passed its survey."""
+        return ((place, self.reader.read(raw)) for source in self.files() for place, raw in source.rows())
+
+    def survey(self) -> Survey:
+        """Check every row's form."""
+        survey, digest = Survey(), hashlib.sha256()
+        problems: list[str] = []
+        for source in self.files():
+            before = survey.rows
+            for part in source.parts.values():
+                with collecting(problems):
+                    self._survey_part(part, survey, problems)
+                    if not problems:
+                        digest.update(part.fingerprint().encode())
+                if len(problems) >= MAX_PROBLEMS:
+                    break
+            if survey.rows == before and not problems:
+                problems.append(f"{self.setting} {source.name} has no rows.")
+            survey.ends.append(survey.rows)
+        if self.settings.answer_column and survey.rows and not survey.answers:
+            problems.append(f"No row of {self.setting} has a value in --answer-column {self.settings.answer_column}.")
+        if problems:
+            raise UsageError(*problems)
+        survey.fingerprint = digest.hexdigest()
+        survey.columns.update(name for names in self.reader.aliases for name in names)
+        survey.columns.update(alias for aliases in self.reader.aliases.values() for _, alias in aliases)
+        return survey
+
+    def had_fingerprint(self, stored: str) -> bool:
+        """Whether release 0.1.0, which let the `datasets` library type a folder's values, gave this data `stored`."""
+        if any(isinstance(name, GivenRows) for name in self.names):
+            return False
+        digest = hashlib.sha256()
+        for source in self.files():
+            for name, part in source.parts.items():
+                if isinstance(part, File):
+                    digest.update(part.fingerprint().encode())
+                    continue
+                from megarl.data.splits import library_fingerprint
+
+                try:
+                    digest.update(library_fingerprint(name, self.split, self.setting).encode())
+                except UsageError:  # that release could not have read it
+                    return False
+        return digest.hexdigest() == stored
+
+    def _survey_part(self, part: Part, survey: Survey, problems: list[str]) -> None:
+        seen = set()
+        for place, raw in part.rows():
+            try:
+                row = self.reader.read(raw)
+            except UsageError as error:
+                if str(error) not in seen:  # a missing column is said once, not for each row
+                    problems.append(f"{place} {error}")
+                seen.add(str(error))
+                if len(seen) >= MAX_PROBLEMS:
+                    return
+                continue
+            survey.rows += 1
+            survey.answers += row.answer is not None
+            if row.answer is None and not survey.first_without_answer:
+                survey.first_without_answer = str(place)
