@@ -3,11 +3,16 @@
 import importlib
 import io
 import os
+import signal
 import sys
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from megarl import console
+from megarl.config import credentials
 from megarl.config.flags import Parser, parse_settings
 from megarl.errors import RunError, UsageError, suggest
 from megarl.roles import CRITIC, POLICY
@@ -17,6 +22,7 @@ COMMANDS = {
     "plan": ("megarl.commands.plan:main", "Say whether a job fits its GPUs and hosts."),
     "import": ("megarl.cli:import_model", "Convert a Hugging Face model to a Megatron checkpoint."),
     "export": ("megarl.cli:export_model", "Convert a Megatron checkpoint or a run to a Hugging Face model."),
+    "score": ("megarl.commands.score:main", "Try rewards on a data set, with no policy."),
     "prepare": ("megarl.commands.prepare:main", "Write GSM8K, MATH or a generated task as JSONL."),
     "report": ("megarl.commands.report:main", "Make an HTML report of a run, or compare several."),
     "doctor": ("megarl.commands.doctor:main", "Check the installation. With --train, prove a whole tiny run."),
@@ -40,20 +46,43 @@ def main(argv: list[str] | None = None) -> int:
         if command not in COMMANDS:
             raise UsageError(f"There is no command {command}.{suggest(command, COMMANDS)} See megarl --help.")
         module, _, function = COMMANDS[command][0].partition(":")
-        return getattr(importlib.import_module(module), function)(rest)
+        with _interrupted_once():
+            return getattr(importlib.import_module(module), function)(rest)
     except UsageError as error:
         if os.environ.get("RANK", "0") == "0":
-            console.complain(f"Error: {error}")
+            console.complain(f"Error: {credentials.shown(str(error))}")
         else:
             time.sleep(5)  # torchrun kills every rank when one ends, so let the one that speaks end first
         return 2
     except RunError as error:
         console.complain(f"Error: {error}")
         return 1
+    except OSError as error:
+        if not error.filename:
+            raise
+        console.complain(f"Error: {error.filename}: {error.strerror}. Correct that, and run the same command.")
+        return 1
     except KeyboardInterrupt:
         again = " The same command resumes from the last checkpoint." if command == "train" else ""
         console.warn(f"Interrupted.{again}")
         return 130
+
+
+@contextmanager
+def _interrupted_once() -> Iterator[None]:
+    """The first Ctrl-C unwinds and cleans up. A second ends the process at once, and its workers follow."""
+
+    def interrupt(*_: object) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        raise KeyboardInterrupt
+
+    if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
+        before = signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield
+    finally:
+        if signal.getsignal(signal.SIGINT) is interrupt:
+            signal.signal(signal.SIGINT, before)
 
 
 def train(argv: list[str]) -> int:

@@ -9,16 +9,19 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, TextIO
 
 from tqdm import tqdm
 
+from megarl.errors import writing
+
 LOG_LINE_SECONDS = 60
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 _streams: dict[str, TextIO] = {}
+_censors: list[Callable[[str], str]] = []
 
 
 def _stream(name: str) -> TextIO:
@@ -34,9 +37,25 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
+@contextmanager
+def censoring(censor: Callable[[str], str]) -> Iterator[None]:
+    """All that is said meanwhile goes through `censor`."""
+    _censors.append(censor)
+    try:
+        yield
+    finally:
+        _censors.pop()
+
+
+def censored(text: str) -> str:
+    for censor in _censors:
+        text = censor(text)
+    return text
+
+
 def say(text: str) -> None:
     if _speaks():
-        print(printable(text), file=_stream("stdout"), flush=True)
+        print(printable(censored(text)), file=_stream("stdout"), flush=True)
 
 
 def warn(text: str) -> None:
@@ -46,7 +65,7 @@ def warn(text: str) -> None:
 
 def complain(text: str) -> None:
     """From any rank."""
-    print(printable(text), file=_stream("stderr"), flush=True)
+    print(printable(censored(text)), file=_stream("stderr"), flush=True)
 
 
 def duration(seconds: float) -> str:
@@ -97,11 +116,12 @@ def diverted() -> Iterator[Callable[[Path], None]]:
             os.dup2(file.fileno(), descriptor)
 
     def move_to(path: Path) -> None:
-        path.parent.mkdir(exist_ok=True)
-        with path.open("ab") as log:
-            point_at(log)
-            early.seek(0)
-            shutil.copyfileobj(early, log)
+        with writing(path):
+            path.parent.mkdir(exist_ok=True)
+            with path.open("ab") as log:
+                point_at(log)
+                early.seek(0)
+                shutil.copyfileobj(early, log)
 
     for name, descriptor in (("stdout", 1), ("stderr", 2)):
         _streams[name] = os.fdopen(os.dup(descriptor), "w", errors="backslashreplace")
@@ -111,6 +131,7 @@ def diverted() -> Iterator[Callable[[Path], None]]:
             yield move_to
         finally:
             for name, descriptor in (("stdout", 1), ("stderr", 2)):
-                getattr(sys, name).flush()
+                with suppress(OSError):  # a full disk, which the job's own error names
+                    getattr(sys, name).flush()
                 with _streams.pop(name) as stream:
                     os.dup2(stream.fileno(), descriptor)

@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 
 class UsageError(Exception):
@@ -16,6 +17,17 @@ class UsageError(Exception):
         if len(self.problems) == 1:
             return self.problems[0]
         return "\n".join([f"{len(self.problems)} problems:", *(f"  - {problem}" for problem in self.problems)])
+
+
+class Damaged(UsageError):
+    """A checkpoint's file is not as it was written. Whoever knows the run folder adds what to do."""
+
+    def __init__(self, file: Path, state: str = "is damaged: it is not as it was written") -> None:
+        super().__init__(f"The checkpoint file {file} {state}. Restore it if you have a good copy.")
+        self.file, self.state = file, state
+
+    def __reduce__(self) -> tuple[type, tuple[Path, str]]:
+        return Damaged, (self.file, self.state)
 
 
 class RunError(Exception):
@@ -39,3 +51,15 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 def first_line(error: BaseException) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[0]
+
+
+@contextmanager
+def writing(path: object) -> Iterator[None]:
+    """A write that fails after the file is open does not name it by itself."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"Cannot write {path}: {error.strerror or first_line(error)}. Make room or allow writing there, and run "
+            "the same command; it resumes from the last checkpoint."
+        ) from None

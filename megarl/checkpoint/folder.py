@@ -2,19 +2,23 @@
 
 import errno
 import fcntl
+import itertools
 import os
 import re
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
 from megarl import console
 from megarl.checkpoint.manifest import Manifest
-from megarl.errors import UsageError
+from megarl.errors import Damaged, UsageError, writing
 
 # A job that was killed leaves "running". The Slurm templates requeue after that and after "paused".
 Status = Literal["running", "paused", "finished", "failed"]
 LOCK = ".megarl.lock"
+DOCTORS = {"doctor.json", "doctor"}  # the doctor may have been given the same --out
 
 
 class RunFolder:
@@ -31,7 +35,7 @@ class RunFolder:
     def check(self) -> None:
         if os.path.isdir(self.path) and not os.access(self.path, os.R_OK | os.W_OK | os.X_OK):
             raise UsageError(f"--out {self.path} is not yours to write to. Choose another folder.")
-        if self.path.exists() and not self.is_run and (self.path.is_file() or any(self.path.iterdir())):
+        if self.path.is_file() or (self.path.exists() and not self.is_run and set(os.listdir(self.path)) - DOCTORS):
             raise UsageError(f"--out {self.path} is not empty and is not a megarl run. Choose a new folder.")
 
     def lock(self) -> None:
@@ -51,8 +55,9 @@ class RunFolder:
                     f"Another job ({owner}) is using {self.path}. Stop it, or choose another --out."
                 ) from None
             console.warn(f"{self.path} is on a file system without locks. Do not start a second job on it.")
-        os.ftruncate(self.descriptor, 0)
-        os.write(self.descriptor, f"process {os.getpid()} on {os.uname().nodename}".encode())
+        with suppress(OSError):  # on a full disk the lock holds without its owner's name
+            os.ftruncate(self.descriptor, 0)
+            os.write(self.descriptor, f"process {os.getpid()} on {os.uname().nodename}".encode())
         for leftover in [*self.path.glob(".*.partial"), *self.checkpoints.glob(".*.partial")]:
             shutil.rmtree(leftover, ignore_errors=True)
 
@@ -79,17 +84,40 @@ class RunFolder:
         steps = self.steps()
         if not steps:
             return None
+        with self.advising():
+            return Manifest.read(self.checkpoint(steps[-1]))
+
+    @property
+    def result(self) -> Path | None:
+        """The trained model, if the run has ever finished."""
+        return next((self.path / name for name in ("hf", "adapter") if (self.path / name).exists()), None)
+
+    @contextmanager
+    def advising(self) -> Iterator[None]:
+        """Says what to do if the newest checkpoint turns out to be damaged."""
         try:
-            return Manifest.read(newest := self.checkpoint(steps[-1]))
-        except UsageError as error:
-            if "Upgrade" in str(error):
+            yield
+        except Damaged as error:
+            steps = self.steps()
+            if not steps or not error.file.is_relative_to(self.checkpoint(steps[-1])):
                 raise
-            before = f"carry on from {self.checkpoint(steps[-2]).name}" if steps[1:] else "start again from step 0"
-            raise UsageError(f"{error} To {before}, rename {newest} to {newest.name}.damaged and run again.") from None
+            raise UsageError(f"{error} {self._way_on(steps)}") from None
+
+    def _way_on(self, steps: list[int]) -> str:
+        newest = self.checkpoint(steps[-1])
+        if steps[1:]:
+            names = (newest.with_name(f"{newest.name}.damaged{number or ''}") for number in itertools.count())
+            free = next(name for name in names if not name.exists())
+            return f"To carry on from {self.checkpoint(steps[-2]).name}, rename {newest} to {free.name} and run again."
+        if self.result:
+            return f"The trained model is unaffected. To train it further, give --model {self.result} and a new --out."
+        return "There is no earlier checkpoint, so otherwise train again in a new --out."
 
 
 def write_whole(path: Path, text: str) -> None:
     """A reader, or a crash, sees the old text or the new."""
     partial = path.with_name(f".{path.name}.new")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
+    with writing(path):
+        path.parent.mkdir(exist_ok=True)
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(path)

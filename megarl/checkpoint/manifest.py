@@ -7,7 +7,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from megarl.errors import UsageError
+from megarl.checkpoint import checksums
+from megarl.errors import Damaged, UsageError
 
 FORMAT = 1
 NAME = "megarl.json"
@@ -37,7 +38,7 @@ class Progress:
 class Manifest:
     format: int = FORMAT
     progress: dict[str, Any] = field(default_factory=dict)  # empty in a converted model
-    settings: dict[str, Any] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)  # in a converted model, only `model`: its source
     fingerprints: dict[str, str] = field(default_factory=dict)
     adapters: dict[str, dict[str, Any]] = field(default_factory=dict)  # PEFT's config, by role
     files: dict[str, int] = field(default_factory=dict)
@@ -47,22 +48,24 @@ class Manifest:
             str(path.relative_to(folder)): path.stat().st_size for path in folder.rglob("*") if path.is_file()
         }
         (folder / NAME).write_text(json.dumps(asdict(self), indent=1))
+        checksums.write(folder)
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
-        """Also checks that every file is whole."""
+        """Also checks the small files' content and the others' size. A tensor is checked when it is read."""
+        checksums.check(folder)
         try:
             stored = json.loads((folder / NAME).read_text())
             version = stored["format"]
         except (OSError, ValueError, KeyError):
-            raise UsageError(f"{folder / NAME} is missing or damaged.") from None
+            raise Damaged(folder / NAME, "is missing or damaged") from None
         if version > FORMAT:
             raise UsageError(f"{folder} has format {version}, and this megarl reads up to {FORMAT}. Upgrade megarl.")
         for name, size in stored["files"].items():
             found = (folder / name).stat().st_size if (folder / name).exists() else None
             if found != size:
                 state = "is missing" if found is None else f"has {found:,} bytes instead of {size:,}"
-                raise UsageError(f"The checkpoint file {folder / name} {state}.")
+                raise Damaged(folder / name, state)
         return cls(**stored)
 
 

@@ -1,6 +1,5 @@
 """Between Hugging Face folders and Megatron checkpoints, in one process, one tensor at a time."""
 
-import json
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,12 +12,13 @@ from megarl.checkpoint import manifest
 from megarl.checkpoint.folder import RunFolder
 from megarl.checkpoint.manifest import Manifest, is_checkpoint
 from megarl.errors import RunError, UsageError
-from megarl.families.weight import HEAD, SCORE, SCORE_BIAS
 from megarl.roles import Role
 from megarl.runtime import world
 from megarl.weights import dist_files
-from megarl.weights.assets import PEFT_PREFIX, copy_assets
-from megarl.weights.hf_files import HfFiles, SafetensorsWriter
+from megarl.weights.adapters import PEFT_PREFIX
+from megarl.weights.assets import copy_assets
+from megarl.weights.export import finish_adapter, wanted_tensors, write_model
+from megarl.weights.hf_files import HfFiles
 from megarl.weights.layouts import matrix, whole
 from megarl.weights.model_files import ModelFiles
 from megarl.weights.sources import Source, Stored, read_whole
@@ -28,7 +28,7 @@ def to_megatron(name: str, destination: Path, verify: bool) -> None:
     _check_is_new(destination)
     files = ModelFiles.find(name, "SOURCE")
     source = files.weights()
-    tensors = _wanted(files, source)
+    tensors = wanted_tensors(files, source)
     with _writing(destination, tensors) as folder, console.progress("converting", len(tensors)) as advance:
 
         def fetch(key: str) -> torch.Tensor:
@@ -41,48 +41,42 @@ def to_megatron(name: str, destination: Path, verify: bool) -> None:
         with console.muffled():
             world.start_alone()
             dist_files.save(folder, slabs, shapes, fetch)
-        copy_assets(files.folder, folder / "policy")
-        Manifest().write(folder)
+        copy_assets(files, folder / "policy")
+        Manifest(settings={"model": files.lasting_name} if files.is_plain else {}).write(folder)
         if verify:
             _verify(tensors, source, dist_files.DistFiles(folder, "policy/"))
 
 
 def to_hugging_face(name: str, destination: Path, role: Role, adapter: bool, verify: bool) -> None:
     _check_is_new(destination)
-    checkpoint = _checkpoint_in(Path(name).expanduser())
+    path = Path(name).expanduser()
+    with RunFolder(path).advising():
+        _export(_checkpoint_in(path), destination, role, adapter, verify)
+
+
+def _export(checkpoint: Path, destination: Path, role: Role, adapter: bool, verify: bool) -> None:
+    adapters = Manifest.read(checkpoint).adapters
     if not (checkpoint / role.name).is_dir():
         raise UsageError(f"{checkpoint} has no {role}. Only a PPO run has a critic.")
-    files, adapters = ModelFiles.find(str(checkpoint), "SOURCE", role), Manifest.read(checkpoint).adapters
+    files = ModelFiles.find(str(checkpoint), "SOURCE", role)
     if adapter and role.name not in adapters:
         raise UsageError(f"{checkpoint} was not trained with LoRA, so it has no adapter. Leave out --adapter.")
     source = dist_files.DistFiles(checkpoint, f"{role}/") if adapter else files.weights()
-    tensors, prefix = _wanted(files, source), PEFT_PREFIX if adapter else ""
-    with _writing(destination, tensors) as folder, console.progress("converting", len(tensors)) as advance:
-        writer = SafetensorsWriter(
-            folder, {prefix + k: t for k, t in tensors.items()}, "adapter_model" if adapter else "model"
-        )
-        writer.create()
-
-        def slabs() -> Iterator[tuple]:
-            for key, stored in tensors.items():
-                yield whole(prefix + key, stored.shape), source.read(whole(key, stored.shape))
-                advance(1)
-
-        writer.write(slabs())
-        copy_assets(files.folder, folder)
+    stem, prefix = ("adapter_model", PEFT_PREFIX) if adapter else ("model", "")
+    tensors = wanted_tensors(files, source)
+    with _writing(destination, tensors) as folder:
+        write_model(files, source, folder, stem, prefix)
         if adapter:
-            (folder / "config.json").unlink()
-            (folder / "adapter_config.json").write_text(json.dumps(adapters[role.name], indent=2))
+            finish_adapter(adapters[role.name], _base_of(files, role), folder, destination)
         if verify:
-            _verify(tensors, source, HfFiles(folder, files.architecture, writer.stem), lambda key: prefix + key)
+            _verify(tensors, source, HfFiles(folder, files.architecture, stem), lambda key: prefix + key)
 
 
-def _wanted(files: ModelFiles, source: Source) -> dict[str, Stored]:
-    """Leaves out what Transformers rebuilds, and the head that the model's kind does not use."""
-    unused = [] if files.is_classifier else [SCORE, SCORE_BIAS]
-    if files.is_classifier or files.architecture.tied:
-        unused.append(HEAD)
-    return {key: stored for key, stored in source.tensors.items() if key not in unused and not key.endswith("inv_freq")}
+def _base_of(files: ModelFiles, role: Role) -> ModelFiles:
+    """An adapter can be exported where its base is out of reach, and then keeps the name that it has."""
+    assert files.checkpoint
+    name = Manifest.read(files.checkpoint).adapters[role.name]["base_model_name_or_path"]
+    return files.adapters_base(role) if Path(name).exists() else ModelFiles(name, files.folder)
 
 
 def _checkpoint_in(path: Path) -> Path:

@@ -1,11 +1,14 @@
 """Credentials in settings are used, but never stored, shown or compared. A placeholder takes their place."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 from urllib.parse import unquote, unquote_plus
 
+from megarl import console
 from megarl.config.fields import flag
+from megarl.errors import RunError, UsageError
 
 HIDDEN = "<hidden>"
 # The settings that can hold one. Free text, such as a system prompt, is left as it is.
@@ -55,10 +58,24 @@ def secrets_in(settings: Mapping[str, Any]) -> set[str]:
     return {secret for secret in found if len(secret) >= MIN_SOUGHT_CHARACTERS and HIDDEN not in secret}
 
 
-def without(secrets: Iterable[str], text: str) -> str:
-    for secret in sorted(secrets, key=len, reverse=True):
-        text = text.replace(secret, HIDDEN)
-    return text
+@contextmanager
+def kept_secret(settings: Mapping[str, Any]) -> Iterator[None]:
+    """Whatever is said or raised meanwhile has the placeholder for each credential in these settings."""
+    secrets = sorted(secrets_in(settings), key=len, reverse=True)
+
+    def censor(text: str) -> str:
+        for secret in secrets:
+            text = text.replace(secret, HIDDEN)
+        return text
+
+    with console.censoring(censor):
+        try:
+            yield
+        except UsageError as error:
+            raise UsageError(*(shown(censor(problem)) for problem in error.problems)) from None
+        except RunError as error:
+            error.args = (censor(str(error)),)
+            raise
 
 
 def shown(message: str) -> str:

@@ -18,3 +18,6 @@ class OptimizerSettings(Section):
         0, "The step at which linear and cosine end. Default: the run's length at its first start.", resume="free"
     )
     min_lr_share: Share = setting(0.0, "Where linear and cosine end, as a share of the rate.")
+    max_skipped_updates: Whole = setting(
+        5, "Stop after so many updates in a row whose gradient is not finite. 0: never.", resume="free"
+    )

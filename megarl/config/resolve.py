@@ -7,6 +7,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic import ValidationError
 
+from megarl.config.credentials import placeholder_problems
 from megarl.config.data import data_sources
 from megarl.config.fields import flag
 from megarl.config.limits import MAX_SETTING_DEPTH, TOO_MANY_DIGITS, broken_limit, too_deep
@@ -43,7 +44,7 @@ def resolve(given: dict[str, Any], required: tuple[str, ...] = ()) -> tuple[Conf
                 values[name] = _validated(name, value)
     problems += [f"{flag(name)} is required." for name in required if _is_blank(given.get(name))]
     config = _with_defaults(values)
-    return config, problems + _contradictions(config)
+    return config, problems + placeholder_problems(values) + _contradictions(config)
 
 
 def _without_outdated(recipe: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:

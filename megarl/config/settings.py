@@ -2,6 +2,7 @@
 
 from typing import Any, Literal, Self
 
+from megarl.config import credentials
 from megarl.config.algorithm import AlgorithmSettings
 from megarl.config.data import DataSettings
 from megarl.config.memory import MemorySettings, SettledMemory
@@ -51,8 +52,8 @@ class Config(
         return self.model_copy(update=changes)
 
     def plain(self) -> dict[str, Any]:
-        """The settings as they are stored and shown, in YAML's and JSON's types."""
-        return self.model_dump(warnings=False)
+        """The settings as they are stored and shown, in YAML's and JSON's types, with no credentials."""
+        return credentials.stored(self.model_dump(warnings=False))
 
     def settle(self, **choices: Any) -> "Settled":
         return Settled(**dict(self) | choices)

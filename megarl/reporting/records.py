@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from megarl.errors import writing
+
 
 def to_lines(records: Iterable[dict[str, Any]]) -> str:
     """Strict JSON, in which a number that is not finite is null."""
@@ -20,7 +22,7 @@ def to_lines(records: Iterable[dict[str, Any]]) -> str:
 
 
 def append(path: Path, records: Iterable[dict[str, Any]]) -> None:
-    with path.open("a") as file:
+    with writing(path), path.open("a") as file:
         file.write(to_lines(records))
         file.flush()
         os.fsync(file.fileno())  # a checkpoint must never be ahead of its metrics

@@ -9,7 +9,8 @@ from typing import Any
 import jinja2
 
 from megarl import console
-from megarl.config.resolve import read_recipe
+from megarl.config import credentials
+from megarl.config.recipe import read_recipe
 from megarl.errors import UsageError
 from megarl.reporting import records
 from megarl.reporting.charts import Chart, Line
@@ -49,7 +50,7 @@ class Run:
         if not (folder / "metrics.jsonl").is_file():
             raise UsageError(f"{folder} is not a run folder: it has no metrics.jsonl.")
         status = (folder / "status").read_text().strip() if (folder / "status").exists() else ""
-        settings = read_recipe(folder / "config.yaml") if (folder / "config.yaml").exists() else {}
+        settings = credentials.stored(read_recipe(folder / "config.yaml")) if (folder / "config.yaml").exists() else {}
         return cls(
             str(folder),
             status,

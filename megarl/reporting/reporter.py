@@ -85,7 +85,6 @@ class Reporter:
         if kept := self._gather(few, lambda sample: {"step": step} | self._readable(sample)):
             records.append(self.folder / "samples.jsonl", kept)
         if self.run.save_rollouts and (everything := self._gather(samples, self._complete)):
-            (self.folder / "rollouts").mkdir(exist_ok=True)
             write_whole(self.folder / "rollouts" / f"step_{step:06d}.jsonl", records.to_lines(everything))
         self.silent_steps = self.silent_steps + 1 if tied_share == 1 else 0
         if self.silent_steps >= self.next_warning or (self.silent_steps and step == 1):

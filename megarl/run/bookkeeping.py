@@ -1,5 +1,6 @@
 """What surrounds the steps: evaluating, reporting and saving, each when it is due."""
 
+from megarl.errors import RunError
 from megarl.families.catalog import training_flops
 from megarl.planning.estimate import GIB
 from megarl.roles import POLICY
@@ -26,10 +27,24 @@ def after_a_step(job: Job, samples: list[Sample], metrics: dict[str, float]) -> 
     job.deadline.note(costs)
     job.reporter.log(step, job.prepared.total_steps, metrics | costs)
     job.reporter.keep(step, samples, metrics["groups/tied"])
+    _check_it_learns(job)
     out_of_time = job.deadline.is_near()
     if finished or out_of_time or _due(step, job.config.save_every):
         job.store.save(job.progress)
     return not out_of_time
+
+
+def _check_it_learns(job: Job) -> None:
+    limit = job.config.max_skipped_updates
+    for role, learner in job.trainer.learners.items():
+        never_learned = job.prepared.finished and learner.skipped and not learner.updates
+        if limit and (learner.skipped >= limit or never_learned):
+            raise RunError(
+                f"The {role}'s gradient was not finite in {learner.skipped} updates in a row, so they were skipped and "
+                "the run is stopped (--max-skipped-updates). Likely causes: too high a learning rate, weights that "
+                "hold NaN or infinity, huge rewards or coefficients, or a faulty card (`megarl doctor --train`). "
+                "No checkpoint was pruned meanwhile."
+            )
 
 
 def _due(step: int, every: int) -> bool:

@@ -9,6 +9,7 @@ import yaml
 
 from megarl import console
 from megarl.checkpoint.folder import RunFolder, write_whole
+from megarl.config.credentials import kept_secret
 from megarl.config.resolve import resolve
 from megarl.reporting import records
 from megarl.run import preflight
@@ -25,7 +26,8 @@ def launch(given: dict[str, Any], watch: Callable[["Job"], None] = lambda job: N
     """`watch` is given the job once it is built, before its first step. The doctor and the benchmarks use it."""
     config, problems = resolve(given, required=("model", "data", "reward", "out"))
     folder = RunFolder(Path(config.out).expanduser())
-    with console.diverted() as log_to, ExitStack() as cleanup:
+    with kept_secret(dict(config)), console.diverted() as log_to, ExitStack() as cleanup:
+        cleanup.enter_context(failure.ending_with_the_launcher())
         world.start(config.timeout_minutes, config.save_timeout_minutes)
         device.select(world.local_rank())
         inputs = preflight.check(config, problems)
@@ -59,7 +61,8 @@ def _train(prepared: Prepared, warnings: list[str], cleanup: ExitStack, watch: C
     console.say(overview(prepared))
     for warning in warnings:
         console.warn(warning)
-    job = build_job(prepared)
+    with folder.advising():
+        job = build_job(prepared)
     cleanup.callback(job.close)
     watch(job)
     loop.run(job)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from megarl import console
 from megarl.checkpoint.folder import RunFolder
-from megarl.checkpoint.manifest import Progress
+from megarl.checkpoint.manifest import Manifest, Progress
 from megarl.config.settings import Config, Settled
 from megarl.data.prompts import Prompts
 from megarl.errors import UsageError, collecting
@@ -16,7 +16,7 @@ from megarl.planning.choose import choose, refusal, settled, this_hardware
 from megarl.planning.estimate import Estimate, item_size
 from megarl.roles import CRITIC, POLICY, REFERENCE, Role
 from megarl.run.preflight import Inputs
-from megarl.run.resume import check_continues, model_fingerprint
+from megarl.run.resume import check_continues
 from megarl.runtime import world
 from megarl.weights.sources import Source
 
@@ -61,15 +61,17 @@ def plan_memory(config: Config, inputs: Inputs) -> Estimate:
 
 def prepare(inputs: Inputs, estimate: Estimate, folder: RunFolder) -> Prepared:
     """Collective, with the folder locked."""
-    config, sources = settled(estimate), _open_weights(inputs)
+    config, files = settled(estimate), inputs.models.files
+    manifest = world.on_first(folder.latest)
+    sources = _open_weights(inputs, manifest.fingerprints if manifest else {})
     fingerprints = {"data": inputs.data["--data"][1].fingerprint}
-    fingerprints["model"] = world.on_first(lambda: model_fingerprint(sources[POLICY]))
+    fingerprints["model"] = world.on_first(lambda: files[POLICY].fingerprint(sources[POLICY]))
     fingerprints["template"] = hashlib.sha256(
         repr((inputs.template.system, inputs.template.custom)).encode()
     ).hexdigest()
     if config.has_critic and config.lora_rank:  # its frozen weights are not in the checkpoint
-        fingerprints["critic"] = world.on_first(lambda: model_fingerprint(sources[CRITIC]))
-    progress = world.on_first(lambda: _resume_point(config, folder, fingerprints))
+        fingerprints["critic"] = world.on_first(lambda: files[CRITIC].fingerprint(sources[CRITIC]))
+    progress = world.on_first(lambda: _resume_point(config, inputs, folder, manifest, fingerprints))
     prompts, vocab = {}, inputs.models.architectures[POLICY].vocab
     for setting, (dataset, survey) in inputs.data.items():
         prompts[setting] = dataset.tokenized(survey, inputs.template, vocab, folder.path / "cache")
@@ -87,7 +89,7 @@ def prepare(inputs: Inputs, estimate: Estimate, folder: RunFolder) -> Prepared:
     return prepared
 
 
-def _open_weights(inputs: Inputs) -> dict[Role, Source]:
+def _open_weights(inputs: Inputs, fingerprints: dict[str, str]) -> dict[Role, Source]:
     models, sources = inputs.models, {}
     problems: list[str] = []
     with collecting(problems):
@@ -96,19 +98,27 @@ def _open_weights(inputs: Inputs) -> dict[Role, Source]:
                 files.download_weights(announce=console.say)
     world.agree(problems)
     with collecting(problems):
+        for role, name in ((POLICY, "model"), (CRITIC, "critic")):
+            if name in fingerprints and role in models.files:
+                models.files[role] = models.files[role].as_first_read(fingerprints[name])
         sources = {role: files.weights() for role, files in models.files.items() if role != REFERENCE}
     world.agree(problems)
     return sources | {REFERENCE: sources[POLICY]}
 
 
-def _resume_point(config: Config, folder: RunFolder, fingerprints: dict[str, str]) -> Progress:
-    manifest = folder.latest()
+def _resume_point(
+    config: Config, inputs: Inputs, folder: RunFolder, manifest: Manifest | None, fingerprints: dict[str, str]
+) -> Progress:
     if manifest is None:
-        if (folder.path / "hf").exists() or (folder.path / "adapter").exists():
+        if folder.result:
             raise UsageError(
-                f"{folder.path} holds a trained model but no checkpoint to carry on from. Choose a new --out."
+                f"{folder.path} holds a trained model but no checkpoint to carry on from. Choose a new --out; "
+                f"--model {folder.result} starts from that model."
             )
         return Progress()
+    stored = manifest.fingerprints.get("data", fingerprints["data"])
+    if stored != fingerprints["data"] and inputs.data["--data"][0].had_fingerprint(stored):
+        manifest.fingerprints["data"] = fingerprints["data"]
     if changes := check_continues(config, fingerprints, manifest):
         console.warn(f"Resuming with changes to {', '.join(changes)}.")
     return Progress.of(manifest.progress)

@@ -4,20 +4,22 @@ import shutil
 import time
 from collections.abc import Iterable
 from dataclasses import asdict
-from json import dumps
 from pathlib import Path
 
 from megarl.checkpoint import manifest
 from megarl.checkpoint.manifest import Manifest, Progress
-from megarl.errors import RunError
+from megarl.errors import RunError, writing
 from megarl.families.catalog import catalog, shapes
 from megarl.roles import POLICY, Role
 from megarl.run.preparation import Prepared
 from megarl.runtime import world
 from megarl.training.trainer import Trainer
 from megarl.weights import dist_files
-from megarl.weights.assets import PEFT_PREFIX, adapter_config, write_assets
+from megarl.weights.adapters import PEFT_PREFIX
+from megarl.weights.assets import adapter_config, write_assets
+from megarl.weights.export import finish_adapter
 from megarl.weights.hf_files import SafetensorsWriter
+from megarl.weights.shared_files import slabs_to_write
 from megarl.weights.sources import Slab, Stored, fill
 
 
@@ -29,6 +31,7 @@ class Store:
     def __init__(self, prepared: Prepared, trainer: Trainer) -> None:
         self.config, self.folder, self.trainer = prepared.config, prepared.folder, trainer
         self.files, self.template = prepared.inputs.models.files, prepared.inputs.template.custom
+        self.end_tokens = prepared.inputs.end_tokens
         self.fingerprints, self.checkpoint_bytes = prepared.fingerprints, prepared.estimate.checkpoint_bytes
 
     def save(self, progress: Progress) -> None:
@@ -66,10 +69,12 @@ class Store:
             stored = Manifest(manifest.FORMAT, asdict(progress), config.plain(), self.fingerprints, adapters)
             stored.write(manifest.aside(target))
             manifest.publish(target)
-            for step in self.folder.steps()[: -config.keep_checkpoints]:
-                manifest.discard(self.folder.checkpoint(step))
+            if not any(learner.skipped for learner in self.trainer.learners.values()):  # else this one is suspect
+                for step in self.folder.steps()[: -config.keep_checkpoints]:
+                    manifest.discard(self.folder.checkpoint(step))
 
-        world.on_first(publish)
+        with writing(target):
+            world.on_first(publish)
 
     def restore_optimizers(self, progress: Progress) -> None:
         """The weights were loaded from the same checkpoint when the models were built."""
@@ -87,14 +92,15 @@ class Store:
         """Collective. The policy as hf/, and with LoRA as adapter/."""
         arch = self.trainer.policy.model.arch
         self.trainer.residency.bring_weights(POLICY)
-        written = []
-        if arch.lora:
-            written.append(self._export(self.folder.path / "adapter", adapter=True))
+        names = ["adapter"] if arch.lora else []
         if not arch.lora or self.config.lora_export == "merged":
-            written.append(self._export(self.folder.path / "hf", adapter=False))
-        return written
+            names.append("hf")
+        for name in names:
+            with writing(self.folder.path / name):
+                self._export(self.folder.path / name, adapter=name == "adapter")
+        return [self.folder.path / name for name in names]
 
-    def _export(self, target: Path, adapter: bool) -> Path:
+    def _export(self, target: Path, adapter: bool) -> None:
         model, prefix = self.trainer.policy.model, PEFT_PREFIX if adapter else ""
         wanted = shapes([weight for weight in catalog(model.arch) if weight.is_adapter == adapter])
         tensors = {prefix + key: Stored(shape, model.dtype) for key, shape in wanted.items()}
@@ -102,26 +108,24 @@ class Store:
         size = sum(stored.bytes for stored in tensors.values())
         self._begin(target, size)
         world.on_first(writer.create)
-        pieces = (piece for piece in model.owned_pieces() if piece.box.key in wanted)
-        written = sum(world.everyones(writer.write(_under(prefix, ((p.box, model.read(p, p.box)) for p in pieces)))))
+        pieces = {p.box._replace(key=prefix + p.box.key): p for p in model.owned_pieces() if p.box.key in wanted}
+        slabs = slabs_to_write(writer, list(pieces), lambda box: model.read(pieces[box], pieces[box].box))
+        written = sum(world.everyones(writer.write(slabs)))
         if written != size:
             raise RuntimeError(f"the ranks wrote {written} of {target}'s {size} bytes")
 
         def publish() -> None:
             self._write_assets(POLICY, writer.folder)
             if adapter:
-                (writer.folder / "config.json").unlink()  # with one, Transformers would take this for a whole model
-                (writer.folder / "adapter_config.json").write_text(
-                    dumps(adapter_config(self.files[POLICY], model.arch))
-                )
+                base = self.files[POLICY]
+                finish_adapter(adapter_config(base, model.arch), base, writer.folder, target)
             manifest.publish(target)
 
         world.on_first(publish)
-        return target
 
     def _write_assets(self, role: Role, destination: Path) -> None:
         arch = self.trainer.learners[role].model.arch
-        write_assets(self.files[role], arch, self.config.dtype, self.template, destination)
+        write_assets(self.files[role], arch, self.config.dtype, self.template, self.end_tokens, destination)
 
     def _begin(self, target: Path, size: int) -> None:
         free = world.on_first(lambda: shutil.disk_usage(self.folder.path).free)
@@ -130,4 +134,5 @@ class Store:
                 f"{target} needs {size / 1e9:.3g} GB and its disk has {free / 1e9:.3g} GB free. "
                 "Earlier checkpoints are untouched; make room and run the same command."
             )
-        world.on_first(lambda: manifest.begin(target))
+        with writing(target):
+            world.on_first(lambda: manifest.begin(target))

@@ -35,7 +35,7 @@ def together(on_error: Callable[[], None]) -> Iterator[None]:
         try:
             yield
         except Exception:
-            with suppress(OSError):
+            with suppress(RunError):
                 on_error()
             raise
         return
@@ -50,12 +50,34 @@ def together(on_error: Callable[[], None]) -> Iterator[None]:
             yield
             world.barrier()
         except BaseException as error:
-            traceback.print_exc()  # to this rank's log
+            with suppress(OSError):
+                print(console.censored(traceback.format_exc()), flush=True)  # to this rank's log
             _report(line, error)
         leaving.set()
         _send(line, done=True)
         world.barrier()
     line.shutdown(socket.SHUT_RDWR)
+
+
+@contextmanager
+def ending_with_the_launcher() -> Iterator[None]:
+    """torchrun gives each rank a session of its own, so nothing else would end them when it is killed."""
+    over = threading.Event()
+
+    def watch() -> None:
+        while not over.wait(0.5):
+            if os.getppid() != parent:
+                with suppress(OSError):
+                    console.warn(f"torchrun was killed, so the job ends. {AGAIN}")
+                os._exit(1)
+
+    parent = os.getppid()
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        over.set()
 
 
 def _report(line: socket.socket, error: BaseException) -> NoReturn:
@@ -96,7 +118,7 @@ def _hub(server: socket.socket, token: str, expected: int, on_error: Callable[[]
     ranks: dict[Any, dict[str, Any]] = {}
 
     def end(cause: str, real: bool) -> NoReturn:
-        with suppress(OSError):
+        with suppress(OSError, RunError):
             console.complain(cause)
             if real:
                 on_error()

@@ -23,6 +23,7 @@ class Learner:
 
     def __init__(self, model: ShardedModel, settings: OptimizerSettings, offload: bool) -> None:
         self.model, self.settings, self.updates = model, settings, 0
+        self.skipped = 0  # updates in a row, up to the last, whose gradient was not finite
         options = {
             "use_distributed_optimizer": True,
             "grad_reduce_in_fp32": True,
@@ -65,6 +66,7 @@ class Learner:
                 for part in shard.gradient.split(1 << 24):
                     squares += part.dot(part)
         norm = math.sqrt(world.total(squares.cpu()).item())
+        self.skipped = 0 if math.isfinite(norm) else self.skipped + 1
         if math.isfinite(norm):
             if 0 < self.settings.grad_clip < norm:
                 for shard in self.shards:

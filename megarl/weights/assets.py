@@ -6,38 +6,52 @@ from pathlib import Path
 from typing import Any
 
 from megarl.families.architecture import Architecture
-from megarl.weights.model_files import ASSETS, ModelFiles
-
-PEFT_PREFIX = "base_model.model."
+from megarl.weights.model_files import ASSETS, CONFIGS, ModelFiles
 
 
-def copy_assets(source: Path, destination: Path) -> None:
-    for file in {file for pattern in ASSETS for file in source.glob(pattern) if file.is_file()}:
-        (destination / file.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file, destination / file.relative_to(source))
+def copy_assets(files: ModelFiles, destination: Path) -> None:
+    for pattern in ASSETS:
+        source = files.folder if pattern in CONFIGS else files.tokenizer_folder
+        for file in filter(Path.is_file, source.glob(pattern)):
+            (destination / file.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, destination / file.relative_to(source))
 
 
-def write_assets(files: ModelFiles, arch: Architecture, dtype: str, template: str | None, destination: Path) -> None:
-    """The source's own files, with the config brought in line with the trained weights."""
-    copy_assets(files.folder, destination)
+def write_assets(
+    files: ModelFiles, arch: Architecture, dtype: str, template: str | None, end_tokens: list[int], destination: Path
+) -> None:
+    """The source's own files, brought in line with the trained weights and with what ended a response."""
+    copy_assets(files, destination)
     config = json.loads((destination / "config.json").read_bytes())
     config |= {name: dtype for name in ("dtype", "torch_dtype") if name == "dtype" or name in config}
     if arch.value_head:
         labels = {"id2label": {"0": "value"}, "label2id": {"value": 0}, "classifier_dropout": 0.0}
         config |= {"architectures": [f"{arch.class_prefix}ForTokenClassification"], **labels}
-        config.pop("num_labels", None)
+        for name in ("num_labels", "value_head_prefix"):
+            config.pop(name, None)
+    else:
+        _declare_end_tokens(destination / "generation_config.json", config, end_tokens)
     (destination / "config.json").write_text(json.dumps(config, indent=2))
     if template:
         (destination / "chat_template.jinja").write_text(template, encoding="utf-8")
 
 
+def _declare_end_tokens(path: Path, config: dict[str, Any], end_tokens: list[int]) -> None:
+    generation = {name: config.get(name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    if path.exists():
+        generation = json.loads(path.read_bytes())
+    declared = generation.get("eos_token_id")
+    declared = [token for token in (declared if isinstance(declared, list) else [declared]) if token is not None]
+    if missing := [token for token in end_tokens if token not in declared]:
+        path.write_text(json.dumps(generation | {"eos_token_id": declared + missing}, indent=2))
+
+
 def adapter_config(files: ModelFiles, arch: Architecture) -> dict[str, Any]:
     assert arch.lora
-    path = Path(files.name).expanduser()
     return {
         "peft_type": "LORA",
         "task_type": "TOKEN_CLS" if arch.value_head else "CAUSAL_LM",
-        "base_model_name_or_path": str(path.resolve()) if path.exists() else files.name,
+        "base_model_name_or_path": files.lasting_name,
         "r": arch.lora.rank,
         "lora_alpha": arch.lora.alpha,
         "lora_dropout": 0.0,

@@ -3,6 +3,8 @@ so the keys depend neither on the layout nor on which kernels are installed."""
 
 import io
 import os
+import pickle
+import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,8 +15,10 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorStorageMetadata
 from torch.distributed.checkpoint.storage import WriteResult
 
-from megarl.errors import RunError, first_line
+from megarl.checkpoint.checksums import checksum
+from megarl.errors import Damaged, RunError, first_line
 from megarl.runtime import world
+from megarl.weights.dist_index import read_index
 from megarl.weights.layouts import Box, matrix, whole
 from megarl.weights.sources import Slab, Stored
 
@@ -37,7 +41,9 @@ class _StreamingWriter(dcp.FileSystemWriter):
                     torch.save(tensor.to("cpu", copy=True, memory_format=torch.contiguous_format), data)
                 offset = file.tell()
                 size = file.write(data.getbuffer())
-                results.append(WriteResult(item.index, size, _StorageInfo(name, offset, size)))
+                place: Any = _StorageInfo(name, offset, size)
+                place.checksum = checksum(data.getbuffer())  # the index keeps it, and torch's own reader ignores it
+                results.append(WriteResult(item.index, size, place))
             file.flush()
             os.fsync(file.fileno())
         done: torch.futures.Future[list[WriteResult]] = torch.futures.Future()
@@ -74,6 +80,8 @@ def save(
         dist_checkpointing.save(state, str(folder), Strategy(), validate_access_integrity=False)
     except dcp.CheckpointException as error:
         rank, (cause, _) = next(iter(error.failures.items()))
+        if isinstance(cause, Damaged):  # from `fetch`
+            raise cause from None
         raise RunError(f"Rank {rank} could not write to {folder}: {first_line(cause)}.") from error
 
 
@@ -82,7 +90,7 @@ class DistFiles:
 
     def __init__(self, folder: Path, prefix: str) -> None:
         self.folder, self.prefix = folder, prefix
-        self.metadata: Any = dcp.FileSystemReader(folder).read_metadata()
+        self.metadata: Any = read_index(folder)
         self.tensors = {
             key.removeprefix(prefix): Stored(tuple(entry.size), entry.properties.dtype)
             for key, entry in self.metadata.state_dict_metadata.items()
@@ -95,9 +103,28 @@ class DistFiles:
             row, col = (*chunk.offsets, 0)[:2]
             held = whole(box.key, chunk.sizes)._replace(row=row, col=col)
             if overlap := held.overlap(box):
-                place = self.metadata.storage_data[MetadataIndex(key, chunk.offsets)]
-                with (self.folder / place.relative_path).open("rb") as file:
-                    file.seek(place.offset)
-                    stored = torch.load(io.BytesIO(file.read(place.length)), weights_only=True)
+                stored = self._load(self.metadata.storage_data[MetadataIndex(key, chunk.offsets)])
                 values[overlap.within(box)] = matrix(stored)[overlap.within(held)]
         return values
+
+    def _load(self, place: Any) -> torch.Tensor:
+        path = self.folder / place.relative_path
+        with path.open("rb") as file:
+            file.seek(place.offset)
+            data = file.read(place.length)
+        if not _is_intact(data, getattr(place, "checksum", None)):
+            raise Damaged(path)
+        try:
+            return torch.load(io.BytesIO(data), weights_only=True)
+        except pickle.UnpicklingError:
+            raise Damaged(path, "holds code beside its tensors, which was not run") from None
+
+
+def _is_intact(data: bytes, recorded: str | None) -> bool:
+    """Release 0.1.0 recorded none, but each tensor is a zip archive, with a CRC that torch does not check."""
+    if recorded:
+        return checksum(data) == recorded
+    try:
+        return zipfile.ZipFile(io.BytesIO(data)).testzip() is None
+    except (zipfile.BadZipFile, ValueError, NotImplementedError, EOFError):
+        return False

@@ -23,7 +23,8 @@ SHARD_BYTES = 5 * 10**9
 
 
 def weight_files(folder: Path, stem: str = "model") -> list[Path]:
-    for single in (f"{stem}.safetensors", "pytorch_model.bin"):
+    pickled = "pytorch_model.bin" if stem == "model" else f"{stem}.bin"
+    for single in (f"{stem}.safetensors", pickled):
         if (folder / single).exists():
             return [folder / single]
         if (index := folder / f"{single}.index.json").exists():
@@ -31,7 +32,7 @@ def weight_files(folder: Path, stem: str = "model") -> list[Path]:
             if missing := [file.name for file in files if not file.exists()]:
                 raise UsageError(f"{folder} lacks {', '.join(missing)}, which its index lists. Download it again.")
             return files
-    raise UsageError(f"{folder} has no model.safetensors or pytorch_model.bin, and no index of shards.")
+    raise UsageError(f"{folder} has no {stem}.safetensors or {pickled}, and no index of shards.")
 
 
 class HfFiles:
@@ -60,6 +61,10 @@ class HfFiles:
                 key = f"{block}.{expert}.{projection}.weight"
                 self.tensors[key] = Stored((rows, stored.shape[2]), stored.dtype)
                 self.places[key] = (file, name, (expert,), position * rows)
+
+    def rename(self, key: str, wanted: str) -> None:
+        if key in self.tensors:
+            self.tensors[wanted], self.places[wanted] = self.tensors.pop(key), self.places.pop(key)
 
     def read(self, box: Box) -> torch.Tensor:
         (file, name, expert, first_row), shape = self.places[box.key], self.tensors[box.key].shape
@@ -98,7 +103,7 @@ def _unpickle(file: Path) -> dict[str, torch.Tensor]:
 
 
 class SafetensorsWriter:
-    """Every tensor's place in the files follows from the shapes, so each rank writes its own boxes there."""
+    """Every tensor's place in the files follows from the shapes, so a node's ranks write their own boxes there."""
 
     def __init__(self, folder: Path, tensors: dict[str, Stored], stem: str = "model", limit: int = SHARD_BYTES) -> None:
         self.folder, self.tensors, self.stem = folder, tensors, stem
@@ -133,11 +138,13 @@ class SafetensorsWriter:
 
     def write(self, slabs: Iterable[Slab]) -> int:
         """Returns the bytes written, which over all ranks must add up to the tensors' size."""
-        files = {name: os.open(self.folder / name, os.O_WRONLY) for name in self.headers}
+        files: dict[str, int] = {}
         written = 0
         try:
             for box, values in slabs:
                 stored, (file, start) = self.tensors[box.key], self.places[box.key]
+                if file not in files:
+                    files[file] = os.open(self.folder / file, os.O_WRONLY)
                 width, size = whole(box.key, stored.shape).cols, stored.dtype.itemsize
                 # Always a copy: once numpy has seen a storage, the residency can no longer free it.
                 data = torch.empty(values.shape, dtype=stored.dtype).copy_(values.detach()).view(torch.uint8).numpy()

@@ -2,14 +2,12 @@
 
 import json
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
 
 from megarl.checkpoint.manifest import Manifest, is_checkpoint
 from megarl.errors import UsageError, first_line
@@ -18,14 +16,16 @@ from megarl.families.catalog import catalog, shapes
 from megarl.families.registry import describe
 from megarl.families.weight import EMBEDDING, HEAD, SCORE, SCORE_BIAS
 from megarl.roles import CRITIC, POLICY, Role
+from megarl.weights import adapters, hub
 from megarl.weights.dist_files import DistFiles
 from megarl.weights.hf_files import HfFiles, weight_files
 from megarl.weights.layouts import whole
-from megarl.weights.sources import Merged, Source
+from megarl.weights.sources import Merged, Source, fingerprint_of
 
-# Config, generation config, tokenizer and chat templates.
+CONFIGS = ("config.json", "generation_config.json")
+# Those, the tokenizer and its chat templates.
 ASSETS = (
-    *("config.json", "generation_config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json"),
+    *(*CONFIGS, "tokenizer*", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.*", "merges.txt", "*.model", "tekken.json", "chat_template.*", "additional_chat_templates/*"),
 )
 
@@ -33,8 +33,10 @@ ASSETS = (
 @dataclass
 class ModelFiles:
     name: str  # as the user gave it
-    folder: Path  # holds the config and the tokenizer
+    folder: Path  # holds the config
     checkpoint: Path | None = None  # the Megatron checkpoint that the folder is part of
+    adapter: Path | None = None  # the folder of a PEFT adapter that is part of the model
+    base: "ModelFiles | None" = None  # the model that an adapter with no weights beside it names
 
     @classmethod
     def find(cls, name: str, setting: str = "--model", role: Role = POLICY) -> "ModelFiles":
@@ -46,11 +48,47 @@ class ModelFiles:
         if not path.exists():
             if name.startswith((".", "/", "~")) or name.count("/") > 1:
                 raise UsageError(f"{setting} {name}: no such folder.")
-            path = _download(name, list(ASSETS), f"{setting} {name} is no folder, and the hub did not serve it")
+            failure = f"{setting} {name} is no folder, and the hub did not serve it"
+            path = hub.cached_or_downloaded(name, [*ASSETS, adapters.CONFIG], _has_small_files, failure)
+        if (path / adapters.CONFIG).is_file():
+            return cls._with_adapter(name, path, setting, role)
         if not (path / "config.json").is_file():
             hint = f" For a run's result, give {path / 'hf'}." if (path / "hf").is_dir() else ""
             raise UsageError(f"{setting} {name} is not a model folder: it has no config.json.{hint}")
         return cls(name, path)
+
+    @classmethod
+    def _with_adapter(cls, name: str, path: Path, setting: str, role: Role) -> "ModelFiles":
+        named = adapters.read_config(path, name).get("base_model_name_or_path")
+        if (path / "config.json").is_file() and (_has_weights(path) or not Path(name).expanduser().exists()):
+            return cls(name, path, adapter=path)
+        if not named or Path(named).expanduser().resolve() == path.resolve():
+            raise UsageError(
+                f"{setting} {name} holds an adapter and no base model. Put the base model's files beside it, or name "
+                f"that model as base_model_name_or_path in {adapters.CONFIG}."
+            )
+        try:
+            base = cls.find(named, f"{name}'s base model", role)
+        except RecursionError:
+            raise UsageError(f"{setting} {name}: its adapters name each other as their base model.") from None
+        return cls(name, base.folder, adapter=path, base=base)
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        if self.adapter and _has_tokenizer(self.adapter):
+            return self.adapter
+        return self.base.tokenizer_folder if self.base else self.folder
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether Transformers finds all of the weights, as they are, under `name`."""
+        return not self.checkpoint and not self.adapter
+
+    @property
+    def lasting_name(self) -> str:
+        """One that holds from any working folder."""
+        path = Path(self.name).expanduser()
+        return str(path.resolve()) if path.exists() else self.name
 
     @cached_property
     def config(self) -> Any:
@@ -67,18 +105,24 @@ class ModelFiles:
 
     @property
     def is_classifier(self) -> bool:
-        return any(name.endswith("Classification") for name in self.config.architectures or ())
+        return self.is_openrlhf_reward or any(
+            name.endswith("Classification") for name in self.config.architectures or ()
+        )
+
+    @property
+    def is_openrlhf_reward(self) -> bool:
+        """OpenRLHF saves its own class, or that of the language model, and names the head in the config."""
+        return hasattr(self.config, "value_head_prefix") or self.config.architectures == ["RewardModel"]
 
     @cached_property
     def tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
-        if not any(
-            any(self.folder.glob(pattern)) for pattern in ("tokenizer.json", "vocab.*", "*.model", "tekken.json")
-        ):
+        if not _has_tokenizer(self.tokenizer_folder):
             raise UsageError(f"{self.name} has no tokenizer. Copy its tokenizer files into the folder.")
         try:
-            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+            # Given a tekken.json, as Mistral's own folders hold, it would take another library and give other ids.
+            return AutoTokenizer.from_pretrained(self.tokenizer_folder, trust_remote_code=False, mistral_format=False)
         except Exception as error:
             raise UsageError(f"{self.name}: cannot load its tokenizer: {first_line(error)}") from None
 
@@ -92,29 +136,61 @@ class ModelFiles:
         return sorted(token for token in ids if token is not None and token < self.config.vocab_size)
 
     def download_weights(self, announce: Callable[[str], None] = lambda text: None) -> None:
+        if self.base:
+            self.base.download_weights(announce)
         if Path(self.name).expanduser().exists():
             return
-        for patterns in (["model*.safetensors", "model.safetensors.index.json"], ["pytorch_model*.bin*"]):
-            with suppress(UsageError):
-                weight_files(self.folder)
-                return
-            announce(f"Downloading {self.name}.")
-            _download(self.name, patterns, f"Could not download {self.name}'s weights", self.folder.name)
+        wanted = [] if self.base else [("model", "model*.safetensors*"), ("model", "pytorch_model*.bin*")]
+        if self.adapter:
+            wanted.append(("adapter_model", "adapter_model.*"))
+        snapshot = self.adapter or self.folder
+        for stem, pattern in wanted:
+            if not _has_weights(snapshot, stem):
+                announce(f"Downloading {self.name}.")
+                hub.download(self.name, [pattern], f"Could not download {self.name}'s weights", snapshot.name)
 
     def weights(self) -> Source:
         """The stored tensors, checked against the config."""
         self.download_weights()
-        source: Source
-        if self.checkpoint is None:
-            source = HfFiles(self.folder, self.architecture)
-        else:
-            role = CRITIC if self.folder.name == CRITIC.name else POLICY
-            source = DistFiles(self.checkpoint, f"{role}/")
-            if adapter := Manifest.read(self.checkpoint).adapters.get(role.name):
-                base = ModelFiles.find(adapter["base_model_name_or_path"], "The adapter's base model", role)
-                source = Merged(base.weights(), source, adapter["lora_alpha"] / adapter["r"])
+        source = self._stored()
+        if self.adapter:
+            source = adapters.Adapted(source, self.adapter, self.name, self.architecture)
         self._check(source)
         return source
+
+    def _stored(self) -> Source:
+        if self.base:
+            return self.base.weights()
+        if self.checkpoint is None:
+            files = HfFiles(self.folder, self.architecture)
+            files.rename(f"{getattr(self.config, 'value_head_prefix', 'score')}.weight", SCORE)
+            return files
+        role = CRITIC if self.folder.name == CRITIC.name else POLICY
+        source, manifest = DistFiles(self.checkpoint, f"{role}/"), Manifest.read(self.checkpoint)
+        if not (adapter := manifest.adapters.get(role.name)):
+            return source
+        return Merged(self.adapters_base(role).weights(), source, adapter["lora_alpha"] / adapter["r"])
+
+    def adapters_base(self, role: Role) -> "ModelFiles":
+        """For the checkpoint of a LoRA run, the model that it began from."""
+        assert self.checkpoint
+        manifest = Manifest.read(self.checkpoint)
+        base = ModelFiles.find(
+            manifest.adapters[role.name]["base_model_name_or_path"], "The adapter's base model", role
+        )
+        return base.as_first_read(manifest.fingerprints.get("model" if role == POLICY else role.name))
+
+    def fingerprint(self, source: Source | None = None) -> str:
+        """`source` is the model's weights, if they are open."""
+        source = source or self.weights()
+        if isinstance(source, adapters.Adapted):  # a few of the merged tensors might miss what it changes
+            return fingerprint_of(source.files, list(source.files.tensors)) + fingerprint_of(source)
+        return fingerprint_of(source)
+
+    def as_first_read(self, fingerprint: str | None) -> "ModelFiles":
+        """Release 0.1.0 ignored an adapter beside the weights. A run that it began keeps the bare base."""
+        bare = replace(self, adapter=None)
+        return bare if self.adapter and not self.base and fingerprint == bare.fingerprint() else self
 
     def _check(self, source: Source) -> None:
         arch, stored = self.architecture, source.tensors
@@ -142,8 +218,16 @@ class ModelFiles:
                 )
 
 
-def _download(name: str, patterns: list[str], failure: str, revision: str | None = None) -> Path:
+def _has_tokenizer(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in ("tokenizer.json", "vocab.*", "*.model", "tekken.json"))
+
+
+def _has_weights(folder: Path, stem: str = "model") -> bool:
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
-    except Exception as error:
-        raise UsageError(f"{failure} ({first_line(error)}). Check the name; a gated model needs HF_TOKEN.") from None
+        return bool(weight_files(folder, stem))
+    except UsageError:
+        return False
+
+
+def _has_small_files(folder: Path) -> bool:
+    return (folder / adapters.CONFIG).is_file() or ((folder / "config.json").is_file() and _has_tokenizer(folder))

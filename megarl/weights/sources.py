@@ -1,5 +1,6 @@
 """Where weights come from. A source hands out boxes of Hugging Face tensors, reading only what is asked for."""
 
+import hashlib
 import math
 import zlib
 from collections.abc import Iterable
@@ -41,6 +42,17 @@ def fill(slabs: Iterable[Slab], source: Source) -> None:
 def read_whole(source: Source, key: str) -> torch.Tensor:
     shape = source.tensors[key].shape
     return source.read(whole(key, shape)).reshape(shape)
+
+
+def fingerprint_of(source: Source, keys: list[str] | None = None) -> str:
+    """A corner of a few tensors, which is enough to tell two trained models apart."""
+    keys = sorted(keys or (key for key in source.tensors if ".self_attn." in key or ".norm." in key))
+    digest = hashlib.sha256()
+    for key in keys[:: max(1, len(keys) // 16)]:
+        corner = whole(key, source.tensors[key].shape).overlap(Box(key, 0, 0, 64, 64))
+        assert corner
+        digest.update(source.read(corner).to(torch.float32).contiguous().numpy().tobytes())
+    return digest.hexdigest()
 
 
 class Fresh:
