@@ -55,10 +55,10 @@ test-slow: $(READY)
 	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -q -m slow
 
 # These two run in .venv if there is one, and otherwise in the environment at hand, such as a container's.
-# One card is enough. Without any they run on the CPU. `make test-gpu GPU_TESTS=all` runs the longer list.
+# One card is enough, and without any they run on the CPU. `make test-gpu GPU_TESTS=all` runs the longer list.
 GPU_TESTS := quick
 test-gpu:
-	RANKS_AS_NODES=$${RANKS_AS_NODES:-auto} python -m pytest -q -m '' @tests/gpu/$(GPU_TESTS).txt
+	python -m pytest -q @tests/gpu/$(GPU_TESTS).txt
 
 bench-gpu:
 	python -m benchmarks.gpu $(BENCH)

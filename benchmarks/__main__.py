@@ -4,8 +4,6 @@ import argparse
 import json
 import random
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from itertools import islice
@@ -14,39 +12,18 @@ from typing import Any
 
 import transformers
 
+from benchmarks.running import child, median, spread, write
 from megarl.config.data import DataSettings
 from megarl.config.grid import Grid
 from megarl.data.prompts import DataSet
 from megarl.weights.model_files import ModelFiles
 from megarl.weights.plan import make_plan
 
-PARTS = ("short", "long", "pass", "scaling", "bridge")
-
-
-def child(scratch: Path, command: list[str], *arguments: str) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        done = subprocess.run([sys.executable, "-m", *command, folder, *arguments], capture_output=True, text=True)
-        if done.returncode:
-            sys.exit(done.stdout[-2000:] + done.stderr[-4000:])
-        return json.loads((Path(folder) / "result.json").read_text())
+PARTS = ("short", "long", "pass", "scaling", "bridge", "judge")
 
 
 def step(scratch: Path, name: str, **arguments: Any) -> dict[str, Any]:
     return child(scratch, ["benchmarks.step", name], json.dumps(arguments))
-
-
-def median(values: list[float]) -> float:
-    """The first value is a warm-up."""
-    return statistics.median(values[1:])
-
-
-def spread(values: list[float]) -> str:
-    return f"{median(values):.3g} ({min(values[1:]):.3g}-{max(values[1:]):.3g})"
-
-
-def write(path: Path, chats: list[Any]) -> str:
-    path.write_text("".join(json.dumps({"prompt": chat}) + "\n" for chat in chats))
-    return str(path)
 
 
 def against_trl(scratch: Path, name: str, micro_batch: int, **workload: Any) -> dict[str, Any]:
@@ -127,6 +104,9 @@ def main() -> None:
             )
         if "bridge" in args.only:
             bridge(scratch)
+        if "judge" in args.only:
+            seconds = child(scratch, ["benchmarks.judge"])["seconds"]
+            print(f"\n256 samples are scored in {spread(seconds)} s by a judge that takes 1 s a call.")
 
 
 if __name__ == "__main__":

@@ -21,7 +21,13 @@ def half_tie(completions: list[Any], **_: Any) -> list[float]:
 
 
 def with_megarl(
-    folder: Path, data: str, steps: int, prompts: int, tokens: int, ties: bool = False, paired: bool = False
+    folder: Path,
+    data: str,
+    steps: int,
+    prompts: int,
+    tokens: int,
+    ties: bool = False,
+    paired: bool = False,
 ) -> dict[str, Any]:
     """`paired` measures the machine around each training pass, which spoils the step's time and memory."""
     import psutil
@@ -78,7 +84,14 @@ def needed_flops(arch: Any, batches: list[Any]) -> float:
 
 
 def with_trl(
-    folder: Path, data: str, steps: int, prompts: int, tokens: int, micro_batch: int = GROUP
+    folder: Path,
+    data: str,
+    steps: int,
+    prompts: int,
+    tokens: int,
+    micro_batch: int = GROUP,
+    model: str = MODEL,
+    on_gpu: bool = False,
 ) -> dict[str, Any]:
     import datasets
     import transformers
@@ -100,24 +113,27 @@ def with_trl(
 
     config = trl.GRPOConfig(
         str(folder),
-        use_cpu=True,
-        bf16=False,
+        use_cpu=not on_gpu,
+        bf16=on_gpu,
+        use_vllm=on_gpu,
+        vllm_mode="colocate",
+        vllm_max_model_length=256 + tokens,
         gradient_checkpointing=False,
         optim="adamw_torch_fused",
-        model_init_kwargs={"dtype": "float32", "attn_implementation": "sdpa"},
+        model_init_kwargs={"dtype": "bfloat16" if on_gpu else "float32", "attn_implementation": "sdpa"},
         beta=0.0,
         max_steps=steps,
         num_generations=GROUP,
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=prompts * GROUP // micro_batch,
         max_completion_length=tokens,
-        generation_kwargs={"min_new_tokens": tokens},
+        generation_kwargs={"ignore_eos": True} if on_gpu else {"min_new_tokens": tokens},
         shuffle_dataset=False,
         save_strategy="no",
         report_to="none",
     )
     rows = datasets.Dataset.from_list([json.loads(line) for line in Path(data).read_text().splitlines()])
-    Trainer(MODEL, never_ties, config, rows, callbacks=[Clock()]).train()
+    Trainer(model, never_ties, config, rows, callbacks=[Clock()]).train()
     seconds = [after - before for before, after in pairwise(marks)]
     return {"step": seconds, "rollout": rollouts, "train": [s - r for s, r in zip(seconds, rollouts, strict=True)]}
 

@@ -107,7 +107,7 @@ def muffled() -> Iterator[None]:
 
 
 @contextmanager
-def diverted() -> Iterator[Callable[[Path], None]]:
+def diverted(to_stderr: bool = False) -> Iterator[Callable[[Path], None]]:
     """Catch all other output, C libraries' too. It waits in a temporary file until given its log's path."""
 
     def point_at(file: IO[Any]) -> None:
@@ -126,7 +126,7 @@ def diverted() -> Iterator[Callable[[Path], None]]:
     for name, descriptor in (("stdout", 1), ("stderr", 2)):
         _streams[name] = os.fdopen(os.dup(descriptor), "w", errors="backslashreplace")
     with tempfile.TemporaryFile() as early:
-        point_at(early)
+        point_at(_streams["stderr"] if to_stderr else early)
         try:
             yield move_to
         finally:

@@ -31,10 +31,13 @@ class _Loader(yaml.SafeLoader):
     def decimal(self, node: yaml.ScalarNode) -> float | str:
         return node.value if ":" in node.value else self.construct_yaml_float(node)
 
+    def text(self, node: yaml.ScalarNode) -> str:
+        return node.value
+
 
 _Loader.add_constructor(_TAG + "int", _Loader.integer)
 _Loader.add_constructor(_TAG + "float", _Loader.decimal)
-_Loader.add_constructor(_TAG + "timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor(_TAG + "timestamp", _Loader.text)
 
 
 def setting_name(key: Any) -> str:

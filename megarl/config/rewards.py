@@ -14,9 +14,12 @@ class RewardSettings(Section):
     reward: list[str | Callable[..., Any]] = setting(
         [],
         "One or more of: math, format, countdown, length, file.py:name, package.module:name, "
-        "model:ID_OR_FOLDER, or a server's URL. Required.",
+        "model:ID_OR_FOLDER, judge:URL, or a reward server's URL. Required.",
     )
     reward_weights: list[float] = setting([], "One weight for each reward. Default: 1 each.")
+    reward_kwargs: dict[str, Any] = setting(
+        {}, 'Further arguments by reward name, such as \'{"judge": {"rubric": "rubric.txt"}}\'.'
+    )
     reward_form: list[Literal["auto", "trl", "verl", "swift"]] = setting(
         [], "How to call each reward function; one value serves for all. Default: told from its parameter names."
     )
@@ -26,7 +29,10 @@ class RewardSettings(Section):
     reward_timeout: Positive = setting(
         60.0, "Seconds allowed for one sample; a batched call gets ten times this.", resume="free"
     )
-    reward_workers: Count = setting(2, "Processes for each engine that run per-sample rewards.", resume="free")
+    reward_workers: Count = setting(2, "Processes beside each engine, for each per-sample reward.", resume="free")
+    reward_concurrency: Count = setting(
+        64, "Calls in flight over the whole job, for each judge or async per-sample reward.", resume="free"
+    )
     max_reward_failures: Share = setting(
         0.5, "Stop when a reward fails on more than this share of three steps.", resume="free"
     )

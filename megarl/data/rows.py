@@ -101,7 +101,7 @@ class RowReader:
         return read_messages(column, value)
 
     def _answer(self, row: dict[str, Any], prompt_column: str) -> Any:
-        columns = self.columns.answers
+        columns: tuple[str, ...] = self.columns.answers
         if self.finds_answer and prompt_column == "instruction" and self.finds_prompt:
             columns += ("output",)
         for column in columns:

@@ -16,9 +16,17 @@ def to_lines(records: Iterable[dict[str, Any]]) -> str:
     def strict(value: Any) -> Any:
         if isinstance(value, list):
             return [strict(item) for item in value]
+        if isinstance(value, dict):
+            return {str(name): strict(item) for name, item in value.items()}
         return None if isinstance(value, float) and not math.isfinite(value) else value
 
-    return "".join(json.dumps({name: strict(value) for name, value in record.items()}) + "\n" for record in records)
+    return "".join(json.dumps(strict(record), default=str) + "\n" for record in records)  # an answer may be a date
+
+
+def by_reward(figures: dict[str, float]) -> dict[str, float | None]:
+    """Each reward's own score, before its weight, from a sample's figures. None where it failed or did not apply."""
+    names = dict.fromkeys(name.partition("/")[0] for name in figures)
+    return {name: figures.get(f"{name}/mean") for name in names}
 
 
 def append(path: Path, records: Iterable[dict[str, Any]]) -> None:

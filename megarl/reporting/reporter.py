@@ -13,6 +13,7 @@ from megarl.config.rewards import RewardSettings
 from megarl.config.run import RunSettings
 from megarl.reporting import records
 from megarl.reporting.metrics import why_no_signal
+from megarl.reporting.records import by_reward
 from megarl.reporting.trackers import Trackers
 from megarl.runtime import world
 from megarl.samples import Sample, groups_of, has_signal
@@ -110,6 +111,10 @@ class Reporter:
             "response": self.decode(sample.tokens.ids.tolist(), self.rewards.reward_special_tokens),
             "finish_reason": sample.status.value,
             "reward": sample.reward,
+            "scores": by_reward(sample.scores),
+            "answer": sample.prompt.answer,
+            "source": sample.prompt.source,
+            "row": sample.prompt.row,
         }
 
     def _complete(self, sample: Sample) -> dict[str, Any]:

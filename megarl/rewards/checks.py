@@ -1,101 +1,100 @@
 """Check each --reward before any model loads, and say how it will run."""
 
 import re
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
-from megarl.config.rewards import RewardSettings
-from megarl.data.prompts import Survey
+from megarl.config.rewards import RewardSettings, callable_name
+from megarl.data.survey import Survey
 from megarl.errors import UsageError, collecting, suggest
-from megarl.families.registry import FAMILIES
 from megarl.rewards.builtin import BUILT_IN
-from megarl.rewards.items import Description
-from megarl.rewards.kinds import Spec
-from megarl.rewards.worker import Worker
-from megarl.weights.model_files import ModelFiles
+from megarl.rewards.items import Description, Spec
+from megarl.rewards.kinds import JUDGE, MODEL, SERVER, Loaded, describe_built_in, is_built_in, is_model
+from megarl.rewards.options import Options, read_options
+from megarl.workers.specs import check_file, split_spec
+from megarl.workers.worker import START_SECONDS, CallError, Worker
 
 
-@dataclass
-class RewardModel:
-    files: ModelFiles
-    label: int
-
-    @property
-    def sharded(self) -> bool:
-        return self.files.config.model_type in FAMILIES
-
-
-def find_models(settings: RewardSettings) -> dict[int, RewardModel]:
-    models = {}
-    for index, target in enumerate(settings.reward):
-        if isinstance(target, str) and target.startswith("model:"):
-            files = ModelFiles.find(target.removeprefix("model:"), "--reward model:")
-            if not any(name.endswith("ForSequenceClassification") for name in files.config.architectures or ()):
-                raise UsageError(
-                    f"--reward {target} has no score head: "
-                    f"it is a {', '.join(files.config.architectures or ['bare model'])}. "
-                    "Give a reward model, whose architecture ends in ForSequenceClassification."
-                )
-            models[index] = RewardModel(files, label_index(files, settings.reward_label))
-    return models
-
-
-def label_index(files: ModelFiles, label: str) -> int:
-    labels = files.config.id2label
-    if not label or len(labels) == 1:
-        return -1
-    for index, name in labels.items():
-        if label.lower() in (name.lower(), str(index)):
-            return int(index)
-    raise UsageError(f"--reward-label {label} is not one of {files.name}'s labels: {', '.join(labels.values())}.")
-
-
-def specs_of(settings: RewardSettings, models: dict[int, RewardModel]) -> dict[int, Spec]:
-    """The rewards that run in worker processes: all but sharded models."""
-    specs = {}
-    for index, target in enumerate(settings.reward):
-        form = settings.reward_form[index % len(settings.reward_form)] if settings.reward_form else "auto"
-        if not (isinstance(target, str) and target.startswith("model:")):
-            specs[index] = Spec(target, form, settings.reward_timeout)
-        elif index in models and not models[index].sharded:
-            specs[index] = Spec(f"model:{models[index].files.folder}", label=models[index].label)
-    return specs
-
-
-def describe(settings: RewardSettings) -> list[Description]:
-    """Loads the user's code, in a worker. Names come out unique."""
-    problems: list[str] = []
-    described = {index: Description("model") for index in range(len(settings.reward))}
-    for index, spec in specs_of(settings, {}).items():
-        with collecting(problems):
-            described[index] = _describe(index, spec)
-    if problems:
-        raise UsageError(*problems)
-    names = [re.sub(r"[<>/]", "", description.name) for description in described.values()]
+def specs_of(settings: RewardSettings, run_arguments: dict[str, Any]) -> list[Spec]:
+    names = reward_names(settings)
+    forms = settings.reward_form or ["auto"]
     return [
-        replace(description, name=f"{name}_{index + 1}" if names.count(name) > 1 or name in ("mean", "std") else name)
-        for (index, description), name in zip(described.items(), names, strict=True)
+        Spec(
+            name,
+            target,
+            forms[index % len(forms)],
+            settings.reward_timeout,
+            kwargs if isinstance(kwargs := settings.reward_kwargs.get(name), dict) else {},
+            settings.reward_label,
+            settings.reward_text == "full",
+            run_arguments,
+        )
+        for index, (name, target) in enumerate(zip(names, settings.reward, strict=True))
     ]
 
 
-def _describe(index: int, spec: Spec) -> Description:
+def reward_names(settings: RewardSettings) -> list[str]:
+    """They come out unique."""
+    names = [re.sub(r"[<>/]", "", _name(target)) for target in settings.reward]
+    return [
+        f"{name}_{number}" if names.count(name) > 1 or name in ("mean", "std") else name
+        for number, name in enumerate(names, 1)
+    ]
+
+
+def _name(target: str | Callable[..., Any]) -> str:
+    if not isinstance(target, str):
+        return callable_name(target).partition(":")[2]
+    for prefix, name in ((MODEL, "model"), (JUDGE, "judge"), (SERVER, "server")):
+        if target.startswith(prefix):
+            return name
+    return split_spec(target)[1] or "compute_score"
+
+
+def kwargs_problems(settings: RewardSettings) -> list[str]:
+    names, problems = reward_names(settings), []
+    for name, given in settings.reward_kwargs.items():
+        if name not in names or not isinstance(given, dict):
+            example = f'{{"{name if name in names else next(iter(names), "NAME")}": {{"argument": 1}}}}'
+            problems.append(
+                f"--reward-kwargs has {name}, but takes an object of arguments under a reward's name, as in "
+                f"'{example}'. The names are {', '.join(names)}.{'' if name in names else suggest(name, names)}"
+            )
+    return problems
+
+
+def describe(specs: list[Spec]) -> list[Description]:
+    """Loads the user's code, in a worker. A model is only named here."""
+    problems: list[str] = []
+    described = []
+    for spec in specs:
+        with collecting(problems):
+            described.append(_describe(spec))
+    if problems:
+        raise UsageError(*problems)
+    return described
+
+
+def _describe(spec: Spec) -> Description:
     target = spec.target
-    if isinstance(target, str):
-        if target in BUILT_IN:
-            return Description(target, needs_answer=target == "math")
-        place = target if target.endswith(".py") else target.rpartition(":")[0]
-        if not place:
+    if is_built_in(spec):
+        read_options(Options, spec)
+        return describe_built_in(spec)
+    if is_model(spec):
+        return Description(spec.name)
+    if isinstance(target, str) and not target.startswith((JUDGE, *SERVER)):
+        if not split_spec(target)[0]:
             raise UsageError(
                 f"--reward {target} is not built in ({', '.join(BUILT_IN)}).{suggest(target, BUILT_IN)} "
-                "Your own is file.py:name, package.module:name, model:ID_OR_FOLDER or a URL."
+                "Your own is file.py:name, package.module:name, model:ID_OR_FOLDER, judge:URL or a URL."
             )
-        if place.endswith(".py") and not Path(place).expanduser().is_file():
-            raise UsageError(f"--reward {target}: there is no file {place}.")
-    worker = Worker({index: spec})
-    try:
-        return worker.start()[index]
-    finally:
-        worker.stop()
+        check_file(target, "--reward")
+    with Worker(partial(Loaded, {0: spec})) as worker:
+        try:
+            return worker.call("describe", 0, seconds=START_SECONDS).result()
+        except CallError as error:
+            raise UsageError(f"The reward {spec.name} could not load:\n{error}") from None
 
 
 def missing_columns(descriptions: list[Description], survey: Survey, setting: str) -> list[str]:

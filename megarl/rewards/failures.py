@@ -1,11 +1,13 @@
-"""Whether a reward fails too often to go on."""
+"""Whether a reward fails too often to go on, or cannot tell responses apart."""
 
 from collections import deque
 
 from megarl import console
 from megarl.errors import RunError
+from megarl.rewards.items import Description, Item, Score
 
 WINDOW_STEPS = 3
+SHOWN_CHARACTERS = 600
 
 
 class FailureWatch:
@@ -40,3 +42,23 @@ class FailureWatch:
                 f"The reward {self.name} failed on {share:.0%} of recent samples, above "
                 f"--max-reward-failures {self.limit:g}. Fix it and run again. The cause:\n{failed[0]}"
             )
+
+
+def warn_if_constant(reward: Description, scores: list[Score], example: Item) -> None:
+    values = [score.value for score in scores if score.value is not None]
+    if len(values) < 2 or len(set(values)) > 1:
+        return
+    text = example.text if reward.is_users else example.response_with_tags
+    if len(text) > SHOWN_CHARACTERS:
+        text = f"{text[: SHOWN_CHARACTERS // 2]} [...] {text[-SHOWN_CHARACTERS // 2 :]}"
+    hints = "Check --answer-column, and whether --max-new-tokens cuts responses off."
+    if reward.is_users:
+        hints = (
+            "If it looks for words of the prompt, such as `Assistant:`, pass --reward-text full, and for a prompt that "
+            f"has its template already, --chat-template none. If it looks for special tokens, pass "
+            f"--reward-special-tokens. {hints}"
+        )
+    console.warn(
+        f"The reward {reward.name} gave all {len(values)} samples of the first step the score {values[0]:g}, so it "
+        f"teaches nothing yet. One text that it scored: {text!r}\n{hints} `megarl score` tries a reward in seconds."
+    )

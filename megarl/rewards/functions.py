@@ -1,167 +1,173 @@
 """The user's own reward code, called as TRL, verl or ms-swift would call it."""
 
-import asyncio
-import importlib
-import importlib.util
 import inspect
-import numbers
-import sys
-from collections.abc import Callable
-from functools import cache
-from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from collections.abc import Awaitable, Callable
+from types import SimpleNamespace
 from typing import Any
 
-from megarl.config.rewards import callable_name
 from megarl.errors import UsageError, suggest
-from megarl.rewards.items import Context, Description, Item, Score
+from megarl.rewards.items import Context, Description, Item, Score, Spec
+from megarl.rewards.results import as_score, as_scores, finite_numbers
+from megarl.workers import specs
 
 _VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
+_VERL_BATCH_ARGUMENTS = tuple(f"{name}s" for name in _VERL_ARGUMENTS)
 _BATCH_ARGUMENTS = (
     *("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"),
     *("messages", "response_token_ids", "finish_reason"),
 )
 _ANSWER_NAMES = ("answer", "solution", "ground_truth")
 
+Scores = list[Score] | Awaitable[list[Score]]
+
+
+class Parameters:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        parameters = inspect.signature(function).parameters.values()
+        named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+        self.names = [p.name for p in named]
+        self.required = [p.name for p in named if p.default is p.empty]
+        self.takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+
+    def accepted(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in arguments.items() if self.takes_any or name in self.names}
+
+
+class RunArguments(SimpleNamespace):
+    """The `args` of an ms-swift class."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"args has no {name}. Give it in --reward-kwargs, under this reward's name.")
+
 
 class Function:
-    def __init__(self, spec: str | Callable[..., Any], form: str) -> None:
-        found = _find(spec) if isinstance(spec, str) else spec
-        name = spec.rpartition(":")[2] if isinstance(spec, str) and ":" in spec else callable_name(found).split(":")[1]
-        self.function: Any = found() if inspect.isclass(found) else found
+    def __init__(self, spec: Spec) -> None:
+        found = specs.find(spec.target, "--reward", "compute_score") if isinstance(spec.target, str) else spec.target
+        self.name, self.kwargs = spec.name, dict(spec.kwargs)
+        self.function: Any = self._instance(found, spec) if inspect.isclass(found) else found
         if not callable(self.function):
-            raise UsageError(f"--reward {spec} is not a function, a class or a callable object.")
-        parameters = inspect.signature(self.function).parameters.values()
-        named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
-        self.names, self.takes_any = [p.name for p in named], any(p.kind is p.VAR_KEYWORD for p in parameters)
-        self.form = self._guess(found, name) if form == "auto" else form
-        required = [p.name for p in named if p.default is p.empty][self.form == "swift" :]
-        if self.form == "verl":
-            if unknown := [name for name in required if name not in _VERL_ARGUMENTS]:
-                raise UsageError(f"--reward {name} requires {unknown[0]}, but gets only {', '.join(_VERL_ARGUMENTS)}.")
-            self.description = Description(name, needs_answer="ground_truth" in required)
-        else:
-            columns = tuple(name for name in required if name not in _BATCH_ARGUMENTS + _ANSWER_NAMES)
-            needs_ids = self.takes_any or bool({"completion_ids", "response_token_ids"} & set(self.names))
-            self.description = Description(name, True, bool(set(required) & set(_ANSWER_NAMES)), columns, needs_ids)
+            raise UsageError(f"--reward {spec.target} is not a function, a class or a callable object.")
+        self.parameters = Parameters(self.function)
+        if unknown := sorted(self.kwargs.keys() - self.parameters.accepted(self.kwargs)):
+            near = suggest(unknown[0], self.parameters.names) or " Remove it."
+            raise UsageError(f"--reward-kwargs gives {self.name} the argument {unknown[0]}, which it lacks.{near}")
+        self.form = self._guess(found) if spec.form == "auto" else spec.form
+        names = self.parameters.names
+        self.is_verl_batch = self.form == "verl" and "solution_strs" in names
+        # ms-swift passes the texts by position, and so do verl's own scorers, whatever the parameter is called.
+        self.text_comes_first = self.form == "swift" or (
+            self.form == "verl" and bool(names) and names[0] not in (*_VERL_ARGUMENTS, *_VERL_BATCH_ARGUMENTS)
+        )
+        self.description = self._describe()
 
-    def _guess(self, found: Any, name: str) -> str:
-        if "solution_str" in self.names:
+    def _instance(self, kind: type, spec: Spec) -> Any:
+        """Of --reward-kwargs, the constructor gets what it names, and `args` what the call does not name."""
+        constructor, call = Parameters(kind), Parameters(kind.__call__)
+        given = {name: self.kwargs.pop(name) for name in constructor.names if name in self.kwargs}
+        if "args" in constructor.names or constructor.takes_any:
+            rest = {name: self.kwargs.pop(name) for name in list(self.kwargs) if name not in call.names}
+            if "args" in constructor.names or _is_swifts(kind):
+                given.setdefault("args", RunArguments(**spec.run_arguments | rest))
+            else:
+                given |= rest
+        if missing := [name for name in constructor.required if name not in given]:
+            example = f'{{"{self.name}": {{"{missing[0]}": ...}}}}'
+            raise UsageError(f"--reward {self.name} needs {missing[0]} to be built. Give --reward-kwargs '{example}'.")
+        return kind(**given)
+
+    def _guess(self, found: Any) -> str:
+        names = self.parameters.names
+        if {"solution_str", "solution_strs"} & set(names):
             return "verl"
-        if {"prompts", "completion_ids"} & set(self.names):
+        if {"prompts", "completion_ids"} & set(names):
             return "trl"
-        if "completions" in self.names or (self.takes_any and not self.names):
-            swift = inspect.isclass(found) or any(base.__name__.endswith("ORM") for base in type(found).__mro__)
-            return "swift" if swift else "trl"
+        if "completions" in names or (self.parameters.takes_any and not names):
+            return "swift" if inspect.isclass(found) or _is_swifts(type(found)) else "trl"
+        if names[1:2] == ["ground_truth"]:
+            return "verl"
         raise UsageError(
-            f"--reward {name}({', '.join(self.names)}) takes neither completions, as in TRL and ms-swift, nor "
+            f"--reward {self.name}({', '.join(names)}) takes neither completions, as in TRL and ms-swift, nor "
             "solution_str, as in verl. Rename its parameters, or give --reward-form."
         )
 
-    def score(self, items: list[Item], context: Context) -> list[Score]:
+    def _describe(self) -> Description:
+        parameters = self.parameters
+        by_position = parameters.names[:1] if self.text_comes_first else []
+        required = [name for name in parameters.required if name not in self.kwargs and name not in by_position]
         if self.form == "verl":
-            arguments = ((item.source, item.text, item.answer, item.columns.get("extra_info") or {}) for item in items)
-            return [as_score(self._call(dict(zip(_VERL_ARGUMENTS, one, strict=True)))) for one in arguments]
+            offered = _VERL_BATCH_ARGUMENTS if self.is_verl_batch else _VERL_ARGUMENTS
+            if unknown := [name for name in required if name not in offered]:
+                raise UsageError(
+                    f"--reward {self.name} requires {unknown[0]}, but gets only {', '.join(offered)}. "
+                    "Give the others with --reward-kwargs."
+                )
+            waits = any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__)))
+            needs_answer = bool({"ground_truth", "ground_truths"} & set(required))
+            return Description(self.name, self.is_verl_batch, needs_answer, concurrent=waits, is_users=True)
+        columns = tuple(name for name in required if name not in _BATCH_ARGUMENTS + _ANSWER_NAMES)
+        needs_ids = parameters.takes_any or bool({"completion_ids", "response_token_ids"} & set(parameters.names))
+        return Description(self.name, True, bool(set(required) & set(_ANSWER_NAMES)), columns, needs_ids, is_users=True)
+
+    def score(self, items: list[Item], context: Context) -> Scores:
+        """A reward that is not batched is given one item at a time."""
+        if self.form != "verl":
+            return self._score_as_trl_or_swift(items, context)
+        rows = [(item.source, item.text, item.answer, _extra_info(item)) for item in items]
+        if self.is_verl_batch:
+            columns = dict(zip(_VERL_BATCH_ARGUMENTS, map(list, zip(*rows, strict=True)), strict=True))
+            return self._call(columns, columns["solution_strs"], lambda values: as_scores(values, len(items)))
+        return self._call(dict(zip(_VERL_ARGUMENTS, *rows, strict=True)), items[0].text, lambda one: [as_score(one)])
+
+    def _score_as_trl_or_swift(self, items: list[Item], context: Context) -> Scores:
         logged: list[dict[str, Any]] = [{} for _ in items]
 
         def log_extra(name: str, values: Any) -> None:
             for extras, value in zip(logged, values, strict=False):
                 extras[name] = value
 
-        columns = {name: [item.answer for item in items] for name in _ANSWER_NAMES if name in self.names}
-        columns |= {name: [item.columns.get(name) for item in items] for name in context.columns if name != "prompt"}
-        state = SimpleNamespace(global_step=context.step, max_steps=context.total_steps, epoch=context.epoch)
-        replies = [[{"role": "assistant", "content": item.text}] for item in items]
+        def with_logged(values: Any) -> list[Score]:
+            scores = as_scores(values, len(items))
+            for score, extras in zip(scores, logged, strict=True):
+                score.extras |= finite_numbers(extras)
+            return scores
+
+        arguments: dict[str, Any] = {
+            name: [item.answer for item in items] for name in _ANSWER_NAMES if name in self.parameters.names
+        }
+        arguments |= {name: [item.columns.get(name) for item in items] for name in context.columns if name != "prompt"}
+        arguments["trainer_state"] = SimpleNamespace(
+            global_step=context.step, max_steps=context.total_steps, epoch=context.epoch
+        )
         if self.form == "swift":
-            chats = [[{"role": "user", "content": i.prompt}] if isinstance(i.prompt, str) else i.prompt for i in items]
-            own = {
-                "messages": [chat + reply for chat, reply in zip(chats, replies, strict=True)],
-                "response_token_ids": [item.ids for item in items],
-                "finish_reason": ["stop" if item.stopped else "length" for item in items],
-            }
-            values = self._call(columns | own | {"trainer_state": state}, [item.text for item in items])
+            arguments["messages"] = [item.chat + item.replies for item in items]
+            arguments["response_token_ids"] = [item.ids for item in items]
+            arguments["finish_reason"] = ["stop" if item.stopped else "length" for item in items]
         else:
-            batch = {
-                "prompts": [item.prompt for item in items],
-                "completions": [
-                    i.text if isinstance(i.prompt, str) else r for i, r in zip(items, replies, strict=True)
-                ],
-                "completion_ids": [item.ids for item in items],
-                "log_metric": lambda name, value: log_extra(name, [value] * len(items)),
-                "log_extra": log_extra,
-            }
-            values = self._call(columns | batch | {"trainer_state": state})
-        scores = as_scores(values, len(items))
-        for score, extras in zip(scores, logged, strict=True):
-            score.extras |= _numbers(extras)
-        return scores
+            arguments["prompts"] = [item.prompt for item in items]
+            arguments["completions"] = [item.text if isinstance(item.prompt, str) else item.replies for item in items]
+            arguments["completion_ids"] = [item.ids for item in items]
+            arguments["log_metric"] = lambda name, value: log_extra(name, [value] * len(items))
+            arguments["log_extra"] = log_extra
+        return self._call(arguments, [item.text for item in items], with_logged)
 
-    def _call(self, arguments: dict[str, Any], *positional: Any) -> Any:
-        taken = self.names[: len(positional)]
-        accepted = {k: v for k, v in arguments.items() if (self.takes_any or k in self.names) and k not in taken}
-        result = self.function(*positional, **accepted)
-        return _event_loop().run_until_complete(result) if inspect.isawaitable(result) else result
+    def _call(self, arguments: dict[str, Any], text: Any, read: Callable[[Any], list[Score]]) -> Scores:
+        arguments = self.parameters.accepted(arguments | self.kwargs)
+        if self.text_comes_first:
+            for name in self.parameters.names[:1]:
+                arguments.pop(name, None)
+            result = self.function(text, **arguments)
+        else:
+            result = self.function(**arguments)
 
+        async def later() -> list[Score]:
+            return read(await result)
 
-@cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for the process, because async clients bind to the loop that first used them."""
-    return asyncio.new_event_loop()
+        return later() if inspect.isawaitable(result) else read(result)
 
 
-def as_scores(values: Any, count: int) -> list[Score]:
-    values = values.tolist() if hasattr(values, "tolist") else values
-    if not isinstance(values, list | tuple) or len(values) != count:
-        raise ValueError(f"expected a list of {count} rewards, one for each response, but got {values!r:.200}")
-    return [as_score(value) for value in values]
+def _is_swifts(kind: type) -> bool:
+    return any(base.__name__.endswith("ORM") for base in kind.__mro__)
 
 
-def as_score(result: Any) -> Score:
-    extras = dict(result) if isinstance(result, dict) else {"score": result}
-    value = extras.pop("score", result)
-    if value is None:
-        return Score()
-    if not (number := _numbers({"score": value})):
-        return Score(error=f"it returned {result!r:.200}, which is not a finite number or a dict with a score")
-    return Score(number["score"], _numbers(extras))
-
-
-def _numbers(values: dict[str, Any]) -> dict[str, float]:
-    plain = {name: value.tolist() if hasattr(value, "tolist") else value for name, value in values.items()}
-    return {str(k): float(v) for k, v in plain.items() if isinstance(v, numbers.Real) and abs(float(v)) < 1e38}
-
-
-def _find(spec: str) -> Any:
-    place, name = (spec, "compute_score") if spec.endswith(".py") else spec.rsplit(":", 1)
-    _offer_swift_names()
-    module = (
-        _import_file(Path(place).expanduser().resolve()) if place.endswith(".py") else importlib.import_module(place)
-    )
-    known = getattr(module, "orms", {}) | vars(module)  # ms-swift plugins register their classes in `orms`
-    if name not in known:
-        offered = [key for key, value in known.items() if callable(value) and not key.startswith("_")]
-        raise UsageError(f"--reward {spec}: {place} defines no {name}.{suggest(name, offered)}")
-    return known[name]
-
-
-@cache
-def _import_file(path: Path) -> ModuleType:
-    sys.path.append(str(path.parent))  # for the helpers beside it
-    spec = importlib.util.spec_from_file_location(f"megarl_reward_{path.stem}", path)
-    assert spec and spec.loader
-    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-@cache
-def _offer_swift_names() -> None:
-    """An ms-swift plugin imports an empty base class and a registry. It should not need ms-swift installed for that."""
-    if importlib.util.find_spec("swift") is None:
-        import logging
-
-        base = type("ORM", (), {"__init__": lambda self, *args, **kwargs: None})
-        names = {"ORM": base, "AsyncORM": base, "orms": {}, "get_logger": lambda *args: logging.getLogger("swift")}
-        for name in ("swift", "swift.plugin", "swift.plugin.orm", "swift.rewards", "swift.utils"):
-            sys.modules[name] = ModuleType(name)
-            vars(sys.modules[name]).update(names)
+def _extra_info(item: Item) -> dict[str, Any]:
+    return item.columns.get("extra_info") or {}

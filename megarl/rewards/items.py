@@ -1,7 +1,8 @@
 """What passes between the trainer and a reward's process. Nothing here imports torch."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 
 @dataclass
@@ -31,6 +32,11 @@ class Item:
     @property
     def chat(self) -> list[dict[str, Any]]:
         return [{"role": "user", "content": self.prompt}] if isinstance(self.prompt, str) else self.prompt
+
+    @property
+    def replies(self) -> list[dict[str, Any]]:
+        """The conversation after the prompt."""
+        return [{"role": "assistant", "content": self.text}]
 
     @property
     def question(self) -> str:
@@ -68,3 +74,24 @@ class Description:
     needs_ids: bool = False
     concurrent: bool = False  # its calls wait rather than compute, so one process can have many in flight
     sees: str = ""  # for a reward model, the text that it is given, in words
+    is_users: bool = False  # so that --reward-text and --reward-special-tokens decide its text
+
+
+@dataclass(frozen=True)
+class Spec:
+    """All that a process needs in order to load one reward."""
+
+    name: str
+    target: str | Callable[..., Any]
+    form: str = "auto"
+    timeout: float = 60.0
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    label: str = ""  # these two are --reward-label and --reward-text full, for a model
+    whole_text: bool = False
+    run_arguments: dict[str, Any] = field(default_factory=dict)  # as ms-swift names them, for a class's `args`
+
+
+class Reward(Protocol):
+    description: Description
+
+    def score(self, items: list[Item], context: Context) -> list[Score] | Awaitable[list[Score]]: ...

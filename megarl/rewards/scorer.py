@@ -1,20 +1,16 @@
 """Score each sample once with every reward, and tell all ranks."""
 
-import math
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any, Protocol
 
 from megarl.config.rewards import RewardSettings
-from megarl.rewards.failures import FailureWatch
-from megarl.rewards.items import Context, Description, Item, Score
-from megarl.rewards.kinds import Spec
-from megarl.rewards.worker import Pool
+from megarl.rewards.failures import FailureWatch, warn_if_constant
+from megarl.rewards.items import Context, Description, Item, Score, Spec
+from megarl.rewards.panel import Panel, Pending, combine
+from megarl.rewards.texts import Texts
 from megarl.runtime import world
 from megarl.samples import Sample, Status
-
-BATCH_TIMEOUTS = 10
 
 
 class CollectiveReward(Protocol):
@@ -27,91 +23,62 @@ class Scorer:
     """Per-sample rewards run beside the engine that drew the sample. A batched one gets the whole step, on rank 0."""
 
     def __init__(
-        self,
-        settings: RewardSettings,
-        rewards: list[Description],
-        specs: dict[int, Spec],
-        tokenizer: Any,
-        holds_samples: bool,
+        self, settings: RewardSettings, rewards: list[Description], specs: dict[int, Spec], tokenizer: Any, engines: int
     ) -> None:
-        self.settings, self.rewards, self.tokenizer = settings, rewards, tokenizer
-        self.known_ids = len(tokenizer)
-        self.per_sample = {index: spec for index, spec in specs.items() if not rewards[index].batched}
-        self.pools: dict[int, Pool] = {}
-        if holds_samples and self.per_sample:
-            self.pools |= dict.fromkeys(self.per_sample, Pool(self.per_sample, settings.reward_workers))
+        """`specs` are the rewards that run in worker processes: all but sharded models."""
+        self.settings, self.rewards, self.texts = settings, rewards, Texts(settings, tokenizer)
+        self.per_sample = [index for index in specs if not rewards[index].batched]
         self.batched = [index for index in specs if rewards[index].batched]
-        if world.rank() == 0:  # one process each, since such a function may keep state between calls
-            self.pools |= {index: Pool({index: specs[index]}, 1) for index in self.batched}
+        here = self.per_sample if world.rank() % (world.size() // engines) == 0 else []
+        if world.rank() == 0:
+            here = here + self.batched
+        self.panel = Panel(settings, rewards, {index: specs[index] for index in here}, engines)
         self.sharded: dict[int, CollectiveReward] = {}
         self.items: dict[Sample, Item] = {}
-        self.running: list[tuple[int, list[Sample], Future[list[Score]]]] = []
+        self.running: list[tuple[int, list[Sample], Pending]] = []
         self.watches = [FailureWatch(reward.name, settings.max_reward_failures) for reward in rewards]
-
-    def decode(self, ids: list[int], special: bool = True) -> str:
-        """The model's vocabulary can be larger than the tokenizer's."""
-        return self.tokenizer.decode([i for i in ids if i < self.known_ids], skip_special_tokens=not special)
+        self.has_scored_for_training = False
 
     def begin(self, sample: Sample, context: Context) -> None:
         """On the sample's holder, as soon as it is finished."""
-        settings, prompt, ids = self.settings, sample.prompt, sample.tokens.ids.tolist()
-        shown = prompt.ids + ids if settings.reward_text == "full" else ids
-        text, raw = self.decode(shown, settings.reward_special_tokens), (self.decode(prompt.ids), self.decode(ids))
+        prompt, stopped = sample.prompt, sample.status is Status.STOPPED
         item = Item(
-            text,
-            ids,
-            sample.status is Status.STOPPED,
-            prompt.content,
-            prompt.answer,
-            prompt.source,
-            prompt.columns,
-            *raw,
+            "", sample.tokens.ids.tolist(), stopped, prompt.content, prompt.answer, prompt.source, prompt.columns
         )
-        if settings.reward_text == "full" or settings.reward_special_tokens:
-            item.plain_response = self.decode(ids, special=False)
-        self.items[sample] = item
+        self.items[sample] = self.texts.fill(item, prompt.ids)
         for index in self.per_sample:
-            self.running.append(
-                (index, [sample], self.pools[index].submit(index, [item], context, settings.reward_timeout))
-            )
+            self.running.append((index, [sample], self.panel.submit(index, [item], context)))
 
     def finish(self, samples: list[Sample], context: Context, meanwhile: Callable[[], None] | None = None) -> None:
         """Collective. Sets each sample's `reward` and `scores`."""
         numbers = {sample: number for number, sample in enumerate(samples)}
         mine = {numbers[sample]: item for sample, item in self.items.items()}
-        if self.batched:
-            needs_ids = any(self.rewards[index].needs_ids for index in self.batched)
-            parts = world.to_first({n: item if needs_ids else replace(item, ids=[]) for n, item in mine.items()})
-            gathered = {number: item for part in parts for number, item in part.items()}
-            for index in self.batched if gathered else ():
-                ordered, seconds = (
-                    [gathered[n] for n in range(len(samples))],
-                    BATCH_TIMEOUTS * self.settings.reward_timeout,
-                )
-                self.running.append((index, samples, self.pools[index].submit(index, ordered, context, seconds)))
+        self._start_batched(samples, mine, context)
         found = {(i, n): score for i, model in self.sharded.items() for n, score in model.score(mine).items()}
         if meanwhile:
             meanwhile()
-        for index, scored, future in self.running:
-            found |= {(index, numbers[sample]): score for sample, score in zip(scored, future.result(), strict=True)}
+        for index, scored, pending in self.running:
+            found |= {(index, numbers[sample]): score for sample, score in zip(scored, pending(), strict=True)}
         self.items, self.running = {}, []
         found = {key: score for theirs in world.everyones(found) for key, score in theirs.items()}
         table = [[found[index, number] for number in range(len(samples))] for index in range(len(self.rewards))]
         for sample, scores in zip(samples, zip(*table, strict=True), strict=True):
-            self._combine(sample, scores)
-        for watch, column in zip(self.watches, table, strict=True):
-            watch.see([score.error for score in column], context.step, samples[0].key.held_out)
+            sample.reward, sample.scores = combine(self.rewards, self.settings.reward_weights, scores)
+        held_out = samples[0].key.held_out
+        for reward, watch, column in zip(self.rewards, self.watches, table, strict=True):
+            watch.see([score.error for score in column], context.step, held_out)
+            if mine and not held_out and not context.step and not self.has_scored_for_training:
+                warn_if_constant(reward, column, mine[min(mine)])
+        self.has_scored_for_training |= not held_out
 
-    def _combine(self, sample: Sample, scores: tuple[Score, ...]) -> None:
-        """If one part fails the sample has no reward, since the rest alone would count that part as 0."""
-        terms = []
-        for reward, weight, score in zip(self.rewards, self.settings.reward_weights, scores, strict=True):
-            sample.scores |= {f"{reward.name}/{name}": value for name, value in score.extras.items()}
-            sample.scores[f"{reward.name}/failed"] = float(bool(score.error))
-            if score.value is not None:
-                sample.scores[f"{reward.name}/mean"] = score.value
-                terms.append(weight * score.value)
-        sample.reward = math.fsum(terms) if terms and not any(score.error for score in scores) else math.nan
+    def _start_batched(self, samples: list[Sample], mine: dict[int, Item], context: Context) -> None:
+        if not self.batched:
+            return
+        needs_ids = any(self.rewards[index].needs_ids for index in self.batched)
+        parts = world.to_first({n: item if needs_ids else replace(item, ids=[]) for n, item in mine.items()})
+        if gathered := {number: item for part in parts for number, item in part.items()}:
+            ordered = [gathered[number] for number in range(len(samples))]
+            self.running += [(index, samples, self.panel.submit(index, ordered, context)) for index in self.batched]
 
     def end_step(self) -> None:
         """After a training step's last round. Stops the run if a reward fails too often."""
@@ -119,5 +86,4 @@ class Scorer:
             watch.end_step()
 
     def close(self) -> None:
-        for pool in set(self.pools.values()):
-            pool.close()
+        self.panel.close()

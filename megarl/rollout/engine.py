@@ -25,6 +25,7 @@ class Reply(NamedTuple):
     ids: list[int]
     logprobs: list[float]
     status: Status
+    cached: int = 0  # tokens of the prompt that were found in the prefix cache
 
 
 class Engine:
@@ -111,4 +112,5 @@ def _reply(result: Any) -> Reply:
     if output.finish_reason not in (Status.STOPPED, Status.TRUNCATED):
         raise RunError(f"vLLM ended a response with the reason {output.finish_reason}.")
     logprobs = [output.logprobs.logprobs[start] for start in output.logprobs.start_indices]
-    return Reply(int(result.request_id), list(output.token_ids), logprobs, Status(output.finish_reason))
+    status = Status(output.finish_reason)
+    return Reply(int(result.request_id), list(output.token_ids), logprobs, status, result.num_cached_tokens or 0)

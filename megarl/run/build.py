@@ -6,7 +6,7 @@ from megarl.models.sharded import ShardedModel
 from megarl.reporting.reporter import Reporter
 from megarl.rewards.checks import specs_of
 from megarl.rewards.scorer import Scorer
-from megarl.roles import POLICY, Role
+from megarl.roles import POLICY, Role, reward_role
 from megarl.rollout.engine import Engine
 from megarl.rollout.sampler import Sampler
 from megarl.run.deadline import Deadline, allocation_end
@@ -28,8 +28,9 @@ def build_job(prepared: Prepared) -> Job:
     config, inputs, progress, grid = prepared.config, prepared.inputs, prepared.progress, prepared.estimate.grid
     models, phases, checkpoint_bytes = inputs.models, Phases(), prepared.estimate.checkpoint_bytes
     residency = Residency(config.weight_offload, phases)
-    holds_samples = world.rank() % grid.rollout_tp == 0
-    scorer = Scorer(config, inputs.rewards, specs_of(config, models.rewards), inputs.template.tokenizer, holds_samples)
+    specs = dict(enumerate(specs_of(config, config.swift_arguments)))
+    unsharded = {index: spec for index, spec in specs.items() if reward_role(index) not in models.files}
+    scorer = Scorer(config, inputs.rewards, unsharded, inputs.template.tokenizer, grid.engines)
     with phases.guard("loading"):
         # First, while the GPU is empty: vLLM checks free memory when it starts.
         limits = config.engine_limits(grid.engines)
@@ -40,7 +41,7 @@ def build_job(prepared: Prepared) -> Job:
         bridge = connect_engine(engine, trainer.policy.model, residency, config.bucket_mib)
     for role, model in trainer.frozen.items():
         if role.reward_index is not None:
-            reward = ShardedReward(role, model, models.files[role], residency, config.micro_batch_tokens)
+            reward = ShardedReward(role, model, models.rewards[role.reward_index], residency, config.micro_batch_tokens)
             scorer.sharded[role.reward_index] = reward
     store = Store(prepared, trainer)
     if progress.step:
@@ -48,7 +49,7 @@ def build_job(prepared: Prepared) -> Job:
     reporter = Reporter(
         prepared.folder.path,
         progress.step,
-        scorer.decode,
+        scorer.texts.decode,
         run=config,
         algorithm=config,
         rewards=config,

@@ -36,7 +36,8 @@ def overview(job: Prepared) -> str:
         f"{_count(updates * passes, f'{config.algo} update')} of {config.samples_per_step / updates:g} samples",
         "Reward": " + ".join(
             reward.name if weight == 1 else f"{weight:g} x {reward.name}" for reward, weight in rewards
-        ),
+        )
+        + "".join(f"; {reward.name} sees {reward.sees}" for reward in job.inputs.rewards if reward.sees),
         "Run": f"{_count(job.total_steps, 'step')} over {_count(len(job.prompts), 'prompt')}"
         + (f", with {len(job.held_out):,} held out" if job.held_out else "")
         + (f"; resuming after step {job.progress.step}" if job.progress.step else ""),

@@ -9,7 +9,8 @@ from pathlib import Path
 from megarl.checkpoint.folder import RunFolder
 from megarl.config.grid import ranks_needed
 from megarl.config.settings import Config
-from megarl.data.prompts import DataSet, Survey
+from megarl.data.prompts import DataSet
+from megarl.data.survey import Survey
 from megarl.data.template import Template
 from megarl.data.turns import end_of_turn
 from megarl.errors import UsageError, collecting
@@ -17,6 +18,8 @@ from megarl.families.architecture import Architecture
 from megarl.families.splitting import layout_problems
 from megarl.rewards import checks as reward_checks
 from megarl.rewards.items import Description
+from megarl.rewards.kinds import is_model
+from megarl.rewards.models import RewardModel
 from megarl.roles import CRITIC, POLICY, REFERENCE, Role, reward_role
 from megarl.rollout.options import option_problems
 from megarl.runtime import device, extensions, world
@@ -29,7 +32,7 @@ class Models:
 
     files: dict[Role, ModelFiles] = field(default_factory=dict)
     architectures: dict[Role, Architecture] = field(default_factory=dict)
-    rewards: dict[int, reward_checks.RewardModel] = field(default_factory=dict)
+    rewards: dict[int, RewardModel] = field(default_factory=dict)
 
 
 @dataclass
@@ -89,7 +92,8 @@ def find_models(config: Config) -> Models:
         if config.kl_coef and not config.lora_rank:
             models.files[REFERENCE], models.architectures[REFERENCE] = policy, policy.architecture
     with collecting(problems):
-        models.rewards = reward_checks.find_models(config)
+        specs = enumerate(reward_checks.specs_of(config, config.swift_arguments))
+        models.rewards = {index: RewardModel.find(spec) for index, spec in specs if is_model(spec)}
         for index, model in models.rewards.items():
             if model.sharded:
                 add(reward_role(index), model.files)
@@ -110,6 +114,7 @@ def check(config: Config, problems: list[str]) -> Inputs:
     with collecting(problems):
         if config.out:
             _check_out(config)
+    models = Models()
     with collecting(problems):
         if config.model:
             models = find_models(config)
@@ -117,8 +122,12 @@ def check(config: Config, problems: list[str]) -> Inputs:
             _check_tokenizers(config, models)
 
     descriptions, data = [], {}
+    problems += reward_checks.kwargs_problems(config)
     with collecting(problems):
-        descriptions = world.on_first(lambda: reward_checks.describe(config))
+        specs = reward_checks.specs_of(config, config.swift_arguments)
+        descriptions = world.on_first(lambda: reward_checks.describe(specs))
+        for index, model in models.rewards.items():
+            descriptions[index] = model.describe(specs[index].name)
     for setting, names, split in (
         ("--data", config.data, config.data_split),
         ("--eval-data", config.eval_data, config.eval_split),

@@ -18,9 +18,7 @@ CONTENTS = {
 def check_continues(config: Config, fingerprints: dict[str, str], manifest: Manifest) -> list[str]:
     """Returns the changes that --accept-changes let through."""
     now = credentials.comparable(config.plain())
-    before = credentials.comparable(
-        Config().plain() | manifest.settings
-    )  # a setting newer than the checkpoint had its default
+    before = credentials.comparable(Config().plain() | manifest.settings)  # a newer setting had its default
     changed = {
         name: f"{flag(name)} ({before[name]!r}, now {now[name]!r})"
         for name in now

@@ -3,29 +3,27 @@
 from dataclasses import dataclass
 
 from megarl.models.sharded import ShardedModel
-from megarl.rewards.functions import as_score
 from megarl.rewards.items import Item, Score
-from megarl.rewards.kinds import classifier_ids
+from megarl.rewards.models import RewardModel
 from megarl.roles import Role
 from megarl.runtime import world
 from megarl.runtime.residency import Residency
 from megarl.samples import Key, Prompt, Sample, Tokens
 from megarl.training import pipeline
 from megarl.training.batches import distribute
-from megarl.weights.model_files import ModelFiles
 
 
 @dataclass
 class ShardedReward:
     role: Role
     model: ShardedModel
-    files: ModelFiles
+    reward: RewardModel
     residency: Residency
     micro_batch_tokens: int
 
     def score(self, items: dict[int, Item]) -> dict[int, Score]:
         """Collective. Takes the items that this rank holds, and returns the scores that it came to compute."""
-        ids = {number: self._ids(item) for number, item in items.items()}
+        ids = {number: self.reward.scored_ids(item) for number, item in items.items()}
         lengths = world.everyones({number: len(tokens) for number, tokens in ids.items()})
         # A value is read before each response token. So all but the first token go in as a response, with one more.
         samples = [
@@ -43,10 +41,5 @@ class ShardedReward:
             pipeline.infer(self.model, batches, "value")
         if not self.model.reports:
             return {}
-        return {s.group: as_score(values[-1]) for batch in batches for s, values in batch.by_sample("value").items()}
-
-    def _ids(self, item: Item) -> list[int]:
-        ids = classifier_ids(self.files.tokenizer, self.files.config, item)
-        while ids[1:] and ids[-1] == self.files.config.pad_token_id:  # Transformers scores the last other token
-            ids.pop()
-        return ids
+        values = {sample: value for batch in batches for sample, value in batch.by_sample("value").items()}
+        return {sample.group: self.reward.as_score(value[-1]) for sample, value in values.items()}

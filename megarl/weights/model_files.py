@@ -105,9 +105,8 @@ class ModelFiles:
 
     @property
     def is_classifier(self) -> bool:
-        return self.is_openrlhf_reward or any(
-            name.endswith("Classification") for name in self.config.architectures or ()
-        )
+        classes = self.config.architectures or ()
+        return self.is_openrlhf_reward or any(name.endswith("Classification") for name in classes)
 
     @property
     def is_openrlhf_reward(self) -> bool:
@@ -175,9 +174,8 @@ class ModelFiles:
         """For the checkpoint of a LoRA run, the model that it began from."""
         assert self.checkpoint
         manifest = Manifest.read(self.checkpoint)
-        base = ModelFiles.find(
-            manifest.adapters[role.name]["base_model_name_or_path"], "The adapter's base model", role
-        )
+        name = manifest.adapters[role.name]["base_model_name_or_path"]
+        base = ModelFiles.find(name, "The adapter's base model", role)
         return base.as_first_read(manifest.fingerprints.get("model" if role == POLICY else role.name))
 
     def fingerprint(self, source: Source | None = None) -> str:

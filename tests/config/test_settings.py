@@ -56,7 +56,7 @@ def test_flags_override_a_recipe_which_overrides_the_preset(tmp_path):
 )
 def test_problems(tmp_path, recipe, message):
     (tmp_path / "r.yaml").write_text(recipe)
-    (problem,) = settings("--config", tmp_path / "r.yaml")[1]
+    (problem,) = resolve({"config": tmp_path / "r.yaml"})[1]
     assert message in problem
 
 

@@ -1,7 +1,10 @@
 import pytest
 
+from megarl.config.rewards import RewardSettings
 from megarl.rewards.builtin import BUILT_IN
 from megarl.rewards.items import Context, Item
+from megarl.rewards.texts import Texts
+from tests.support import tiny
 
 
 def score(name, text, **fields):
@@ -63,3 +66,18 @@ def test_built_ins_read_the_plain_response():
 
 def test_length():
     assert score("length", "", ids=[1, 2, 3]) == pytest.approx(0.7)
+
+
+@pytest.mark.parametrize("special_tokens", [False, True])
+@pytest.mark.parametrize("text", ["response", "full"])
+def test_built_in_rewards_see_tags_that_the_tokenizer_calls_special(special_tokens, text):
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens(["<think>", "</think>"], special_tokens=True)
+    texts = Texts(RewardSettings(reward_special_tokens=special_tokens, reward_text=text), tokenizer)
+
+    def scores(reply):
+        item = Item("", tokenizer.encode(reply, add_special_tokens=False), answer="36")
+        return [BUILT_IN[name](texts.fill(item, tokenizer.encode("q")), Context()) for name in ("format", "math")]
+
+    assert scores("<think>30?</think><answer>36</answer></s>") == [1, 1]
+    assert scores("<think>\\boxed{36}</think>I cannot tell.</s>") == scores("<think>Is it 36") == [0, 0]

@@ -1,6 +1,7 @@
 """Other trainers' data and reward code, unchanged, in whole runs."""
 
 import json
+import os
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -8,9 +9,12 @@ import pyarrow.parquet
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 
 from tests.support import tiny
-from tests.support.runs import Run
+from tests.support.commands import command
+from tests.support.runs import Run, weights
+from tests.support.servers import completion, serving
 
 VERL = """
 import os
@@ -190,6 +194,96 @@ def test_any_other_classifier_sees_the_response_cut_to_its_limit(job, tmp_path):
     ).eval()
     plain.save_pretrained(tmp_path / "bert")
     (tokenizer := tiny.tokenizer(None)).save_pretrained(tmp_path / "bert")
-    for sample in Run(1, job(reward=f"model:{tmp_path}/bert", steps=1, reward_workers=1)).rollouts(1):
+    run = Run(1, job(reward=f"model:{tmp_path}/bert", steps=1, reward_workers=1))
+    assert "model sees the response alone. To add the prompt" in run.output
+    for sample in run.rollouts(1):
         ids = torch.tensor([tokenizer.encode(sample["response"])[:5]])
         assert sample["reward"] == pytest.approx(plain(ids).logits[0, -1].item(), abs=1e-5)
+
+
+TINY_ZERO = """
+def compute_score(solution_str, ground_truth, method="strict", format_score=0.1, score=1.0):
+    if "Assistant:" not in solution_str:
+        return 0
+    return len(solution_str.split("Assistant:", 1)[1])
+"""
+
+
+def test_a_scorer_that_needs_the_prompt_is_told_which_flags_give_it(job, tmp_path):
+    data = tiny.write_rows(tmp_path / "zero.jsonl", [{"prompt": chat("User: q Assistant:"), "answer": 1}] * 3)
+    (tmp_path / "mine.py").write_text(TINY_ZERO)
+    settings = job(data=str(data), reward=[f"{tmp_path}/mine.py", "length"], steps=1)
+    run = Run(1, settings)
+    assert "compute_score gave all 12 samples of the first step the score 0" in run.output
+    assert repr(run.rollouts(1)[0]["response"]) in run.output
+    assert "--reward-text full" in run.output and "--chat-template none" in run.output
+    run = Run(1, settings | {"out": str(tmp_path / "told"), "chat_template": "none", "reward_text": "full"})
+    for sample in run.rollouts(1):
+        length = 1 - len(sample["response_ids"]) / 12
+        assert sample["scores"] == {"compute_score": len(sample["response"]), "length": length}
+        assert sample["answer"] == 1 and sample["source"] == "" and sample["row"] in range(3)
+    assert "compute_score gave all" not in run.output
+
+
+@pytest.mark.parametrize(("prefix", "text"), [("value_head", None), ("score", "full")])
+def test_an_openrlhf_reward_model(job, tmp_path, prefix, text):
+    folder = tiny.save(tmp_path / "rm", "llama", "SequenceClassification", seed=5, num_labels=1, pad_token_id=2)
+    plain = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+    save_file({k.replace("score", prefix): t for k, t in weights(folder).items()}, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text()) | {"architectures": ["RewardModel"]}
+    config |= {"value_head_prefix": prefix, "normalize_reward": True, "mean": 0.5, "std": 2.0}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "chat_template.jinja").unlink()
+    data = tiny.write_rows(tmp_path / "open.jsonl", [{"prompt": "q?"}] * 3)
+    kwargs = {"model": {"text": text}}
+    run = Run(1, job(data=str(data), reward=f"model:{folder}", reward_kwargs=kwargs, steps=1, max_new_tokens=5))
+    assert "model sees the prompt and " in run.output
+    tokenizer = tiny.tokenizer()
+
+    def wanted(shown):
+        shown = shown.rstrip("\n")
+        ids = tokenizer.encode(f"q?{shown}" + ("" if shown.endswith("</s>") else " </s>"))
+        return pytest.approx((plain.score(plain.model(torch.tensor([ids]))[0][0, -1]).item() - 0.5) / 2, abs=1e-4)
+
+    for sample in run.rollouts(1):
+        raw = tokenizer.decode([i for i in sample["response_ids"] if i < 101])
+        assert sample["reward"] == wanted(sample["response"] if text else raw)
+    if text:
+        flags = ["--reward-kwargs", json.dumps(kwargs), "--response-column", "prompt", "--json"]
+        output = command("score", "--data", data, "--reward", f"model:{folder}", *flags)[1]
+        assert json.loads(output.splitlines()[-1])["reward"] == wanted("q?")
+
+
+def test_credentials_are_never_stored_shown_or_compared(job, tmp_path, monkeypatch):
+    (tmp_path / "rubric.txt").write_text("Be fair.")
+    (tmp_path / "mine.py").write_text(
+        "def mine(solution_str, api_key):\n    if len(solution_str) % 7 == 5: raise ValueError(api_key)\n    return 1"
+    )
+    requests = []
+
+    def answer(request, body):
+        requests.append(f"{request.path} {dict(request.headers)}")
+        if request.path.startswith("/v1"):
+            return completion("1") if len(requests) % 9 else (401, {"error": requests[-1]})
+        return 200, {"rewards": list(range(len(body["query"])))}
+
+    def settings(address, tag, steps):
+        server = address.replace("//", f"//me:SECRET{tag}1@") + f"/score?token=SECRET{tag}2&mode=fast"
+        kwargs = {"server": {"headers": {"X-Api-Key": f"SECRET{tag}3"}}, "mine": {"api_key": f"SECRET{tag}4"}}
+        kwargs["judge"] = {"rubric": str(tmp_path / "rubric.txt"), "model": "m"}
+        rewards = [server, f"judge:{address}/v1?key=SECRET{tag}5", f"{tmp_path}/mine.py:mine"]
+        options = {"engine_options": {"hf_token": f"SECRET{tag}6"}, "tensorboard": True, "max_reward_failures": 1}
+        return job(reward=rewards, reward_kwargs=kwargs, steps=steps, reward_workers=1, **options)
+
+    def with_a_key():
+        os.environ["OPENAI_API_KEY"] = "SECRET7"
+
+    with serving(answer) as address:
+        runs = [Run(1, settings(address, tag, steps), with_a_key) for tag, steps in (("a", 1), ("b", 2))]
+        runs.append(Run(1, settings(address + "/other", "c", 3), refused=True))
+    runs.append(Run(1, {"config": tmp_path / "run" / "config.yaml"}, refused=True))
+    assert all(f"SECRET{mark}" in " ".join(requests) for mark in ("a2", "a3", "b2", "b5", "7"))
+    assert "differs in --reward" in str(runs[2].error) and "Give --reward again" in str(runs[3].error)
+    assert command("report", tmp_path / "run")[0] == 0 and "failed on" in runs[0].output
+    assert not [path for path in (tmp_path / "run").rglob("*") if path.is_file() and b"SECRET" in path.read_bytes()]
+    assert not [run.output for run in runs if "SECRET" in f"{run.output}{run.error}"]

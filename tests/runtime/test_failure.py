@@ -64,15 +64,8 @@ def torchrun(size, settings):
         for name, value in settings.items()
         for word in (f"--{name}", *map(str, value if isinstance(value, list) else [value]))
     ]
-    command = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node",
-        str(size),
-        "tools/train_rl.py",
-        *flags,
-    ]
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node", str(size)] if size else []
+    command = [sys.executable, *launcher, "tools/train_rl.py", *flags]
     return subprocess.Popen(
         command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, preexec_fn=own_network
     )
@@ -146,3 +139,33 @@ def test_sleep_frees_and_waking_poisons(job):
         text in problems
         for text in ("min_tokens needs a GPU", "Did you mean top_p", "--samples-per-prompt", "quantization")
     )
+
+
+CHILD_REWARD = """
+import subprocess
+
+child = subprocess.Popen(["sleep", "999"], start_new_session=True)
+
+def spawns(completion_ids):
+    return [sum(ids) % 7 for ids in completion_ids]
+"""
+
+
+@pytest.mark.parametrize("ending", [pytest.param("torchrun is killed", marks=pytest.mark.slow), "Ctrl-C twice"])
+def test_nothing_outlives_the_job(job, tmp_path, ending):
+    (tmp_path / "spawns.py").write_text(CHILD_REWARD)
+    settings = job(steps=10000, reward=f"{tmp_path}/spawns.py:spawns", reward_timeout=999999)
+    del settings["save_rollouts"]
+    launcher = torchrun(2 if ending == "torchrun is killed" else 0, settings)
+    try:
+        wait_for(lambda: any(path.stat().st_size for path in tmp_path.glob("run/samples.jsonl")), 200)
+        family = psutil.Process(launcher.pid).children(recursive=True)
+        assert "sleep" in [process.name() for process in family]
+        for number in [signal.SIGKILL] if ending == "torchrun is killed" else [signal.SIGINT] * 2:
+            launcher.send_signal(number)
+            time.sleep(0.05)
+        output = launcher.communicate(timeout=60)[0]
+    finally:
+        launcher.kill()
+    assert launcher.returncode and "Traceback" not in output, output
+    wait_for(lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in family), 10)

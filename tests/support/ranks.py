@@ -12,9 +12,9 @@ import tempfile
 import time
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import cloudpickle
-import pytest
 import torch
 import torch.distributed as dist
 
@@ -24,8 +24,36 @@ multiprocessing.set_forkserver_preload(["tests.support.preload"])
 ROOT = Path(__file__).parents[2]
 
 
+def as_nodes(size):
+    """With fewer cards than ranks, each rank plays a node. RANKS_AS_NODES=1 does so on the CPU too."""
+    return size > 1 and (0 < GPUS < size or os.environ.get("RANKS_AS_NODES") == "1")
+
+
+def _become_a_node(rank):
+    """NCCL refuses two ranks on one card unless it takes them for two hosts, and then talks over sockets."""
+    os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", NCCL_HOSTID=f"rank-{rank}")
+    os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", VLLM_ALLREDUCE_USE_SYMM_MEM="0")
+    os.environ.update(VLLM_ALLREDUCE_USE_FLASHINFER="0")
+    if GPUS:
+        cards = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(GPUS)))).split(",")
+        os.environ["CUDA_VISIBLE_DEVICES"] = cards[rank % GPUS]  # CUDA has not started in this process
+    from megarl.rollout import engine
+
+    options, sleep = engine.engine_options, engine.Engine.sleep
+    engine.engine_options = lambda *args: options(*args) | {"disable_custom_all_reduce": True}  # its peer check fails
+
+    def sleep_on_a_shared_card(self):
+        """vLLM asserts that the card's free memory grew as it slept, while other ranks allocate (gpu_worker.py)."""
+        with mock.patch.object(torch.accelerator, "get_memory_info", return_value=(0, 0)):
+            sleep(self)
+
+    engine.Engine.sleep = sleep_on_a_shared_card
+
+
 def _main(rank, size, folder, payload):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
+    if as_nodes(size):
+        _become_a_node(rank)
     output = os.open(folder / "output", os.O_WRONLY | os.O_APPEND)
     os.dup2(output, 1)
     os.dup2(output, 2)
@@ -43,8 +71,6 @@ class Ranks:
     """No launcher watches these, so a rank that outlives a failure shows as a hang."""
 
     def __init__(self, size, function):
-        if 0 < GPUS < size:
-            pytest.skip(f"needs {size} GPUs")
         self.temporary = tempfile.TemporaryDirectory()
         self.folder = Path(self.temporary.name)
         (self.folder / "output").touch()

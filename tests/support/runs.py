@@ -30,7 +30,7 @@ class Run:
     def __init__(self, size, settings, before=None, refused=False):
         ranks = start(size, settings, before)
         self.error, self.output, self.path = ranks.results(900)[0], ranks.output, Path(settings["out"])
-        assert bool(self.error) == refused, self.error or self.output
+        assert refused is None or bool(self.error) == refused, self.error or self.output
         self.settings = settings
 
     @property

@@ -1,35 +1,32 @@
-"""Report versions and which code path is active. Under torchrun, also test the collectives."""
+"""Versions, which code path is active, and whether the collectives give right answers."""
 
 import os
 import platform
-import time
 from importlib import metadata
 
-from megarl import console
-from megarl.config.flags import Parser
-from megarl.errors import UsageError, collecting
+import torch
+import torch.distributed as dist
+
+from megarl.errors import collecting
+from megarl.planning.choose import host_limit
+from megarl.runtime import compilers, device, extensions, world
 
 PINS = {"torch": "2.14.0", "megatron-core": "0.21.0", "vllm": "0.35.0", "transformers": "5.25.1"}
 
 
-def main(argv: list[str]) -> int:
-    Parser("doctor", __doc__).parse_args(argv)
-    import torch
-
-    from megarl.planning.choose import host_limit
-    from megarl.runtime import device, extensions, world
-
+def examine() -> tuple[dict[str, str], list[str]]:
+    """Collective. What there is, by name, and this rank's problems."""
     problems, rows = [], {"Python": platform.python_version()}
     for name, pin in PINS.items():
         rows[name] = _version(name) or "not installed"
         if rows[name].partition("+")[0] != pin:
             problems.append(f"{name} is {rows[name]}, and megarl is written for {pin}. Run `make install`.")
-    world.start(timeout_minutes=2, save_timeout_minutes=2)
     rows["Host"] = f"{len(os.sched_getaffinity(0))} cores, {host_limit() / 2**30:.0f} GiB allowed"
     if device.is_gpu():
         card = torch.cuda.get_device_properties(device.current())
         rows["Device"] = f"{card.name}, {card.total_memory / 2**30:.1f} GiB, CUDA {torch.version.cuda}, NCCL"
         rows["Attention"] = "torch's packed flash attention in bfloat16; sequence by sequence in float32"
+        rows["FlashInfer"] = "on" if compilers.has_flashinfer_kernels() else "off: `make install-gpu` fetches it"
         if card.major < 8:
             problems.append(f"{card.name} has no bfloat16 or flash attention. They need Ampere or newer.")
     else:
@@ -44,16 +41,7 @@ def main(argv: list[str]) -> int:
             rows[name] = "on" if extensions.active(module) else absent if device.is_gpu() else "off: it needs a GPU"
     if world.size() > 1:
         rows["Collectives"] = _collectives(problems)
-    console.say("\n".join(f"{name:20}{text}" for name, text in rows.items()))
-    try:
-        world.agree(problems)
-    except UsageError as error:
-        console.say(str(error))
-        return 1
-    finally:
-        world.stop()
-    console.say("No problems found.")
-    return 0
+    return rows, problems
 
 
 def _version(name: str) -> str | None:
@@ -64,11 +52,6 @@ def _version(name: str) -> str | None:
 
 
 def _collectives(problems: list[str]) -> str:
-    import torch
-    import torch.distributed as dist
-
-    from megarl.runtime import device, world
-
     rank, size = world.rank(), world.size()
     ranks = torch.arange(size, dtype=torch.float32, device=device.current())
     mine, total = ranks[rank : rank + 1].clone(), ranks.sum()
@@ -89,10 +72,4 @@ def _collectives(problems: list[str]) -> str:
         "send and receive": received == (rank - 1) % size,
     }
     problems += [f"{name} gave a wrong result on rank {rank}." for name, right in results.items() if not right.all()]
-    load = torch.zeros(1 << 24, device=device.current())
-    world.barrier()
-    started = time.perf_counter()
-    dist.all_reduce(load)
-    device.synchronize()
-    rate = load.nbytes / (time.perf_counter() - started)
-    return f"ran {', '.join(results)} on {size} ranks; all-reduce at {rate / 1e9:.2f} GB/s"
+    return f"ran {', '.join(results)} on {size} ranks"

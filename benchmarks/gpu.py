@@ -1,0 +1,129 @@
+"""One card: Qwen2.5-3B's shape with random weights, beside TRL with colocated vLLM. Prints Markdown. Needs no network.
+
+Without a card it runs a small shape on the CPU, where TRL generates with Transformers, so that it cannot rot.
+"""
+
+import argparse
+import json
+import random
+import string
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.running import child, median, spread, write
+from benchmarks.step import GROUP, needed_flops, never_ties, with_trl
+
+SHAPE = Path(__file__).parents[1] / "tests" / "fixtures" / "shapes" / "Qwen2.5-3B"
+SMALL = {"num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 256, "vocab_size": 512}
+SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "eos_token_id": 0, "bos_token_id": None}
+PROMPT_TOKENS = 128
+
+
+def write_model(folder: Path, on_gpu: bool) -> dict[str, Any]:
+    import transformers
+    from tokenizers import Tokenizer, models
+
+    config = json.loads((SHAPE / "config.json").read_text()) | ({} if on_gpu else SMALL)
+    config.pop("layer_types", None)
+    with torch.device("cuda" if on_gpu else "cpu"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.Qwen2Config(**config), dtype=torch.bfloat16)
+    model.save_pretrained(folder.parent / "model")
+    symbols = ["<end>", *string.ascii_letters]
+    symbols += [f"<{number}>" for number in range(len(symbols), config["vocab_size"])]
+    core = Tokenizer(models.BPE({symbol: number for number, symbol in enumerate(symbols)}, []))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", pad_token="<end>")
+    tokenizer.save_pretrained(folder.parent / "model")
+    return {"card": torch.cuda.get_device_name() if on_gpu else "the CPU", "parameters": model.num_parameters()}
+
+
+def with_megarl(folder: Path, model: str, data: str, steps: int, prompts: int, tokens: int, **more: Any) -> dict:
+    from megarl.runtime import device
+
+    device.prepare_environment()
+    from megarl.run.launch import launch
+
+    passes, optimizer, planned = [], [], {}
+
+    def watch(job: Any) -> None:
+        learner = job.trainer.policy
+        backward, step = learner.backward, learner.adam.step
+
+        def timed(work: Any, *arguments: Any) -> tuple[Any, float]:
+            device.synchronize()
+            started, result = time.perf_counter(), work(*arguments)
+            device.synchronize()
+            return result, time.perf_counter() - started
+
+        def timed_backward(batches: Any, *arguments: Any) -> Any:
+            records, seconds = timed(backward, batches, *arguments)
+            passes.append(needed_flops(learner.model.arch, batches) / seconds)
+            return records
+
+        learner.backward = timed_backward
+        learner.adam.step = lambda *arguments: optimizer.append(timed(step, *arguments)[1])
+        job.store.save = job.store.export = lambda *_: []  # 43 GB that nothing reads
+        planned.update(peak_flops=device.peak_flops(), threads=torch.get_num_threads())
+
+    settings = {"model": model, "data": data, "out": folder / "run", "reward": never_ties, "steps": steps}
+    settings |= {"prompts_per_step": prompts, "samples_per_prompt": GROUP, "max_prompt_tokens": PROMPT_TOKENS}
+    settings |= {"max_new_tokens": tokens, "shuffle": False, "sampling_options": {"ignore_eos": True}}
+    out = launch(settings | more, watch)
+    rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+    figures = {name: [row[f"time/{name}"] for row in rows] for name in ("step", "rollout", "train", "sync")}
+    return figures | planned | {"pass_flops": passes, "optimizer": optimizer, "last": rows[-1]}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=3, help="Timed steps, after one warm-up.")
+    parser.add_argument("--no-trl", action="store_true")
+    args, rng, on_gpu = parser.parse_args(), random.Random(0), torch.cuda.device_count() > 0
+    prompts, tokens = (16, 512) if on_gpu else (2, 8)
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+
+        def run(function: str, **arguments: Any) -> dict[str, Any]:
+            return child(scratch, ["benchmarks.gpu", "--child", function], json.dumps(arguments))
+
+        model = run("write_model", on_gpu=on_gpu)
+        texts = ["".join(rng.choices(string.ascii_letters, k=PROMPT_TOKENS)) for _ in range(prompts * (args.steps + 1))]
+        job = {"model": str(scratch / "model"), "data": write(scratch / "data.jsonl", texts)}
+        job |= {"steps": args.steps + 1, "prompts": prompts, "tokens": tokens}
+        print(
+            f"{model['parameters'] / 1e6:,.0f} M parameters on {model['card']}: {prompts} x {GROUP} samples of ", end=""
+        )
+        print(f"{PROMPT_TOKENS} + {tokens} tokens\n\n| | step, s | generation | training | sync | tokens a second |")
+        print("|---|---|---|---|---|---|")
+
+        def row(label: str, times: dict[str, Any]) -> None:
+            phases = [f"{median(times[phase]):.2f}" if phase in times else "" for phase in ("rollout", "train", "sync")]
+            rate = prompts * GROUP * tokens / median(times["step"])
+            print(f"| {label} | {spread(times['step'])} | {' | '.join(phases)} | {rate:,.0f} |", flush=True)
+
+        row("megarl", ours := run("with_megarl", **job))
+        row("megarl, optimizer on the host", offloaded := run("with_megarl", optimizer_offload="on", **job))
+        if not args.no_trl:
+            row("TRL", run("with_trl", on_gpu=on_gpu, **job))
+    achieved = median(ours["pass_flops"])
+    share = f", an MFU of {achieved / ours['peak_flops']:.0%}" if ours["peak_flops"] else ""
+    print(f"\nTraining pass: {achieved / 1e12:.3g} TFLOP/s{share}.")
+    rate = model["parameters"] / median(offloaded["optimizer"]) / 1e6
+    print(f"Host optimizer: {rate:,.0f} M parameters a second on {offloaded['threads']} cores.")
+    print("\n| Phase | planned, GiB | measured |\n|---|---|---|")
+    for phase in ("rollout", "policy", "sync"):
+        planned, measured = (ours["last"][f"memory/{kind}{phase}_gib"] for kind in ("predicted/", ""))
+        print(f"| {phase} | {planned:.1f} | {measured:.1f} |")
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--child"]:
+        function, place, given = sys.argv[2:]
+        work = {"write_model": write_model, "with_megarl": with_megarl, "with_trl": with_trl}[function]
+        (Path(place) / "result.json").write_text(json.dumps(work(Path(place), **json.loads(given))))
+    else:
+        main()

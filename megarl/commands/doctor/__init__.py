@@ -1,0 +1,43 @@
+"""Check the installation, and under torchrun the collectives. With --train, prove a whole tiny run in the given layout.
+
+Of the training flags it takes the layout, --dtype and --engine-options, so a recipe serves as it is.
+"""
+
+from megarl import console
+from megarl.config.flags import Parser, parse_settings
+from megarl.config.resolve import resolve
+from megarl.errors import UsageError
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser("doctor", __doc__)
+    parser.add_argument("--train", action="store_true", help="Writes doctor.json in --out. Default: runs/doctor.")
+    given = parse_settings(parser, argv)
+    if not given.pop("train"):
+        if given:
+            raise UsageError("Training flags are for `megarl doctor --train`. Add --train, or leave them out.")
+        return _check_installation()
+    config, problems = resolve(given)
+    if problems:
+        raise UsageError(*problems)
+    from megarl.commands.doctor.trial import run_trial
+
+    return run_trial(config, out=config.out if "out" in given else "runs/doctor")
+
+
+def _check_installation() -> int:
+    from megarl.commands.doctor.installation import examine
+    from megarl.runtime import world
+
+    try:
+        world.start(timeout_minutes=2, save_timeout_minutes=2)
+        rows, problems = examine()
+        console.say("\n".join(f"{name:20}{text}" for name, text in rows.items()))
+        world.agree(problems)
+    except UsageError as error:
+        console.say(str(error))
+        return 1
+    finally:
+        world.stop()
+    console.say("No problems found.")
+    return 0

@@ -1,0 +1,26 @@
+"""The planner's allowances, beside what a tiny job really takes. Each figure is the largest of any rank."""
+
+import psutil
+import torch
+
+from megarl.planning import estimate
+from megarl.runtime import device, world
+
+
+def outside_torch() -> int:
+    """Bytes of the card that torch's allocator does not hold. Torch counts a sleeping engine's, so it must be awake."""
+    return device.used_bytes() - torch.cuda.memory_reserved() if device.is_gpu() else 0
+
+
+def allowances(context_bytes: int) -> dict[str, dict[str, float]]:
+    """Collective. `context_bytes` is what the card held once CUDA had started."""
+    resident = psutil.Process().memory_info().rss
+    pairs = {"host process": (estimate.HOST_PROCESS if device.is_gpu() else estimate.CPU_PROCESS, resident)}
+    if device.is_gpu():
+        planned = estimate.CUDA_GRAPHS + (estimate.NCCL if world.size() > 1 else 0)
+        pairs["CUDA context"] = estimate.CUDA_CONTEXT, context_bytes
+        pairs["NCCL and CUDA graphs"] = planned, outside_torch() - context_bytes
+    return {
+        name: {"planned": planned / estimate.GIB, "measured": world.largest(measured)[0] / estimate.GIB}
+        for name, (planned, measured) in pairs.items()
+    }

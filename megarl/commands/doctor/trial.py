@@ -1,0 +1,128 @@
+"""`megarl doctor --train`. Each start of the job is a child process, as a resumed job is a new one."""
+
+import multiprocessing
+import os
+import shutil
+import sys
+import time
+import traceback
+from pathlib import Path
+from typing import Any
+
+import torch  # imported once for all children, which is safe to fork while CUDA has not been touched
+
+from megarl import console
+from megarl.commands.doctor.findings import Findings
+from megarl.commands.doctor.subject import LAYOUT, STEPS, job_settings, write_subject
+from megarl.config.grid import ranks_needed
+from megarl.config.settings import Config
+from megarl.errors import RunError, UsageError
+from megarl.runtime import cards, device, world
+
+
+def run_trial(config: Config, out: str) -> int:
+    report, started = Path(out).expanduser() / "doctor.json", time.monotonic()
+    if world.size() % (needed := ranks_needed(config)):
+        raise UsageError(f"This layout needs a multiple of {needed} processes, and has {world.size()}. Use torchrun.")
+    if world.rank() == 0:
+        shutil.rmtree(_scratch(report), ignore_errors=True)
+        report.parent.mkdir(parents=True, exist_ok=True)
+        layout = {"ranks": world.size(), "nodes": world.size() // world.local_size()}
+        Findings(layout=layout | {name: getattr(config, name) for name in LAYOUT}).write(report)
+    passed = all(_in_a_child(config, report, *start) for start in _starts(config))
+    if world.rank() > 0:
+        time.sleep(0 if passed else 10)  # torchrun kills every rank when one fails, so let the one that speaks end
+        return int(not passed)
+    findings = Findings.read(report)
+    if not passed and not findings.problems:
+        findings.problems.append("The job failed, with the cause that is printed above.")
+    findings.passed, findings.seconds = not findings.problems, round(time.monotonic() - started, 1)
+    findings.write(report)
+    console.say(f"\n{findings.text()}\n")
+    for warning in findings.warnings:
+        console.warn(warning)
+    if findings.passed:
+        shutil.rmtree(_scratch(report), ignore_errors=True)
+        console.say(f"No problems found, in {findings.seconds:.0f} s. All of this is in {report}.")
+    else:
+        console.say("\n".join(f"Failed: {problem}" for problem in findings.problems))
+        console.say(f"Attach {report} to a bug report. The job's logs are under {_scratch(report)}.")
+    return int(not findings.passed)
+
+
+def _scratch(report: Path) -> Path:
+    return report.with_suffix("")
+
+
+def _starts(config: Config) -> list[tuple[str, int, bool]]:
+    """Each one's dtype, its last step, and whether it is the first.
+
+    Flash attention takes only bfloat16, and only float32 shows a small error, so a GPU gets both.
+    """
+    has_cards = cards.present() and not cards.hidden()
+    dtype: str = config.dtype if config.dtype != "auto" else "bfloat16" if has_cards else "float32"
+    starts = [(dtype, STEPS - 1, True), (dtype, STEPS, False)]
+    return [*starts, ("float32", STEPS - 1, False)] if has_cards and config.dtype == "auto" else starts
+
+
+def _in_a_child(*arguments: Any) -> bool:
+    child = multiprocessing.get_context("fork").Process(target=_start, args=arguments)
+    child.start()
+    try:
+        child.join()
+    finally:
+        child.kill()
+    return child.exitcode == 0
+
+
+def _start(config: Config, report: Path, dtype: str, steps: int, is_first: bool) -> None:
+    findings = Findings.read(report) if world.rank() == 0 else Findings()
+    try:
+        _run_job(config, report, findings, dtype, steps, is_first)
+    except UsageError as error:
+        findings.problems += error.problems
+    except RunError as error:
+        findings.problems = findings.problems or [str(error)]
+    except Exception:
+        findings.problems.append(traceback.format_exc())
+        console.complain(findings.problems[-1])
+    if int(os.environ.get("RANK", 0)) == 0:
+        findings.write(report)
+    sys.stdout.flush()
+    os._exit(int(bool(findings.problems)))
+
+
+def _run_job(config: Config, report: Path, findings: Findings, dtype: str, steps: int, is_first: bool) -> None:
+    from megarl.commands.doctor import allowances, installation, rates
+
+    scratch, probes, context_bytes = _scratch(report), [], 0
+    device.prepare_environment()
+    if device.has_gpu() and not cards.problems(world.local_size()):
+        device.select(world.local_rank())
+        torch.zeros(1, device=device.current())
+        context_bytes = allowances.outside_torch()
+    with console.diverted():
+        world.start(10, 10, name=f"doctor/{dtype}/{steps}")
+        device.select(world.local_rank())
+        if is_first:
+            findings.installation, problems = installation.examine()
+            world.agree(problems)
+            world.on_first(lambda: write_subject(config, scratch))
+        from megarl.run.launch import launch
+    speaks = world.rank() == 0
+
+    def watch(job: Any) -> None:
+        from megarl.commands.doctor.probes import Probes
+
+        probes.append(Probes(job, scratch / "model", scratch / "plain.pt", findings, lambda: findings.write(report)))
+        if is_first:
+            findings.rates = rates.measure()
+            findings.warnings += rates.warnings(findings.rates)
+            job.residency.hand_to_engine()
+            findings.memory_gib = allowances.allowances(context_bytes)
+
+    console.say(f"{'Resuming' if steps == STEPS else 'Training'} a tiny model in {dtype}.")
+    out = launch(job_settings(config, scratch, dtype, steps, world.size()), watch)
+    if speaks:
+        with console.diverted():
+            probes[0].check_export(out / "hf")

@@ -1,0 +1,132 @@
+"""Try rewards on a data set, with no policy. Each row's reference answer, or a column, stands in for the response."""
+
+import math
+import statistics
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import batched
+from typing import Any
+
+from megarl import console
+from megarl.config.credentials import kept_secret
+from megarl.config.flags import Parser, parse_settings
+from megarl.config.resolve import resolve
+from megarl.config.settings import Config
+from megarl.data.survey import DataRows
+from megarl.data.template import Template
+from megarl.errors import UsageError, collecting, suggest
+from megarl.reporting import records
+from megarl.rewards import checks
+from megarl.rewards.items import Context, Description, Item, Score
+from megarl.rewards.panel import Panel, combine
+from megarl.rewards.texts import Texts
+
+SHOWN_ROWS = 3
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser("score", __doc__)
+    parser.add_argument("--response-column", default="", metavar="NAME", help="Default: the reference answer.")
+    parser.add_argument("--json", action="store_true", help="Print an object for each row.")
+    given = parse_settings(parser, argv)
+    column, as_json = given.pop("response_column"), given.pop("json")
+    config, problems = resolve(given, required=("data", "reward"))
+    with kept_secret(dict(config)), console.diverted(to_stderr=True):  # what a reward prints is no part of the result
+        data = DataRows(config.data, config.data_split, "--data", config)
+        rewards, context = _check(config, problems, data, column)
+        specs = dict(enumerate(checks.specs_of(config, config.swift_arguments)))
+        with closing(Panel(config, rewards, specs)) as panel:
+            return _report(_scored(config, panel, _items(config, data, column), context), rewards, as_json)
+
+
+def _check(config: Config, problems: list[str], data: DataRows, column: str) -> tuple[list[Description], Context]:
+    rewards, columns = [], set()
+    problems += checks.kwargs_problems(config)
+    if "length" in config.reward and not config.model:
+        problems.append("--reward length counts tokens. Give --model, for its tokenizer.")
+    with collecting(problems):
+        rewards = checks.describe(checks.specs_of(config, config.swift_arguments))
+    with collecting(problems):
+        if config.data:
+            survey = data.survey()
+            columns = survey.columns
+            problems += checks.missing_columns(rewards, survey, "--data")
+            if column and column not in columns:
+                problems.append(f"--data has no column {column} for --response-column.{suggest(column, columns)}")
+            if not column and survey.first_without_answer:
+                problems.append(f"{survey.first_without_answer} has no answer to score. Give --response-column.")
+    if problems:
+        raise UsageError(*problems)
+    return rewards, Context(max_new_tokens=config.max_new_tokens, columns=tuple(sorted(columns)))
+
+
+def _items(config: Config, data: DataRows, column: str) -> Iterator[tuple[str, Item]]:
+    """With --model the texts go through its template and tokenizer, as in training."""
+    tokenizer = None
+    if config.model:
+        from megarl.weights.model_files import ModelFiles
+
+        tokenizer = ModelFiles.find(config.model).tokenizer
+    template, texts = Template(config, tokenizer), tokenizer and Texts(config, tokenizer)
+    template.plain |= tokenizer is None
+    for place, row in data.rows():
+        response = _as_response(row.columns.get(column) if column else row.answer)
+        content = template.with_system(row.content)
+        try:
+            prompt = template.render(content, row.columns)
+        except UsageError as error:
+            raise UsageError(f"{place} {error}") from None
+        text = prompt + response if config.reward_text == "full" else response
+        item = Item(text, [], True, content, row.answer, row.source, row.columns, prompt, response, response)
+        if tokenizer and texts:
+            item.ids, item.plain_response = tokenizer.encode(response, add_special_tokens=False, verbose=False), None
+            texts.fill(item, template.encode([content], [prompt])[0])
+        yield str(place), item
+
+
+def _as_response(value: Any) -> str:
+    if isinstance(value, list) and value:  # messages, or references of which any will do
+        value = value[-1].get("content") if isinstance(value[-1], dict) else value[0]
+    return "" if value is None else str(value)
+
+
+def _scored(
+    config: Config, panel: Panel, items: Iterator[tuple[str, Item]], context: Context
+) -> Iterator[tuple[str, Item, tuple[Score, ...], float, dict[str, float]]]:
+    for batch in batched(items, config.samples_per_step):
+        parts = [[[item for _, item in batch]] if r.batched else [[item] for _, item in batch] for r in panel.rewards]
+        pending = [[panel.submit(index, part, context) for part in own] for index, own in enumerate(parts)]
+        table = [[score for wait in own for score in wait()] for own in pending]
+        for (place, item), scores in zip(batch, zip(*table, strict=True), strict=True):
+            yield place, item, scores, *combine(panel.rewards, config.reward_weights, scores)
+
+
+def _report(scored: Iterator[Any], rewards: list[Description], as_json: bool) -> int:
+    """Exits with 1 if a reward failed on any row."""
+    values: dict[str, list[float]] = {reward.name: [] for reward in rewards}
+    errors: dict[str, list[str]] = {reward.name: [] for reward in rewards}
+    totals, lowest = [], list[tuple[float, int, str]]()
+    for row, (place, item, scores, total, figures) in enumerate(scored):
+        for name, score in zip(values, scores, strict=True):
+            if score.error:
+                errors[name].append(f"{place}: {score.error}")
+            elif score.value is not None:
+                values[name].append(score.value)
+        if not math.isnan(total):
+            totals.append(total)
+            lowest = sorted([*lowest, (total, row, f"{place}: {item.response[-120:]!r}")])[:SHOWN_ROWS]
+        if as_json:
+            record = {"row": row, "reward": total, "scores": records.by_reward(figures), "response": item.response}
+            console.say(records.to_lines([record | {"answer": item.answer, "source": item.source}]).rstrip())
+    if not as_json:
+        console.say(f"{'':24}{'rows':>8}{'failed':>8}{'mean':>9}{'lowest':>9}{'highest':>9}")
+        for name, own in [*values.items(), ("weighted sum", totals)]:
+            spread = "".join(f"{value:9.3f}" for value in (statistics.fmean(own), min(own), max(own))) if own else ""
+            console.say(f"{name:24}{len(own):8,}{len(errors.get(name, ())):8,}{spread}")
+        for total, _, text in lowest:
+            if total < max(totals):
+                console.say(f"Only {total:g} for {text}")
+    for name, own_errors in errors.items():
+        if own_errors:
+            console.warn(f"The reward {name} failed on {len(own_errors):,} rows. The first is {own_errors[0]}")
+    return int(any(errors.values()))

@@ -1,0 +1,144 @@
+"""Reward models: which text each is given, and how its output becomes a score."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from megarl.errors import UsageError
+from megarl.families.registry import FAMILIES
+from megarl.families.weight import SCORE
+from megarl.rewards.items import Context, Description, Item, Score, Spec
+from megarl.rewards.options import Options, read_options
+from megarl.rewards.results import as_score
+from megarl.weights.model_files import ModelFiles
+from megarl.weights.sources import read_whole
+
+SEES = {
+    "chat": "the whole chat, in its own template",
+    "full": "the prompt and then the response, as plain text",
+    "raw": "the prompt and the response in the policy's template",
+    "response": "the response alone",
+}
+
+
+class ModelOptions(Options):
+    text: Literal["chat", "full", "raw", "response"] | None = None
+    label: str = ""
+
+
+@dataclass
+class RewardModel:
+    files: ModelFiles
+    label: int
+    chosen_text: str | None
+    whole_text: bool  # --reward-text full
+
+    @classmethod
+    def find(cls, spec: Spec) -> "RewardModel":
+        files = ModelFiles.find(str(spec.target).removeprefix("model:"), "--reward model:")
+        classes, options = files.config.architectures or ["bare model"], read_options(ModelOptions, spec)
+        if files.is_openrlhf_reward:
+            _ = files.architecture  # only the supported families' heads can be read
+        elif not any(name.endswith("ForSequenceClassification") for name in classes):
+            raise UsageError(
+                f"--reward {spec.target} has no score head: it is a {', '.join(classes)}. Give a reward model, whose "
+                "architecture ends in ForSequenceClassification or whose config has OpenRLHF's value_head_prefix."
+            )
+        label = -1 if files.is_openrlhf_reward else _label_index(files, options.label or spec.label)
+        return cls(files, label, options.text, spec.whole_text)
+
+    @property
+    def sharded(self) -> bool:
+        return self.files.config.model_type in FAMILIES
+
+    @property
+    def text(self) -> str:
+        if self.chosen_text:
+            return self.chosen_text
+        if self.files.tokenizer.chat_template:
+            return "chat"
+        if self.files.is_openrlhf_reward:
+            return "raw"
+        return "given" if self.whole_text else "response"
+
+    def describe(self, name: str) -> Description:
+        if self.text == "chat" and not self.files.tokenizer.chat_template:
+            raise UsageError(f"--reward-kwargs gives {name} the text chat, but it has no chat template. Choose full.")
+        sees = SEES["raw" if self.text == "given" else self.text]
+        if self.text == "response" and not self.chosen_text:
+            sees += f""". To add the prompt, give --reward-kwargs '{{"{name}": {{"text": "full"}}}}'"""
+        return Description(name, sees=sees)
+
+    def ids(self, item: Item) -> list[int]:
+        """Text with the prompt is cut from the left, and a response alone from the right."""
+        tokenizer, config, text = self.files.tokenizer, self.files.config, self.text
+        limit = min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", 1 << 20))
+        templated = text in ("chat", "raw")
+        tokenizer.truncation_side = "right" if text == "response" else "left"
+        shown = self._shown(item)
+        if self.files.is_openrlhf_reward and not (shown := shown.rstrip("\n")).endswith(tokenizer.eos_token):
+            shown += f" {tokenizer.eos_token}"  # as OpenRLHF trains it
+        ids = tokenizer(shown, add_special_tokens=not templated, truncation=True, max_length=limit)["input_ids"]
+        return ids or [tokenizer.eos_token_id or 0]
+
+    def _shown(self, item: Item) -> str:
+        if self.text == "chat":
+            replies = [{"role": "assistant", "content": item.response}]
+            return self.files.tokenizer.apply_chat_template(item.chat + replies, tokenize=False)
+        if self.text == "raw":
+            return item.raw_prompt + item.raw_response
+        if self.text == "full":
+            if isinstance(item.prompt, str):  # which the response continues
+                return item.prompt + item.response
+            return "\n\n".join([*(message["content"] for message in item.chat), item.response])
+        return item.response if self.text == "response" and self.whole_text else item.text
+
+    def scored_ids(self, item: Item) -> list[int]:
+        """Up to the token whose value is the score: for Transformers, the last that is not padding."""
+        ids = self.ids(item)
+        while ids[1:] and ids[-1] == self.files.config.pad_token_id and not self.files.is_openrlhf_reward:
+            ids.pop()
+        return ids
+
+    def as_score(self, value: torch.Tensor) -> Score:
+        config = self.files.config
+        if self.files.is_openrlhf_reward and getattr(config, "normalize_reward", False):
+            value = (value - getattr(config, "mean", 0.0)) / getattr(config, "std", 1.0)
+        return as_score(value)
+
+
+def _label_index(files: ModelFiles, label: str) -> int:
+    labels = files.config.id2label
+    if not label or len(labels) == 1:
+        return -1
+    for index, name in labels.items():
+        if label.lower() in (name.lower(), str(index)):
+            return int(index)
+    raise UsageError(f"--reward-label {label} is not one of {files.name}'s labels: {', '.join(labels.values())}.")
+
+
+class Classifier:
+    """A reward model that goes through Transformers, on the CPU, in a worker."""
+
+    def __init__(self, spec: Spec) -> None:
+        from transformers import AutoModel, AutoModelForSequenceClassification
+
+        torch.set_grad_enabled(False)
+        self.reward = RewardModel.find(spec)
+        self.description, files = self.reward.describe(spec.name), self.reward.files
+        files.download_weights()
+        self.head = read_whole(files.weights(), SCORE).float() if files.is_openrlhf_reward else None
+        kind = AutoModelForSequenceClassification if self.head is None else AutoModel
+        self.model, found = kind.from_pretrained(
+            files.folder, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
+        )
+        if missing := sorted(found["missing_keys"]):
+            raise UsageError(f"The reward model in {files.folder} lacks {missing[0]}: it has no trained score head.")
+
+    def score(self, items: list[Item], context: Context) -> list[Score]:
+        return [self.reward.as_score(self._outputs(item)[self.reward.label]) for item in items]
+
+    def _outputs(self, item: Item) -> torch.Tensor:
+        result = self.model(input_ids=torch.tensor([self.reward.ids(item)]))
+        return result.logits[0] if self.head is None else self.head @ result.last_hidden_state[0, -1]

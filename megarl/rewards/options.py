@@ -1,0 +1,21 @@
+"""A reward's own part of --reward-kwargs, for the kinds that megarl defines."""
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from megarl.errors import UsageError, suggest
+from megarl.rewards.items import Spec
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+
+def read_options[T: Options](kind: type[T], spec: Spec) -> T:
+    if unknown := sorted(spec.kwargs.keys() - kind.model_fields):
+        known = f"It takes {', '.join(kind.model_fields) or 'none'}.{suggest(unknown[0], kind.model_fields)}"
+        raise UsageError(f"--reward-kwargs gives {spec.name} the argument {unknown[0]}, which it lacks. {known}")
+    try:
+        return kind(**spec.kwargs)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise UsageError(f"--reward-kwargs, {spec.name}'s {first['loc'][0]}: {first['msg']}.") from None

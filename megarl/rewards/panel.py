@@ -1,0 +1,70 @@
+"""The worker processes that run one rank's rewards, and the sum of what they say."""
+
+import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import partial
+
+from megarl import console
+from megarl.config.rewards import RewardSettings
+from megarl.rewards.items import Context, Description, Item, Score, Spec
+from megarl.rewards.kinds import Loaded, is_built_in
+from megarl.workers.pool import Pool
+from megarl.workers.worker import CallError, TimedOut
+
+BATCH_TIMEOUTS = 10
+
+Pending = Callable[[], list[Score]]  # waits for the scores
+
+
+class Panel:
+    """The built-in rewards share processes. Every other has its own, so that two files' imports never meet."""
+
+    def __init__(
+        self, settings: RewardSettings, rewards: list[Description], specs: dict[int, Spec], panels: int = 1
+    ) -> None:
+        """`specs` are those that run here, and the job has so many `panels` of per-sample rewards."""
+        self.settings, self.rewards = settings, rewards
+        self.pools: dict[int, Pool] = {}
+        if built_in := {index: spec for index, spec in specs.items() if is_built_in(spec)}:
+            self.pools |= dict.fromkeys(built_in, Pool(partial(Loaded, built_in), settings.reward_workers))
+        for index in specs.keys() - built_in.keys():
+            build = partial(Loaded, {index: specs[index]})
+            if rewards[index].batched:  # one process, since such a function may keep state between calls
+                self.pools[index] = Pool(build, 1)
+            else:
+                in_flight = max(1, settings.reward_concurrency // panels) if rewards[index].concurrent else None
+                self.pools[index] = Pool(build, settings.reward_workers, in_flight)
+
+    def submit(self, index: int, items: list[Item], context: Context) -> Pending:
+        seconds = self.settings.reward_timeout * (BATCH_TIMEOUTS if self.rewards[index].batched else 1)
+        return partial(_scores, self.pools[index].submit("score", index, items, context, seconds=seconds), len(items))
+
+    def close(self) -> None:
+        for pool in set(self.pools.values()):
+            pool.close()
+
+
+def _scores(future: Future[list[Score]], count: int) -> list[Score]:
+    try:
+        scores = future.result()
+    except CallError as error:
+        advice = " (see --reward-timeout)" if isinstance(error, TimedOut) else ""
+        scores = [Score(error=f"{error}{advice}") for _ in range(count)]
+    for score in scores:
+        score.error = console.censored(score.error)
+    return scores
+
+
+def combine(
+    rewards: list[Description], weights: Sequence[float], scores: Sequence[Score]
+) -> tuple[float, dict[str, float]]:
+    """The reward, and each part's figures. If one part fails there is no reward: the rest would count it as 0."""
+    terms, figures = [], dict[str, float]()
+    for reward, weight, score in zip(rewards, weights, scores, strict=True):
+        figures |= {f"{reward.name}/{name}": value for name, value in score.extras.items()}
+        figures[f"{reward.name}/failed"] = float(bool(score.error))
+        if score.value is not None:
+            figures[f"{reward.name}/mean"] = score.value
+            terms.append(weight * score.value)
+    return math.fsum(terms) if terms and not any(score.error for score in scores) else math.nan, figures

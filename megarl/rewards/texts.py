@@ -1,0 +1,34 @@
+"""From a response's ids to the texts that rewards are given."""
+
+from typing import Any
+
+from megarl.config.rewards import RewardSettings
+from megarl.rewards.answers import THINKING_TAGS
+from megarl.rewards.items import Item
+
+_TAGS = {*THINKING_TAGS, *THINKING_TAGS.values(), "<answer>", "</answer>"}
+
+
+class Texts:
+    def __init__(self, settings: RewardSettings, tokenizer: Any) -> None:
+        self.settings, self.tokenizer, self.known_ids = settings, tokenizer, len(tokenizer)
+        special = {number: token.content for number, token in tokenizer.added_tokens_decoder.items() if token.special}
+        special |= dict(zip(tokenizer.all_special_ids, tokenizer.all_special_tokens, strict=False))
+        self.tags = {number for number, text in special.items() if text in _TAGS}
+        self.controls = special.keys() - self.tags
+
+    def decode(self, ids: list[int], special: bool = True) -> str:
+        """The model's vocabulary can be larger than the tokenizer's."""
+        return self.tokenizer.decode([i for i in ids if i < self.known_ids], skip_special_tokens=not special)
+
+    def fill(self, item: Item, prompt_ids: list[int]) -> Item:
+        """Sets every text of an item that has its `ids`."""
+        settings, ids = self.settings, item.ids
+        shown = prompt_ids + ids if settings.reward_text == "full" else ids
+        item.text = self.decode(shown, settings.reward_special_tokens)
+        item.raw_prompt, item.raw_response = self.decode(prompt_ids), self.decode(ids)
+        if settings.reward_text == "full" or settings.reward_special_tokens:
+            item.plain_response = self.decode(ids, special=False)
+        if not self.tags.isdisjoint(ids):
+            item.tagged_response = self.decode([i for i in ids if i not in self.controls])
+        return item

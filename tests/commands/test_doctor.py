@@ -1,0 +1,110 @@
+"""The doctor passes a sound stack, and names each planted fault."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from megarl.commands.doctor.rates import BETWEEN_NODES, warnings
+from tests.support.ranks import ROOT, Ranks, own_network
+
+FAULTS = {
+    "bridge": (
+        """
+from megarl.weights import bridge
+make_plan = bridge.make_plan
+def forgetful(*args):
+    plan = make_plan(*args)
+    plan.local[:] = [transfer for transfer in plan.local if "layers.1.mlp.up_proj" not in transfer.box.key]
+    return plan
+bridge.make_plan = forgetful
+""",
+        "The weight bridge missed model.layers.1.mlp.up_proj.weight",
+    ),
+    "scale": (
+        """
+from megarl.training import lesson
+weight = lesson.token_weight
+lesson.token_weight = lambda *args: 2 * weight(*args)
+""",
+        "The gradient's scale is wrong: it is 2 times",
+    ),
+    "cache": (
+        """
+from vllm.v1.core.block_pool import BlockPool
+BlockPool.reset_prefix_cache = lambda *args, **kwargs: True
+""",
+        "prefix cache was not reset",
+    ),
+}
+SCRIPT = """
+import sys
+from megarl.runtime import device
+device.prepare_environment()
+device.select()
+{}
+from megarl.cli import main
+sys.exit(main(["doctor", *sys.argv[1:]]))
+"""
+
+
+def in_a_fork(out, *flags, fault=""):
+    """On one rank, from the process that has the libraries loaded."""
+
+    def run():
+        import torch.distributed as dist
+
+        from megarl.cli import main
+
+        dist.destroy_process_group()
+        exec(fault, {})
+        return main(["doctor", *flags, *(["--out", str(out)] if flags else [])])
+
+    ranks = Ranks(1, run)
+    return ranks.results()[0], ranks.output
+
+
+def test_the_installation():
+    code, output = in_a_fork(None)
+    assert code == 0 and "megatron-core       0.21.0" in output and "No problems found" in output
+    code, output = in_a_fork(None, fault="from megarl.commands.doctor.installation import PINS; PINS['vllm'] = '1'")
+    assert code == 1 and "megarl is written for 1" in output
+
+
+def test_a_sound_stack_passes(tmp_path):
+    code, output = in_a_fork(tmp_path, "--train")
+    found = json.loads((tmp_path / "doctor.json").read_text())
+    assert code == 0 and found["passed"] and "resuming after step 2" in output, output
+    assert len(found["errors"]["float32"]) == 7 and 0 < found["errors"]["float32"]["gradient"]["worst"] < 1e-4
+    assert found["rates"]["matmul"] > 0 and found["memory_gib"]["host process"]["measured"] > 0
+    assert [path.name for path in tmp_path.iterdir()] == ["doctor.json"]
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_is_named(tmp_path, fault):
+    code, output = in_a_fork(tmp_path, "--train", fault=FAULTS[fault][0])
+    (problem,) = json.loads((tmp_path / "doctor.json").read_text())["problems"]
+    assert code == 1 and FAULTS[fault][1] in problem and problem in output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flags", "fault"),
+    [("--tp 2 --pp 2", None), ("--tp 2 --ep 2 --dtype bfloat16", None), ("--tp 2 --pp 2", "scale")],
+)
+def test_under_torchrun(tmp_path, flags, fault):
+    (tmp_path / "doctor.py").write_text(SCRIPT.format(FAULTS[fault][0] if fault else ""))
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "4", tmp_path / "doctor.py"]
+    command += ["--train", *flags.split(), "--out", tmp_path / "out"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, preexec_fn=own_network, timeout=600)
+    found = json.loads((tmp_path / "out" / "doctor.json").read_text())
+    print(done.stdout)
+    assert (done.returncode, found["passed"]) == ((1, False) if fault else (0, True)), done.stdout + done.stderr
+    assert found["rates"]["all-reduce, tensor"] > 0
+    assert not fault or FAULTS[fault][1] in found["problems"][0]
+
+
+def test_socket_speed_is_a_warning_between_nodes_only():
+    assert "socket speed" in warnings({BETWEEN_NODES: 1.1})[0]
+    assert not warnings({BETWEEN_NODES: 20.0}) and not warnings({"all-reduce, all ranks": 1.1})
