@@ -94,10 +94,9 @@ def main() -> None:
         texts = ["".join(rng.choices(string.ascii_letters, k=PROMPT_TOKENS)) for _ in range(prompts * (args.steps + 1))]
         job = {"model": str(scratch / "model"), "data": write(scratch / "data.jsonl", texts)}
         job |= {"steps": args.steps + 1, "prompts": prompts, "tokens": tokens}
-        print(
-            f"{model['parameters'] / 1e6:,.0f} M parameters on {model['card']}: {prompts} x {GROUP} samples of ", end=""
-        )
-        print(f"{PROMPT_TOKENS} + {tokens} tokens\n\n| | step, s | generation | training | sync | tokens a second |")
+        print(f"{model['parameters'] / 1e6:,.0f} M parameters on {model['card']}.")
+        print(f"{prompts} x {GROUP} samples a step, of {PROMPT_TOKENS} + {tokens} tokens.\n")
+        print("| | step, s | generation | training | sync | tokens a second |")
         print("|---|---|---|---|---|---|")
 
         def row(label: str, times: dict[str, Any]) -> None:

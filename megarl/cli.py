@@ -14,6 +14,8 @@ from pathlib import Path
 from megarl import console
 from megarl.config import credentials
 from megarl.config.flags import Parser, parse_settings
+from megarl.config.resolve import resolve
+from megarl.data.survey import DataRows
 from megarl.errors import RunError, UsageError, suggest
 from megarl.roles import CRITIC, POLICY
 
@@ -87,6 +89,9 @@ def _interrupted_once() -> Iterator[None]:
 
 def train(argv: list[str]) -> int:
     given = parse_settings(Parser("train", COMMANDS["train"][1]), argv)
+    if os.environ.get("RANK", "0") == "0":  # before the slow imports
+        config = resolve(given)[0]
+        DataRows([*config.data, *config.eval_data], "", "--data", config).refuse_quickly()
     from megarl.run.launch import launch
     from megarl.runtime import world
 

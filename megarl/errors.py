@@ -19,6 +19,10 @@ class UsageError(Exception):
         return "\n".join([f"{len(self.problems)} problems:", *(f"  - {problem}" for problem in self.problems)])
 
 
+class PastLimit(UsageError):
+    """Input that is larger or deeper than the manual allows."""
+
+
 class Damaged(UsageError):
     """A checkpoint's file is not as it was written. Whoever knows the run folder adds what to do."""
 

@@ -22,7 +22,8 @@ def settings_page() -> str:
         "# Settings\n",
         "Written by `make docs`. In a recipe (`--config recipe.yaml`) the keys are these names without the dashes in",
         "front, with `_` or `-` between words. Flags override the recipe. Paths are relative to the working folder.",
-        "A switch such as `--shuffle` is turned off by `--no-shuffle`.",
+        "A switch such as `--shuffle` is turned off by `--no-shuffle`. A setting's type decides how a recipe's text is",
+        "read, so `out: 1.10` is a folder's name and `steps: 010` is ten.",
     ]
     for section in SECTIONS:
         lines += [f"\n## {section.__doc__}\n", "| Flag | Meaning |", "|---|---|"]
@@ -56,6 +57,8 @@ def recipes_page() -> str:
         table = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
         hardware = recipe.read_text().splitlines()[0].removeprefix("# Hardware: ")
         lines += [f"\n## {recipe.stem}\n", f"`{hardware}`\n", f"```text\n{table}```"]
+        notes = (line.removeprefix("# Note: ") for line in recipe.read_text().splitlines() if "# Note: " in line)
+        lines += [f"\n{note}" for note in notes]
     return "\n".join(lines) + "\n"
 
 

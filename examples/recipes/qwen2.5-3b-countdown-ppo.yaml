@@ -1,5 +1,6 @@
 # Hardware: --nodes 1 --gpus-per-node 8 --gpu-memory-gib 23.6 --host-memory-gib 119
 # Data: python tools/prepare_data.py countdown data/countdown --rows 100000
+# Note: To use TinyZero's own data and scorer, which looks for `Assistant:` in the text, add `--chat-template none --reward-text full`. Without them it scores every response 0.
 model: Qwen/Qwen2.5-3B-Instruct
 data: data/countdown/train.jsonl
 eval_data: data/countdown/test.jsonl

@@ -11,7 +11,7 @@ import pyarrow.parquet
 
 from megarl.config.limits import MAX_COLUMNS, TOO_MANY_COLUMNS
 from megarl.data.place import Place, Rows
-from megarl.errors import UsageError, first_line
+from megarl.errors import PastLimit, UsageError, first_line
 
 BATCH_ROWS = 1024
 
@@ -46,7 +46,7 @@ def arrow_rows(batches: Iterable[Any], name: str) -> Rows:
 
 def _check_columns(names: list[str], name: str) -> None:
     if len(names) > MAX_COLUMNS:
-        raise UsageError(f"{name} {TOO_MANY_COLUMNS}")
+        raise PastLimit(f"{name} {TOO_MANY_COLUMNS}")
     if twice := [column for column, count in Counter(names).items() if count > 1]:
         raise UsageError(f"{name} has two columns named {twice[0]}. Rename one.")
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from megarl.config.limits import MAX_COLUMNS, MAX_ROW_CHARACTERS, ROW_TOO_LONG, TOO_MANY_COLUMNS
 from megarl.data.columns import ANSWER_COLUMNS, Columns, plain_name
 from megarl.data.place import Place, Rows
-from megarl.errors import UsageError
+from megarl.errors import PastLimit, UsageError
 
 HEADER_WITHIN_LINES = 20
 SEPARATORS = ",;\t|"
@@ -70,7 +70,7 @@ def _lines(chunks: Iterator[str], name: str) -> Iterator[str]:
         yield from whole
         count += len(whole)
         if len(last) > MAX_ROW_CHARACTERS:
-            raise UsageError(f"{Place(name, 'line', count + 1)} {ROW_TOO_LONG}")
+            raise PastLimit(f"{Place(name, 'line', count + 1)} {ROW_TOO_LONG}")
     if last:
         yield last
 
@@ -83,7 +83,7 @@ def _records(lines: Iterable[str], name: str, header: _Header) -> Iterator[tuple
         nonlocal length
         for line in lines:
             if (length := length + len(line)) > MAX_ROW_CHARACTERS:
-                raise UsageError(f"{place} {ROW_TOO_LONG} A quote that is never closed has this effect too.")
+                raise PastLimit(f"{place} {ROW_TOO_LONG} A quote that is never closed has this effect too.")
             yield line
 
     reader = csv.reader(measured(), delimiter=header.separator, skipinitialspace=True, strict=True)
@@ -103,11 +103,11 @@ def _header(top: list[str], name: str, columns: Columns) -> _Header:
     first_line = next(line for line in top if line.strip()).strip()
     if not headers:
         if len(words := re.findall(r"\w[\w -]*", first_line)) > MAX_COLUMNS:
-            raise UsageError(f"{name} {TOO_MANY_COLUMNS}")
+            raise PastLimit(f"{name} {TOO_MANY_COLUMNS}")
         raise UsageError(f"{name} {columns.no_prompt(words)}")
     header = min(headers, key=lambda header: header.lines_above)
     if len(header.cells) > MAX_COLUMNS:
-        raise UsageError(f"{name} {TOO_MANY_COLUMNS}")
+        raise PastLimit(f"{name} {TOO_MANY_COLUMNS}")
     if _is_inside_a_table(header, columns):
         raise UsageError(
             f"{name}, line {header.lines_above + 1} names a prompt column, but the lines above it look like rows. "

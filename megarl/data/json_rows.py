@@ -7,7 +7,7 @@ from typing import Any
 
 from megarl.config.limits import MAX_ROW_CHARACTERS, MAX_ROW_DEPTH, ROW_TOO_LONG, TOO_MANY_DIGITS, too_deep
 from megarl.data.place import Place, Rows
-from megarl.errors import UsageError
+from megarl.errors import PastLimit, UsageError
 
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")  # joined files keep their byte order marks
 _parse = json.JSONDecoder().raw_decode
@@ -69,15 +69,15 @@ class _Text:
             except json.JSONDecodeError as error:
                 length, left = error.pos - self.at, len(self.text) - 1 - error.pos
                 if length > MAX_ROW_CHARACTERS:
-                    raise UsageError(f"{place} {ROW_TOO_LONG}") from None
+                    raise PastLimit(f"{place} {ROW_TOO_LONG}") from None
                 if left > _LONGEST_WORD or not self.read_more():
                     raise self._invalid(error.msg if left else "the file ends inside a row", length) from None
             except ValueError:
-                raise UsageError(f"{place} {TOO_MANY_DIGITS}") from None
+                raise PastLimit(f"{place} {TOO_MANY_DIGITS}") from None
             except RecursionError:
-                raise UsageError(f"{place} {too_deep(MAX_ROW_DEPTH)}") from None
+                raise PastLimit(f"{place} {too_deep(MAX_ROW_DEPTH)}") from None
         if end - self.at > MAX_ROW_CHARACTERS:
-            raise UsageError(f"{place} {ROW_TOO_LONG}")
+            raise PastLimit(f"{place} {ROW_TOO_LONG}")
         self.move_to(end)
         return row
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from megarl.config.limits import MAX_ROW_DEPTH, broken_limit, too_deep
 from megarl.data.place import Place, Rows
-from megarl.errors import UsageError
+from megarl.errors import PastLimit, UsageError
 
 # A resume compares rows by how they print, which for these is the same in every process.
 _SCALARS = (str, bytes, numbers.Number, datetime.date, datetime.time, datetime.timedelta, uuid.UUID, type(None))
@@ -20,11 +20,11 @@ def python_rows(rows: Iterable[Any], name: str) -> Rows:
     for number, row in enumerate(rows, 1):
         place = Place(name, "row", number)
         if broken := broken_limit(row, MAX_ROW_DEPTH):
-            raise UsageError(f"{place} {broken}")
+            raise PastLimit(f"{place} {broken}")
         try:
             copy = _copied(row, place)
         except RecursionError:
-            raise UsageError(f"{place} {too_deep(MAX_ROW_DEPTH)}") from None
+            raise PastLimit(f"{place} {too_deep(MAX_ROW_DEPTH)}") from None
         yield place, copy
 
 

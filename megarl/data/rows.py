@@ -9,7 +9,7 @@ from megarl.data.cells import decode_cell
 from megarl.data.columns import ANSWER_COLUMNS, PROMPT_COLUMNS, Columns, plain_name
 from megarl.data.messages import read_messages
 from megarl.data.template import VARIABLES_COLUMN, Content, row_variables
-from megarl.errors import UsageError
+from megarl.errors import PastLimit, UsageError
 
 # Training without what these hold would be training on other prompts, so a row that fills one is refused.
 UNSUPPORTED_COLUMNS = ("tools", "images", "image", "videos", "audios")
@@ -48,7 +48,7 @@ class RowReader:
             if isinstance(row.get(name), str):
                 row[name] = decode_cell(row[name])
         if broken := broken_limit(row, MAX_ROW_DEPTH):
-            raise UsageError(broken)
+            raise PastLimit(broken)
         self._refuse_unsupported(row)
         row_variables(row)
         column, value = self._prompt(row, names)
@@ -58,7 +58,7 @@ class RowReader:
         """A known column in another spelling, such as `Ground Truth`, also gets its plain name."""
         if names not in self.aliases:
             if len(names) > MAX_COLUMNS:
-                raise UsageError(TOO_MANY_COLUMNS)
+                raise PastLimit(TOO_MANY_COLUMNS)
             if not all(isinstance(name, str) for name in names):
                 raise UsageError("has a column whose name is not text. Rename it.")
             plain = ((name, plain_name(name)) for name in names)

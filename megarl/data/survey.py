@@ -1,17 +1,21 @@
 """A data set's rows, checked one by one. Nothing here needs a tokenizer or imports torch."""
 
 import hashlib
+import os
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from megarl.config.data import DataSettings, GivenRows
 from megarl.data.files import File, Part
 from megarl.data.place import Place
 from megarl.data.rows import Row, RowReader
 from megarl.data.sources import Source, open_source
-from megarl.errors import UsageError, collecting
+from megarl.errors import PastLimit, UsageError, collecting
 
 MAX_PROBLEMS = 5
+QUICK_LOOK_SECONDS = 1.0
 
 
 @dataclass
@@ -76,6 +80,25 @@ class DataRows:
         survey.columns.update(name for names in self.reader.aliases for name in names)
         survey.columns.update(alias for aliases in self.reader.aliases.values() for _, alias in aliases)
         return survey
+
+    def refuse_quickly(self) -> None:
+        """A short look at the text files for input past a limit. Other problems are left to the survey."""
+        ends = time.monotonic() + QUICK_LOOK_SECONDS
+        for name in self.names:
+            if not isinstance(name, str) or not os.path.isfile(name) or name.lower().endswith(".parquet"):
+                continue
+            place = ""
+            try:
+                for at, raw in File(name, Path(name), self.reader.columns).rows():
+                    place = f"{at} "
+                    self.reader.read(raw)
+                    place = ""
+                    if time.monotonic() > ends:
+                        return
+            except PastLimit as error:
+                raise UsageError(f"{place}{error}") from None
+            except UsageError:
+                continue
 
     def had_fingerprint(self, stored: str) -> bool:
         """Whether release 0.1.0, which let the `datasets` library type a folder's values, gave this data `stored`."""

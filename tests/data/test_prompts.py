@@ -46,7 +46,7 @@ FORMS = {
     "comma.csv": table().encode("utf-8-sig"),
     "titled.csv": ("sep=;\nMy questions\n\n" + table(";", (" Question", "ANSWER ")) + ";\n").encode(),
     "cells.csv": table().replace("or\n", "or\r\n").encode(),
-    "fenced.csv": ("```csv\n" + table().replace(",10", ",1.0E+01") + "```\n").encode(),
+    "fenced.csv": ("```csv\n" + table() + "```\n").encode(),
     "tabs.tsv": table("\t").encode(),
     "numbers.jsonl": reshaped(lambda chat, answer: {"problem": chat[0]["content"], "solution": float(answer)}).encode(),
     "text_cells.jsonl": reshaped(

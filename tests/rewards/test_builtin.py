@@ -81,3 +81,7 @@ def test_built_in_rewards_see_tags_that_the_tokenizer_calls_special(special_toke
 
     assert scores("<think>30?</think><answer>36</answer></s>") == [1, 1]
     assert scores("<think>\\boxed{36}</think>I cannot tell.</s>") == scores("<think>Is it 36") == [0, 0]
+
+
+def test_a_reference_as_a_spreadsheet_saves_it():
+    assert score("math", "\\boxed{10}", answer="1.0E+01") == 1
