@@ -126,7 +126,10 @@ def test_a_write_that_fails_names_its_file(job, file):
 
         real = Path.open
         Path.open = lambda path, mode="r", *args, **kwargs: real(
-            Path("/dev/full") if path.name == file and mode[0] in "aw" else path, mode, *args, **kwargs
+            Path("/dev/full") if path.name == file and "run" in path.parts and mode[0] in "aw" else path,
+            mode,
+            *args,
+            **kwargs,
         )
 
     error = str(Run(1, job(steps=1), fill_the_disk, refused=True).error)
