@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from enum import StrEnum
 from typing import Any, NamedTuple
 
@@ -27,28 +27,37 @@ class Tokens:
     logprobs: torch.Tensor  # the engine's, at the sampling temperature; 0 where the policy did not choose
     chosen: torch.Tensor  # whether the policy chose the token, and so whether it counts in a loss or a denominator
     versions: torch.Tensor  # how many steps the weights that drew the token had finished
+    rewards: torch.Tensor  # an environment's, on the last token of the turn that earned each
 
     @classmethod
     def drawn(cls, ids: list[int], logprobs: list[float], version: int = 0) -> "Tokens":
         chosen, versions = torch.ones(len(ids), dtype=torch.bool), torch.full((len(ids),), version, dtype=torch.int32)
-        return cls(torch.tensor(ids, dtype=torch.long), torch.tensor(logprobs, dtype=torch.float32), chosen, versions)
+        values = torch.tensor(logprobs, dtype=torch.float32)
+        return cls(torch.tensor(ids, dtype=torch.long), values, chosen, versions, torch.zeros_like(values))
 
     @classmethod
     def given(cls, ids: list[int], version: int = 0) -> "Tokens":
         """Tokens that the model reads but did not choose."""
         return replace(cls.drawn(ids, [0.0] * len(ids), version), chosen=torch.zeros(len(ids), dtype=torch.bool))
 
+    @classmethod
+    def joined(cls, parts: list["Tokens"]) -> "Tokens":
+        if len(parts) < 2:
+            return parts[0] if parts else cls.given([])
+        return cls(*(torch.cat([getattr(part, column.name) for part in parts]) for column in fields(cls)))
+
     def __len__(self) -> int:
         return len(self.ids)
 
     def to_rows(self) -> torch.Tensor:
-        """[tokens, 4] int32, for sending. The log-probs keep their bits."""
-        return torch.stack([self.ids.int(), self.logprobs.view(torch.int32), self.chosen.int(), self.versions], 1)
+        """[tokens, 5] int32, for sending. The floats keep their bits."""
+        logprobs, rewards = self.logprobs.view(torch.int32), self.rewards.view(torch.int32)
+        return torch.stack([self.ids.int(), logprobs, self.chosen.int(), self.versions, rewards], 1)
 
     @classmethod
     def from_rows(cls, rows: torch.Tensor) -> "Tokens":
-        ids, logprobs, chosen, versions = rows.unbind(1)
-        return cls(ids.long(), logprobs.view(torch.float32), chosen.bool(), versions)
+        ids, logprobs, chosen, versions, rewards = rows.unbind(1)
+        return cls(ids.long(), logprobs.view(torch.float32), chosen.bool(), versions, rewards.view(torch.float32))
 
 
 class Key(NamedTuple):
@@ -60,18 +69,36 @@ class Key(NamedTuple):
     number: int = 0  # within the group
     held_out: bool = False
 
-    def seed(self, run_seed: int) -> int:
+    def seed(self, run_seed: int, turn: int = 0) -> int:
         """Hashed, because neighbouring seeds share samples in vLLM."""
-        text = repr((run_seed, self.step, self.group, self.row, self.number))
+        parts = (run_seed, self.step, self.group, self.row, self.number)
+        text = repr((*parts, turn) if turn else parts)
         return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) >> 1
+
+    @property
+    def name(self) -> str:
+        return f"{self.step}.{self.group}.{self.number}"
 
 
 class Status(StrEnum):
     """A finished sample's status is its `finish_reason`."""
 
     RUNNING = "running"
-    STOPPED = "stop"  # by an end token
+    STOPPED = "stop"  # by an end token, a --stop text, its environment or --max-turns
     TRUNCATED = "length"
+    FAILED = "error"  # its tools, environment or agent broke
+
+
+@dataclass
+class Transcript:
+    """What rewards need of an episode with turns, apart from its tokens."""
+
+    messages: list[dict[str, Any]] = field(default_factory=list)  # the whole conversation after the prompt
+    last_turn: list[int] = field(default_factory=list)
+    reward: float | None = None  # the environment's or the agent's
+    error: str = ""
+    tool_rewards: list[float] = field(default_factory=list)  # of verl's tools
+    environment: bytes = b""  # a pickled copy
 
 
 EVERY_RANK = -1
@@ -79,7 +106,10 @@ EVERY_RANK = -1
 
 @dataclass(eq=False)
 class Sample:
-    """Every rank knows every sample of a step; only those that work on one have its tokens."""
+    """One episode. Every rank knows every sample of a step; only those that work on one have its tokens.
+
+    An agent that rewrites its history leaves several sequences, its rows. The first is the sample itself.
+    """
 
     key: Key
     prompt: Prompt
@@ -92,6 +122,12 @@ class Sample:
     scores: dict[str, float] = field(default_factory=dict)
     advantage: float = 0.0
     token_advantages: torch.Tensor | None = None  # [tokens], where advantages differ along the response
+    later_rows: list["Sample"] = field(default_factory=list)
+    turns: int = 1
+    calls: dict[str, tuple[int, int]] = field(default_factory=dict)  # by tool: how many, and how many failed
+    # These two are on the holder only, and only for episodes with turns.
+    messages: list[dict[str, Any]] | None = None  # this row's, after its prompt
+    transcript: Transcript | None = None
 
     def finish(self, tokens: Tokens, status: Status = Status.STOPPED) -> None:
         self.held, self.status = tokens, status
@@ -102,9 +138,22 @@ class Sample:
         return self.key.group
 
     @property
+    def rows(self) -> list["Sample"]:
+        return [self, *self.later_rows]
+
+    @property
+    def chosen_in_all(self) -> int:
+        return sum(row.chosen for row in self.rows)
+
+    @property
     def tokens(self) -> Tokens:
         assert self.held is not None, "this rank does not hold the sample"
         return self.held
+
+    @property
+    def chosen_places(self) -> torch.Tensor:
+        """Of a size that is known without looking, which the planner's fake tensors need."""
+        return self.tokens.chosen.nonzero_static(size=self.chosen)[:, 0]
 
     @property
     def scored(self) -> bool:
@@ -116,6 +165,10 @@ def groups_of(samples: list[Sample]) -> list[list[Sample]]:
     for sample in samples:
         groups.setdefault(sample.group, []).append(sample)
     return list(groups.values())
+
+
+def rows_of(samples: list[Sample]) -> list[Sample]:
+    return [row for sample in samples for row in sample.rows]
 
 
 def has_signal(group: list[Sample]) -> bool:

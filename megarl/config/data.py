@@ -85,6 +85,15 @@ class DataSettings(Section):
     )
     shuffle: bool = setting(True, "Go through the data in a new seeded order in each epoch.")
 
+    @property
+    def prompts_are_optional(self) -> bool:
+        return False
+
+    @property
+    def text_is_chat(self) -> bool:
+        """Whether text in the column `prompt` is a user's message. Asking for a system prompt or a template says so."""
+        return bool(self.system_prompt) or self.chat_template not in ("auto", "none")
+
     @field_serializer("data", "eval_data")
     def _sources_by_name(self, sources: list[str | GivenRows]) -> list[str]:
         return [str(source) for source in sources]

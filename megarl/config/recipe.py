@@ -76,6 +76,8 @@ def recipe_text(path: Path) -> str:
                 anchor, before = unclosed.pop()
                 anchored[anchor] = size - before
             elif isinstance(event, yaml.ScalarEvent):
+                if len(event.value) > MAX_DIGITS and not event.style and event.value.lstrip("+-").isdigit():
+                    raise UsageError(f"{path} {TOO_MANY_DIGITS}")
                 anchored[event.anchor] = len(event.value) or 1
                 size += anchored[event.anchor]
             elif isinstance(event, yaml.AliasEvent):

@@ -42,6 +42,9 @@ def resolve(given: dict[str, Any], required: tuple[str, ...] = ()) -> tuple[Conf
         elif value is not None:
             with collecting(problems):
                 values[name] = _validated(name, value)
+    if not _is_blank(given.get("environment")) or not _is_blank(given.get("agent")):
+        optional = ("reward", "data") if given.get("steps") else ("reward",)
+        required = tuple(name for name in required if name not in optional)
     problems += [f"{flag(name)} is required." for name in required if _is_blank(given.get(name))]
     config = _with_defaults(values)
     return config, problems + placeholder_problems(values) + _contradictions(config)
@@ -145,6 +148,15 @@ def _contradictions(config: Config) -> list[str]:
         (
             config.samples_per_step > MAX_SAMPLES_PER_STEP,
             f"A step may have up to {MAX_SAMPLES_PER_STEP:,} samples. Lower --prompts-per-step.",
+        ),
+        (
+            config.agent and (config.tools or config.environment),
+            "An --agent runs its own tools and environment. Give it alone, or leave it out.",
+        ),
+        (config.max_turns > 1 and not config.has_episodes, "--max-turns needs --tools, --environment or --agent."),
+        (
+            config.chat_template == "none" and (config.tools or config.agent),
+            "--tools and --agent need a chat template. Leave out --chat-template none, or use an --environment.",
         ),
         (config.kl_target and not config.kl_coef, "--kl-target adapts --kl-coef, so give that a starting value."),
         (config.eval_every and not config.eval_data, "--eval-every needs --eval-data."),

@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 from megarl.config import credentials
 from megarl.config.algorithm import AlgorithmSettings
 from megarl.config.data import DataSettings
+from megarl.config.episodes import EpisodeSettings
 from megarl.config.memory import MemorySettings, SettledMemory
 from megarl.config.models import LayoutSettings, ModelSettings
 from megarl.config.optimizer import OptimizerSettings
@@ -17,6 +18,7 @@ SECTIONS = (
     LayoutSettings,
     DataSettings,
     RolloutSettings,
+    EpisodeSettings,
     RewardSettings,
     AlgorithmSettings,
     OptimizerSettings,
@@ -31,6 +33,7 @@ class Config(
     OptimizerSettings,
     AlgorithmSettings,
     RewardSettings,
+    EpisodeSettings,
     RolloutSettings,
     DataSettings,
     LayoutSettings,
@@ -41,6 +44,14 @@ class Config(
     @property
     def max_tokens(self) -> int:
         return self.max_prompt_tokens + self.max_new_tokens
+
+    @property
+    def prompts_are_optional(self) -> bool:
+        return self.makes_own_prompts
+
+    @property
+    def text_is_chat(self) -> bool:
+        return super().text_is_chat or (self.has_episodes and self.chat_template != "none")
 
     def engine_limits(self, engines: int) -> EngineLimits:
         samples = max(-(-self.samples_per_step // engines), 64 if self.eval_data else 1)

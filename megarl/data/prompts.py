@@ -52,6 +52,7 @@ class DataSet(DataRows):
     def _cache_key(self, survey: Survey, template: Template) -> str:
         tokenizer = template.tokenizer
         texts = [template.system, template.custom, tokenizer.chat_template, tokenizer.get_vocab()]
+        texts += [list(template.tools.items()), self.reader.text_is_chat]
         settings = {name: getattr(self.settings, name) for name in DataSettings.model_fields if "data" not in name}
         recipe = json.dumps([CACHE_FORMAT, survey.fingerprint, *texts, settings], sort_keys=True, default=str)
         return hashlib.sha256(recipe.encode()).hexdigest()[:16]

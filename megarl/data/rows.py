@@ -8,12 +8,12 @@ from megarl.config.limits import MAX_COLUMNS, MAX_ROW_DEPTH, TOO_MANY_COLUMNS, b
 from megarl.data.cells import decode_cell
 from megarl.data.columns import ANSWER_COLUMNS, PROMPT_COLUMNS, Columns, plain_name
 from megarl.data.messages import read_messages
-from megarl.data.template import VARIABLES_COLUMN, Content, row_variables
+from megarl.data.template import TOOLS_COLUMN, VARIABLES_COLUMN, Content, row_tools, row_variables
 from megarl.errors import PastLimit, UsageError
 
 # Training without what these hold would be training on other prompts, so a row that fills one is refused.
-UNSUPPORTED_COLUMNS = ("tools", "images", "image", "videos", "audios")
-STRUCT_COLUMNS = ("reward_model", "extra_info", VARIABLES_COLUMN)
+UNSUPPORTED_COLUMNS = ("images", "image", "videos", "audios")
+STRUCT_COLUMNS = ("reward_model", "extra_info", VARIABLES_COLUMN, TOOLS_COLUMN)
 _KNOWN = frozenset((*PROMPT_COLUMNS, *ANSWER_COLUMNS, *STRUCT_COLUMNS, *UNSUPPORTED_COLUMNS, "data_source"))
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 _LOOKS_LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
@@ -33,8 +33,7 @@ class RowReader:
         self.finds_prompt, self.finds_answer = not settings.prompt_column, not settings.answer_column
         outer = (name.partition(".")[0] for name in self.columns.answers)
         self.known = _KNOWN.union(self.columns.starters, self.columns.answers, outer, ["output"])
-        # Asking for a system prompt or a template says that the prompts are chats.
-        self.text_is_chat = bool(settings.system_prompt) or settings.chat_template not in ("auto", "none")
+        self.text_is_chat, self.prompts_are_optional = settings.text_is_chat, settings.prompts_are_optional
         self.aliases: dict[tuple[str, ...], list[tuple[str, str]]] = {}  # by the names of a row's columns
 
     def read(self, row: Any) -> Row:
@@ -51,6 +50,9 @@ class RowReader:
             raise PastLimit(broken)
         self._refuse_unsupported(row)
         row_variables(row)
+        row_tools(row)
+        if self.prompts_are_optional and self.finds_prompt and not any(map(row.get, self.columns.starters)):
+            return Row([{"role": "user", "content": ""}], self._answer(row, ""), str(row.get("data_source") or ""), row)
         column, value = self._prompt(row, names)
         return Row(self._content(column, value), self._answer(row, column), str(row.get("data_source") or ""), row)
 

@@ -1,6 +1,7 @@
 """Prompts to token ids. This happens once; from here on only ids travel."""
 
 import os
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,13 @@ from megarl.text import read_text
 
 MAX_TEXT_BYTES = 1 << 20
 VARIABLES_COLUMN = "chat_template_kwargs"
+TOOLS_COLUMN = "tools"
+ENVIRONMENT_COLUMN = "environment"
+IGNORES_TOOLS = (
+    "the chat template ignores tools, so the model would never see them. "
+    "Give --chat-template a file that shows tools, such as Qwen2.5's template."
+)
+Schema = dict[str, Any]  # of one tool, as OpenAI writes it
 Content = str | list[dict[str, Any]]
 _as_switch = TypeAdapter(bool).validate_python
 
@@ -24,6 +32,28 @@ def row_variables(columns: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(given, dict):
         raise UsageError(f'has a {VARIABLES_COLUMN} that is not an object. Write it as {{"enable_thinking": false}}.')
     return _with_switches({name: value for name, value in given.items() if value is not None})  # as tables fill gaps
+
+
+def row_tools(columns: dict[str, Any]) -> list[Schema]:
+    """The tools that a row describes to the model. A problem is the rest of a sentence, likewise."""
+    given = columns.get(TOOLS_COLUMN)
+    if not given or given != given:
+        return []
+    tools: list[Any] = [_without_nulls(tool) for tool in given] if isinstance(given, list) else [None]
+    tools = [{"type": "function", "function": t} if isinstance(t, dict) and "name" in t else t for t in tools]
+    if not all(isinstance(t, dict) and isinstance(t.get("function"), dict) and "name" in t["function"] for t in tools):
+        raise UsageError(
+            f'has a column {TOOLS_COLUMN} that is not a list of {{"type": "function", "function": {{"name": ...}}}}. '
+            "Write it so, or rename it if only a reward needs it."
+        )
+    return tools
+
+
+def _without_nulls(value: Any) -> Any:
+    """A table gives each object the keys of all the others."""
+    if isinstance(value, dict):
+        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
+    return value
 
 
 def _with_switches(variables: dict[str, Any]) -> dict[str, Any]:
@@ -50,6 +80,7 @@ class Template:
         if os.path.isfile(self.system) or (self.system.endswith((".txt", ".md")) and " " not in self.system):
             self.system = read_text(Path(self.system), "--system-prompt", MAX_TEXT_BYTES).strip()
         self.plain = settings.chat_template == "none"
+        self.tools: dict[str | None, list[Schema]] = {None: []}  # by a row's environment, or None for every row
         self.custom = None
         if settings.chat_template not in ("auto", "none"):
             self.custom = read_text(Path(settings.chat_template), "--chat-template", MAX_TEXT_BYTES)
@@ -59,16 +90,41 @@ class Template:
             return content
         return [{"role": "system", "content": self.system}, *content]
 
+    @property
+    def source(self) -> str:
+        has_one = self.custom or self.tokenizer.chat_template
+        return self.tokenizer.get_chat_template(self.custom, tools=[]) if has_one and not self.plain else ""
+
+    @cached_property
+    def shows_tools(self) -> bool:
+        function = {"name": "megarlprobe", "description": "", "parameters": {"type": "object", "properties": {}}}
+        tools = [{"type": "function", "function": function}]
+        return "megarlprobe" in self._apply([{"role": "user", "content": "a"}], self.variables | {"tools": tools})
+
+    def tools_for(self, columns: dict[str, Any]) -> list[Schema]:
+        if None in self.tools:
+            return row_tools(columns) or self.tools[None]
+        if not isinstance(name := columns.get(ENVIRONMENT_COLUMN), str) or name not in self.tools:
+            raise UsageError(f"needs one of {', '.join(map(str, self.tools))} in the column {ENVIRONMENT_COLUMN}.")
+        return self.tools[name]
+
     def render(self, content: Content, columns: dict[str, Any] | None = None, **variables: Any) -> str:
         """`variables` override those in the row's `columns`, which override those of --chat-template-kwargs."""
-        if isinstance(content, str):
-            return content
+        variables = self.variables | row_variables(columns or {}) | variables
+        if columns is not None and "tools" not in variables and (tools := self.tools_for(columns)):
+            variables["tools"] = tools
+        if variables.get("tools") and isinstance(content, str):
+            raise UsageError("has tools, but its prompt is plain text. Write the prompt as a list of messages.")
+        if variables.get("tools") and not self.shows_tools:
+            raise UsageError(f"has tools, but {IGNORES_TOOLS}")
+        return content if isinstance(content, str) else self._apply(content, variables)
+
+    def _apply(self, content: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         if self.plain:
             return "\n\n".join(message["content"] for message in content)
         if not self.custom and not self.tokenizer.chat_template:
             raise UsageError("is a chat, but the model has no chat template. Give --chat-template a file, or none.")
         continues = content[-1]["role"] == "assistant"
-        variables = self.variables | row_variables(columns or {}) | variables
         try:
             return self.tokenizer.apply_chat_template(
                 content,

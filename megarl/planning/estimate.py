@@ -42,12 +42,17 @@ def item_size(config: Settled) -> int:
 
 def pass_tokens(config: Settled) -> int:
     """The most tokens in one micro-batch: the budget, unless one sample is larger or the whole step is smaller."""
-    whole_step = config.prompts_per_step * config.max_prompt_tokens + config.samples_per_step * config.max_new_tokens
+    prompts = config.samples_per_step if config.makes_own_prompts else config.prompts_per_step
+    whole_step = prompts * config.max_prompt_tokens + config.samples_per_step * config.max_new_tokens
+    if config.agent:  # which may begin any number of rows
+        whole_step = config.micro_batch_tokens
     return max(config.max_tokens, min(config.micro_batch_tokens, whole_step))
 
 
 def pass_keys(config: Settled, tokens: int) -> int:
     """The most keys that attention gathers for a micro-batch of so many tokens: each answer copies its prompt's."""
+    if config.agent:
+        return KEYS_PER_BUDGET_TOKEN * tokens
     prompt_copies = min(config.samples_per_prompt * tokens, config.samples_per_step * config.max_prompt_tokens)
     return min(KEYS_PER_BUDGET_TOKEN * tokens, tokens + prompt_copies)
 

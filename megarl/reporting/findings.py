@@ -1,5 +1,6 @@
 """What looks wrong in a run's metrics."""
 
+import re
 from statistics import fmean
 from typing import Any
 
@@ -23,8 +24,18 @@ def findings(rows: list[dict[str, Any]]) -> list[str]:
         return fmean(values(name)[-WINDOW:])
 
     held_out = values("eval/reward/mean")
-    failures = sum(sum(values(name)) for name in {name for row in rows for name in row} if name.endswith("/failed"))
+    totals = {name: sum(values(name)) for name in {name for row in rows for name in row}}
+    failures = sum(total for name, total in totals.items() if re.fullmatch(r"(eval/)?reward/.+/failed", name))
+    calls, failed_calls = (
+        sum(total for name, total in totals.items() if re.fullmatch(f"tools/.+/{kind}", name))
+        for kind in ("calls", "failed")
+    )
     rules = [
+        (
+            failed_calls > 0.25 * calls,
+            f"Failing tools: {failed_calls:.0f} of {calls:.0f} calls failed. The conversations below show what the "
+            "model was told.",
+        ),
         (
             late("groups/tied") > 0.9,
             f"No learning signal: in {late('groups/tied'):.0%} of recent groups every response got the same reward. "

@@ -5,7 +5,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable
 
-from megarl.samples import Sample, Status, groups_of, has_signal
+from megarl.samples import Sample, Status, groups_of, has_signal, rows_of
 
 
 def mean(values: Iterable[float]) -> float:
@@ -30,9 +30,20 @@ def _rewards(samples: list[Sample]) -> dict[str, float]:
         **{name: sum(values) if name.endswith("/failed") else mean(values) for name, values in scores.items()},
         **{f"source/{name}/reward/mean": mean(s.reward for s in part) for name, part in _by_source(samples).items()},
         "reward/mean": mean(sample.reward for sample in samples),
-        "length/mean": mean(sample.chosen for sample in samples),
+        "length/mean": mean(sample.chosen_in_all for sample in samples),
         "length/truncated": mean(sample.status is Status.TRUNCATED for sample in samples),
+        "turns/mean": mean(sample.turns for sample in samples),
+        **_calls(samples),
     }
+
+
+def _calls(samples: list[Sample]) -> dict[str, float]:
+    totals: dict[str, float] = defaultdict(int)
+    for sample in samples:
+        for name, (calls, failed) in sample.calls.items():
+            totals[f"tools/{name}/calls"] += calls
+            totals[f"tools/{name}/failed"] += failed
+    return totals
 
 
 def rollout_metrics(samples: list[Sample]) -> dict[str, float]:
@@ -42,8 +53,8 @@ def rollout_metrics(samples: list[Sample]) -> dict[str, float]:
         "reward/std": statistics.pstdev(rewards) if rewards else math.nan,
         "reward/unscored": len(samples) - len(rewards),
         "groups/tied": mean(not has_signal(group) for group in compared),
-        "tokens/prompt": sum(len(sample.prompt.ids) for sample in samples),
-        "tokens/response": sum(sample.length for sample in samples),
+        "tokens/prompt": sum(len(row.prompt.ids) for row in rows_of(samples)),
+        "tokens/response": sum(row.length for row in rows_of(samples)),
     }
 
 

@@ -25,6 +25,8 @@ CHARTS = {
     "Reward by function": r"reward/(.+)/mean",
     "Reward by data source": r"source/(.+)/reward/mean",
     "Response length, tokens": r"length/(mean)",
+    "Turns in an episode": r"turns/(mean)",
+    "Tool calls and failures": r"tools/(.+)",
     "Shares": r"length/(truncated)|(groups/tied)|(clip_fraction)",
     "Entropy, nats": r"(entropy)",
     "KL from the reference, for each token": r"(kl)",
@@ -102,6 +104,8 @@ def _lines(runs: list[Run], pattern: str) -> list[Line]:
                 continue
             if "mean" not in match.groups() and points in overall:
                 continue  # the only reward or source says the same as the mean
+            if name == "turns/mean" and all(turns == 1 for _, turns in points):
+                continue
             what = next(filter(None, match.groups()))
             colour = colours.setdefault((run.name, what.removeprefix("predicted/")), len(colours))
             label = what.replace("predicted/", "predicted ")

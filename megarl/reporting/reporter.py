@@ -16,13 +16,15 @@ from megarl.reporting.metrics import why_no_signal
 from megarl.reporting.records import by_reward
 from megarl.reporting.trackers import Trackers
 from megarl.runtime import world
-from megarl.samples import Sample, groups_of, has_signal
+from megarl.samples import Sample, groups_of, has_signal, rows_of
 
+Record = dict[str, Any]
 KEPT_GROUPS = 2
 SILENT_STEPS = 3
 COLUMNS = {
     "reward/mean": "reward {:.3f}",
     "length/mean": "length {:.0f}",
+    "turns/mean": "turns {:.1f}",
     "entropy": "entropy {:.2f}",
     "kl": "kl {:.4f}",
     "critic/explained_variance": "explained {:.2f}",
@@ -66,7 +68,8 @@ class Reporter:
             return
         records.append(self.folder / "metrics.jsonl", [{"step": step} | dict(sorted(metrics.items()))])
         self.trackers.log(step, metrics)
-        cells = [text.format(metrics[name]) for name, text in COLUMNS.items() if name in metrics]
+        hidden = ("turns/mean",) if metrics.get("turns/mean") == 1 else ()
+        cells = [text.format(metrics[name]) for name, text in COLUMNS.items() if name in metrics and name not in hidden]
         if 0 < step < total_steps:
             self.recent_seconds.append(metrics["time/step"])
             left = sum(self.recent_seconds) / len(self.recent_seconds) * (total_steps - step)
@@ -83,32 +86,32 @@ class Reporter:
         groups = sorted(groups, key=lambda group: not has_signal(group)) if len(groups) < len(samples) else [samples]
         ranked = (sorted(group, key=lambda s: s.reward if s.scored else -math.inf) for group in groups[:KEPT_GROUPS])
         few = list(dict.fromkeys(sample for group in ranked for sample in (group[-1], group[0])))
-        if kept := self._gather(few, lambda sample: {"step": step} | self._readable(sample)):
+        if kept := self._gather(few, lambda sample: [{"step": step} | self._summary(sample)]):
             records.append(self.folder / "samples.jsonl", kept)
-        if self.run.save_rollouts and (everything := self._gather(samples, self._complete)):
-            write_whole(self.folder / "rollouts" / f"step_{step:06d}.jsonl", records.to_lines(everything))
+        if self.run.save_rollouts:
+            everything, advantages = self._gather(samples, self._complete), self._advantages(rows_of(samples))
+            if everything:
+                lines = records.to_lines(row | {"advantage": advantages.get(n)} for n, row in enumerate(everything))
+                write_whole(self.folder / "rollouts" / f"step_{step:06d}.jsonl", lines)
         self.silent_steps = self.silent_steps + 1 if tied_share == 1 else 0
         if self.silent_steps >= self.next_warning or (self.silent_steps and step == 1):
             self.next_warning = max(self.next_warning, 4 * self.silent_steps)
             steps = "This step" if self.silent_steps == 1 else f"The last {self.silent_steps} steps"
             console.warn(f"{steps} carried no learning signal: {why_no_signal(samples)}.")
 
-    def _gather(self, samples: list[Sample], describe: Callable[[Sample], dict[str, Any]]) -> list[dict[str, Any]]:
-        """Token advantages are on the ranks that trained on a sample, which need not include its holder."""
-        rank = world.rank()
-        mine = {n: describe(s) for n, s in enumerate(samples) if s.holder == rank or s.token_advantages is not None}
-        merged: dict[int, dict[str, Any]] = {}
-        for part in world.to_first(mine):
-            merged |= {
-                n: record for n, record in part.items() if n not in merged or record.get("advantage") is not None
-            }
-        return [merged[number] for number in sorted(merged)]
+    def _gather(self, samples: list[Sample], describe: Callable[[Sample], list[Record]]) -> list[Record]:
+        mine = {number: describe(sample) for number, sample in enumerate(samples) if sample.holder == world.rank()}
+        merged = {number: described for part in world.to_first(mine) for number, described in part.items()}
+        return [record for number in sorted(merged) for record in merged[number]]
 
-    def _readable(self, sample: Sample) -> dict[str, Any]:
-        return {
+    def _summary(self, sample: Sample) -> Record:
+        return self._readable(sample, sample) | ({"messages": sample.transcript.messages} if sample.transcript else {})
+
+    def _readable(self, sample: Sample, row: Sample) -> Record:
+        record = {
             "group": sample.group,
-            "prompt": self.decode(sample.prompt.ids),
-            "response": self.decode(sample.tokens.ids.tolist(), self.rewards.reward_special_tokens),
+            "prompt": self.decode(row.prompt.ids),
+            "response": self.decode(row.tokens.ids.tolist(), self.rewards.reward_special_tokens),
             "finish_reason": sample.status.value,
             "reward": sample.reward,
             "scores": by_reward(sample.scores),
@@ -116,26 +119,33 @@ class Reporter:
             "source": sample.prompt.source,
             "row": sample.prompt.row,
         }
+        if sample.transcript and sample.transcript.error:
+            record["error"] = console.censored(sample.transcript.error)
+        return record
 
-    def _complete(self, sample: Sample) -> dict[str, Any]:
-        tokens = sample.tokens
-        return self._readable(sample) | {
-            "prompt_ids": sample.prompt.ids,
-            "response_ids": tokens.ids.tolist(),
-            "logprobs": tokens.logprobs.tolist(),
-            "loss_mask": tokens.chosen.int().tolist(),
-            "versions": tokens.versions.tolist(),
-            "advantage": self._advantage(sample),
-        }
+    def _complete(self, sample: Sample) -> list[Record]:
+        complete = []
+        for row in sample.rows:
+            record, tokens = self._readable(sample, row), row.tokens
+            reply = [{"role": "assistant", "content": record["response"]}]
+            record |= {"episode": sample.key.name, "messages": reply if row.messages is None else row.messages}
+            record |= {"prompt_ids": row.prompt.ids, "response_ids": tokens.ids.tolist()}
+            record |= {"logprobs": tokens.logprobs.tolist(), "loss_mask": tokens.chosen.int().tolist()}
+            record["versions"] = tokens.versions.tolist()
+            if tokens.rewards.any():
+                record["step_rewards"] = tokens.rewards.tolist()
+            complete.append(record)
+        return complete
 
-    def _advantage(self, sample: Sample) -> float | list[float] | None:
+    def _advantages(self, rows: list[Sample]) -> dict[int, float | list[float]]:
+        """Collective. Token advantages are on the ranks that trained on a row, which need not include its holder."""
         if self.algorithm.advantage not in ("gae", "batch_norm"):
-            return sample.advantage
-        if sample.token_advantages is None:  # this rank did not train on it
-            return None
-        if self.algorithm.has_critic:
-            return sample.token_advantages.tolist()
-        return sample.token_advantages[sample.tokens.chosen].mean().item()
+            return {number: row.advantage for number, row in enumerate(rows)}
+        mine: dict[int, float | list[float]] = {}
+        for number, row in enumerate(rows):
+            if (values := row.token_advantages) is not None:
+                mine[number] = values.tolist() if self.algorithm.has_critic else values[row.tokens.chosen].mean().item()
+        return {number: advantage for part in world.to_first(mine) for number, advantage in part.items()}
 
     def close(self) -> None:
         if world.rank() == 0:

@@ -88,7 +88,7 @@ def _arithmetic(expression: str) -> tuple[Fraction, list[int]]:
 
 def length(item: Item, context: Context) -> float:
     """Shorter is better: 0 at --max-new-tokens."""
-    return 1 - len(item.ids) / context.max_new_tokens
+    return 1 - (item.chosen or len(item.ids)) / context.max_new_tokens
 
 
 BUILT_IN: dict[str, Callable[[Item, Context], float]] = {

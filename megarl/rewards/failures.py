@@ -13,8 +13,9 @@ SHOWN_CHARACTERS = 600
 class FailureWatch:
     """Judges training steps, each with all of its rounds together. Failures in an evaluation are only reported."""
 
-    def __init__(self, name: str, limit: float) -> None:
+    def __init__(self, name: str, limit: float, is_episodes: bool = False) -> None:
         self.name, self.limit = name, limit
+        self.subject = f"The {name}" if is_episodes else f"The reward {name}"
         self.shares: deque[float] = deque(maxlen=WINDOW_STEPS)
         self.this_step: list[str] = []
         self.is_first_step, self.warned = True, False
@@ -27,7 +28,7 @@ class FailureWatch:
         if (failed := list(filter(None, errors))) and not self.warned:
             self.warned = True
             console.warn(
-                f"The reward {self.name} failed on {len(failed)} of {len(errors)} samples, which are left out. "
+                f"{self.subject} failed on {len(failed)} of {len(errors)} samples, which are left out. "
                 f"Later failures are only counted, in reward/{self.name}/failed. The first:\n{failed[0]}"
             )
 
@@ -39,7 +40,7 @@ class FailureWatch:
         share = self.shares[-1] if self.is_first_step else sum(self.shares) / WINDOW_STEPS
         if failed and share > self.limit:
             raise RunError(
-                f"The reward {self.name} failed on {share:.0%} of recent samples, above "
+                f"{self.subject} failed on {share:.0%} of recent samples, above "
                 f"--max-reward-failures {self.limit:g}. Fix it and run again. The cause:\n{failed[0]}"
             )
 

@@ -1,6 +1,7 @@
 """The user's own reward code, called as TRL, verl or ms-swift would call it."""
 
 import inspect
+import pickle
 from collections.abc import Awaitable, Callable
 from types import SimpleNamespace
 from typing import Any
@@ -8,13 +9,13 @@ from typing import Any
 from megarl.errors import UsageError, suggest
 from megarl.rewards.items import Context, Description, Item, Score, Spec
 from megarl.rewards.results import as_score, as_scores, finite_numbers
-from megarl.workers import specs
+from megarl.workers import peers, specs
 
 _VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 _VERL_BATCH_ARGUMENTS = tuple(f"{name}s" for name in _VERL_ARGUMENTS)
 _BATCH_ARGUMENTS = (
     *("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"),
-    *("messages", "response_token_ids", "finish_reason"),
+    *("messages", "response_token_ids", "finish_reason", "environments"),
 )
 _ANSWER_NAMES = ("answer", "solution", "ground_truth")
 
@@ -79,7 +80,7 @@ class Function:
         names = self.parameters.names
         if {"solution_str", "solution_strs"} & set(names):
             return "verl"
-        if {"prompts", "completion_ids"} & set(names):
+        if {"prompts", "completion_ids", "environments"} & set(names):
             return "trl"
         if "completions" in names or (self.parameters.takes_any and not names):
             return "swift" if inspect.isclass(found) or _is_swifts(type(found)) else "trl"
@@ -106,7 +107,9 @@ class Function:
             return Description(self.name, self.is_verl_batch, needs_answer, concurrent=waits, is_users=True)
         columns = tuple(name for name in required if name not in _BATCH_ARGUMENTS + _ANSWER_NAMES)
         needs_ids = parameters.takes_any or bool({"completion_ids", "response_token_ids"} & set(parameters.names))
-        return Description(self.name, True, bool(set(required) & set(_ANSWER_NAMES)), columns, needs_ids, is_users=True)
+        needs_environments = self.form == "trl" and (parameters.takes_any or "environments" in parameters.names)
+        needs_answer = bool(set(required) & set(_ANSWER_NAMES))
+        return Description(self.name, True, needs_answer, columns, needs_ids, needs_environments, is_users=True)
 
     def score(self, items: list[Item], context: Context) -> Scores:
         """A reward that is not batched is given one item at a time."""
@@ -148,7 +151,11 @@ class Function:
             arguments["completion_ids"] = [item.ids for item in items]
             arguments["log_metric"] = lambda name, value: log_extra(name, [value] * len(items))
             arguments["log_extra"] = log_extra
-        return self._call(arguments, [item.text for item in items], with_logged)
+            if self.description.needs_environments and any(item.environment for item in items):
+                peers.offer_names()
+                arguments["environments"] = [pickle.loads(item.environment) for item in items]
+        texts = [item.response if item.messages else item.text for item in items]
+        return self._call(arguments, texts, with_logged)
 
     def _call(self, arguments: dict[str, Any], text: Any, read: Callable[[Any], list[Score]]) -> Scores:
         arguments = self.parameters.accepted(arguments | self.kwargs)
@@ -170,4 +177,9 @@ def _is_swifts(kind: type) -> bool:
 
 
 def _extra_info(item: Item) -> dict[str, Any]:
-    return item.columns.get("extra_info") or {}
+    given = item.columns.get("extra_info") or {}
+    if not item.messages or not isinstance(given, dict):
+        return given
+    # verl counts the prompt, each reply and each round of observations.
+    turns = 2 * sum(message["role"] == "assistant" for message in item.messages)
+    return given | {"num_turns": turns, "tool_rewards": item.tool_rewards}

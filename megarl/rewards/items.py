@@ -20,6 +20,11 @@ class Item:
     raw_response: str = ""
     plain_response: str | None = None  # where --reward-text or --reward-special-tokens has changed `text`
     tagged_response: str | None = None  # where the tokenizer strips tags such as <think> as special tokens
+    # The rest is for episodes with turns. Their `text` is everything after the prompt; the response is the last turn.
+    messages: list[dict[str, Any]] | None = None
+    chosen: int | None = None
+    tool_rewards: list[float] = field(default_factory=list)
+    environment: bytes = b""
 
     @property
     def response(self) -> str:
@@ -36,7 +41,11 @@ class Item:
     @property
     def replies(self) -> list[dict[str, Any]]:
         """The conversation after the prompt."""
-        return [{"role": "assistant", "content": self.text}]
+        return self.messages or [{"role": "assistant", "content": self.text}]
+
+    @property
+    def before_response(self) -> list[dict[str, Any]]:
+        return self.chat + self.replies[:-1]
 
     @property
     def question(self) -> str:
@@ -72,6 +81,7 @@ class Description:
     needs_answer: bool = False
     needs_columns: tuple[str, ...] = ()
     needs_ids: bool = False
+    needs_environments: bool = False
     concurrent: bool = False  # its calls wait rather than compute, so one process can have many in flight
     sees: str = ""  # for a reward model, the text that it is given, in words
     is_users: bool = False  # so that --reward-text and --reward-special-tokens decide its text

@@ -68,7 +68,7 @@ class Judge:
         return [await self._score(item) for item in items]
 
     async def _score(self, item: Item) -> Score:
-        material = {"conversation": item.chat, "response": item.response}
+        material = {"conversation": item.before_response, "response": item.response}
         if item.answer is not None:
             material["reference"] = item.answer
         messages: Any = [

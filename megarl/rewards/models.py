@@ -85,13 +85,13 @@ class RewardModel:
     def _shown(self, item: Item) -> str:
         if self.text == "chat":
             replies = [{"role": "assistant", "content": item.response}]
-            return self.files.tokenizer.apply_chat_template(item.chat + replies, tokenize=False)
+            return self.files.tokenizer.apply_chat_template(item.before_response + replies, tokenize=False)
         if self.text == "raw":
             return item.raw_prompt + item.raw_response
         if self.text == "full":
             if isinstance(item.prompt, str):  # which the response continues
                 return item.prompt + item.response
-            return "\n\n".join([*(message["content"] for message in item.chat), item.response])
+            return "\n\n".join([*(message["content"] for message in item.before_response), item.response])
         return item.response if self.text == "response" and self.whole_text else item.text
 
     def scored_ids(self, item: Item) -> list[int]:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Protocol
 
+from megarl import console
 from megarl.config.rewards import RewardSettings
 from megarl.rewards.failures import FailureWatch, warn_if_constant
 from megarl.rewards.items import Context, Description, Item, Score, Spec
@@ -23,9 +24,18 @@ class Scorer:
     """Per-sample rewards run beside the engine that drew the sample. A batched one gets the whole step, on rank 0."""
 
     def __init__(
-        self, settings: RewardSettings, rewards: list[Description], specs: dict[int, Spec], tokenizer: Any, engines: int
+        self,
+        settings: RewardSettings,
+        rewards: list[Description],
+        specs: dict[int, Spec],
+        tokenizer: Any,
+        engines: int,
+        episodes: Description | None = None,
     ) -> None:
-        """`specs` are the rewards that run in worker processes: all but sharded models."""
+        """`specs` are the rewards that run in worker processes: all but sharded models.
+
+        `episodes` names the tools, environment or agent. Their reward and their failures count as one more reward's.
+        """
         self.settings, self.rewards, self.texts = settings, rewards, Texts(settings, tokenizer)
         self.per_sample = [index for index in specs if not rewards[index].batched]
         self.batched = [index for index in specs if rewards[index].batched]
@@ -36,16 +46,24 @@ class Scorer:
         self.sharded: dict[int, CollectiveReward] = {}
         self.items: dict[Sample, Item] = {}
         self.running: list[tuple[int, list[Sample], Pending]] = []
-        self.watches = [FailureWatch(reward.name, settings.max_reward_failures) for reward in rewards]
+        self.parts = [*rewards, episodes] if episodes else rewards
+        self.found: dict[tuple[int, Sample], Score] = {}
+        self.watches = [FailureWatch(part.name, settings.max_reward_failures, part is episodes) for part in self.parts]
         self.has_scored_for_training = False
 
     def begin(self, sample: Sample, context: Context) -> None:
         """On the sample's holder, as soon as it is finished."""
-        prompt, stopped = sample.prompt, sample.status is Status.STOPPED
-        item = Item(
-            "", sample.tokens.ids.tolist(), stopped, prompt.content, prompt.answer, prompt.source, prompt.columns
-        )
-        self.items[sample] = self.texts.fill(item, prompt.ids)
+        prompt, stopped, transcript = sample.prompt, sample.status is Status.STOPPED, sample.transcript
+        ids = [token for row in sample.rows for token in row.tokens.ids.tolist()]
+        item = Item("", ids, stopped, prompt.content, prompt.answer, prompt.source, prompt.columns)
+        if transcript:
+            error = console.censored(transcript.error)
+            self.found[len(self.rewards), sample] = Score(None if error else transcript.reward, error=error)
+            if error:  # a broken episode is shown to no reward
+                return
+            item.messages, item.chosen = transcript.messages, sample.chosen_in_all
+            item.tool_rewards, item.environment = transcript.tool_rewards, transcript.environment
+        self.items[sample] = self.texts.fill(item, prompt.ids, transcript.last_turn if transcript else None)
         for index in self.per_sample:
             self.running.append((index, [sample], self.panel.submit(index, [item], context)))
 
@@ -59,15 +77,23 @@ class Scorer:
             meanwhile()
         for index, scored, pending in self.running:
             found |= {(index, numbers[sample]): score for sample, score in zip(scored, pending(), strict=True)}
-        self.items, self.running = {}, []
+        found |= {(index, numbers[sample]): score for (index, sample), score in self.found.items()}
+        self.items, self.running, self.found = {}, [], {}
         found = {key: score for theirs in world.everyones(found) for key, score in theirs.items()}
-        table = [[found[index, number] for number in range(len(samples))] for index in range(len(self.rewards))]
+        table = [[found.get((i, n)) or Score() for n in range(len(samples))] for i in range(len(self.parts))]
+        weights = [*self.settings.reward_weights, 1.0][: len(self.parts)]
         for sample, scores in zip(samples, zip(*table, strict=True), strict=True):
-            sample.reward, sample.scores = combine(self.rewards, self.settings.reward_weights, scores)
+            sample.reward, sample.scores = combine(self.parts, weights, scores)
         held_out = samples[0].key.held_out
-        for reward, watch, column in zip(self.rewards, self.watches, table, strict=True):
+        for reward, watch, column in zip(self.parts, self.watches, table, strict=True):
             watch.see([score.error for score in column], context.step, held_out)
-            if mine and not held_out and not context.step and not self.has_scored_for_training:
+            if (
+                mine
+                and reward in self.rewards
+                and not held_out
+                and not context.step
+                and not self.has_scored_for_training
+            ):
                 warn_if_constant(reward, column, mine[min(mine)])
         self.has_scored_for_training |= not held_out
 
@@ -77,8 +103,8 @@ class Scorer:
         needs_ids = any(self.rewards[index].needs_ids for index in self.batched)
         parts = world.to_first({n: item if needs_ids else replace(item, ids=[]) for n, item in mine.items()})
         if gathered := {number: item for part in parts for number, item in part.items()}:
-            ordered = [gathered[number] for number in range(len(samples))]
-            self.running += [(index, samples, self.panel.submit(index, ordered, context)) for index in self.batched]
+            scored, ordered = [samples[n] for n in sorted(gathered)], [gathered[n] for n in sorted(gathered)]
+            self.running += [(index, scored, self.panel.submit(index, ordered, context)) for index in self.batched]
 
     def end_step(self) -> None:
         """After a training step's last round. Stops the run if a reward fails too often."""

@@ -1,5 +1,6 @@
 """This rank's shard of a vLLM engine. Ids go in; ids and log-probs come out."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ class Request(NamedTuple):
     prompt_ids: list[int]
     seed: int
     max_tokens: int
+    stop: Sequence[str] = ()  # needs an engine that reads text
 
 
 class Reply(NamedTuple):
@@ -39,11 +41,14 @@ class Engine:
         limits: EngineLimits,
         tp: int,
         end_tokens: list[int],
+        reads_text: bool = False,
     ) -> None:
         from vllm import EngineArgs, LLMEngine
+        from vllm.distributed import get_tp_group
 
-        options = overridden(engine_options(files, memory, limits, tp), settings.engine_options)
+        options = overridden(engine_options(files, memory, limits, tp, reads_text), settings.engine_options)
         self.llm = LLMEngine.from_engine_args(EngineArgs(**options))
+        self.limits, self.host_group = limits, get_tp_group().cpu_group
         self.model = self.llm.apply_model(lambda model: model)[0]
         self.model.logits_processor.register_forward_hook(self._apply_temperature)
         self.temperature = 1.0  # of every unfinished request; 0 is greedy
@@ -72,9 +77,10 @@ class Engine:
             seed=request.seed,
             logprobs=0,
             flat_logprobs=True,
-            detokenize=False,
+            stop=list(request.stop),
+            detokenize=bool(request.stop),
             output_kind=RequestOutputKind.FINAL_ONLY,
-            **self.sampling,
+            **self.sampling | {"skip_special_tokens": False, "spaces_between_special_tokens": False},
         )
         self.llm.add_request(str(request.number), {"prompt_token_ids": request.prompt_ids}, sampling)
 

@@ -16,7 +16,8 @@ _OWN_SAMPLING = {
     "temperature": "use --temperature",
     "seed": "use --seed",
     "max_tokens": "use --max-new-tokens",
-    **dict.fromkeys(("stop", "bad_words", "structured_outputs"), "the engine never sees text; use stop_token_ids"),
+    "stop": "use --stop",
+    **dict.fromkeys(("bad_words", "structured_outputs"), "the engine never sees text; use stop_token_ids"),
 }
 _OWN_ENGINE = {
     **dict.fromkeys(("model", "tokenizer", "dtype", "seed", "load_format", "hf_overrides"), "megarl sets it"),
@@ -68,7 +69,9 @@ def option_problems(settings: RolloutSettings, on_gpu: bool = False) -> list[str
     return problems
 
 
-def engine_options(files: ModelFiles, memory: SettledMemory, limits: EngineLimits, tp: int) -> dict[str, Any]:
+def engine_options(
+    files: ModelFiles, memory: SettledMemory, limits: EngineLimits, tp: int, reads_text: bool = False
+) -> dict[str, Any]:
     timeout = int(world.timeout().total_seconds())
     options: dict[str, Any] = {
         "model": str(files.folder),
@@ -86,7 +89,8 @@ def engine_options(files: ModelFiles, memory: SettledMemory, limits: EngineLimit
             # vLLM takes this to include YaRN's factor, and Qwen's model cards leave it without.
             "max_position_embeddings": files.architecture.context,
         },
-        "skip_tokenizer_init": True,
+        "skip_tokenizer_init": not reads_text,  # only to find stop texts
+        "tokenizer_mode": "hf",
         "generation_config": "vllm",  # the model's own must not change the sampling
         "logprobs_mode": "raw_logprobs",
         "max_model_len": limits.context,

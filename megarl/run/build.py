@@ -1,13 +1,19 @@
 """Start the engine, load the models, and wire a job together."""
 
 from megarl import console
+from megarl.config.settings import Settled
+from megarl.data.dialogue import Dialogue
+from megarl.environments.host import Host
 from megarl.families.catalog import catalog, shapes
 from megarl.models.sharded import ShardedModel
 from megarl.reporting.reporter import Reporter
 from megarl.rewards.checks import specs_of
+from megarl.rewards.items import Description
 from megarl.rewards.scorer import Scorer
 from megarl.roles import POLICY, Role, reward_role
+from megarl.rollout.driver import Driver
 from megarl.rollout.engine import Engine
+from megarl.rollout.episode import Rules
 from megarl.rollout.sampler import Sampler
 from megarl.run.deadline import Deadline, allocation_end
 from megarl.run.job import Job
@@ -30,11 +36,12 @@ def build_job(prepared: Prepared) -> Job:
     residency = Residency(config.weight_offload, phases)
     specs = dict(enumerate(specs_of(config, config.swift_arguments)))
     unsharded = {index: spec for index, spec in specs.items() if reward_role(index) not in models.files}
-    scorer = Scorer(config, inputs.rewards, unsharded, inputs.template.tokenizer, grid.engines)
+    scorer = Scorer(config, inputs.rewards, unsharded, inputs.template.tokenizer, grid.engines, _episodes(config))
     with phases.guard("loading"):
         # First, while the GPU is empty: vLLM checks free memory when it starts.
         limits = config.engine_limits(grid.engines)
-        engine = Engine(models.files[POLICY], config, config, limits, grid.rollout_tp, inputs.end_tokens)
+        reads_text = bool(config.stop or config.agent)
+        engine = Engine(models.files[POLICY], config, config, limits, grid.rollout_tp, inputs.end_tokens, reads_text)
         device.share_cores(world.local_size())
         world.split(grid)
         trainer = _build_trainer(prepared, residency)
@@ -56,8 +63,27 @@ def build_job(prepared: Prepared) -> Job:
         recorded=config.plain(),
     )
     deadline = Deadline(config.deadline or world.on_first(allocation_end), progress, checkpoint_bytes)
-    sampler = Sampler(engine, grid, config)
+    sampler = Sampler(Driver(engine, _rules(prepared)), grid)
     return Job(prepared, phases, residency, sampler, scorer, trainer, bridge, store, reporter, deadline)
+
+
+def _episodes(config: Settled) -> Description | None:
+    names = [name for name in ("agent", "environment", "tools") if getattr(config, name)]
+    return Description(names[0]) if names else None
+
+
+def _rules(prepared: Prepared) -> Rules:
+    config, inputs = prepared.config, prepared.inputs
+    leads = world.rank() % prepared.estimate.grid.rollout_tp == 0
+    return Rules(
+        config,
+        Dialogue(inputs.template, inputs.end_tokens),
+        config.seed,
+        config.max_prompt_tokens,
+        config.max_new_tokens,
+        copies_environments=any(reward.needs_environments for reward in inputs.rewards),
+        host=Host(config) if leads and config.has_episodes else None,
+    )
 
 
 def _build_trainer(prepared: Prepared, residency: Residency) -> Trainer:

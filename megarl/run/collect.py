@@ -76,9 +76,9 @@ class Collection:
         groups = self._groups_that_teach()[: config.prompts_per_step] or groups_of(self.drawn[-1])
         samples = [sample for group in groups for sample in group]
         for sample in samples:
-            share = overlong_penalty(sample.chosen, config.max_new_tokens, config.overlong_share)
+            share = overlong_penalty(sample.chosen_in_all, config.max_new_tokens, config.overlong_share)
             sample.reward -= config.overlong_penalty * share
-        return samples, metrics | {"groups/trained": len(groups)}
+        return samples, metrics | self.job.sampler.collect() | {"groups/trained": len(groups)}
 
     def _groups_that_teach(self) -> list[list[Sample]]:
         groups = [group for samples in self.drawn for group in groups_of(samples)]

@@ -21,4 +21,5 @@ def evaluate(job: Job) -> dict[str, float]:
     with job.phases.timed("eval"), job.phases.untimed():
         generate(job, round_)
         score(job, round_)
+    job.sampler.collect()  # the engines' figures are those of training
     return eval_metrics(samples, config.eval_samples, config.pass_reward)

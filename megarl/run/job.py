@@ -38,6 +38,7 @@ class Job:
         return self.prepared.progress
 
     def close(self) -> None:
+        self.sampler.close()
         self.scorer.close()
         self.reporter.close()
         self.residency.clear()

@@ -10,6 +10,17 @@ def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def _turns(job: Prepared) -> str:
+    config, plain = job.config, job.config.plain()
+    if not config.has_episodes:
+        return ""
+    parts = [f"up to {config.max_turns}" if config.max_turns else "as many as fit"]
+    parts += [f"{name} {plain[name]}" for name in ("agent", "environment") if plain[name]]
+    if names := {tool["function"]["name"] for tools in job.inputs.template.tools.values() for tool in tools}:
+        parts.append(f"tools {', '.join(sorted(names))}")
+    return "; ".join(parts)
+
+
 def overview(job: Prepared) -> str:
     config, estimate, grid = job.config, job.estimate, job.estimate.grid
     policy, on_gpu = estimate.models[POLICY], bool(estimate.hardware.gpu_bytes)
@@ -17,6 +28,9 @@ def overview(job: Prepared) -> str:
     lora = f", {parameter_count(policy, True) / 1e6:,.1f} M trained with LoRA" if policy.lora else ""
     updates, passes = config.updates_per_step, config.passes_per_step
     rewards = zip(job.inputs.rewards, config.reward_weights, strict=True)
+    terms = [reward.name if weight == 1 else f"{weight:g} x {reward.name}" for reward, weight in rewards]
+    if config.makes_own_prompts:
+        terms.append("the agent's own" if config.agent else "the environment's own")
     offloads = []
     if config.optimizer_offload == "on":
         offloads.append("optimizer on the host")
@@ -34,9 +48,8 @@ def overview(job: Prepared) -> str:
         "Step": f"{_count(config.prompts_per_step, 'prompt')} x {config.samples_per_prompt} = "
         f"{_count(config.samples_per_step, 'sample')} of up to {config.max_new_tokens} tokens, for "
         f"{_count(updates * passes, f'{config.algo} update')} of {config.samples_per_step / updates:g} samples",
-        "Reward": " + ".join(
-            reward.name if weight == 1 else f"{weight:g} x {reward.name}" for reward, weight in rewards
-        )
+        "Turns": _turns(job),
+        "Reward": " + ".join(terms)
         + "".join(f"; {reward.name} sees {reward.sees}" for reward in job.inputs.rewards if reward.sees),
         "Run": f"{_count(job.total_steps, 'step')} over {_count(len(job.prompts), 'prompt')}"
         + (f", with {len(job.held_out):,} held out" if job.held_out else "")
@@ -45,4 +58,4 @@ def overview(job: Prepared) -> str:
         + ", ".join([f"{config.micro_batch_tokens:,} tokens a pass", *offloads]),
         "Output": f"{config.out}, with the libraries' messages in logs/",
     }
-    return "\n".join(f"{name:7}{text}" for name, text in rows.items())
+    return "\n".join(f"{name:7}{text}" for name, text in rows.items() if text)

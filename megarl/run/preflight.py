@@ -7,12 +7,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from megarl.checkpoint.folder import RunFolder
+from megarl.config.data import GivenRows
 from megarl.config.grid import ranks_needed
 from megarl.config.settings import Config
+from megarl.data.dialogue import Dialogue
 from megarl.data.prompts import DataSet
 from megarl.data.survey import Survey
-from megarl.data.template import Template
+from megarl.data.template import IGNORES_TOOLS, Schema, Template
 from megarl.data.turns import end_of_turn
+from megarl.environments import host
 from megarl.errors import UsageError, collecting
 from megarl.families.architecture import Architecture
 from megarl.families.splitting import layout_problems
@@ -128,8 +131,14 @@ def check(config: Config, problems: list[str]) -> Inputs:
         descriptions = world.on_first(lambda: reward_checks.describe(specs))
         for index, model in models.rewards.items():
             descriptions[index] = model.describe(specs[index].name)
+    tools: dict[str | None, list[Schema]] = {None: []}
+    with collecting(problems):
+        if config.has_episodes:
+            tools = world.on_first(lambda: host.describe(config))
+    # An environment or an agent may make every prompt itself.
+    blank: list[str | GivenRows] = [GivenRows([{"prompt": ""}] * config.prompts_per_step)]
     for setting, names, split in (
-        ("--data", config.data, config.data_split),
+        ("--data", config.data or (blank if config.makes_own_prompts else []), config.data_split),
         ("--eval-data", config.eval_data, config.eval_split),
     ):
         with collecting(problems):
@@ -138,14 +147,21 @@ def check(config: Config, problems: list[str]) -> Inputs:
                 data[setting] = dataset, world.on_first(dataset.survey)
                 problems += reward_checks.missing_columns(descriptions, data[setting][1], setting)
     world.agree(problems)
-    return Inputs(models, template, data, descriptions, _end_tokens(config, models.files[POLICY], template))
+    template.tools = tools
+    inputs = Inputs(models, template, data, descriptions, _end_tokens(config, models.files[POLICY], template))
+    if any(tools.values()):
+        if not template.shows_tools:
+            raise UsageError(f"The model is to call tools, but {IGNORES_TOOLS}")
+        _ = Dialogue(template, inputs.end_tokens).call_format
+    return inputs
 
 
 def _end_tokens(config: Config, policy: ModelFiles, template: Template) -> list[int]:
     """Those that the model declares, the one with which the chat template closes a reply, and the user's."""
     tokens = {*policy.end_tokens, *config.sampling_options.get("stop_token_ids", ())}
-    if (closing := end_of_turn(template)) is not None and closing < policy.architecture.vocab:
-        tokens.add(closing)
+    for next_role in ("user", "tool") if config.has_episodes else ("user",):  # GLM ends a turn by opening the next
+        if (closing := end_of_turn(template, next_role)) is not None and closing < policy.architecture.vocab:
+            tokens.add(closing)
     return sorted(tokens)
 
 

@@ -8,7 +8,7 @@ import torch
 from megarl.algorithms.advantages import discounted_sums, gae, group_advantages, mean_and_variance, moments
 from megarl.config.algorithm import AlgorithmSettings
 from megarl.runtime import world
-from megarl.samples import Sample, groups_of
+from megarl.samples import Sample, groups_of, rows_of
 from megarl.training.batches import MicroBatch
 
 
@@ -18,9 +18,10 @@ def is_per_token(settings: AlgorithmSettings) -> bool:
 
 def credit_groups(samples: list[Sample], kind: str, penalties: dict[Sample, float] | None = None) -> None:
     for group in groups_of(samples):
-        rewards = [sample.reward - (penalties[sample] if penalties else 0.0) for sample in group]
+        rewards = [s.reward - (sum(penalties[row] for row in s.rows) if penalties else 0.0) for s in group]
         for sample, advantage in zip(group, group_advantages(rewards, kind), strict=True):
-            sample.advantage = advantage
+            for row in sample.rows:
+                row.advantage = advantage
 
 
 def credit(
@@ -40,9 +41,10 @@ def credit(
     if is_per_token(settings):
         return _credit_tokens(batches, penalties, settings, reports)
     if kl_coef:
-        mine = [penalties[s].sum() if reports and s in penalties else torch.zeros(()) for s in samples]
+        rows = rows_of(samples)
+        mine = [penalties[row].sum() if reports and row in penalties else torch.zeros(()) for row in rows]
         totals = world.total(torch.stack(mine)).tolist()
-        credit_groups(samples, settings.advantage, dict(zip(samples, totals, strict=True)))
+        credit_groups(samples, settings.advantage, dict(zip(rows, totals, strict=True)))
     for batch in batches:
         batch.set_column("advantage", lambda sample: sample.advantage)
     return {}
@@ -60,9 +62,10 @@ def _credit_tokens(
     for sample, penalty in penalties.items():
         if not sample.scored or not sample.chosen:
             continue
-        chosen = sample.tokens.chosen
-        rewards = -penalty[chosen].double()
-        rewards[-1] += sample.reward
+        chosen = sample.chosen_places
+        early = sample.tokens.rewards[chosen].double()  # these are part of the sample's reward
+        rewards = early - penalty[chosen].double()
+        rewards[-1] += sample.reward - early.sum()
         if settings.has_critic:
             value = values[sample][chosen].double()
             advantages[sample] = gae(rewards, value, settings.gamma, settings.gae_lambda)
@@ -89,5 +92,5 @@ def _spread(by_sample: dict[Sample, torch.Tensor], sample: Sample) -> torch.Tens
     """From [chosen tokens] to [tokens], with 0 for the others."""
     spread = torch.zeros(sample.length)
     if sample in by_sample:
-        spread[sample.tokens.chosen] = by_sample[sample].float()
+        spread[sample.chosen_places] = by_sample[sample].float()
     return spread

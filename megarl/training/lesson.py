@@ -32,7 +32,11 @@ def make_lesson(
     count = min(settings.updates_per_step, len(samples))
     parts = [samples[start:stop] for start, stop in pairwise(i * len(samples) // count for i in range(count + 1))]
     needed = _needed(samples, settings, balances_experts=bool(model.config.moe_aux_loss_coeff))
-    updates = distribute([[sample for sample in part if sample in needed] for part in parts], model, budget)
+    for sample in samples:
+        for row in sample.later_rows:
+            row.reward = sample.reward
+    rows = [[row for sample in part if sample in needed for row in sample.rows if row.length] for part in parts]
+    updates = distribute(rows, model, budget)
     if model.is_last_stage:
         for part, update in zip(parts, updates, strict=True):
             _set_columns(update, part, settings.aggregation, max_new_tokens)
@@ -41,12 +45,17 @@ def make_lesson(
 
 def _set_columns(batches: list[MicroBatch], update: list[Sample], aggregation: str, max_new_tokens: int) -> None:
     """`update` has the samples of all ranks, those that skip the pass included."""
-    chosen = sum(sample.chosen for sample in update)
-    chosen_and_scored = sum(sample.chosen for sample in update if sample.scored)
+    chosen = sum(sample.chosen_in_all for sample in update)
+    chosen_and_scored = sum(sample.chosen_in_all for sample in update if sample.scored)
+    weights = {
+        row: token_weight(aggregation, sample.chosen_in_all, len(update), chosen, max_new_tokens)
+        for sample in update
+        for row in sample.rows
+    }
     for batch in batches:
         batch.set_column("engine", lambda sample: sample.tokens.logprobs)
         batch.set_column("mask", lambda sample: sample.tokens.chosen)
-        batch.set_column("weight", lambda s: token_weight(aggregation, s.chosen, len(update), chosen, max_new_tokens))
+        batch.set_column("weight", weights.__getitem__)
         batch.set_column("value_weight", lambda sample: sample.tokens.chosen & sample.scored)
         batch.columns["value_weight"] /= max(1, chosen_and_scored)
         numbers = [number for number, length in enumerate(batch.lengths) for _ in range(length)]
@@ -64,7 +73,7 @@ def _needed(samples: list[Sample], settings: AlgorithmSettings, balances_experts
     needed = {sample for sample in samples if sample.advantage}
     checked = {sample.holder for sample in needed}
     for sample in samples:
-        if sample.holder not in checked or len(needed) < MIN_CHECKED_SAMPLES:
+        if sample.length and (sample.holder not in checked or len(needed) < MIN_CHECKED_SAMPLES):
             needed.add(sample)
             checked.add(sample.holder)
     return needed

@@ -51,7 +51,7 @@ def pack(samples: list[Sample], budget: int, grid: Grid, arch: Architecture) -> 
     def fits(tokens: int, keys: int) -> bool:
         return tokens <= budget and keys <= KEYS_PER_BUDGET_TOKEN * budget
 
-    groups = groups_of(samples)
+    groups = [same for group in groups_of(samples) for same in _by_prompt(group)]
     fewest = -(-grid.dp // max(1, len(groups)))  # with fewer groups than ranks, split them so that all have work
     bundles = [bundle for group in groups for bundle in _split(group, fewest, fits)]
     bundles.sort(key=lambda bundle: -bundle.cost(pairs))
@@ -67,6 +67,16 @@ def pack(samples: list[Sample], budget: int, grid: Grid, arch: Architecture) -> 
         if all(packed):
             return packed
         count += 1 + count // 32
+
+
+def _by_prompt(group: list[Sample]) -> list[list[Sample]]:
+    """An environment or an agent may give the episodes of one group different prompts."""
+    if all(sample.prompt is group[0].prompt for sample in group):
+        return [group]
+    found: dict[tuple[int, ...], list[Sample]] = {}
+    for sample in group:
+        found.setdefault(tuple(sample.prompt.ids), []).append(sample)
+    return list(found.values())
 
 
 def _split(group: list[Sample], fewest: int, fits: Callable[[int, int], bool]) -> list[Bundle]:

@@ -118,7 +118,7 @@ class Trainer:
         if self.settings.kl_coef:
             metrics |= {"kl": sums.per_token("kl"), "kl_coef": self.kl_coef}
             if lr is not None:  # a policy that cannot move says nothing about the coefficient
-                per_response = metrics["kl"] * statistics.fmean(sample.chosen for sample in lesson.samples)
+                per_response = metrics["kl"] * statistics.fmean(sample.chosen_in_all for sample in lesson.samples)
                 self.kl_coef = adapt_kl_coef(self.settings, self.kl_coef, per_response, len(lesson.samples))
         passed = sum(len(batch.ids) for batch in lesson.batches) if model.reports else 0
         return metrics | {

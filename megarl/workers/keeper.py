@@ -13,21 +13,28 @@ _WAKING = {signal.SIGTERM, signal.SIGCHLD}
 
 
 def main(descriptor: int, owner: int) -> int:
-    # Linux hands a subreaper the orphans among its descendants, whatever session they have moved to.
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
     signal.pthread_sigmask(signal.SIG_BLOCK, _WAKING)
-    worker = os.fork()
+    worker = fork_kept()
     if not worker:
-        os.setpgid(0, 0)  # code that signals its own group must not reach the keeper
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _WAKING)
         from megarl.workers.serve import serve
 
         serve(descriptor)
     # The connection stays open here, so its end tells the owner that everything below this process has gone.
     status = _wait(worker, owner)
-    _kill_descendants()
+    kill_descendants()
     return status if status >= 0 else 128 - status
+
+
+def fork_kept() -> int:
+    """As `os.fork`, and this process becomes the child's keeper."""
+    # Linux hands a subreaper the orphans among its descendants, whatever session they have moved to.
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    child = os.fork()
+    if not child:
+        os.setpgid(0, 0)  # code that signals its own group must not reach the keeper
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    return child
 
 
 def _wait(worker: int, owner: int) -> int:
@@ -42,7 +49,7 @@ def _wait(worker: int, owner: int) -> int:
     return -signal.SIGKILL
 
 
-def _kill_descendants() -> None:
+def kill_descendants() -> None:
     """Each child that dies leaves its own children to this process, until there are none."""
     while children := _children():
         for child in children:
@@ -53,6 +60,10 @@ def _kill_descendants() -> None:
 
 
 def _children() -> list[int]:
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:  # the usual case, which needs no search
+        return []
     children = []
     for file in Path("/proc").glob("[0-9]*/stat"):
         with contextlib.suppress(OSError):  # the process has ended since it was listed

@@ -8,6 +8,7 @@ import importlib.machinery
 import importlib.util
 import logging
 import sys
+from collections.abc import Callable
 from functools import cache, partial
 from types import ModuleType
 from typing import Any, NoReturn
@@ -25,7 +26,10 @@ class AsyncORM(ORM):
 _SWIFT: dict[str, Any] = {"ORM": ORM, "AsyncORM": AsyncORM, "get_logger": lambda *_, **__: logging.getLogger("swift")}
 _SWIFT |= {name: {} for name in ("orms", "prms", "rm_plugins", "multi_turns", "envs", "context_managers")}
 # By package: what to install, and the names that work.
-_PEERS: dict[str, tuple[str, dict[str, Any]]] = {"swift": ("ms-swift", _SWIFT)}
+_PEERS: dict[str, tuple[str, Callable[[], dict[str, Any]]]] = {
+    "swift": ("ms-swift", lambda: _SWIFT),
+    "verl": ("verl", lambda: importlib.import_module("megarl.workers.verl_names").NAMES),
+}
 
 
 @cache
@@ -44,7 +48,7 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         distribution, names = _PEERS[module.__name__.partition(".")[0]]
-        vars(module).update(names, __getattr__=partial(_absent, distribution, module.__name__))
+        vars(module).update(names(), __getattr__=partial(_absent, distribution, module.__name__))
 
 
 def _absent(distribution: str, module: str, name: str) -> type:

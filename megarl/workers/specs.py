@@ -26,6 +26,17 @@ def check_file(spec: str, flag: str) -> None:
         raise UsageError(f"{flag} {spec}: there is no file {place}.")
 
 
+def import_beside(name: str, folder: Path) -> ModuleType:
+    """A module by its dotted name, which may be in the working folder, in `folder` or in one above that."""
+    peers.offer_names()
+    top = name.partition(".")[0]
+    for place in (Path.cwd(), folder, *folder.parents):
+        if (place / top).is_dir() or (place / f"{top}.py").is_file():
+            _search(place)
+            break
+    return importlib.import_module(name)
+
+
 def load_module(place: str) -> ModuleType:
     peers.offer_names()
     return _import_file(Path(place).expanduser().resolve()) if place.endswith(".py") else importlib.import_module(place)

@@ -63,7 +63,8 @@ class Worker:
     Whatever the process starts ends with it, and it ends with its owner, however that dies. Safe across threads.
     """
 
-    def __init__(self, build: Callable[[], Any]) -> None:
+    def __init__(self, build: Callable[[], Any], descriptors: tuple[int, ...] = ()) -> None:
+        """The process inherits the `descriptors`."""
         try:
             pickled = cloudpickle.dumps((build,))
         except Exception as error:
@@ -78,7 +79,7 @@ class Worker:
                 [sys.executable, "-m", "megarl.workers.keeper", str(theirs.fileno()), str(os.getpid())],
                 env=environment | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join(sys.path)},
                 stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[theirs.fileno(), *descriptors],
                 start_new_session=True,  # a signal to the job's group must leave the keeper to clean up
             )
         self._connection = Connection(ours.detach())

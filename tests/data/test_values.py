@@ -6,6 +6,7 @@ import json
 import tempfile
 from collections import Counter
 from pathlib import Path
+from pprint import pformat
 
 import datasets
 import pyarrow.parquet
@@ -74,7 +75,8 @@ def by_every_route(rows, suffixes, as_dataset):
             routes += [folder / f"train{suffix}", folder, f"{folder}/tr*"]
         for route in routes:
             found = read(route)
-            assert repr([row.columns for row in found]) == repr(rows), route  # so that 1, 1.0 and True differ
+            # As text, so that 1, 1.0 and True differ. A table has one order of columns for all rows.
+            assert pformat([row.columns for row in found]) == pformat(rows), route
             assert repr([row.answer for row in found]) == repr([row["answer"] for row in rows])
 
 

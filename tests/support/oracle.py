@@ -38,6 +38,14 @@ def chosen(sample, values):
     return torch.as_tensor(values)[torch.tensor(mask, dtype=torch.bool)]
 
 
+def episodes(samples):
+    """The rows of each. Most have one."""
+    found = {}
+    for number, sample in enumerate(samples):
+        found.setdefault(sample.get("episode", number), []).append(sample)
+    return list(found.values())
+
+
 def tensors(model, what="data"):
     """By the names that checkpoints use, with one tensor for each expert."""
     mixtral, found = model.config.model_type == "mixtral", {}
@@ -99,9 +107,10 @@ class Oracle:
                 s["penalty"] = self.kl_coef * (s["old"] - s["ref"]) * (self.kl_in == "reward")
                 s["value"] = chosen(s, logits(self.critic, s)[:, 0]) if self.critic else torch.zeros_like(s["old"])
         (self._token_advantages if self.algo in ("ppo", "reinforce_pp") else self._group_advantages)(samples)
-        count, size = self.updates_per_step, len(samples)
+        count, size = self.updates_per_step, len(whole := episodes(samples))
         for _ in range(self.passes_per_step):
-            for part in (samples[i * size // count : (i + 1) * size // count] for i in range(count)):
+            for i in range(count):
+                part = [row for rows in whole[i * size // count : (i + 1) * size // count] for row in rows]
                 if self.critic:
                     self._update("critic", self.critic, self._value_loss(part))
                 self._update("policy", self.policy, self._policy_loss(part))
@@ -109,12 +118,12 @@ class Oracle:
 
     def _group_advantages(self, samples):
         for s in samples:
-            group = [t for t in samples if t["group"] == s["group"] and t["reward"] is not None]
-            rewards = [t["reward"] - t["penalty"].sum().item() for t in group]
+            group = episodes([t for t in samples if t["group"] == s["group"] and t["reward"] is not None])
+            rewards = [rows[0]["reward"] - sum(t["penalty"].sum().item() for t in rows) for rows in group]
             if s["reward"] is None or len(group) < 2:
                 s["A"] = 0.0
                 continue
-            own = s["reward"] - s["penalty"].sum().item()
+            (own,) = (reward for reward, rows in zip(rewards, group, strict=True) if any(t is s for t in rows))
             if self.algo == "rloo":  # Ahmadian et al. 2024
                 s["A"] = own - (sum(rewards) - own) / (len(rewards) - 1)
             elif self.algo == "dr_grpo":  # Liu et al. 2025
@@ -154,11 +163,13 @@ class Oracle:
             kl = (s["ref"] - new).exp() - (s["ref"] - new) - 1
             losses.append(-objective + self.kl_coef * kl * (self.kl_in == "loss") - self.entropy_coef * entropy)
         if self.aggregation == "sequence_mean":
-            return torch.stack([loss.sum() / max(1, len(loss)) for loss in losses]).mean()
+            by_row = dict(zip(map(id, samples), losses, strict=True))
+            joined = [torch.cat([by_row[id(row)] for row in rows]) for rows in episodes(samples)]
+            return torch.stack([loss.sum() / max(1, len(loss)) for loss in joined]).mean()
         if self.aggregation == "sequence_sum":
-            return torch.cat(losses).sum() / len(samples)
+            return torch.cat(losses).sum() / len(episodes(samples))
         if self.aggregation == "constant":
-            return torch.cat(losses).sum() / len(samples) / self.max_new_tokens
+            return torch.cat(losses).sum() / len(episodes(samples)) / self.max_new_tokens
         return torch.cat(losses).mean()
 
     def _value_loss(self, samples):

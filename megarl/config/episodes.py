@@ -1,0 +1,61 @@
+"""Settings of episodes with more than one turn."""
+
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from pydantic import Field, field_serializer
+
+from megarl.config.fields import Count, Positive, Section, Whole, setting
+from megarl.config.rewards import callable_name
+
+Target = str | Callable[..., Any]
+
+
+class EpisodeSettings(Section):
+    """Episodes"""
+
+    tools: list[str | Callable[..., Any]] = setting(
+        [], "Functions that the model may call: file.py, file.py:name, package.module:name, or a verl tool YAML."
+    )
+    environment: str | Callable[..., Any] | dict[str, Callable[..., Any]] = setting(
+        "", "A class with `reset`, and either `step` or methods that are tools. One instance for each episode."
+    )
+    agent: str | Callable[..., Any] = setting(
+        "", "`async def run(row, base_url, api_key)`, which talks to an OpenAI-compatible endpoint."
+    )
+    stop: list[Annotated[str, Field(min_length=1)]] = setting(
+        [], "A turn ends with the token that completes one of these texts."
+    )
+    max_turns: Whole = setting(0, "The most replies in an episode. 0: as many as --max-new-tokens holds.")
+    tool_timeout: Positive = setting(
+        60.0, "Seconds for one call of a tool or an environment, and between an agent's requests.", resume="free"
+    )
+    max_observation_chars: Annotated[int, Field(ge=100, le=10**7)] = setting(
+        20_000, "A longer result of a tool or an environment loses its middle."
+    )
+    episode_concurrency: Count = setting(
+        256, "Episodes under way beside each engine, where each needs a process.", resume="free"
+    )
+
+    @property
+    def has_episodes(self) -> bool:
+        return bool(self.tools) or self.makes_own_prompts
+
+    @property
+    def makes_own_prompts(self) -> bool:
+        """And may give rewards of its own."""
+        return bool(self.environment or self.agent)
+
+    @field_serializer("tools")
+    def _tools_by_name(self, tools: list[Target]) -> list[str]:
+        return [target_name(tool) for tool in tools]
+
+    @field_serializer("environment", "agent")
+    def _by_name(self, target: Any) -> str:
+        return target_name(target)
+
+
+def target_name(target: Target | dict[str, Callable[..., Any]]) -> str:
+    if isinstance(target, dict):
+        return ", ".join(f"{name}={callable_name(factory)}" for name, factory in target.items())
+    return target if isinstance(target, str) else callable_name(target)

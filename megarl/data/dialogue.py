@@ -1,0 +1,95 @@
+"""The tokens around the turns of an episode. They are the template's own, and what was sampled is never encoded."""
+
+import re
+from functools import cached_property
+from typing import Any
+
+from megarl.data.calls import Call, Format, format_of
+from megarl.data.messages import Message
+from megarl.data.template import Content, Schema, Template
+from megarl.errors import UsageError, first_line
+
+_REPLY, _NEXT = "megarlreply", "megarlnext"
+_TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
+
+
+class Dialogue:
+    def __init__(self, template: Template, end_tokens: list[int]) -> None:
+        self.template, self.tokenizer, self.end_tokens = template, template.tokenizer, end_tokens
+        self.known_ids = len(self.tokenizer)
+        added = self.tokenizer.added_tokens_decoder
+        self.end_texts = [added[number].content for number in end_tokens if number in added]
+        source = template.source + "".join(_TAGS)
+        controls = [t.content for t in added.values() if t.special or (t.content.strip() and t.content in source)]
+        self.controls = re.compile("|".join(map(re.escape, sorted(controls, key=len, reverse=True))) or "(?!)")
+        self.ends = re.compile("|".join(map(re.escape, self.end_texts)) or "(?!)")
+
+    @cached_property
+    def call_format(self) -> Format:
+        return format_of(self.template, self.end_texts)
+
+    def text_of(self, turn: list[int]) -> str:
+        """A turn as its reader gets it: with tags such as <think>, and without the token that ended it."""
+        ids = turn[:-1] if turn and turn[-1] in self.end_tokens else turn
+        return self.tokenizer.decode([i for i in ids if i < self.known_ids], clean_up_tokenization_spaces=False)
+
+    def read(self, prompt: list[int], text: str, tools: list[Schema]) -> tuple[str, list[Call]]:
+        """A turn's words and its calls. The end of its `prompt` may have opened the model's thinking."""
+        still_thinking = self.text_of(prompt[-12:]).rstrip().endswith("<think>") and "</think>" not in text
+        return self.call_format.read(text, tools) if tools and not still_thinking else (text, [])
+
+    def as_text(self, value: Any) -> Any:
+        """Marked so that `encode` keeps the text of any control token in it as text."""
+        from transformers.utils.chat_template_utils import mark_control_tokens
+
+        return mark_control_tokens(value, self.controls)
+
+    def encode(self, text: str) -> list[int]:
+        from transformers.utils.chat_template_utils import encode_marked_chat
+
+        try:
+            return encode_marked_chat(self.tokenizer, text)
+        except ValueError as error:
+            raise UsageError(f"cannot be kept apart from the control tokens: {first_line(error)}") from None
+
+    def prompt(self, content: Content, columns: dict[str, Any], **variables: Any) -> list[int]:
+        """`content` has been through `as_text` wherever it is not the user's own."""
+        text = self.template.render(content, columns, **variables)
+        ids = self.encode(text)
+        bos, is_bare = self.tokenizer.bos_token_id, self.template.plain or isinstance(content, str)
+        return [bos, *ids] if is_bare and ids[:1] != [bos] and self.tokenizer.encode("a")[:1] == [bos] else ids
+
+    def between(self, last: int, following: list[Message], columns: dict[str, Any], **variables: Any) -> list[int]:
+        """What comes after a turn whose `last` token is given, up to where the model speaks again.
+
+        It is cut from the rendering of a made-up conversation, since a template may rewrite the real one's history.
+        """
+        following = self.as_text(following)
+        if self.template.plain:
+            return self.encode("".join(message["content"] for message in following))
+        ids = self.encode(self._seam(following, columns, variables))
+        # An end token that the model chose stands for the one that the template writes.
+        return ids[1:] if last in self.end_tokens and ids and ids[0] in self.end_tokens else ids
+
+    def _seam(self, following: list[Message], columns: dict[str, Any], variables: dict[str, Any]) -> str:
+        def after(reply: Message, messages: list[Message]) -> str:
+            text = self.template.render([{"role": "user", "content": "a"}, reply, *messages], columns, **variables)
+            if _REPLY not in text:
+                return ""
+            return text.partition(_REPLY)[2]
+
+        if results := [message for message in following if message["role"] == "tool"]:
+            # Some templates take a result only after its call, and write the call's name or id with it.
+            calls = [Call(result.get("name", "tool"), {}).plain(0) for result in results]
+            calls[-1]["function"]["arguments"] = {"last": _REPLY}
+            for call, result in zip(calls, results, strict=True):
+                call["id"] = result.get("tool_call_id", call["id"])
+            reply: Message = {"role": "assistant", "content": "", "tool_calls": calls}
+            gap = after(reply, [message | {"content": _NEXT} for message in following]).partition(_NEXT)[0]
+            if end := self.ends.search(gap):
+                return after(reply, following)[end.start() :]
+        if seam := after({"role": "assistant", "content": _REPLY}, following):
+            return seam
+        raise UsageError(
+            "is refused, because the chat template leaves out earlier turns. Give --chat-template another."
+        )

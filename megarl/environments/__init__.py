@@ -1,0 +1,1 @@
+"""Users' multi-turn code: tools, environments and agents, each episode's in a process of its own."""

@@ -1,0 +1,110 @@
+"""An episode that the user's agent leads. Each of its requests continues a row that is held, or begins a new one."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from megarl.data.messages import Message
+from megarl.environments.exchange import ChatRequest, Completion, Ending, Failure, Order
+from megarl.errors import UsageError
+from megarl.rollout.episode import Episode, Play, Row, answer
+from megarl.samples import Status
+from megarl.workers.worker import CallError, TimedOut
+
+# Past its limits an agent gets empty replies, so that it can end in its own way and give a reward. Then it gets errors.
+MAX_EMPTY_REPLIES = 100
+
+
+@dataclass
+class _Held:
+    row: Row
+    request: ChatRequest  # the row's last, with the reply among its messages
+
+    def is_continued_by(self, request: ChatRequest) -> bool:
+        mine, new = self.request.messages, request.messages[len(self.request.messages) :]
+        if not new or any(message["role"] == "assistant" for message in new):
+            return False
+        same_setting = (request.tools, request.variables) == (self.request.tools, self.request.variables)
+        return same_setting and all(_gist(a) == _gist(b) for a, b in zip(mine, request.messages, strict=False))
+
+
+def _gist(message: Message) -> tuple[Any, ...]:
+    return message["role"], message["content"].strip(), [call["function"] for call in message.get("tool_calls", ())]
+
+
+def follow_agent(episode: Episode) -> Play[None]:
+    process, session = episode.process(), _Session(episode)
+    try:
+        yield from answer(process.send(process.opening))
+        said = yield from answer(process.send(Order("run_agent")))
+        while not isinstance(said, Ending) and session.requests_past_the_end <= 2 * MAX_EMPTY_REPLIES:
+            said = yield from answer(process.send((yield from session.complete(said))))
+        if isinstance(said, Ending):
+            episode.earn(said.reward)
+    except CallError as error:
+        if not session.requests_past_the_end:  # otherwise it was only cut off, and other rewards can judge it
+            episode.fail(f"{error} (see --tool-timeout)" if isinstance(error, TimedOut) else str(error))
+    if not episode.rows:
+        episode.fail(session.refusal or "the agent asked the model nothing. Have it use the base_url that it is given")
+    process.end()
+
+
+class _Session:
+    def __init__(self, episode: Episode) -> None:
+        self.episode, self.dialogue = episode, episode.rules.dialogue
+        self.held: list[_Held] = []
+        self.requests_past_the_end, self.calls, self.refusal = 0, 0, ""
+
+    def complete(self, request: ChatRequest) -> Play[Completion | Failure]:
+        episode = self.episode
+        try:
+            held = None if self.requests_past_the_end or episode.is_out_of_turns else self._place(request)
+        except UsageError as error:
+            self.refusal = f"The conversation {error}"
+            return Failure(self.refusal)
+        if held is None:
+            self.requests_past_the_end += 1
+            if self.requests_past_the_end > MAX_EMPTY_REPLIES:
+                return Failure("The episode has used up --max-new-tokens or --max-turns.")
+            return Completion({"role": "assistant", "content": ""}, "length")
+        before = held.row.ids
+        drawn = yield from episode.draw(held.row, request.max_tokens, tuple(request.stop))
+        reply = self._reply(before, request)
+        episode.note(held.row, [reply])
+        held.request = request._replace(messages=[*request.messages, reply])
+        reason = "tool_calls" if "tool_calls" in reply and drawn.status is Status.STOPPED else drawn.status.value
+        return Completion(reply, reason, len(before), len(drawn.tokens))
+
+    def _place(self, request: ChatRequest) -> _Held | None:
+        """The row that is ready for the model's turn, or None if there is no room for one."""
+        episode, dialogue, columns = self.episode, self.dialogue, self.episode.sample.prompt.columns
+        variables = request.variables | {"tools": request.tools or None}
+        if request.tools:
+            _ = dialogue.call_format  # its refusal comes before any token is drawn
+        if continued := [held for held in self.held if held.is_continued_by(request)]:
+            held = max(reversed(continued), key=lambda held: len(held.request.messages))
+            new = request.messages[len(held.request.messages) :]
+            ids = dialogue.between(held.row.ids[-1], new, columns, **variables)
+            return held if episode.show(held.row, ids, new) else None
+        marked = [m if m["role"] == "assistant" else dialogue.as_text(m) for m in request.messages]
+        ids = dialogue.prompt(marked, columns, **variables)
+        if self.held and episode.room(len(ids)) < 1:
+            episode.status = Status.TRUNCATED
+            return None
+        if self.held:  # rewards see what the model was told since it last spoke
+            spoke = [at for at, message in enumerate(request.messages) if message["role"] in ("assistant", "system")]
+            episode.transcript.messages += request.messages[max(spoke, default=-1) + 1 :]
+        self.held.append(_Held(episode.begin_row(episode.with_prompt(ids, request.messages)), request))
+        return self.held[-1]
+
+    def _reply(self, before: list[int], request: ChatRequest) -> Message:
+        text = self.dialogue.text_of(self.episode.transcript.last_turn)
+        for stop in request.stop:  # as OpenAI does; the row keeps every token
+            text = text.partition(stop)[0]
+        words, calls = self.dialogue.read(before, text, request.tools)
+        reply: Message = {"role": "assistant", "content": words}
+        for call in calls:
+            self.episode.count(call.name, request.tools, failed=bool(call.problem))
+        if calls and not any(call.problem for call in calls):
+            reply["tool_calls"] = [call.plain(number) for number, call in enumerate(calls, self.calls)]
+            self.calls += len(calls)
+        return reply

@@ -1,0 +1,151 @@
+"""The tokens of one episode as they grow, within its limits.
+
+An episode is played by a generator. It yields a `Turn` and is sent what was drawn, or yields a future of its process
+and is sent the result. The driver runs many of them at once.
+"""
+
+from collections.abc import Generator
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from megarl.config.episodes import EpisodeSettings
+from megarl.data.dialogue import Dialogue
+from megarl.data.messages import Message
+from megarl.data.template import Schema
+from megarl.environments.exchange import Failure
+from megarl.environments.host import Host, Process
+from megarl.samples import Prompt, Sample, Status, Tokens, Transcript
+from megarl.workers.worker import CallError
+
+MALFORMED, UNKNOWN = "malformed", "unknown"  # in place of a tool's name, so that the model cannot name metrics
+
+
+class Turn(NamedTuple):
+    prompt_ids: list[int]
+    seed: int
+    max_tokens: int
+    stop: list[str]
+
+
+class Drawn(NamedTuple):
+    tokens: Tokens
+    status: Status
+
+
+type Play[T] = Generator[Turn | Future[Any], Any, T]
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What all episodes of a run share."""
+
+    settings: EpisodeSettings
+    dialogue: Dialogue
+    seed: int
+    max_prompt_tokens: int
+    max_new_tokens: int
+    copies_environments: bool = False  # for a reward that asks for them
+    host: Host | None = None  # on an engine's first rank, if there is code to run
+
+
+@dataclass
+class Row:
+    """One sequence."""
+
+    prompt: Prompt
+    ids: list[int]  # the prompt's too
+    parts: list[Tokens] = field(default_factory=list)
+    messages: list[Message] = field(default_factory=list)
+
+
+class Episode:
+    def __init__(self, sample: Sample, rules: Rules) -> None:
+        self.sample, self.rules, self.transcript = sample, rules, Transcript()
+        self.rows: list[Row] = []
+        self.turns, self.tokens_left, self.status = 0, rules.max_new_tokens, Status.STOPPED
+
+    def process(self) -> Process:
+        assert self.rules.host
+        prompt = self.sample.prompt
+        row = prompt.columns | {"prompt": prompt.columns.get("prompt") or prompt.content}
+        return Process(self.rules.host, row, self.sample.key.seed(self.rules.seed, turn=-1))
+
+    @property
+    def is_out_of_turns(self) -> bool:
+        return 0 < self.rules.settings.max_turns <= self.turns
+
+    def room(self, length: int) -> int:
+        """How many tokens may still follow a sequence of this length."""
+        return min(self.tokens_left, self.rules.max_prompt_tokens + self.rules.max_new_tokens - length)
+
+    def begin_row(self, prompt: Prompt) -> Row:
+        if not self.rows and len(prompt.ids) > self.rules.max_prompt_tokens:
+            raise CallError(
+                f"its prompt has {len(prompt.ids)} tokens, above --max-prompt-tokens {self.rules.max_prompt_tokens}"
+            )
+        self.rows.append(Row(prompt, prompt.ids))
+        return self.rows[-1]
+
+    def draw(self, row: Row, limit: int | None = None, stop: tuple[str, ...] = ()) -> Play[Drawn]:
+        room, seed = self.room(len(row.ids)), self.sample.key.seed(self.rules.seed, self.turns)
+        drawn: Drawn = yield Turn(row.ids, seed, min(room, limit or room), [*self.rules.settings.stop, *stop])
+        self.transcript.last_turn = drawn.tokens.ids.tolist()
+        self._extend(row, drawn.tokens, self.transcript.last_turn)
+        self.turns += 1
+        self.status = drawn.status
+        return drawn
+
+    def show(self, row: Row, ids: list[int], messages: list[Message]) -> bool:
+        """Returns whether they fit, with room to reply. If not, they are dropped and the episode is over."""
+        if len(ids) >= self.room(len(row.ids)):
+            self.status = Status.TRUNCATED
+            return False
+        self._extend(row, Tokens.given(ids, int(row.parts[-1].versions[-1])), ids)
+        self.note(row, messages)
+        return True
+
+    def note(self, row: Row, messages: list[Message]) -> None:
+        row.messages += messages
+        self.transcript.messages += messages
+
+    def count(self, name: str, tools: list[Schema], failed: bool) -> None:
+        if not name:
+            name = MALFORMED
+        elif not any(tool.get("function", tool).get("name") == name for tool in tools):
+            name, failed = UNKNOWN, True
+        calls, failures = self.sample.calls.get(name, (0, 0))
+        self.sample.calls[name] = (calls + 1, failures + failed)
+
+    def earn(self, reward: float | None) -> None:
+        if reward is not None:
+            self.transcript.reward = (self.transcript.reward or 0.0) + reward
+
+    def fail(self, reason: str) -> None:
+        self.transcript.error = self.transcript.error or reason
+
+    def finish(self) -> None:
+        """Writes it all into the sample."""
+        sample, has_turns = self.sample, self.rules.settings.has_episodes
+        rows = self.rows or [Row(sample.prompt, [])]
+        sample.later_rows = [Sample(sample.key, row.prompt, sample.holder) for row in rows[1:]]
+        for target, row in zip(sample.rows, rows, strict=True):
+            target.prompt, target.messages = row.prompt, row.messages if has_turns else None
+            target.finish(Tokens.joined(row.parts), Status.FAILED if self.transcript.error else self.status)
+        sample.turns, sample.transcript = self.turns, self.transcript if has_turns else None
+
+    def with_prompt(self, ids: list[int], content: Any) -> Prompt:
+        return replace(self.sample.prompt, ids=ids, content=content)
+
+    def _extend(self, row: Row, tokens: Tokens, ids: list[int]) -> None:
+        row.parts.append(tokens)
+        row.ids = row.ids + ids  # a new list, since the first is the prompt's own
+        self.tokens_left -= len(ids)
+
+
+def answer(future: Future[Any]) -> Play[Any]:
+    """What the episode's process says. Raises `CallError` if the user's code failed."""
+    result = yield future
+    if isinstance(result, Failure):
+        raise CallError(result.text)
+    return result

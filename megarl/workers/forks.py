@@ -1,0 +1,156 @@
+"""Short-lived processes, each forked in milliseconds from a worker that has loaded the user's code once."""
+
+import contextlib
+import os
+import pickle
+import select
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+import warnings
+from collections.abc import Callable
+from functools import partial
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple, NoReturn
+
+from megarl.workers.keeper import CHECK_SECONDS, fork_kept, kill_descendants
+from megarl.workers.messages import MAX_SECONDS
+from megarl.workers.worker import Crashed, TimedOut, Worker
+
+MAX_PRINTED_BYTES = 1 << 20  # of one process, in the log
+LAST_SECONDS = 1.0  # for a process to tidy up, once its owner has hung up
+
+Serve = Callable[[Connection], None]
+
+
+class _Ended(NamedTuple):
+    status: int
+
+
+class Forks:
+    """`build()` runs once, in a worker, and gives the function that each fork runs. Safe across threads."""
+
+    def __init__(self, build: Callable[[], Serve]) -> None:
+        self._build, self._lock, self._closed = build, threading.Lock(), False
+        self._start()
+
+    def _start(self) -> None:
+        self._control, theirs = socket.socketpair()
+        with theirs:
+            self._worker = Worker(partial(_Origin, self._build, theirs.fileno()), (theirs.fileno(),))
+        self._worker.call("fork_on_request", seconds=MAX_SECONDS)
+
+    def fork(self) -> "Fork":
+        """Raises what loading raised."""
+        ours, theirs = socket.socketpair()
+        with ours, theirs, self._lock:
+            if self._closed:
+                raise Crashed("its job has ended")
+            if self._worker.ended:
+                self._control.close()
+                self._start()
+            self._worker.ready.result()
+            with contextlib.suppress(OSError):  # the first exchange reports it
+                socket.send_fds(self._control, [b"f"], [theirs.fileno()])
+            return Fork(Connection(ours.detach()))
+
+    def close(self) -> None:
+        """Returns when every fork has gone, with all that it started."""
+        self._closed = True
+        self._worker.stop()
+        self._control.close()
+
+
+class Fork:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def exchange(self, message: Any, seconds: float) -> Any:
+        """Sends a message and waits for one. After `TimedOut` or `Crashed` the process is gone."""
+        try:
+            self._connection.send(message)
+            answer = self._connection.recv() if self._connection.poll(min(seconds, MAX_SECONDS)) else TimedOut
+        except (EOFError, OSError, pickle.UnpicklingError):
+            self.end()
+            raise Crashed("its process crashed") from None
+        if answer is TimedOut:
+            self.end()
+            raise TimedOut("it was stuck and was killed")
+        if isinstance(answer, _Ended):
+            self.end()
+            how = f"killed by signal {-answer.status}" if answer.status < 0 else f"with exit status {answer.status}"
+            raise Crashed(f"its process crashed, {how}")
+        return answer
+
+    def end(self) -> None:
+        """Its keeper then kills the process and all that it started."""
+        self._connection.close()
+
+
+class _Origin:
+    def __init__(self, build: Callable[[], Serve], control: int) -> None:
+        self.control = socket.socket(fileno=control)
+        self.control.set_inheritable(False)
+        self.serve = build()
+
+    def fork_on_request(self) -> None:
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that Linux reaps them
+        warnings.filterwarnings("ignore", "This process .* is multi-threaded")  # the other thread only waits
+        sys.stdout.flush()
+        while descriptors := socket.recv_fds(self.control, 1, 1)[1]:
+            if not os.fork():
+                self.control.close()
+                _exit_after(partial(_keep, self.serve, descriptors[0]))
+            os.close(descriptors[0])
+
+
+def _exit_after(work: Callable[[], None]) -> NoReturn:
+    try:
+        work()
+        sys.stdout.flush()
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
+
+
+def _keep(serve: Serve, descriptor: int) -> None:
+    """A keeper for one fork. It passes on what the fork prints, and cleans up after it."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    os.set_inheritable(descriptor, False)
+    printed, output = os.pipe()
+    if not (child := fork_kept()):
+        os.dup2(output, 1)
+        os.dup2(output, 2)
+        _exit_after(partial(serve, Connection(descriptor)))
+    os.close(output)
+    try:
+        status = _wait(child, descriptor, printed)
+    finally:
+        kill_descendants()
+    with contextlib.suppress(OSError):
+        Connection(descriptor).send(_Ended(status))
+
+
+def _wait(child: int, descriptor: int, printed: int) -> int:
+    watched, room, deadline, pause = select.poll(), MAX_PRINTED_BYTES, float("inf"), CHECK_SECONDS
+    watched.register(descriptor, select.POLLHUP)
+    watched.register(printed, select.POLLIN)
+    while time.monotonic() < deadline:
+        ready = dict(watched.poll(1000 * pause))
+        if descriptor in ready:
+            watched.unregister(descriptor)
+            deadline = time.monotonic() + LAST_SECONDS
+        if printed in ready and (text := os.read(printed, 1 << 16)):
+            room -= os.write(2, text[:room])
+            if room:
+                continue  # what it printed last comes before its end
+        elif printed in ready:  # it is ending
+            watched.unregister(printed)
+            pause = CHECK_SECONDS / 10
+        if (ended := os.waitpid(child, os.WNOHANG))[0]:
+            return os.waitstatus_to_exitcode(ended[1])
+    return -signal.SIGKILL
