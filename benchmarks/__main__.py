@@ -19,7 +19,7 @@ from megarl.data.prompts import DataSet
 from megarl.weights.model_files import ModelFiles
 from megarl.weights.plan import make_plan
 
-PARTS = ("short", "long", "pass", "scaling", "bridge", "judge")
+PARTS = ("short", "long", "pass", "scaling", "bridge", "judge", "episodes")
 
 
 def step(scratch: Path, name: str, **arguments: Any) -> dict[str, Any]:
@@ -39,6 +39,7 @@ def against_trl(scratch: Path, name: str, micro_batch: int, **workload: Any) -> 
         print(f"| {label} | {spread(run['step'])} | {' | '.join(phases)} | {run['peak_bytes'] / 2**30:.2f} |")
     ratios = median(ours["step"]) / median(theirs["step"]), ours["peak_bytes"] / theirs["peak_bytes"]
     print("| ratio | {:.2f} | | | | {:.2f} |".format(*ratios))
+    print(f"\nThe rollout driver takes {ours['driver_share'][0]:.2%} of a step.")
     achieved = median(ours["pass_flops"])
     print(f"\nTraining pass: {achieved / 1e9:.0f} of {rate / 1e9:.0f} GFLOP/s, or {achieved / rate:.0%}.", flush=True)
     return ours
@@ -107,6 +108,11 @@ def main() -> None:
         if "judge" in args.only:
             seconds = child(scratch, ["benchmarks.judge"])["seconds"]
             print(f"\n256 samples are scored in {spread(seconds)} s by a judge that takes 1 s a call.")
+        if "episodes" in args.only:
+            print("\n| 64 episodes | step, s | generation and tools | calls |\n|---|---|---|---|")
+            for label in ("megarl", "TRL"):
+                run = child(scratch, ["benchmarks.episodes", f"with_{label.lower()}"], str(args.steps + 1))
+                print(f"| {label} | {spread(run['step'])} | {median(run['rollout']):.1f} | {run['calls']:.0f} |")
 
 
 if __name__ == "__main__":

@@ -37,8 +37,13 @@ def with_megarl(
 
     device.prepare_environment()
     device.select()
+    from megarl.rewards.scorer import Scorer
+    from megarl.rollout.engine import Engine
+    from megarl.rollout.sampler import Sampler
     from megarl.training.learner import Learner
 
+    drawing = time_calls(Sampler, "draw")
+    not_driving = [time_calls(Engine, "step"), time_calls(Engine, "submit"), time_calls(Scorer, "begin")]
     passes, others, machine, backward = [], [], [], Learner.backward
 
     def timed(learner: Learner, batches: list[Any], *args: Any) -> Any:
@@ -69,6 +74,7 @@ def with_megarl(
     rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
     figures = {name: [row[f"time/{name}"] for row in rows] for name in ("step", "rollout", "train", "sync")}
     lengths = {"prompt_tokens": [row["tokens/prompt"] / prompts / GROUP for row in rows]}
+    lengths["driver_share"] = [(sum(drawing) - sum(map(sum, not_driving))) / sum(figures["step"])]
     return figures | lengths | {"pass_flops": passes, "machine_flops": machine, "workers_bytes": max(others)}
 
 
@@ -94,24 +100,20 @@ def with_trl(
     on_gpu: bool = False,
 ) -> dict[str, Any]:
     import datasets
-    import transformers
     import trl
 
-    marks, rollouts = [], []
+    lengths = {"ignore_eos": True} if on_gpu else {"min_new_tokens": tokens}
+    config = trl_config(folder, steps, prompts, tokens, micro_batch, on_gpu, generation_kwargs=lengths)
+    rows = datasets.Dataset.from_list([json.loads(line) for line in Path(data).read_text().splitlines()])
+    return timed_trl(trl.GRPOTrainer(model, never_ties, config, rows))
 
-    class Clock(transformers.TrainerCallback):
-        def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-            marks.append(time.perf_counter())
 
-        on_step_end = on_train_begin
+def trl_config(
+    folder: Path, steps: int, prompts: int, tokens: int, micro_batch: int = GROUP, on_gpu: bool = False, **more: Any
+) -> Any:
+    import trl
 
-    class Trainer(trl.GRPOTrainer):
-        def _generate(self, *args: Any, **kwargs: Any) -> Any:
-            started, result = time.perf_counter(), super()._generate(*args, **kwargs)
-            rollouts.append(time.perf_counter() - started)
-            return result
-
-    config = trl.GRPOConfig(
+    return trl.GRPOConfig(
         str(folder),
         use_cpu=not on_gpu,
         bf16=on_gpu,
@@ -127,15 +129,42 @@ def with_trl(
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=prompts * GROUP // micro_batch,
         max_completion_length=tokens,
-        generation_kwargs={"ignore_eos": True} if on_gpu else {"min_new_tokens": tokens},
         shuffle_dataset=False,
         save_strategy="no",
         report_to="none",
+        **more,
     )
-    rows = datasets.Dataset.from_list([json.loads(line) for line in Path(data).read_text().splitlines()])
-    Trainer(model, never_ties, config, rows, callbacks=[Clock()]).train()
+
+
+def timed_trl(trainer: Any) -> dict[str, Any]:
+    import transformers
+
+    marks: list[float] = []
+
+    class Clock(transformers.TrainerCallback):
+        def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+            marks.append(time.perf_counter())
+
+        on_step_end = on_train_begin
+
+    trainer.add_callback(Clock())
+    rollouts = time_calls(trainer, "_generate")
+    trainer.train()
     seconds = [after - before for before, after in pairwise(marks)]
     return {"step": seconds, "rollout": rollouts, "train": [s - r for s, r in zip(seconds, rollouts, strict=True)]}
+
+
+def time_calls(owner: Any, name: str) -> list[float]:
+    """A list that gains the seconds of each call of that method."""
+    method, seconds = getattr(owner, name), []
+
+    def timed(*args: Any, **kwargs: Any) -> Any:
+        started, result = time.perf_counter(), method(*args, **kwargs)
+        seconds.append(time.perf_counter() - started)
+        return result
+
+    setattr(owner, name, timed)
+    return seconds
 
 
 def matmul_rate(folder: Path) -> dict[str, Any]:

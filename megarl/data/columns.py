@@ -22,6 +22,7 @@ class Columns:
         self.answers = (
             (plain_name(settings.answer_column),) if settings.answer_column else (*ANSWER_COLUMNS, "final_answer")
         )
+        self.prompt_is_optional = settings.prompts_are_optional and not settings.prompt_column
         # A row with any of these has a prompt. Alpaca's is its instruction, followed by its input.
         self.starters = self.prompts if settings.prompt_column else (*self.prompts, "instruction")
 

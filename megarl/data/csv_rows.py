@@ -101,6 +101,10 @@ def _records(lines: Iterable[str], name: str, header: _Header) -> Iterator[tuple
 def _header(top: list[str], name: str, columns: Columns) -> _Header:
     headers = [header for separator in SEPARATORS if (header := _naming_a_prompt(top, separator, columns))]
     first_line = next(line for line in top if line.strip()).strip()
+    if not headers and columns.prompt_is_optional:  # the header is then the first line
+        above = [line.strip() for line in top].index(first_line)
+        separator = max(SEPARATORS, key=first_line.count)
+        headers = [_Header(above, separator, next(csv.reader([first_line], delimiter=separator)), [])]
     if not headers:
         if len(words := re.findall(r"\w[\w -]*", first_line)) > MAX_COLUMNS:
             raise PastLimit(f"{name} {TOO_MANY_COLUMNS}")

@@ -33,7 +33,7 @@ class RowReader:
         self.finds_prompt, self.finds_answer = not settings.prompt_column, not settings.answer_column
         outer = (name.partition(".")[0] for name in self.columns.answers)
         self.known = _KNOWN.union(self.columns.starters, self.columns.answers, outer, ["output"])
-        self.text_is_chat, self.prompts_are_optional = settings.text_is_chat, settings.prompts_are_optional
+        self.text_is_chat = settings.text_is_chat
         self.aliases: dict[tuple[str, ...], list[tuple[str, str]]] = {}  # by the names of a row's columns
 
     def read(self, row: Any) -> Row:
@@ -51,7 +51,7 @@ class RowReader:
         self._refuse_unsupported(row)
         row_variables(row)
         row_tools(row)
-        if self.prompts_are_optional and self.finds_prompt and not any(map(row.get, self.columns.starters)):
+        if self.columns.prompt_is_optional and not any(map(row.get, self.columns.starters)):
             return Row([{"role": "user", "content": ""}], self._answer(row, ""), str(row.get("data_source") or ""), row)
         column, value = self._prompt(row, names)
         return Row(self._content(column, value), self._answer(row, column), str(row.get("data_source") or ""), row)

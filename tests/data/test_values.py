@@ -77,7 +77,7 @@ def by_every_route(rows, suffixes, as_dataset):
             found = read(route)
             # As text, so that 1, 1.0 and True differ. A table has one order of columns for all rows.
             assert pformat([row.columns for row in found]) == pformat(rows), route
-            assert repr([row.answer for row in found]) == repr([row["answer"] for row in rows])
+            assert pformat([row.answer for row in found]) == pformat([row["answer"] for row in rows])
 
 
 def rows_of(values):
