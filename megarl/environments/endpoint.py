@@ -1,5 +1,6 @@
 """An OpenAI-compatible chat endpoint for one episode of an agent. It lives in that episode's process, on loopback."""
 
+import copy
 import json
 import os
 import secrets
@@ -82,6 +83,7 @@ class _Server(socketserver.ThreadingTCPServer):
     def __init__(self, trainer: Connection) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
         self.trainer, self.key, self.turn = trainer, secrets.token_urlsafe(), threading.Lock()
+        self.last: tuple[bytes, Any] = b"", None  # a request and its answer
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -108,8 +110,11 @@ class _Handler(BaseHTTPRequestHandler):
         except (ValueError, RecursionError) as error:
             return self._refuse(400, f"A tool call's arguments are not JSON: {error}")
         with self.server.turn:
-            self.server.trainer.send(plain)
-            answer = self.server.trainer.recv()
+            # A client that tired of waiting and asks again gets the turn that was drawn for it meanwhile.
+            if self.headers.get("X-Stainless-Retry-Count", "0") == "0" or self.server.last[0] != body:
+                self.server.trainer.send(plain)
+                self.server.last = body, self.server.trainer.recv()
+            answer = copy.deepcopy(self.server.last[1])
         if isinstance(answer, Failure):
             return self._refuse(400, answer.text)
         if not request.stream:

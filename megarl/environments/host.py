@@ -42,12 +42,12 @@ def describe(settings: EpisodeSettings) -> dict[str | None, list[Schema]]:
 
 
 class Host:
-    """Each episode waits for its process on a thread of its own."""
+    """Each episode waits for its process on a thread of its own. Carried ones may do so during an evaluation."""
 
     def __init__(self, settings: EpisodeSettings) -> None:
         self.seconds = settings.tool_timeout + GRACE_SECONDS
         self.forks = Forks(partial(Loaded, plan_of(settings)))
-        self.threads = ThreadPoolExecutor(settings.episode_concurrency, "episode")
+        self.threads = ThreadPoolExecutor(2 * settings.episode_concurrency, "episode")
 
     def close(self) -> None:
         self.forks.close()
