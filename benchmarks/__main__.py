@@ -19,7 +19,7 @@ from megarl.data.prompts import DataSet
 from megarl.weights.model_files import ModelFiles
 from megarl.weights.plan import make_plan
 
-PARTS = ("short", "long", "pass", "scaling", "bridge", "judge", "episodes")
+PARTS = ("short", "long", "pass", "scaling", "bridge", "judge", "episodes", "launches")
 
 
 def step(scratch: Path, name: str, **arguments: Any) -> dict[str, Any]:
@@ -108,6 +108,11 @@ def main() -> None:
         if "judge" in args.only:
             seconds = child(scratch, ["benchmarks.judge"])["seconds"]
             print(f"\n256 samples are scored in {spread(seconds)} s by a judge that takes 1 s a call.")
+        if "launches" in args.only:
+            for name, changes in (("as planned", {}), ("with every layer recomputed", {"recompute": "on"})):
+                found = child(scratch, ["benchmarks.launches"], json.dumps(changes))
+                kernels, waits = (sum(found[kind].values()) for kind in ("kernels", "waits"))
+                print(f"\nA 72B micro-batch, {name}: {kernels:,.0f} launches and {waits:g} waits (traced).")
         if "episodes" in args.only:
             print("\n| 64 episodes | step, s | generation and tools | calls |\n|---|---|---|---|")
             for label in ("megarl", "TRL"):

@@ -49,6 +49,9 @@ class Tokens:
     def __len__(self) -> int:
         return len(self.ids)
 
+    def first(self, count: int) -> "Tokens":
+        return Tokens(*(getattr(self, column.name)[:count] for column in fields(self)))
+
     def to_rows(self) -> torch.Tensor:
         """[tokens, 5] int32, for sending. The floats keep their bits."""
         logprobs, rewards = self.logprobs.view(torch.int32), self.rewards.view(torch.int32)

@@ -9,7 +9,7 @@ import torch
 
 from megarl.config.algorithm import AlgorithmSettings
 
-POLICY_SUMS = ("loss", "tokens", "gap", "entropy", "kl", "clipped")
+POLICY_SUMS = ("loss", "tokens", "fresh", "gap", "entropy", "kl", "clipped")
 VALUE_SUMS = ("loss", "tokens", "clipped")
 MAX_LOG_RATIO = 20.0
 
@@ -35,7 +35,8 @@ def policy_loss(
     logprobs: torch.Tensor, entropy: torch.Tensor, columns: Columns, settings: AlgorithmSettings, kl_coef: float
 ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
     """Columns: `advantage`, `weight`, `mask`, `sample` (which response), `engine` and optionally `old` and
-    `reference` log-probs. Without `old`, these are the weights that drew the samples."""
+    `reference` log-probs. Without `old`, these weights have not moved in this step. `fresh` marks the tokens that
+    this step's weights drew, where not all were."""
     advantage, mask, old = columns["advantage"], columns["mask"], columns.get("old", logprobs.detach())
     log_ratio = (logprobs - old) * mask
     if settings.ratio == "sequence":
@@ -67,8 +68,10 @@ def policy_loss(
         losses = losses - settings.entropy_coef * entropy
 
     loss = (losses * columns["weight"] * mask).sum()
-    gap = (old - columns["engine"]).abs() * mask
+    fresh = columns.get("fresh", mask)
+    gap = (old - columns["engine"]).abs() * fresh
     stats = {"loss": loss, "tokens": mask, "gap": gap, "entropy": entropy * mask, "kl": kl, "clipped": clipped * mask}
+    stats["fresh"] = fresh
     sums_and_max = {name: values.detach().sum() for name, values in stats.items()}
     return loss, sums_and_max | {"max_gap": torch.cat([gap, gap.new_zeros(1)]).max()}
 

@@ -22,6 +22,7 @@ def is_checkpoint(folder: Path) -> bool:
 class Progress:
     step: int = 0
     position: int = 0  # prompts taken from the stream of epochs
+    carried: int = 0  # of those, the ones that have not been trained yet
     schedule_steps: int = 0  # fixed at the first start, or by --schedule-steps
     kl_coef: float = 0.0
     updates: dict[str, int] = field(default_factory=dict)  # Adam's count, by role

@@ -20,7 +20,14 @@ HARDWARE = {
     "host_memory_gib": (float, "Host memory that the job may use on one machine."),
 }
 MAX_RANKS = 1 << 16
-CHOSEN = ("optimizer_offload", "weight_offload", "recompute", "micro_batch_tokens")
+CHOSEN = (
+    "optimizer_offload",
+    "weight_offload",
+    "recompute",
+    "recompute_layers",
+    "micro_batch_tokens",
+    "engine_sequences",
+)
 
 
 def main(argv: list[str]) -> int:
@@ -92,7 +99,7 @@ def summary(estimate: Any) -> dict[str, Any]:
         "kv_sequences": estimate.kv_sequences,
         "checkpoint_gib": gib(estimate.checkpoint_bytes),
         "activations": "traced" if estimate.traced else "formula",
-        "settings": {name: getattr(estimate.config, name) for name in CHOSEN},
+        "settings": {name: value for name in CHOSEN if (value := getattr(estimate.config, name))},
         "phases": phases,
         "stage_peaks_gib": {
             s: gib(max(sum(p.values()) for p in by_phase.values())) for s, by_phase in estimate.stages.items()

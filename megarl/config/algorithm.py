@@ -33,7 +33,9 @@ class AlgorithmSettings(Section):
     kl_target: Amount = setting(0.0, "Adapt --kl-coef towards this KL for each response, in nats. 0 keeps it fixed.")
     kl_horizon: Count = setting(10000, "Samples over which the adaptive coefficient moves by about a fifth.")
     entropy_coef: Amount = setting(0.0, "Weight of the entropy bonus.")
-    tis_cap: Amount = setting(0.0, "Weigh tokens by trainer / engine probability, at most this. 0 is off.")
+    tis_cap: Amount = setting(
+        0.0, "Weigh tokens by trainer / engine probability, at most this. 0 is off. 2 with --max-staleness."
+    )
     gamma: Share = setting(1.0, "Discount for each token, for gae and batch_norm.")
     gae_lambda: Share = setting(0.95, "GAE's lambda.")
     value_clip: Amount = setting(0.2, "How far a value may move from its rollout value in the loss. 0 is off.")

@@ -12,6 +12,9 @@ class MemorySettings(Section):
         0, "Tokens packed into one pass. Never changes the result. Default: planned.", resume="free"
     )
     recompute: Switch = setting("auto", "Recompute activations in backward instead of keeping them.", resume="free")
+    recompute_layers: Whole = setting(
+        0, "Recompute only so many layers of each stage. Default: planned, or all with --recompute on.", resume="free"
+    )
     optimizer_offload: Switch = setting(
         "auto", "Keep master weights and moments in host memory, and step there.", resume="free"
     )
@@ -22,6 +25,9 @@ class MemorySettings(Section):
     )
     kv_cache_gib: Amount = setting(
         0.0, "The engine's KV cache on each device. Default: what the plan leaves free.", resume="free"
+    )
+    engine_sequences: Whole = setting(
+        0, "The most sequences that an engine runs at once. Default: planned from its cache.", resume="free"
     )
     bucket_mib: Positive = setting(
         64.0, "The most that a rank sends or receives at once in a weight sync.", resume="free"
@@ -37,3 +43,7 @@ class SettledMemory(MemorySettings):
     recompute: Literal["on", "off"]
     optimizer_offload: Literal["on", "off"]
     weight_offload: Literal["off", "frozen", "all"]
+
+    def recomputed(self, layers: int) -> int:
+        """Of a chunk with so many layers."""
+        return min(layers, self.recompute_layers or layers) if self.recompute == "on" else 0

@@ -18,12 +18,14 @@ from megarl.errors import UsageError, collecting, suggest
 
 MAX_SHOWN_CHARACTERS = 200
 MAX_SAMPLES_PER_STEP = 1 << 22
+STALE_TIS_CAP = 2.0
 IMPLIED = {
     "algo": (*{name for preset in PRESETS.values() for name in preset}, "samples_per_prompt", "critic_model"),
     "model": ("critic_model",),
     "tp": ("rollout_tp",),
     "lora_rank": ("lora_alpha",),
     "reward": ("reward_weights",),
+    "max_staleness": ("tis_cap",),
 }
 
 
@@ -110,6 +112,7 @@ def _with_defaults(values: dict[str, Any]) -> Config:
     config = Config(**PRESETS[values.get("algo", "grpo")] | values)
     return config.replace(
         critic_model=config.critic_model or (config.model if config.has_critic else ""),
+        tis_cap=values.get("tis_cap", STALE_TIS_CAP if config.max_staleness else config.tis_cap),
         rollout_tp=config.rollout_tp or config.tp,
         lora_alpha=config.lora_alpha or 2.0 * config.lora_rank,
         reward_weights=config.reward_weights or [1.0] * len(config.reward),

@@ -55,7 +55,7 @@ class Config(
 
     def engine_limits(self, engines: int) -> EngineLimits:
         samples = max(-(-self.samples_per_step // engines), 64 if self.eval_data else 1)
-        sequences = self.engine_options.get("max_num_seqs", min(256, samples))
+        sequences = self.engine_options.get("max_num_seqs", min(self.engine_sequences or 256, samples))
         tokens = max(sequences, min(8192, sequences * self.max_tokens))
         return EngineLimits(sequences, self.engine_options.get("max_num_batched_tokens", tokens), self.max_tokens)
 

@@ -30,7 +30,9 @@ class Dialogue:
 
     def text_of(self, turn: list[int]) -> str:
         """A turn as its reader gets it: with tags such as <think>, and without the token that ended it."""
-        ids = turn[:-1] if turn and turn[-1] in self.end_tokens else turn
+        return self.decode(turn[:-1] if turn and turn[-1] in self.end_tokens else turn)
+
+    def decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode([i for i in ids if i < self.known_ids], clean_up_tokenization_spaces=False)
 
     def read(self, prompt: list[int], text: str, tools: list[Schema]) -> tuple[str, list[Call]]:

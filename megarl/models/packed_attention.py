@@ -12,6 +12,7 @@ from torch.nn.attention.varlen import varlen_attn
 
 from megarl.families.blocks import Attention
 from megarl.families.rope import Rope
+from megarl.runtime.fusing import Fused
 
 _FLASH_HAS_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters  # not in torch 2.11
 
@@ -29,7 +30,12 @@ class Rotation(NamedTuple):
         return cls(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
 
     def apply(self, x: torch.Tensor) -> torch.Tensor:
-        return torch.addcmul(x * self.cos, x.roll(x.shape[-1] // 2, -1), self.sin)
+        return _rotate(x, self.cos, self.sin)
+
+
+@Fused
+def _rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
 
 
 @dataclass
@@ -66,10 +72,11 @@ class PackedAttention(torch.nn.Module):
     ) -> torch.Tensor:
         segments, padded = packed_seq_params, len(query)
         tokens, rotation = sum(segments.query_lengths), segments.rotations[self.block.rope]
-        query = rotation.apply(query[:tokens] if tokens < padded else query)
-        key = rotation.apply(key[:tokens] if tokens < padded else key)
+        if tokens < padded:
+            query, key = query[:tokens], key[:tokens]
         # One call on gathered keys. Merging a prompt call with a response call would need the gradient of
         # flash attention's log-sum-exp, which torch silently drops.
+        query, key = rotation.apply(query), rotation.apply(key)
         key, value = key.index_select(0, segments.key_rows), value.index_select(0, segments.key_rows)
         attend = flash if query.device.type != "cpu" and query.dtype != torch.float32 else segment_by_segment
         out = attend(query, key, value, segments, self.block)

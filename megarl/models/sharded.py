@@ -40,11 +40,11 @@ class ShardedModel:
         grid: Grid,
         dtype: torch.dtype,
         trainable: bool = False,
-        recompute: bool = False,
+        recomputed: int = 0,
         balance_coef: float = 0.0,
     ) -> None:
         self.arch, self.grid, self.dtype, self.rank = arch, grid, dtype, world.rank()
-        self.config = transformer_config(arch, grid, dtype, recompute, balance_coef, trainable)
+        self.config = transformer_config(arch, grid, dtype, recomputed, balance_coef, trainable)
         self.chunks = build_chunks(arch, grid, grid.stage(self.rank), self.config)
         self.layout = trainer_layout(arch, grid, self.rank)
         self.weights = {weight.name: weight for weight in held_by(arch, grid, self.rank)}

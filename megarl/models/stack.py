@@ -16,7 +16,7 @@ from megarl.families.architecture import Architecture
 from megarl.families.blocks import Attention, Block, Experts, Mlp
 from megarl.models import attention, experts, mlp
 from megarl.models.parts import Linears, Norm, ValueHead
-from megarl.runtime import device, extensions
+from megarl.runtime import products
 from megarl.weights.layouts import trainer_vocab
 
 # Each module has a SYMBOL in HybridModel's pattern and a SLOT in its spec. Its `options` and `spec` serve all
@@ -25,16 +25,20 @@ KINDS: dict[type[Block], ModuleType] = {Attention: attention, Mlp: mlp, Experts:
 
 
 def transformer_config(
-    arch: Architecture, grid: Grid, dtype: torch.dtype, recompute: bool, balance_coef: float, trainable: bool
+    arch: Architecture, grid: Grid, dtype: torch.dtype, recomputed: int, balance_coef: float, trainable: bool
 ) -> TransformerConfig:
+    """The first `recomputed` layers of each chunk are computed again in backward."""
     interleaved = grid.virtual_stages > 1
-    can_accumulate = not device.is_gpu() or extensions.active(extensions.APEX)
+    products.offer_to_megatron()
     extra: dict[str, Any] = {}
     for block in arch.blocks:
         extra |= KINDS[type(block)].options(block)
-    if recompute:
-        a_layer = len(arch.blocks_in({0}))
+    a_layer = len(arch.blocks_in({0}))
+    if recomputed >= max(grid.chunk_layers(arch.layers)):  # this way keeps one input a layer, not one a block
         extra |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": a_layer}
+    elif recomputed:
+        extra |= {"recompute_granularity": "full", "recompute_method": "block"}
+        extra["recompute_num_layers"] = recomputed * a_layer
     if arch.experts:
         extra |= {
             "moe_router_load_balancing_type": "aux_loss" if balance_coef else "none",
@@ -50,7 +54,7 @@ def transformer_config(
         gated_linear_unit=True,
         activation_func=F.silu,
         bias_activation_fusion=True,
-        gradient_accumulation_fusion=trainable and not arch.lora and can_accumulate,
+        gradient_accumulation_fusion=trainable and not arch.lora,
         hidden_dropout=0.0,
         attention_dropout=0.0,
         tensor_model_parallel_size=grid.tp,

@@ -1,6 +1,8 @@
 """Fill in the memory settings that the user left open, and find what would fit when the job does not."""
 
 import os
+from bisect import bisect_left
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
@@ -12,12 +14,15 @@ from megarl.config.memory import MemorySettings
 from megarl.config.settings import Config, Settled
 from megarl.families.architecture import Architecture
 from megarl.families.splitting import layout_problems, tp_sizes
-from megarl.planning.estimate import GIB, Estimate, Hardware
+from megarl.planning.estimate import GIB, Estimate, Hardware, pass_tokens
 from megarl.roles import POLICY, REFERENCE, Role
 from megarl.runtime import device, world
 
 GOOD_SEQUENCES, ENOUGH_SEQUENCES = 128, 32  # full-length sequences in an engine's cache
-ACTIVATION_SHARE = 0.25  # activations are kept, not recomputed, while they take less than this of a device
+CARD_SHARE = 0.9  # activations are kept, not recomputed, while a phase then takes at most this much of a card
+HOST_SHARE = 0.25  # without a card, while they take at most this much of a rank's share of the host
+# What a micro-batch costs beyond its tokens, in tokens: chiefly reading and writing every float32 gradient once.
+PASS_OVERHEAD = 400
 
 Models = dict[Role, Architecture]
 
@@ -44,7 +49,7 @@ def host_limit(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/pr
 
 
 def choose(config: Config, models: Models, hardware: Hardware) -> Estimate:
-    """Offloads only what must go. If nothing fits, returns the choice that comes closest."""
+    """The fastest passes that fit, with only the offloads that they need. If nothing fits, what comes closest."""
     grid, on_gpu = Grid.of(config, hardware.ranks), bool(hardware.gpu_bytes)
     dtype = config.dtype
     if dtype == "auto":
@@ -53,28 +58,25 @@ def choose(config: Config, models: Models, hardware: Hardware) -> Estimate:
     def options(name: str, *ordered: str) -> tuple[str, ...]:
         if (given := getattr(config, name)) != "auto":
             return (given,)
-        return ordered if on_gpu or name == "recompute" else ordered[:1]  # without a GPU, offloading frees nothing
+        return ordered if on_gpu else ordered[:1]  # without a GPU, offloading frees nothing
 
     budgets = [max(tokens, config.max_tokens) for tokens in ((8192, 4096, 2048) if on_gpu else (1536,))]
-    room = ACTIVATION_SHARE * (hardware.gpu_bytes or hardware.host_bytes / hardware.gpus_per_node)
     sequences, tried, fitting = config.engine_limits(grid.engines).sequences, [], []
     for optimizer in options("optimizer_offload", "off", "on"):
         for weights in options("weight_offload", "off", "frozen", "all"):
-            for tokens, recompute in product(
-                [config.micro_batch_tokens] if config.micro_batch_tokens else budgets, options("recompute", "off", "on")
-            ):
-                choice = {"optimizer_offload": optimizer, "weight_offload": weights, "recompute": recompute}
-                estimate = Estimate(
-                    config.settle(dtype=dtype, micro_batch_tokens=tokens, **choice), grid, models, hardware
+            choice = {"dtype": dtype, "optimizer_offload": optimizer, "weight_offload": weights, "recompute": "on"}
+            passes = [
+                _least_recompute(
+                    config, Estimate(config.settle(micro_batch_tokens=tokens, **choice), grid, models, hardware)
                 )
-                if config.recompute == "auto" and recompute == "off" and estimate.activations(POLICY, 0) > room:
-                    continue
-                tried.append(estimate)
-                if not estimate.shortfalls:
-                    if estimate.kv_sequences >= min(sequences, GOOD_SEQUENCES) or config.kv_cache_gib:
-                        return estimate
-                    fitting.append(estimate)
-                    break
+                for tokens in ([config.micro_batch_tokens] if config.micro_batch_tokens else dict.fromkeys(budgets))
+            ]
+            tried += passes
+            if usable := [estimate for estimate in passes if not estimate.shortfalls]:
+                fitting.append(min(usable, key=lambda estimate: (not _has_room(estimate), _pass_cost(estimate))))
+        # Moving weights takes a second or two a step, so it is worth a larger cache or less recompute.
+        if roomy := [e for e in fitting if e.kv_sequences >= min(sequences, GOOD_SEQUENCES) or config.kv_cache_gib]:
+            return _widest_engine(min(roomy, key=_pass_cost))
         # Stepping on the host costs more than a somewhat smaller cache does.
         if fitting and max(estimate.kv_sequences for estimate in fitting) >= min(sequences, ENOUGH_SEQUENCES):
             break
@@ -84,6 +86,47 @@ def choose(config: Config, models: Models, hardware: Hardware) -> Estimate:
         tried,
         key=lambda e: max(e.peak() / (hardware.gpu_bytes or hardware.host_bytes), e.host_bytes / hardware.host_bytes),
     )
+
+
+def _has_room(estimate: Estimate) -> bool:
+    hardware = estimate.hardware
+    if not hardware.gpu_bytes:
+        return estimate.activations(POLICY, 0) <= HOST_SHARE * hardware.host_bytes / hardware.gpus_per_node
+    return all(estimate.peak(role.phase) <= CARD_SHARE * hardware.gpu_bytes for role in estimate.models if role.trains)
+
+
+def _least_recompute(given: Config, estimate: Estimate) -> Estimate:
+    layers = max(max(estimate.grid.chunk_layers(arch.layers)) for role, arch in estimate.models.items() if role.trains)
+
+    def with_recomputed(count: int) -> Estimate:
+        changes = {"recompute": "on" if count else "off", "recompute_layers": count % layers}
+        return replace(estimate, config=estimate.config.replace(**changes))
+
+    if given.recompute == "off":
+        return with_recomputed(0)
+    if given.recompute == "on" or given.recompute_layers:
+        return estimate
+    return with_recomputed(bisect_left(range(layers), True, key=lambda count: _has_room(with_recomputed(count))))
+
+
+def _pass_cost(estimate: Estimate) -> float:
+    """The time of a training pass, over that of its arithmetic alone. Responses are taken to use half of their room."""
+    config, grid = estimate.config, estimate.grid
+    layers, tokens = max(grid.chunk_layers(estimate.models[POLICY].layers)), pass_tokens(config)
+    in_an_update = config.samples_per_step * config.max_new_tokens / 2 / config.updates_per_step / grid.dp
+    idle = (grid.pp - 1) / grid.virtual_stages / max(2 * grid.pp, in_an_update / tokens)
+    return (1 + config.recomputed(layers) / layers / 3) * (1 + PASS_OVERHEAD / tokens) * (1 + idle)
+
+
+def _widest_engine(estimate: Estimate) -> Estimate:
+    """More sequences at once, if a step has them and the cache holds them at half of their full length."""
+    config, engines = estimate.config, estimate.grid.engines
+    for sequences in (1024, 768, 512, 384) if estimate.hardware.gpu_bytes and not config.engine_sequences else ():
+        wider = replace(estimate, config=config.replace(engine_sequences=sequences))
+        running = wider.config.engine_limits(engines).sequences
+        if config.engine_limits(engines).sequences < running <= 2 * wider.kv_sequences and not wider.shortfalls:
+            return wider
+    return estimate
 
 
 def settled(estimate: Estimate) -> Settled:

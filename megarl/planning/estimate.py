@@ -10,7 +10,7 @@ from megarl.families.architecture import Architecture
 from megarl.families.catalog import parameter_count
 from megarl.roles import POLICY, Role
 from megarl.runtime.residency import parks
-from megarl.training.logprobs import CHUNK_ENTRIES, KEPT_LOGITS
+from megarl.training.logprobs import KEPT_LOGITS, chunk_entries
 from megarl.training.packing import KEYS_PER_BUDGET_TOKEN
 from megarl.weights.layouts import engine_layout, held_by, trainer_layout
 
@@ -215,13 +215,18 @@ class Estimate:
         working = max(layers.values()) + 3 * tokens * size * arch.hidden
         if stage == grid.pp - 1 and not arch.value_head:
             entries = arch.vocab / grid.tp
-            working += 8 * tokens * min(CHUNK_ENTRIES, entries)
+            working += (
+                (8 if size == 4 else 10) * tokens * min(chunk_entries(tokens, bool(self.hardware.gpu_bytes)), entries)
+            )
             if role.trains:
                 working += 4 * min(KEPT_LOGITS, tokens * entries)
         if not role.trains:
             return working
         in_flight = grid.pp - stage if grid.virtual_stages == 1 else grid.pp * (1 + 1 / grid.virtual_stages)
-        kept = len(layers) * residual if self.config.recompute == "on" else sum(layers.values())
+        longest, largest_first = max(grid.chunk_layers(arch.layers)), sorted(layers.values(), reverse=True)
+        again = min(len(layers), self.config.recomputed(longest) * grid.virtual_stages)
+        inputs = 1 if self.config.recomputed(longest) == longest else 2  # of a layer, or of each of its blocks
+        kept = again * inputs * residual + sum(largest_first[: len(layers) - again])
         return in_flight * kept + working + copied_keys + self._widest_gradient(arch, stage)  # keys have one too
 
     def _widest_gradient(self, arch: Architecture, stage: int) -> float:

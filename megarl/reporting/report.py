@@ -28,6 +28,7 @@ CHARTS = {
     "Turns in an episode": r"turns/(mean)",
     "Tool calls and failures": r"tools/(.+)",
     "Shares": r"length/(truncated)|(groups/tied)|(clip_fraction)",
+    "Engine occupancy": r"rollout/(occupancy)",
     "Entropy, nats": r"(entropy)",
     "KL from the reference, for each token": r"(kl)",
     "Gradient norm": r"(grad_norm)|(critic)/grad_norm",

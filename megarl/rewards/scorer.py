@@ -47,7 +47,7 @@ class Scorer:
         self.items: dict[Sample, Item] = {}
         self.running: list[tuple[int, list[Sample], Pending]] = []
         self.parts = [*rewards, episodes] if episodes else rewards
-        self.found: dict[tuple[int, Sample], Score] = {}
+        self.own: dict[Sample, Score] = {}
         self.watches = [FailureWatch(part.name, settings.max_reward_failures, part is episodes) for part in self.parts]
         self.has_scored_for_training = False
 
@@ -58,7 +58,7 @@ class Scorer:
         item = Item("", ids, stopped, prompt.content, prompt.answer, prompt.source, prompt.columns)
         if transcript:
             error = console.censored(transcript.error)
-            self.found[len(self.rewards), sample] = Score(None if error else transcript.reward, error=error)
+            self.own[sample] = Score(None if error else transcript.reward, error=error)
             if error:  # a broken episode is shown to no reward
                 return
             item.messages, item.chosen = transcript.messages, sample.chosen_in_all
@@ -68,17 +68,18 @@ class Scorer:
             self.running.append((index, [sample], self.panel.submit(index, [item], context)))
 
     def finish(self, samples: list[Sample], context: Context, meanwhile: Callable[[], None] | None = None) -> None:
-        """Collective. Sets each sample's `reward` and `scores`."""
+        """Collective. Sets each sample's `reward` and `scores`. Others that have begun are left for a later call."""
         numbers = {sample: number for number, sample in enumerate(samples)}
-        mine = {numbers[sample]: item for sample, item in self.items.items()}
+        mine = {number: self.items.pop(sample) for sample, number in numbers.items() if sample in self.items}
         self._start_batched(samples, mine, context)
         found = {(i, n): score for i, model in self.sharded.items() for n, score in model.score(mine).items()}
         if meanwhile:
             meanwhile()
         for index, scored, pending in self.running:
-            found |= {(index, numbers[sample]): score for sample, score in zip(scored, pending(), strict=True)}
-        found |= {(index, numbers[sample]): score for (index, sample), score in self.found.items()}
-        self.items, self.running, self.found = {}, [], {}
+            if scored[0] in numbers:
+                found |= {(index, numbers[sample]): score for sample, score in zip(scored, pending(), strict=True)}
+        self.running = [entry for entry in self.running if entry[1][0] not in numbers]
+        found |= {(len(self.rewards), n): self.own.pop(sample) for sample, n in numbers.items() if sample in self.own}
         found = {key: score for theirs in world.everyones(found) for key, score in theirs.items()}
         table = [[found.get((i, n)) or Score() for n in range(len(samples))] for i in range(len(self.parts))]
         weights = [*self.settings.reward_weights, 1.0][: len(self.parts)]

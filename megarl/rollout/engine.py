@@ -20,6 +20,7 @@ class Request(NamedTuple):
     seed: int
     max_tokens: int
     stop: Sequence[str] = ()  # needs an engine that reads text
+    begun: int = 0  # tokens at the prompt's end that were drawn for this same turn, by earlier weights
 
 
 class Reply(NamedTuple):
@@ -71,6 +72,10 @@ class Engine:
     def submit(self, request: Request) -> None:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
+        options = self.sampling | {"skip_special_tokens": False, "spaces_between_special_tokens": False}
+        if least := options.get("min_tokens"):
+            options["min_tokens"] = max(0, min(least - request.begun, request.max_tokens))
+        # vLLM's noise depends on the seed and the position, so a turn that is taken up again reuses none of it.
         sampling = SamplingParams(
             temperature=1.0 if self.temperature else 0.0,
             max_tokens=request.max_tokens,
@@ -80,7 +85,7 @@ class Engine:
             stop=list(request.stop),
             detokenize=bool(request.stop),
             output_kind=RequestOutputKind.FINAL_ONLY,
-            **self.sampling | {"skip_special_tokens": False, "spaces_between_special_tokens": False},
+            **options,
         )
         self.llm.add_request(str(request.number), {"prompt_token_ids": request.prompt_ids}, sampling)
 
@@ -92,6 +97,16 @@ class Engine:
     def abort(self, numbers: list[int]) -> None:
         """These requests free their cache and give no reply."""
         self.llm.abort_request([str(number) for number in numbers])
+
+    def interrupt(self) -> list[Reply]:
+        """Ends every request, and gives what each has drawn so far. vLLM's own outputs have that only step by step."""
+        replies = []
+        for state in self.llm.output_processor.request_states.values():
+            assert state.detokenizer and state.logprobs_processor
+            ids, logprobs = list(state.detokenizer.output_token_ids), _chosen(state.logprobs_processor.logprobs)
+            replies.append(Reply(int(state.external_req_id), ids, logprobs, Status.RUNNING, state.num_cached_tokens))
+        self.abort([reply.number for reply in replies])
+        return replies
 
     def close(self) -> None:
         """The job's last act, since vLLM destroys every process group, the world's included."""
@@ -117,6 +132,9 @@ def _reply(result: Any) -> Reply:
     (output,) = result.outputs
     if output.finish_reason not in (Status.STOPPED, Status.TRUNCATED):
         raise RunError(f"vLLM ended a response with the reason {output.finish_reason}.")
-    logprobs = [output.logprobs.logprobs[start] for start in output.logprobs.start_indices]
-    status = Status(output.finish_reason)
+    logprobs, status = _chosen(output.logprobs), Status(output.finish_reason)
     return Reply(int(result.request_id), list(output.token_ids), logprobs, status, result.num_cached_tokens or 0)
+
+
+def _chosen(flat: Any) -> list[float]:
+    return [flat.logprobs[start] for start in flat.start_indices]

@@ -4,6 +4,7 @@ from megarl.errors import RunError
 from megarl.families.catalog import training_flops
 from megarl.planning.estimate import GIB
 from megarl.roles import POLICY
+from megarl.run.carry import Carrier
 from megarl.run.evaluate import evaluate
 from megarl.run.job import Job
 from megarl.runtime import device, world
@@ -17,7 +18,7 @@ def before_the_first_step(job: Job) -> None:
         job.reporter.log(0, job.prepared.total_steps, baseline)
 
 
-def after_a_step(job: Job, samples: list[Sample], metrics: dict[str, float]) -> bool:
+def after_a_step(job: Job, carrier: Carrier | None, samples: list[Sample], metrics: dict[str, float]) -> bool:
     """Returns whether there is time for another."""
     job.progress.step += 1
     step, finished = job.progress.step, job.prepared.finished
@@ -30,7 +31,7 @@ def after_a_step(job: Job, samples: list[Sample], metrics: dict[str, float]) -> 
     _check_it_learns(job)
     out_of_time = job.deadline.is_near()
     if finished or out_of_time or _due(step, job.config.save_every):
-        job.store.save(job.progress)
+        job.store.save(job.progress, carrier.stored() if carrier and carrier.groups else "")
     return not out_of_time
 
 

@@ -11,7 +11,6 @@ from megarl.rewards.checks import specs_of
 from megarl.rewards.items import Description
 from megarl.rewards.scorer import Scorer
 from megarl.roles import POLICY, Role, reward_role
-from megarl.rollout.driver import Driver
 from megarl.rollout.engine import Engine
 from megarl.rollout.episode import Rules
 from megarl.rollout.sampler import Sampler
@@ -63,7 +62,7 @@ def build_job(prepared: Prepared) -> Job:
         recorded=config.plain(),
     )
     deadline = Deadline(config.deadline or world.on_first(allocation_end), progress, checkpoint_bytes)
-    sampler = Sampler(Driver(engine, _rules(prepared)), grid)
+    sampler = Sampler(engine, grid, _rules(prepared))
     return Job(prepared, phases, residency, sampler, scorer, trainer, bridge, store, reporter, deadline)
 
 

@@ -1,7 +1,7 @@
 """Scores on the held-out prompts."""
 
 from megarl.reporting.metrics import eval_metrics
-from megarl.run.collect import Round, generate, reward_context, score
+from megarl.run.collect import WholeRound, reward_context
 from megarl.run.job import Job
 from megarl.samples import Key, Sample
 
@@ -17,9 +17,9 @@ def evaluate(job: Job) -> dict[str, float]:
         for number in range(config.eval_samples)
     ]
     temperature = config.temperature if config.eval_samples > 1 else 0.0
-    round_ = Round(samples, temperature, reward_context(job, "--eval-data", job.prepared.total_steps))
+    round_ = WholeRound(job, samples, temperature, reward_context(job, "--eval-data", job.prepared.total_steps))
     with job.phases.timed("eval"), job.phases.untimed():
-        generate(job, round_)
-        score(job, round_)
+        round_.generate()
+        round_.score()
     job.sampler.collect()  # the engines' figures are those of training
     return eval_metrics(samples, config.eval_samples, config.pass_reward)

@@ -2,7 +2,7 @@
 
 from megarl.algorithms.schedules import Rates, learning_rates
 from megarl.run.bookkeeping import after_a_step, before_the_first_step
-from megarl.run.collect import Collection, generate, score
+from megarl.run.collect import Collection, carrier_for
 from megarl.run.job import Job
 from megarl.samples import Sample
 from megarl.training.trainer import Trainer
@@ -13,23 +13,24 @@ def run(job: Job) -> None:
     config, progress, in_time = job.config, job.progress, True
     sync_weights(job)
     before_the_first_step(job)
+    carrier = carrier_for(job)  # with --max-staleness, it keeps unfinished episodes for later steps
     while in_time and not job.prepared.finished:
         with job.phases.timed("step"):
-            collection = Collection(job)
+            collection = Collection(job, carrier)
             for round_ in collection.rounds():  # one, unless groups with equal rewards are replaced
-                generate(job, round_)
-                score(job, round_)
+                round_.generate()
+                round_.score()
             samples, metrics = collection.finish()
             rates = learning_rates(config, progress.step + 1, progress.schedule_steps, config.critic_warmup)
             with job.phases.timed("train"):
-                metrics |= learn(job.trainer, samples, rates)
+                metrics |= learn(job.trainer, samples, rates, progress.step)
             sync_weights(job)
-        in_time = after_a_step(job, samples, metrics)  # evaluate, report and save when due
+        in_time = after_a_step(job, carrier, samples, metrics)  # evaluate, report and save when due
 
 
-def learn(trainer: Trainer, samples: list[Sample], rates: Rates) -> dict[str, float]:
+def learn(trainer: Trainer, samples: list[Sample], rates: Rates, version: int = 0) -> dict[str, float]:
     """A pass that the algorithm has no use for does nothing."""
-    lesson = trainer.pack(samples)
+    lesson = trainer.pack(samples, version)
     trainer.reference_logprobs(lesson)
     trainer.old_logprobs(lesson)
     trainer.critic_values(lesson)

@@ -35,7 +35,9 @@ def overview(job: Prepared) -> str:
     if config.optimizer_offload == "on":
         offloads.append("optimizer on the host")
     if config.recompute == "on":
-        offloads.append("recompute")
+        offloads.append(
+            f"{config.recompute_layers} layers a stage recomputed" if config.recompute_layers else "recompute"
+        )
     if config.weight_offload != "off":
         offloads.append(f"{config.weight_offload} weights offloaded when idle")
     rows = {

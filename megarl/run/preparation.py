@@ -40,7 +40,7 @@ class Prepared:
     @property
     def total_steps(self) -> int:
         """With dynamic sampling, a run measured in epochs may end sooner."""
-        left = max(0, self.prompt_limit - self.progress.position)
+        left = max(0, self.prompt_limit - self.progress.position) + self.progress.carried
         return self.config.steps or self.progress.step + math.ceil(left / self.config.prompts_per_step)
 
     @property

@@ -22,6 +22,8 @@ from megarl.weights.hf_files import SafetensorsWriter
 from megarl.weights.shared_files import slabs_to_write
 from megarl.weights.sources import Slab, Stored, fill
 
+CARRIED = "carried.json"
+
 
 def _under(prefix: str, slabs: Iterable[Slab]) -> Iterable[Slab]:
     return ((box._replace(key=prefix + box.key), values) for box, values in slabs)
@@ -34,7 +36,7 @@ class Store:
         self.end_tokens = prepared.inputs.end_tokens
         self.fingerprints, self.checkpoint_bytes = prepared.fingerprints, prepared.estimate.checkpoint_bytes
 
-    def save(self, progress: Progress) -> None:
+    def save(self, progress: Progress, carried: str = "") -> None:
         """Collective. Write aside, agree, publish, and only then prune."""
         config, target, started = self.config, self.folder.checkpoint(progress.step), time.monotonic()
         progress.kl_coef = self.trainer.kl_coef
@@ -61,6 +63,8 @@ class Store:
         progress.save_seconds = time.monotonic() - started
 
         def publish() -> None:
+            if carried:
+                (manifest.aside(target) / CARRIED).write_text(carried)
             adapters = {}
             for role, learner in self.trainer.learners.items():
                 self._write_assets(role, manifest.aside(target) / role.name)

@@ -60,7 +60,8 @@ def is_gpu() -> bool:
 
 
 def upload(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to(_device, non_blocking=True)
+    """From memory that is not pinned, even a non-blocking copy may wait for the device."""
+    return (tensor.pin_memory() if is_gpu() else tensor).to(_device, non_blocking=True)
 
 
 def pinned(elements: int, dtype: torch.dtype) -> torch.Tensor:

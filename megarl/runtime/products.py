@@ -1,10 +1,27 @@
 """Matrix products that are added into a float32 buffer."""
 
+from types import SimpleNamespace
+
 import torch
 
 
 def add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
     if left.dtype == total.dtype:
         total.addmm_(left, right)
-    else:
+    elif total.device.type == "cpu":  # where torch has no product of mixed precision
         total += left @ right
+    else:
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+
+
+def add_weight_gradient(inputs: torch.Tensor, d_outputs: torch.Tensor, main_grad: torch.Tensor) -> None:
+    add_product(main_grad, d_outputs.T, inputs)
+
+
+def offer_to_megatron() -> None:
+    """Megatron adds a weight's gradient in the product that makes it only if it finds apex's kernel for that."""
+    from megatron.core.tensor_parallel import layers
+
+    if not layers._grad_accum_fusion_available:
+        layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(wgrad_gemm_accum_fp32=add_weight_gradient)
+        layers._grad_accum_fusion_available = True

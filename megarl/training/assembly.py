@@ -29,7 +29,7 @@ def build_models(
     learners, frozen, dtype = {}, {}, getattr(torch, memory.dtype)
     for role, arch in models.items():
         if role.trains:
-            model = ShardedModel(arch, grid, dtype, True, memory.recompute == "on", balance_coef)
+            model = ShardedModel(arch, grid, dtype, True, memory.recomputed(arch.layers), balance_coef)
             load(role, model)
             learners[role] = Learner(model, optimizer, offload=memory.optimizer_offload == "on")
             buffers = learners[role].buffers  # trained weights are views into these

@@ -54,7 +54,9 @@ class MicroBatch:
         self.columns[name] = torch.cat([torch.zeros(0), *parts])
 
     def on_device(self) -> dict[str, torch.Tensor]:
-        return {name: device.upload(column) for name, column in self.columns.items()}
+        floats = {name: column for name, column in self.columns.items() if column.is_floating_point()}
+        others = {name: device.upload(self.columns[name]) for name in self.columns.keys() - floats.keys()}
+        return dict(zip(floats, device.upload(torch.stack(list(floats.values()))), strict=True)) | others
 
     def by_sample(self, name: str) -> dict[Sample, torch.Tensor]:
         return dict(zip(self.samples, self.columns[name].split(self.lengths) if self.samples else (), strict=True))

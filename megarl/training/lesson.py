@@ -26,7 +26,12 @@ class Lesson:
 
 
 def make_lesson(
-    samples: list[Sample], model: ShardedModel, settings: AlgorithmSettings, budget: int, max_new_tokens: int
+    samples: list[Sample],
+    model: ShardedModel,
+    settings: AlgorithmSettings,
+    budget: int,
+    max_new_tokens: int,
+    version: int = 0,
 ) -> Lesson:
     """Collective. The cut into updates is the same under every layout."""
     count = min(settings.updates_per_step, len(samples))
@@ -40,6 +45,8 @@ def make_lesson(
     if model.is_last_stage:
         for part, update in zip(parts, updates, strict=True):
             _set_columns(update, part, settings.aggregation, max_new_tokens)
+            for batch in update:
+                batch.set_column("fresh", lambda sample: sample.tokens.chosen & (sample.tokens.versions >= version))
     return Lesson(samples, updates)
 
 

@@ -8,11 +8,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch import Tensor
 
+from megarl.runtime import cpu
+from megarl.runtime.fusing import Fused
 from megarl.runtime.products import add_product
 
-CHUNK_ENTRIES = 2048 + 64  # rows a power of two apart would compete for the same cache lines
+CHUNK_LOGITS = 1 << 27  # on a GPU: 256 MiB in bfloat16
 KEPT_LOGITS = 1 << 26  # for backward, which computes the others again
+
+
+def chunk_entries(tokens: int, on_gpu: bool) -> int:
+    return max(1, CHUNK_LOGITS // max(1, tokens) // 128) * 128 if on_gpu else cpu.CHUNK_ENTRIES
 
 
 def sharded_logprobs(
@@ -25,19 +32,50 @@ def sharded_logprobs(
     """
     first = group.rank() * len(weight)
     real = min(len(weight), vocab - first)  # padding stays out of the softmax
-    chunks = [slice(start, min(start + CHUNK_ENTRIES, real)) for start in range(0, real, CHUNK_ENTRIES)]
+    size = chunk_entries(len(hidden), hidden.device.type != "cpu")
+    chunks = [slice(start, min(start + size, real)) for start in range(0, real, size)]
     return _ShardedLogprobs.apply(hidden, weight, targets - first, chunks, temperature, group)
 
 
-def _logits(hidden: torch.Tensor, weight: torch.Tensor, temperature: float) -> torch.Tensor:
-    logits = F.linear(hidden, weight).float()
-    return logits if temperature == 1 else logits.div_(temperature)
+def _scaled(logits: Tensor, temperature: float) -> Tensor:
+    return logits.float() if temperature == 1 else logits.float().div_(temperature)
 
 
-def _locate(targets: torch.Tensor, chunk: slice) -> tuple[torch.Tensor, torch.Tensor]:
+def _locate(targets: Tensor, entries: int) -> tuple[Tensor, Tensor]:
     """[tokens, 1] each target's column in a chunk, and [tokens] whether it is there at all."""
-    nearest = targets.clamp(chunk.start, chunk.stop - 1)
-    return (nearest - chunk.start)[:, None], nearest == targets
+    nearest = targets.clamp(0, entries - 1)
+    return nearest[:, None], nearest == targets
+
+
+@Fused
+def _summarize(logits: Tensor, targets: Tensor, temperature: float, keep: bool) -> tuple[Tensor, Tensor | None]:
+    """A chunk's peak, mass, weighted mass and target's logit for each token. To `keep`, the logits less that peak."""
+    logits, (column, is_here) = _scaled(logits, temperature), _locate(targets, logits.shape[1])
+    peak, picked = logits.amax(1), logits.gather(1, column)[:, 0] * is_here
+    exp = logits.sub_(peak[:, None]).exp()
+    return torch.stack([peak, exp.sum(1), exp.mul_(logits).sum(1), picked]), logits if keep else None
+
+
+@Fused
+def _gradient(
+    logits: Tensor,
+    divisor: float,
+    normalizer: Tensor,
+    targets: Tensor,
+    d_logprob: Tensor,
+    entropy: tuple[Tensor, Tensor] | None,
+    temperature: float,
+    dtype: torch.dtype,
+) -> Tensor:
+    """Of a chunk's logits. Their log-probs are logits / divisor - normalizer. `entropy` comes with its gradient."""
+    logprobs = _scaled(logits, divisor).sub_(normalizer[:, None])
+    factor, (column, is_here) = d_logprob[:, None], _locate(targets, logits.shape[1])
+    if entropy is not None:
+        factor = (logprobs + entropy[0][:, None]).mul_(entropy[1][:, None]).add_(factor)
+    d_logits, direct = logprobs.exp_().mul_(factor / -temperature), (d_logprob * is_here / temperature)[:, None]
+    if torch.compiler.is_compiling():  # a scatter would be a kernel of its own, after a float32 copy of the chunk
+        return (d_logits + direct * (column == torch.arange(logits.shape[1], device=column.device))).to(dtype)
+    return d_logits.scatter_add_(1, column, direct).to(dtype)
 
 
 class _ShardedLogprobs(torch.autograd.Function):
@@ -51,18 +89,17 @@ class _ShardedLogprobs(torch.autograd.Function):
         temperature: float,
         group: Any,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        peak, mass, weighted, picked = hidden.new_zeros(4, len(chunks), len(hidden), dtype=torch.float32)
-        ctx.kept = []  # logits less their chunk's peak
+        summaries = hidden.new_zeros(4, len(chunks), len(hidden), dtype=torch.float32)
+        ctx.kept = []
         for number, chunk in enumerate(chunks):
-            logits, (column, is_here) = _logits(hidden, weight[chunk], temperature), _locate(targets, chunk)
-            peak[number], picked[number] = logits.amax(1), logits.gather(1, column)[:, 0] * is_here
-            exp = logits.sub_(peak[number, :, None]).exp()
-            mass[number] = exp.sum(1)
-            weighted[number] = exp.mul_(logits).sum(1)
-            if ctx.needs_input_grad[0] and len(hidden) * chunk.stop <= KEPT_LOGITS:
-                ctx.kept.append(logits)
-            del logits, exp
+            keep = ctx.needs_input_grad[0] and len(hidden) * chunk.stop <= KEPT_LOGITS
+            summaries[:, number], kept = _summarize(
+                F.linear(hidden, weight[chunk]), targets - chunk.start, temperature, keep
+            )
+            if keep:
+                ctx.kept.append(kept)
 
+        peak, mass, weighted, picked = summaries
         top = peak.amax(0)
         dist.all_reduce(top, dist.ReduceOp.MAX, group=group)
         shift = peak - top
@@ -80,18 +117,15 @@ class _ShardedLogprobs(torch.autograd.Function):
         d_hidden, temperature = torch.zeros_like(hidden, dtype=torch.float32), ctx.temperature
         for number, chunk in enumerate(ctx.chunks):
             if ctx.kept:
-                logprobs = ctx.kept.pop(0).sub_((normalizer - peak[number])[:, None])
+                logits = ctx.kept.pop(0), 1.0, normalizer - peak[number]
             else:
-                logprobs = _logits(hidden, weight[chunk], temperature).sub_(normalizer[:, None])
-            factor, (column, is_here) = d_logprob[:, None], _locate(targets, chunk)
-            if d_entropy is not None:
-                factor = (logprobs + entropy[:, None]).mul_(d_entropy[:, None]).add_(factor)
-            d_logits = logprobs.exp_().mul_(factor / -temperature)
-            d_logits = d_logits.scatter_add_(1, column, (d_logprob * is_here / temperature)[:, None]).to(weight.dtype)
+                logits = F.linear(hidden, weight[chunk]), temperature, normalizer
+            with_entropy = None if d_entropy is None else (entropy, d_entropy)
+            d_logits = _gradient(*logits, targets - chunk.start, d_logprob, with_entropy, temperature, weight.dtype)
             add_product(d_hidden, d_logits, weight[chunk])
             if ctx.needs_input_grad[1]:
                 add_product(weight.main_grad[chunk], d_logits.T, hidden)
-            del logprobs, d_logits, factor
+            del logits, d_logits
         # DDP wants a gradient for every weight. This one takes no memory, and adding it changes nothing.
         zero = torch._efficientzerotensor(weight.shape, dtype=weight.dtype, device=weight.device)
         return d_hidden.to(hidden.dtype), zero if ctx.needs_input_grad[1] else None, None, None, None, None

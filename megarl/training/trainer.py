@@ -48,10 +48,10 @@ class Trainer:
     def _reward_kl_coef(self) -> float:
         return self.kl_coef if self.settings.kl_in == "reward" else 0.0
 
-    def pack(self, samples: list[Sample]) -> Lesson:
-        """`samples` is the whole step, on every rank."""
+    def pack(self, samples: list[Sample], version: int = 0) -> Lesson:
+        """`samples` is the whole step, on every rank. `version` is how many steps the policy has finished."""
         model = self.policy.model
-        return make_lesson(samples, model, self.settings, self.micro_batch_tokens, self.rollout.max_new_tokens)
+        return make_lesson(samples, model, self.settings, self.micro_batch_tokens, self.rollout.max_new_tokens, version)
 
     def reference_logprobs(self, lesson: Lesson) -> None:
         """With LoRA the reference is the policy with its adapters off."""
@@ -113,7 +113,9 @@ class Trainer:
                     records = self.policy.backward(update, finish, temperature)
                 sums.add(records)
                 max_gap = max([max_gap, *(record["max_gap"].item() for record in records)])
-                self._check_gap(sums.per_token("gap"))  # first, so that samples from wrong weights teach nothing
+                self._check_gap(
+                    sums.per_token("gap", "fresh")
+                )  # first, so that samples from wrong weights teach nothing
                 norms.append(0.0 if lr is None else self.policy.step(lr))
         if self.settings.kl_coef:
             metrics |= {"kl": sums.per_token("kl"), "kl_coef": self.kl_coef}
@@ -128,7 +130,7 @@ class Trainer:
             "skipped_updates": sum(not math.isfinite(norm) for norm in norms),
             "entropy": sums.per_token("entropy"),
             "clip_fraction": sums.per_token("clipped"),
-            "logprob_gap/mean": sums.per_token("gap"),
+            "logprob_gap/mean": sums.per_token("gap", "fresh"),
             "logprob_gap/max": world.largest(max_gap)[0],
             "tokens/trained": world.total(torch.tensor(passed)).item(),
             "pipeline/idle_share": statistics.fmean(pipeline.idle_share(model, len(update)) for update in updates),
@@ -161,5 +163,5 @@ class Sums:
     def __getitem__(self, name: str) -> float:
         return self.totals[name]
 
-    def per_token(self, name: str) -> float:
-        return self.totals[name] / max(self.totals["tokens"], 1)
+    def per_token(self, name: str, of: str = "tokens") -> float:
+        return self.totals[name] / max(self.totals[of], 1)

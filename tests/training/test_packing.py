@@ -101,7 +101,7 @@ def test_sharded_logprobs_in_chunks_match_dense_ones():
     def on_rank():
         from megarl.training import logprobs
 
-        logprobs.CHUNK_ENTRIES, logprobs.KEPT_LOGITS = 3, 27  # one chunk is kept, and the next computed again
+        logprobs.cpu.CHUNK_ENTRIES, logprobs.KEPT_LOGITS = 3, 27  # one chunk is kept, and the next computed again
         rank = torch.distributed.get_rank()
         torch.manual_seed(0)
         hidden, weight = (3 * torch.randn(9, 5)).requires_grad_(), torch.randn(12, 5, requires_grad=True)

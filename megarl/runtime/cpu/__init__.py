@@ -8,6 +8,9 @@ import sys
 # Sampling options that these kernels honour. The others need vLLM's compiled CPU build.
 SAMPLING_OPTIONS = ("top_p", "top_k", "min_p", "stop_token_ids", "ignore_eos")
 
+# The log-prob head's chunk, which stays in a core's cache. Rows a power of two apart would compete for its lines.
+CHUNK_ENTRIES = 2048 + 64
+
 _COMPILED = ("transformer_engine", "apex", "amp_C", "fused_weight_gradient_mlp_cuda")
 _active = False
 

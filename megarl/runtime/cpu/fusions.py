@@ -1,16 +1,9 @@
 """Torch versions of the fused kernels that training uses on a GPU, so that the same branches of Megatron run."""
 
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
-
-from megarl.runtime.products import add_product
-
-
-def add_weight_gradient(inputs: Tensor, d_outputs: Tensor, main_grad: Tensor) -> None:
-    add_product(main_grad, d_outputs.T, inputs)
 
 
 def add_embedding_gradient(ids: Tensor, d_outputs: Tensor, main_grad: Tensor) -> None:
@@ -52,11 +45,8 @@ class RmsNorm(torch.autograd.Function):
 
 def install() -> None:
     from megatron.core.fusions import fused_bias_swiglu, fused_embedding_wgrad
-    from megatron.core.tensor_parallel import layers
 
-    layers._grad_accum_fusion_available = True
-    layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(wgrad_gemm_accum_fp32=add_weight_gradient)
-    # Not in a trace, which should count the whole gradient that a GPU without apex makes.
+    # Not in a trace, which should count the whole gradient that a GPU makes where Megatron's Triton kernel declines.
     fused_embedding_wgrad.can_accumulate_embedding_wgrad = lambda ids, *_: ids.device.type == "cpu"
     fused_embedding_wgrad.accumulate_embedding_wgrad = add_embedding_gradient
     fused_bias_swiglu.swiglu, fused_bias_swiglu.swiglu_back = swiglu, swiglu_back

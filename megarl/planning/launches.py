@@ -1,0 +1,125 @@
+"""Count the kernels that one micro-batch launches on a GPU, and its waits for the device, on fake tensors."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from megarl.config.grid import Grid
+from megarl.config.settings import Settled
+from megarl.families.architecture import Architecture
+from megarl.planning.trace import rehearse
+from megarl.roles import Role
+from megarl.runtime import device, world
+from megarl.runtime.fusing import Fused
+from megarl.runtime.phases import Phases
+
+aten = torch.ops.aten
+_NO_KERNEL = ("empty", "new_empty", "_unsafe_view", "_efficientzerotensor", "lift_fresh", "detach", "resize")
+_NEED_VALUES = (aten._local_scalar_dense.default, aten.nonzero.default, aten.equal.default)
+
+
+class Launches(TorchDispatchMode):
+    """An operation on the device is one launch, and so is a function that a GPU runs as one kernel."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.kernels: Counter[str] = Counter()
+        self.waits: Counter[str] = Counter()
+        self.micro_batches, self.is_counting = 0, False
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = 0 if op is aten._local_scalar_dense.default else op(*args, **kwargs)
+        name = op.overloadpacket.__name__
+        read, written = (
+            {leaf.device.type for leaf in tree_leaves(side) if torch.is_tensor(leaf)} for side in (args, result)
+        )
+        if self.is_counting and "meta" in read | written and op.namespace != "prim":
+            is_copy = op in (aten._to_copy.default, aten.copy_.default) and len(read | written) > 1
+            if op in _NEED_VALUES or (is_copy and not kwargs.get("non_blocking") and args[2:] != (True,)):
+                self.waits[name] += 1
+            elif not op.is_view and not name.startswith(_NO_KERNEL):
+                self.kernels[name] += 1
+        return result
+
+    @contextmanager
+    def counting(self, is_on: bool) -> Iterator[None]:
+        before, self.is_counting = self.is_counting, is_on
+        yield
+        self.is_counting = before
+
+    def as_one(self, function: Callable[..., Any], name: str, kernels: int = 1) -> Callable[..., Any]:
+        def counted(*args: Any, **kwargs: Any) -> Any:
+            self.kernels[name] += kernels * self.is_counting
+            with self.counting(False):
+                return function(*args, **kwargs)
+
+        return counted
+
+
+def count(config: Settled, grid: Grid, models: dict[Role, Architecture], stage: int) -> dict[str, dict[str, float]]:
+    """For a mean micro-batch of the training passes. It takes over the process, so call it in a new one."""
+    from megarl.runtime.cpu.fake import join_fake_world
+
+    device.select(stand_in="meta")
+    join_fake_world(stage * grid.tp * grid.dp, grid.size)
+    world.split(grid)
+    launches = Launches()
+    _watch(launches)
+    with FakeTensorMode(allow_non_fake_inputs=True), launches:
+        rehearse(config, grid, models, Phases())
+    found = {"kernels": launches.kernels, "waits": launches.waits}
+    return {
+        kind: {name: n / launches.micro_batches for name, n in ops.most_common() if n} for kind, ops in found.items()
+    }
+
+
+class _OneEachWay(torch.autograd.Function):
+    """A fused function whose first argument has a gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, forward: Any, backward: Any, *args: Any) -> Any:
+        ctx.gradient, ctx.others = backward, len(args) - 1
+        return forward(*args)
+
+    @staticmethod
+    def backward(ctx: Any, d_output: torch.Tensor) -> Any:
+        return None, None, ctx.gradient(d_output), *[None] * ctx.others
+
+
+def _watch(launches: Launches) -> None:
+    from megatron.core.fusions import fused_bias_swiglu
+
+    from megarl.runtime.cpu import fusions
+    from megarl.training import pipeline
+
+    run = pipeline.run
+
+    def counted(model: Any, batches: list[Any], finish: Any, temperature: float, wrapped: Any = None) -> Any:
+        launches.micro_batches += len(batches) if wrapped else 0
+        with launches.counting(bool(wrapped)):
+            return run(model, batches, finish, temperature, wrapped)
+
+    def fused(self: Fused, *args: Any) -> Any:
+        name, once = self.function.__name__, launches.as_one(self.function, self.function.__name__)
+        if not torch.is_grad_enabled():
+            return once(*args)
+        return _OneEachWay.apply(once, launches.as_one(torch.empty_like, f"{name} backward"), *args)
+
+    pipeline.run, Fused.__call__ = counted, fused  # type: ignore[method-assign]
+    # What stands in for torch's and Megatron's own GPU kernels. The norm's backward has one for each gradient.
+    for owner, name, kernels in (
+        (fusions.RmsNorm, "forward", 1),
+        (fusions.RmsNorm, "backward", 2),
+        (fused_bias_swiglu, "swiglu", 1),
+        (fused_bias_swiglu, "swiglu_back", 1),
+    ):
+        setattr(
+            owner, name, launches.as_one(getattr(owner, name), f"{owner.__name__.rpartition('.')[2]}.{name}", kernels)
+        )

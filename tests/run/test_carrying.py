@@ -1,0 +1,158 @@
+"""--max-staleness: what is carried, how it is trained, and that a resume changes nothing."""
+
+import copy
+import os
+import signal
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megarl.rollout.engine import Reply
+from megarl.rollout.history import PastTurn
+from megarl.run.carry import Group, choose
+from megarl.samples import Status, Tokens
+from tests.support import episodes, oracle, tiny
+from tests.support.runs import Run, assert_identical, assert_same_change, start
+
+GAME = """
+import random
+
+class Game:
+    def reset(self, **row):
+        return str(random.random())[:5]
+
+    def step(self, reply):
+        return str(random.random())[:4], len(reply) % 3, len(reply) % 4 == 0
+"""
+
+
+@pytest.fixture(scope="module")
+def long_tail(tmp_path_factory):
+    """About one token in twenty ends a turn."""
+    return episodes.save(tmp_path_factory.mktemp("long_tail"), [], ends=5)
+
+
+@pytest.fixture
+def carrying(job, long_tail, tmp_path):
+    rows = tiny.write_rows(tmp_path / "many.jsonl", [{"question": f"{n}?", "answer": n} for n in range(24)])
+    return job(model=str(long_tail), data=str(rows), max_new_tokens=80, prompts_per_step=4, steps=6, max_staleness=2)
+
+
+def assert_matches_each_version(run):
+    """Each token's log-prob is that of the weights that drew it, and the update has the truncated weight."""
+    critic = oracle.load_critic(run.settings["model"]) if run.settings.get("algo") == "ppo" else None
+    plain = oracle.Oracle(oracle.load(run.settings["model"]), critic, **run.settings | {"tis_cap": 2.0})
+    before, versions, ages = oracle.tensors(plain.policy), [], Counter()
+    for metrics in (row for row in run.metrics if row["step"]):
+        versions.append(copy.deepcopy(plain.policy))
+        rows, mine = run.rollouts(metrics["step"]), Counter()
+        for row in rows:
+            drawn_by, logprobs = oracle.chosen(row, row["versions"]), oracle.chosen(row, row["logprobs"])
+            mine.update((len(versions) - 1 - drawn_by).tolist())
+            for version in drawn_by.unique():
+                wanted = plain.logprobs(versions[version], row)[0].detach()
+                torch.testing.assert_close(
+                    logprobs[drawn_by == version], wanted[drawn_by == version], atol=2e-3, rtol=0
+                )
+        plain.step(rows)
+        assert metrics["grad_norm"] == pytest.approx(plain.norms["policy"][-1], rel=2e-3)
+        assert metrics["logprob_gap/max"] < 1e-3 and metrics["staleness/max"] == max(mine)
+        assert metrics["staleness/mean"] == pytest.approx(sum(age * n for age, n in mine.items()) / mine.total())
+        ages += mine
+    assert 0 < max(ages) <= run.settings["max_staleness"]
+    assert_same_change(before, oracle.tensors(oracle.load(run.path / "hf")), oracle.tensors(plain.policy))
+
+
+def test_a_carried_run_is_its_replay_and_survives_a_kill(carrying, tmp_path):
+    settings = carrying | {"tp": 2, "eval_data": carrying["data"], "eval_every": 2, "save_every": 1, "stop": ["ab"]}
+    whole = Run(4, settings)
+    assert_matches_each_version(whole)
+    trained = Counter(row["row"] for step in range(1, 7) for row in whole.rollouts(step))
+    assert trained == dict.fromkeys(range(24), 4)
+
+    def die_in_step_four():
+        from megarl.run import loop
+
+        learn = loop.learn
+        loop.learn = lambda *args: os.kill(os.getpid(), signal.SIGKILL) if args[3] == 3 else learn(*args)
+
+    settings["out"] = str(tmp_path / "killed")
+    start(4, settings, die_in_step_four).wait(300)
+    assert (tmp_path / "killed" / "checkpoints" / "step_000003" / "carried.json").exists()
+    resumed = Run(4, settings)
+    assert all(resumed.rollouts(step) == whole.rollouts(step) for step in range(1, 7))
+    assert_identical(resumed.stored(6), whole.stored(6))
+
+
+def test_episodes_are_carried_in_mid_turn_and_resumed_in_another_layout(carrying, tmp_path):
+    (tmp_path / "game.py").write_text(GAME)
+    settings = carrying | {"environment": f"{tmp_path}/game.py:Game", "reward": None, "algo": "ppo", "max_turns": 3}
+    Run(2, settings | {"steps": 2})
+    run = Run(2, settings | {"steps": 4, "tp": 2})
+    assert_matches_each_version(run)
+    assert any(min(row["versions"]) < 2 <= max(row["versions"]) for step in (3, 4) for row in run.rollouts(step))
+
+
+def test_carrying_saves_engine_steps_and_changes_no_sample(carrying, tmp_path):
+    """With weights that stand still, whatever is interrupted must go on just as it would have."""
+    settings = carrying | {"lr": 0, "steps": None, "epochs": 3, "max_staleness": 4, "sampling_options": {"top_k": 120}}
+    carried, waiting = Run(1, settings), Run(1, settings | {"max_staleness": 0, "out": str(tmp_path / "waiting")})
+    for epoch in range(3):
+        drawn = [
+            sorted((row["row"], row["response_ids"]) for n in range(1, 7) for row in run.rollouts(6 * epoch + n))
+            for run in (carried, waiting)
+        ]
+        assert drawn[0] == drawn[1]
+    steps = [sum(row["rollout/engine_steps"] for row in run.metrics) for run in (carried, waiting)]
+    busy = sum(row["rollout/engine_steps"] * row["rollout/occupancy"] for row in carried.metrics) / steps[0]
+    print(f"engine steps {steps}, occupancy {busy:.2f}")
+    assert steps[0] <= 0.6 * steps[1] and busy >= 0.85
+
+
+def test_dynamic_sampling_refills(carrying):
+    def mostly_tied(completions, answer):
+        return [
+            0.0 if number % 3 else float(len(text[0]["content"]))
+            for text, number in zip(completions, answer, strict=True)
+        ]
+
+    run = Run(1, carrying | {"reward": mostly_tied, "resample_rounds": 8, "steps": 3})
+    assert_matches_each_version(run)
+    assert all(row["groups/trained"] == 4 and row["groups/tied"] > 0.3 for row in run.metrics)
+    assert all(row["answer"] % 3 == 0 for step in (1, 2, 3) for row in run.rollouts(step))
+
+
+def test_engines_take_groups_as_they_empty(carrying, tmp_path):
+    settings = carrying | {"max_staleness": 0, "steps": 1, "prompts_per_step": 12}
+    dealt = Run(2, settings | {"engine_options": {"max_num_seqs": 4}})
+    at_once = Run(1, settings | {"out": str(tmp_path / "at_once")})
+    assert [row["response_ids"] for row in dealt.rollouts(1)] == [row["response_ids"] for row in at_once.rollouts(1)]
+    assert dealt.metrics[0]["rollout/occupancy"] > 0.7
+
+
+@given(st.integers(1, 4), st.integers(0, 3), st.randoms())
+def test_no_group_is_ever_late_or_dropped(count, staleness, random):
+    groups, begun = [], 0
+    for step in range(1, 12):
+        while len(groups) < count or (chosen := choose(groups, count, step)) is None:
+            if len(groups) < (staleness + 1) * count and random.random() < 0.7:
+                groups.append(Group(begun, step + staleness, [SimpleNamespace(status=Status.RUNNING)], []))
+                begun += 1
+            elif running := [group for group in groups if not group.is_finished]:
+                random.choice(running[-2:]).samples[0].status = Status.STOPPED
+        groups = [group for group in groups if group not in chosen]
+        assert len(chosen) == count and all(group.is_finished for group in chosen)
+        assert all(group.due > step for group in groups)
+
+
+def test_a_stop_text_that_spans_two_steps_ends_the_turn():
+    letters = SimpleNamespace(decode=lambda ids: bytes(ids).decode())
+    past = PastTurn("", Tokens.drawn(list(b"go </s"), [0.0] * 6))
+    past.extend(Reply(0, list(b"e"), [0.0], Status.RUNNING), 1, ["</se>"], letters)
+    past.extend(Reply(0, list(b"> and on"), [0.0] * 8, Status.TRUNCATED), 2, ["</se>"], letters)
+    assert (bytes(past.tokens.ids.tolist()), past.status) == (b"go </se>", Status.STOPPED)
+    assert past.tokens.versions.tolist() == [0] * 6 + [1, 2]
