@@ -29,13 +29,20 @@ class Rotation(NamedTuple):
         cos, sin = (angles.cos() * factor).to(dtype), (angles.sin() * factor).to(dtype)
         return cls(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
 
-    def apply(self, x: torch.Tensor) -> torch.Tensor:
-        return _rotate(x, self.cos, self.sin)
+
+def _rotated(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
 
 
 @Fused
-def _rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
-    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
+def rotate_queries(query: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    return _rotated(query, cos, sin)
+
+
+@Fused
+def pair_keys(key: torch.Tensor, value: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    """[tokens, heads, 2, head size]: each rotated key beside its value, so that the two are moved as one."""
+    return torch.stack([_rotated(key, cos, sin), value], 2)
 
 
 @dataclass
@@ -43,7 +50,7 @@ class Segments(PackedSeqParams):
     """Travels with its micro-batch, because recompute and pipelining would overwrite module state.
 
     A segment is a run of queries with the keys that it sees: a prompt with itself, or a response with
-    its prompt and itself. Its queries line up with its last keys. Tokens after the last one are padding.
+    its prompt and itself. Its queries line up with its last keys. Padding has segments of its own.
     """
 
     query_lengths: list[int] = field(default_factory=list)
@@ -70,17 +77,13 @@ class PackedAttention(torch.nn.Module):
         packed_seq_params: Segments,
         **__: Any,
     ) -> torch.Tensor:
-        segments, padded = packed_seq_params, len(query)
-        tokens, rotation = sum(segments.query_lengths), segments.rotations[self.block.rope]
-        if tokens < padded:
-            query, key = query[:tokens], key[:tokens]
+        segments, rotation = packed_seq_params, packed_seq_params.rotations[self.block.rope]
+        query, pairs = rotate_queries(query, *rotation), pair_keys(key, value, *rotation)
         # One call on gathered keys. Merging a prompt call with a response call would need the gradient of
         # flash attention's log-sum-exp, which torch silently drops.
-        query, key = rotation.apply(query), rotation.apply(key)
-        key, value = key.index_select(0, segments.key_rows), value.index_select(0, segments.key_rows)
+        key, value = pairs.index_select(0, segments.key_rows).unbind(2)
         attend = flash if query.device.type != "cpu" and query.dtype != torch.float32 else segment_by_segment
-        out = attend(query, key, value, segments, self.block)
-        return F.pad(out, (0, 0, 0, 0, 0, padded - tokens)) if tokens < padded else out
+        return attend(query, key, value, segments, self.block)
 
 
 def flash(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments, block: Attention) -> Any:
@@ -91,7 +94,10 @@ def flash(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments:
     else:
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
     starts = segments.cu_seqlens_q, segments.cu_seqlens_kv
-    return varlen_attn(query, key, value, *starts, segments.max_seqlen_q, segments.max_seqlen_kv, **options)
+    out: Any = varlen_attn(query, key, value, *starts, segments.max_seqlen_q, segments.max_seqlen_kv, **options)
+    if out.grad_fn:  # its backward ignores the gradients of its other two outputs, which torch would fill with zeros
+        out.grad_fn.set_materialize_grads(False)
+    return out
 
 
 def segment_by_segment(

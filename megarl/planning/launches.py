@@ -81,16 +81,20 @@ def count(config: Settled, grid: Grid, models: dict[Role, Architecture], stage: 
 
 
 class _OneEachWay(torch.autograd.Function):
-    """A fused function whose first argument has a gradient."""
+    """A fused function, whose gradients take one kernel too."""
 
     @staticmethod
     def forward(ctx: Any, forward: Any, backward: Any, *args: Any) -> Any:
-        ctx.gradient, ctx.others = backward, len(args) - 1
+        ctx.gradients, ctx.args = backward, args
         return forward(*args)
 
     @staticmethod
     def backward(ctx: Any, d_output: torch.Tensor) -> Any:
-        return None, None, ctx.gradient(d_output), *[None] * ctx.others
+        return None, None, *ctx.gradients(ctx.args)
+
+
+def _gradients(args: tuple[torch.Tensor, ...]) -> list[torch.Tensor | None]:
+    return [torch.empty_like(arg) if arg.requires_grad else None for arg in args]
 
 
 def _watch(launches: Launches) -> None:
@@ -110,7 +114,7 @@ def _watch(launches: Launches) -> None:
         name, once = self.function.__name__, launches.as_one(self.function, self.function.__name__)
         if not torch.is_grad_enabled():
             return once(*args)
-        return _OneEachWay.apply(once, launches.as_one(torch.empty_like, f"{name} backward"), *args)
+        return _OneEachWay.apply(once, launches.as_one(_gradients, f"{name} backward"), *args)
 
     pipeline.run, Fused.__call__ = counted, fused  # type: ignore[method-assign]
     # What stands in for torch's and Megatron's own GPU kernels. The norm's backward has one for each gradient.

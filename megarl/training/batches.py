@@ -12,6 +12,8 @@ from megarl.runtime import device, world
 from megarl.samples import EVERY_RANK, Sample, Tokens
 from megarl.training.packing import Bundle, pack
 
+PADDING_RUN = 128
+
 
 class MicroBatch:
     """Each prompt once, followed by its responses. A response's last token is predicted but never fed in.
@@ -61,20 +63,25 @@ class MicroBatch:
     def by_sample(self, name: str) -> dict[Sample, torch.Tensor]:
         return dict(zip(self.samples, self.columns[name].split(self.lengths) if self.samples else (), strict=True))
 
-    def segments(self, model: ShardedModel) -> Segments:
+    def segments(self, model: ShardedModel, padded: int) -> Segments:
+        """Padding attends to itself in short runs. That costs less than cutting it off in every layer."""
+
         def starts(lengths: list[int]) -> torch.Tensor:
             return device.upload(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32))
 
+        padding = torch.arange(len(self.ids), padded)
+        runs = [len(run) for run in padding.split(PADDING_RUN) if len(run)]
+        query_lengths, key_lengths = self.query_lengths + runs, self.key_lengths + runs
         return Segments(
             qkv_format="thd",
-            cu_seqlens_q=starts(self.query_lengths),
-            cu_seqlens_kv=starts(self.key_lengths),
-            max_seqlen_q=max(self.query_lengths),
-            max_seqlen_kv=max(self.key_lengths),
-            query_lengths=self.query_lengths,
-            key_lengths=self.key_lengths,
-            key_rows=device.upload(self.key_rows),
-            rotations=model.rotations(device.upload(self.positions)),
+            cu_seqlens_q=starts(query_lengths),
+            cu_seqlens_kv=starts(key_lengths),
+            max_seqlen_q=max(query_lengths),
+            max_seqlen_kv=max(key_lengths),
+            query_lengths=query_lengths,
+            key_lengths=key_lengths,
+            key_rows=device.upload(torch.cat([self.key_rows, padding])),
+            rotations=model.rotations(device.upload(torch.cat([self.positions, torch.zeros_like(padding)]))),
         )
 
 

@@ -49,7 +49,7 @@ def run(
             ids,
             None,
             None,
-            packed_seq_params=batch.segments(model),
+            packed_seq_params=batch.segments(model, ids.shape[1]),
             padding_mask=is_padding if model.config.moe_aux_loss_coeff else None,
             output_processor=head,
         )
