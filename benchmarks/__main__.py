@@ -13,13 +13,15 @@ from typing import Any
 import transformers
 
 from benchmarks.running import child, median, spread, write
+from benchmarks.step import GROUP
+from benchmarks.tail import PROMPTS
 from megarl.config.data import DataSettings
 from megarl.config.grid import Grid
 from megarl.data.prompts import DataSet
 from megarl.weights.model_files import ModelFiles
 from megarl.weights.plan import make_plan
 
-PARTS = ("short", "long", "pass", "scaling", "bridge", "judge", "episodes", "launches")
+PARTS = ("short", "long", "tail", "pass", "scaling", "optimizer", "bridge", "judge", "episodes", "launches")
 
 
 def step(scratch: Path, name: str, **arguments: Any) -> dict[str, Any]:
@@ -43,6 +45,20 @@ def against_trl(scratch: Path, name: str, micro_batch: int, **workload: Any) -> 
     achieved = median(ours["pass_flops"])
     print(f"\nTraining pass: {achieved / 1e9:.0f} of {rate / 1e9:.0f} GFLOP/s, or {achieved / rate:.0%}.", flush=True)
     return ours
+
+
+def tail(scratch: Path, data: str, steps: int) -> None:
+    """Whole runs, with no warm-up left out: a first step that carries does work that later ones train on."""
+    print("\n| Long tail | steps | mean length | s a 1,000 trained tokens | of it generation |\n|---|---|---|---|---|")
+    for label, name, more in (
+        ("megarl, waiting", "with_megarl", {"steps": 2 * steps, "staleness": 0}),
+        ("megarl, carrying", "with_megarl", {"steps": 2 * steps, "staleness": 2}),
+        ("TRL", "with_trl", {"steps": steps}),
+    ):
+        run = child(scratch, ["benchmarks.tail", name], json.dumps({"data": data, **more}))
+        thousands, length = sum(run["tokens"]) / 1000, statistics.mean(run["tokens"]) / PROMPTS / GROUP
+        seconds = " | ".join(f"{sum(run[phase]) / thousands:.1f}" for phase in ("step", "rollout"))
+        print(f"| {label} | {more['steps']} | {length:.0f} | {seconds} |", flush=True)
 
 
 def bridge(scratch: Path) -> None:
@@ -76,7 +92,7 @@ def main() -> None:
         scratch, ask = Path(name), "What is {} + {}? Please answer with one number."
         sums = [[{"role": "user", "content": ask.format(rng.randint(1, 20), rng.randint(1, 20))}] for _ in range(400)]
         short = {"data": write(scratch / "short.jsonl", sums), "tokens": 12, "prompts": 4, "steps": args.steps + 1}
-        if {"long", "pass"} & set(args.only):  # read first, so that a missing data set shows at once
+        if {"long", "tail", "pass"} & set(args.only):  # read first, so that a missing data set shows at once
             data = DataSet([args.gsm8k], "train", "--gsm8k", DataSettings())
             questions = [data.reader.read(row).content for _, row in islice(data.files()[0].rows(), 400)]
             long = short | {"data": write(scratch / "long.jsonl", questions), "tokens": 128}
@@ -91,6 +107,11 @@ def main() -> None:
             )
         if "long" in args.only:
             against_trl(scratch, "Long answers", args.trl_micro_batch, **long)
+        if "tail" in args.only:
+            tail(scratch, long["data"], args.steps)
+        if "optimizer" in args.only:
+            rate = step(scratch, "host_optimizer")["rate"]
+            print(f"\nThe host optimizer steps {spread(rate)} million parameters a second on one core.")
         if "pass" in args.only:
             for name, workload in (("Short", short), ("Long", long | {"prompts": 1})):
                 run = step(scratch, "with_megarl", paired=True, **workload)

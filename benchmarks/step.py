@@ -167,6 +167,24 @@ def time_calls(owner: Any, name: str) -> list[float]:
     return seconds
 
 
+def host_optimizer(folder: Path) -> dict[str, Any]:
+    """Millions of bfloat16 parameters a second on one core. Without a GPU the copies both ways run on it too."""
+    import torch
+
+    from megarl.runtime import device
+
+    device.select()
+    from megarl.training.adam import HostAdam, Shard
+
+    torch.set_num_threads(1)
+    weights: Any = torch.randn(1 << 27).bfloat16()
+    weights.main_grad = torch.randn(len(weights))
+    adam, seconds = HostAdam([], [Shard("", weights, 0, len(weights))], weights.dtype, 0), time_calls(HostAdam, "step")
+    for count in range(1, 7):
+        adam.step(1e-6, count)
+    return {"rate": [len(weights) / 1e6 / each for each in seconds]}
+
+
 def matmul_rate(folder: Path) -> dict[str, Any]:
     """Forty large float32 products on all cores: the rate of the best one, and of all together."""
     import torch

@@ -38,8 +38,18 @@ def test_every_recipe_fits(capsys, recipe, method):
     if method == "traced":  # training checks by formula, which must not pass a job that the trace would refuse
         assert plan(capsys, recipe, "--quick")["peak_gpu_gib"] > 0.97 * answer["peak_gpu_gib"]
     if limit := {"qwen2.5-72b-grpo": 50, "qwen2.5-72b-ppo": 70}.get(recipe.stem):
-        assert len(answer["stage_peaks_gib"]) == 2 and answer["peak_gpu_gib"] < limit
+        assert len(answer["stage_peaks_gib"]) == 2 and answer["peak_gpu_gib"] < 0.9 * 79.2
         assert answer["kv_sequences"] >= 128 and answer["kv_cache_gib"] >= 40
+        assert plan(capsys, recipe, "--quick", "--recompute", "on")["peak_gpu_gib"] < limit
+
+
+def test_only_as_many_layers_are_recomputed_as_must_be(capsys):
+    (recipe,) = RECIPES.glob("*-3b-*.yaml")
+    chosen = plan(capsys, recipe, "--quick")["settings"]
+    assert chosen["recompute"] == "off" or chosen["recompute_layers"] < 36
+    recipe, flags = RECIPES / "qwen2.5-72b-grpo.yaml", ("--quick", "--micro-batch-tokens", "32768")
+    layers = plan(capsys, recipe, *flags)["settings"]["recompute_layers"]
+    assert plan(capsys, recipe, *flags, "--recompute-layers", str(layers - 1))["peak_gpu_gib"] > 0.9 * 79.2
 
 
 def test_a_job_that_does_not_fit_is_told_what_would(capsys):

@@ -249,3 +249,9 @@ def test_one_ranks_nan_changes_nothing_anywhere(model, offload):
         return metrics["skipped_updates"], policy.updates, all(map(torch.equal, before, after))
 
     assert on_ranks(2, on_rank) == [(1, 0, True)] * 2
+
+
+@pytest.mark.parametrize("layout", [{"recompute_layers": 3}, {"pp": 2, "tp": 2, "recompute_layers": 1}])
+def test_recomputing_some_layers(model, layout):
+    outcome = learn(layout.get("pp", 1) ** 2, [SAMPLES], model=model(), recompute="on", **layout)
+    compare(outcome, oracle.Oracle(oracle.load(model())))
