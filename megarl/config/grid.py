@@ -1,4 +1,4 @@
-"""Where each rank sits. Ranks count through tensor, then data, then pipeline parallelism, as Megatron's do."""
+"""Where each rank sits. Ranks count through tensor, context, data and then pipeline parallelism, as Megatron's do."""
 
 import math
 from dataclasses import dataclass
@@ -15,16 +15,26 @@ class Grid:
     rollout_tp: int = 1
     virtual_stages: int = 1
     stage_layers: tuple[int, ...] = ()
+    cp: int = 1
 
     @classmethod
     def of(cls, layout: LayoutSettings, ranks: int) -> "Grid":
-        dp = ranks // (layout.tp * layout.pp)
-        rollout_tp = layout.rollout_tp or layout.tp
-        return cls(layout.tp, layout.pp, dp, layout.ep, rollout_tp, layout.virtual_stages, tuple(layout.stage_layers))
+        dp = ranks // (layout.tp * layout.cp * layout.pp)
+        rollout_tp, stage_layers = layout.rollout_tp or layout.tp, tuple(layout.stage_layers)
+        return cls(layout.tp, layout.pp, dp, layout.ep, rollout_tp, layout.virtual_stages, stage_layers, layout.cp)
+
+    @property
+    def copies(self) -> int:
+        """Of each weight but the experts'. Gradients are summed over them, and the optimizer is cut over them."""
+        return self.cp * self.dp
+
+    @property
+    def stage_size(self) -> int:
+        return self.tp * self.copies
 
     @property
     def size(self) -> int:
-        return self.tp * self.dp * self.pp
+        return self.stage_size * self.pp
 
     @property
     def engines(self) -> int:
@@ -33,23 +43,26 @@ class Grid:
     def tp_rank(self, rank: int) -> int:
         return rank % self.tp
 
+    def copy_rank(self, rank: int) -> int:
+        return rank // self.tp % self.copies
+
+    def cp_rank(self, rank: int) -> int:
+        return self.copy_rank(rank) % self.cp
+
     def dp_rank(self, rank: int) -> int:
-        return rank // self.tp % self.dp
+        """Ranks that share it work on the same samples."""
+        return self.copy_rank(rank) // self.cp
 
     def ep_rank(self, rank: int) -> int:
-        return self.dp_rank(rank) % self.ep
+        return self.copy_rank(rank) % self.ep
 
     def stage(self, rank: int) -> int:
-        return rank // (self.tp * self.dp)
-
-    def pipeline(self, dp_rank: int) -> list[int]:
-        """The ranks that work on the same samples."""
-        return [t + self.tp * (dp_rank + self.dp * stage) for stage in range(self.pp) for t in range(self.tp)]
+        return rank // self.stage_size
 
     def replica(self, rank: int) -> list[int]:
         """The fewest ranks, this one among them, that hold a whole model between them."""
-        first = self.dp_rank(rank) // self.ep * self.ep
-        return sorted(peer for dp_rank in range(first, first + self.ep) for peer in self.pipeline(dp_rank))
+        first = self.copy_rank(rank) // self.ep * self.ep * self.tp
+        return [stage * self.stage_size + first + at for stage in range(self.pp) for at in range(self.ep * self.tp)]
 
     def chunk_layers(self, layers: int) -> list[int]:
         """Layers in each chunk; chunk i runs on stage i % pp. The last also has the head, so it gets no extra."""
@@ -65,4 +78,4 @@ class Grid:
 
 def ranks_needed(layout: LayoutSettings) -> int:
     """The world size must be a multiple of this."""
-    return math.lcm(layout.tp * layout.pp * layout.ep, layout.rollout_tp or layout.tp)
+    return math.lcm(layout.tp * layout.pp * math.lcm(layout.cp, layout.ep), layout.rollout_tp or layout.tp)

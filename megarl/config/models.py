@@ -37,8 +37,13 @@ class LayoutSettings(Section):
     """Layout"""
 
     tp: Count = setting(1, "Tensor parallel size. Above 1, sequence parallelism is on too.", resume="free")
-    pp: Count = setting(1, "Pipeline stages. The ranks left after --tp x --pp are data parallel.", resume="free")
-    ep: Count = setting(1, "Expert parallel size, for MoE models. It divides the data parallel size.", resume="free")
+    pp: Count = setting(1, "Pipeline stages. The ranks left after --tp x --cp x --pp are data parallel.", resume="free")
+    cp: Count = setting(
+        1, "Context parallel size: ranks that share each sequence. --tp x --cp divides the heads.", resume="free"
+    )
+    ep: Count = setting(
+        1, "Expert parallel size, for MoE models. It divides --cp x the data parallel size.", resume="free"
+    )
     rollout_tp: Whole = setting(0, "Ranks in each vLLM engine. Default: --tp.", resume="free")
     virtual_stages: Count = setting(
         1, "Model chunks on each stage. Above 1, the interleaved schedule runs.", resume="free"

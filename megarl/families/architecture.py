@@ -33,6 +33,10 @@ class Architecture:
     value_head: bool = False
     lora: Lora | None = None
 
+    def __hash__(self) -> int:
+        """Not of every block: the planner's caches ask very often."""
+        return hash((len(self.blocks), self.hidden, self.vocab, self.value_head, self.lora))
+
     @property
     def layers(self) -> int:
         return self.blocks[-1].layer + 1

@@ -3,6 +3,7 @@
 It knows its weights, operations, activations and cache. Sizes are in elements, for one token on one rank.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -33,6 +34,10 @@ class Block(ABC):
     def splits_over(self, tp: int, engine: bool) -> bool:
         """Whether Megatron, or vLLM for `engine`, can cut it into so many parts."""
 
+    def splits_tokens_over(self, tp: int, cp: int) -> bool:
+        """Whether context parallelism can cut its tokens into so many runs."""
+        return True
+
     @property
     @abstractmethod
     def multiplies(self) -> int:
@@ -50,7 +55,11 @@ class Block(ABC):
     def engine_activations(self, tp: int) -> float:
         return 0.0
 
-    def cache(self, tp: int) -> int:
+    def exchanged(self, tp: int, cp: int) -> float:
+        """What a token brings to context parallelism's all-to-alls in one forward pass."""
+        return 0.0
+
+    def cache(self, tp: int, cp: int = 1) -> int:
         """What later tokens read of this one: in the engine's cache, and in each copy of a shared prompt."""
         return 0
 
@@ -104,6 +113,9 @@ class Attention(Block):
             return False
         return engine or (self.heads + 2 * self.kv_heads) * self.head_size % tp == 0
 
+    def splits_tokens_over(self, tp: int, cp: int) -> bool:
+        return self.heads % (tp * cp) == 0
+
     @property
     def multiplies(self) -> int:
         return 2 * self.hidden * (self.heads + self.kv_heads) * self.head_size
@@ -115,8 +127,11 @@ class Attention(Block):
     def activations(self, tp: int) -> float:
         return 4 * self.heads * self.head_size / tp + 2 * self.cache(tp)
 
-    def cache(self, tp: int) -> int:
-        return 2 * max(1, self.kv_heads // tp) * self.head_size
+    def exchanged(self, tp: int, cp: int) -> float:
+        return 2 * self.heads * self.head_size / tp + cp * self.cache(tp, cp)
+
+    def cache(self, tp: int, cp: int = 1) -> int:
+        return 2 * math.lcm(max(1, self.kv_heads // tp), cp) // cp * self.head_size
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,12 +11,21 @@ def tp_sizes(arch: Architecture, engine: bool = False) -> list[int]:
     return [tp for tp in sizes if arch.engine_vocab % tp == 0] if engine else sizes
 
 
+def cp_sizes(arch: Architecture, tp: int) -> list[int]:
+    return [cp for cp in range(1, MAX_TP + 1) if all(block.splits_tokens_over(tp, cp) for block in arch.blocks)]
+
+
 def layout_problems(arch: Architecture, layout: LayoutSettings, name: str, policy: bool = True) -> list[str]:
     shape = f"{name}'s " + " and ".join(dict.fromkeys(block.shape for block in arch.blocks))
     chunks = layout.pp * layout.virtual_stages
     problems = []
     if layout.tp not in tp_sizes(arch):
         problems.append(f"--tp {layout.tp} does not divide {shape}. Sizes that do: {_listed(tp_sizes(arch))}.")
+    elif layout.cp not in (sizes := cp_sizes(arch, layout.tp)):
+        problems.append(
+            f"--cp {layout.cp} does not divide the heads that --tp {layout.tp} leaves a rank, of {shape}. "
+            f"Sizes that do: {_listed(sizes)}."
+        )
     if policy and layout.rollout_tp not in (sizes := tp_sizes(arch, engine=True)) and not problems:
         problems.append(
             f"--rollout-tp {layout.rollout_tp} does not divide {shape}, with its vocabulary padded to "

@@ -12,6 +12,7 @@ from torch.nn.attention.varlen import varlen_attn
 
 from megarl.families.blocks import Attention
 from megarl.families.rope import Rope
+from megarl.models import context
 from megarl.runtime.fusing import Fused
 
 _FLASH_HAS_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters  # not in torch 2.11
@@ -56,7 +57,7 @@ class Segments(PackedSeqParams):
     query_lengths: list[int] = field(default_factory=list)
     key_lengths: list[int] = field(default_factory=list)
     key_rows: Any = None  # [keys] the token behind each key; a shared prompt appears once for each response
-    rotations: dict[Rope, Rotation] = field(default_factory=dict)
+    rotations: dict[Rope, Rotation] = field(default_factory=dict)  # for this context-parallel rank's tokens
     masks: dict[tuple[int, int, int | None], torch.Tensor] = field(default_factory=dict)
 
 
@@ -78,12 +79,13 @@ class PackedAttention(torch.nn.Module):
         **__: Any,
     ) -> torch.Tensor:
         segments, rotation = packed_seq_params, packed_seq_params.rotations[self.block.rope]
-        query, pairs = rotate_queries(query, *rotation), pair_keys(key, value, *rotation)
+        query = context.to_heads(rotate_queries(query, *rotation))
+        pairs = context.to_heads(pair_keys(key, value, *rotation))
         # One call on gathered keys. Merging a prompt call with a response call would need the gradient of
         # flash attention's log-sum-exp, which torch silently drops.
         key, value = pairs.index_select(0, segments.key_rows).unbind(2)
         attend = flash if query.device.type != "cpu" and query.dtype != torch.float32 else segment_by_segment
-        return attend(query, key, value, segments, self.block)
+        return context.to_tokens(attend(query, key, value, segments, self.block))
 
 
 def flash(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments, block: Attention) -> Any:

@@ -70,7 +70,7 @@ class ShardedModel:
     @property
     def reports(self) -> bool:
         """True on one rank of each pipeline, among those that see its outputs."""
-        return self.is_last_stage and self.grid.tp_rank(self.rank) == 0
+        return self.is_last_stage and self.grid.tp_rank(self.rank) == self.grid.cp_rank(self.rank) == 0
 
     def _by_catalog_name(self, method: str) -> dict[str, Any]:
         first_expert = self.grid.ep_rank(self.rank) * self.arch.experts // self.grid.ep
@@ -109,7 +109,7 @@ class ShardedModel:
     def is_copy(self, name: str, across_dp: bool = True) -> bool:
         """Whether another rank counts as the owner of this same data."""
         weight, grid = self.weights[name], self.grid
-        if across_dp and grid.dp_rank(self.rank) >= (1 if weight.expert is None else grid.ep):
+        if across_dp and grid.copy_rank(self.rank) >= (1 if weight.expert is None else grid.ep):
             return True
         return weight.is_tied_copy or (weight.cut == "whole" and grid.tp_rank(self.rank) > 0)
 

@@ -59,6 +59,7 @@ def transformer_config(
         attention_dropout=0.0,
         tensor_model_parallel_size=grid.tp,
         sequence_parallel=grid.tp > 1,
+        context_parallel_size=grid.cp,
         pipeline_model_parallel_size=grid.pp,
         virtual_pipeline_model_parallel_size=grid.virtual_stages if interleaved else None,
         overlap_p2p_comm=interleaved,  # the interleaved schedule can deadlock without it

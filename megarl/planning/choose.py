@@ -1,21 +1,18 @@
-"""Fill in the memory settings that the user left open, and find what would fit when the job does not."""
+"""Fill in the memory settings that the user left open."""
 
+import math
 import os
 from bisect import bisect_left
 from dataclasses import replace
-from itertools import product
 from pathlib import Path
 
 import torch
 
-from megarl.config.fields import flag
-from megarl.config.grid import Grid, ranks_needed
-from megarl.config.memory import MemorySettings
+from megarl.config.grid import Grid
 from megarl.config.settings import Config, Settled
 from megarl.families.architecture import Architecture
-from megarl.families.splitting import layout_problems, tp_sizes
 from megarl.planning.estimate import GIB, Estimate, Hardware, pass_tokens
-from megarl.roles import POLICY, REFERENCE, Role
+from megarl.roles import POLICY, Role
 from megarl.runtime import device, world
 
 GOOD_SEQUENCES, ENOUGH_SEQUENCES = 128, 32  # full-length sequences in an engine's cache
@@ -51,16 +48,13 @@ def host_limit(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/pr
 def choose(config: Config, models: Models, hardware: Hardware) -> Estimate:
     """The fastest passes that fit, with only the offloads that they need. If nothing fits, what comes closest."""
     grid, on_gpu = Grid.of(config, hardware.ranks), bool(hardware.gpu_bytes)
-    dtype = config.dtype
-    if dtype == "auto":
-        dtype = "bfloat16" if on_gpu else "float32"
+    dtype, budgets = _dtype(config, on_gpu), _budgets(config, on_gpu)
 
     def options(name: str, *ordered: str) -> tuple[str, ...]:
         if (given := getattr(config, name)) != "auto":
             return (given,)
         return ordered if on_gpu else ordered[:1]  # without a GPU, offloading frees nothing
 
-    budgets = [max(tokens, config.max_tokens) for tokens in ((8192, 4096, 2048) if on_gpu else (1536,))]
     sequences, tried, fitting = config.engine_limits(grid.engines).sequences, [], []
     for optimizer in options("optimizer_offload", "off", "on"):
         for weights in options("weight_offload", "off", "frozen", "all"):
@@ -69,7 +63,7 @@ def choose(config: Config, models: Models, hardware: Hardware) -> Estimate:
                 _least_recompute(
                     config, Estimate(config.settle(micro_batch_tokens=tokens, **choice), grid, models, hardware)
                 )
-                for tokens in ([config.micro_batch_tokens] if config.micro_batch_tokens else dict.fromkeys(budgets))
+                for tokens in budgets
             ]
             tried += passes
             if usable := [estimate for estimate in passes if not estimate.shortfalls]:
@@ -86,6 +80,31 @@ def choose(config: Config, models: Models, hardware: Hardware) -> Estimate:
         tried,
         key=lambda e: max(e.peak() / (hardware.gpu_bytes or hardware.host_bytes), e.host_bytes / hardware.host_bytes),
     )
+
+
+def _dtype(config: Config, on_gpu: bool) -> str:
+    return config.dtype if config.dtype != "auto" else "bfloat16" if on_gpu else "float32"
+
+
+def _budgets(config: Config, on_gpu: bool) -> list[int]:
+    """Largest first."""
+    wanted = (max(config.cp * tokens, config.max_tokens) for tokens in ((8192, 4096, 2048) if on_gpu else (1536,)))
+    return [config.micro_batch_tokens] if config.micro_batch_tokens else list(dict.fromkeys(wanted))
+
+
+def could_fit(config: Config, models: Models, hardware: Hardware) -> bool:
+    """A quick test that rules most hopeless layouts out: the most frugal passes, with the optimizer on either side."""
+    on_gpu, grid = bool(hardware.gpu_bytes), Grid.of(config, hardware.ranks)
+    frugal = {"dtype": _dtype(config, on_gpu), "micro_batch_tokens": _budgets(config, on_gpu)[-1], "recompute": "on"}
+    frugal |= {"recompute_layers": 0, "weight_offload": "all" if on_gpu else "off"}
+    unlimited = replace(hardware, host_bytes=math.inf) if on_gpu else hardware
+    if Estimate(config.settle(**frugal, optimizer_offload="on"), grid, models, unlimited).shortfalls:
+        return False
+    on_host = Estimate(
+        config.settle(**frugal | {"weight_offload": "off"}, optimizer_offload="on"), grid, models, hardware
+    )
+    on_card = Estimate(config.settle(**frugal, optimizer_offload="off"), grid, models, unlimited)
+    return on_host.host_bytes <= hardware.host_bytes or not on_card.shortfalls
 
 
 def _has_room(estimate: Estimate) -> bool:
@@ -115,7 +134,7 @@ def _pass_cost(estimate: Estimate) -> float:
     layers, tokens = max(grid.chunk_layers(estimate.models[POLICY].layers)), pass_tokens(config)
     in_an_update = config.samples_per_step * config.max_new_tokens / 2 / config.updates_per_step / grid.dp
     idle = (grid.pp - 1) / grid.virtual_stages / max(2 * grid.pp, in_an_update / tokens)
-    return (1 + config.recomputed(layers) / layers / 3) * (1 + PASS_OVERHEAD / tokens) * (1 + idle)
+    return (1 + config.recomputed(layers) / layers / 3) * (1 + PASS_OVERHEAD * grid.cp / tokens) * (1 + idle)
 
 
 def _widest_engine(estimate: Estimate) -> Estimate:
@@ -131,49 +150,3 @@ def _widest_engine(estimate: Estimate) -> Estimate:
 
 def settled(estimate: Estimate) -> Settled:
     return estimate.config.replace(kv_cache_gib=estimate.kv_bytes / GIB)
-
-
-def remedies(config: Config, models: Models, hardware: Hardware) -> list[str]:
-    """Changes that would each make the job fit, smallest first."""
-    free = {name: MemorySettings.model_fields[name].default for name in MemorySettings.model_fields}
-    found, open_config = [], config.replace(**free)
-    if not (fixed := choose(open_config, models, hardware)).shortfalls:
-        chosen = settled(fixed)
-        changed = [name for name in free if getattr(config, name) not in (free[name], getattr(chosen, name))]
-        found.append(" ".join(f"{flag(name)} {_shown(getattr(chosen, name))}" for name in changed))
-    sizes = [tp for tp in tp_sizes(models[POLICY]) if tp <= hardware.gpus_per_node]
-    for pp, tp in sorted(product((1, 2, 4, 8, 16), sizes), key=lambda pair: (pair[0] * pair[1], pair[0])):
-        layout = open_config.replace(tp=tp, pp=pp, rollout_tp=tp, virtual_stages=1, stage_layers=[])
-        if (
-            len(found) >= 3
-            or (tp, pp, tp) == (config.tp, config.pp, config.rollout_tp)
-            or hardware.ranks % ranks_needed(layout)
-        ):
-            continue
-        if any(layout_problems(arch, layout, role.name, role == POLICY) for role, arch in models.items()):
-            continue
-        if not (other := choose(layout, models, hardware)).shortfalls:
-            found.append(f"--tp {tp} --pp {pp} --rollout-tp {tp} --optimizer-offload {other.config.optimizer_offload}")
-    if found := [remedy for remedy in found if remedy]:
-        return found
-    if not config.lora_rank:
-        lora = open_config.replace(lora_rank=16, lora_alpha=32.0)
-        adapted = {role: arch.with_lora(lora) if role.trains else arch for role, arch in models.items()}
-        adapted.pop(REFERENCE, None)
-        if not choose(lora, adapted, hardware).shortfalls:
-            found.append("--lora-rank 16")
-    for factor in (2, 4, 8):
-        more = Hardware(hardware.nodes * factor, hardware.gpus_per_node, hardware.gpu_bytes, hardware.host_bytes)
-        pp = config.pp * factor if config.pp * factor <= models[POLICY].layers else config.pp
-        if not choose(open_config.replace(pp=pp, virtual_stages=1, stage_layers=[]), models, more).shortfalls:
-            return [*found, f"{more.nodes} nodes with --pp {pp}"]
-    return [*found, "GPUs with more memory, a smaller model, or shorter sequences"]
-
-
-def _shown(value: object) -> str:
-    return f"{value:.3g}" if isinstance(value, float) else str(value)
-
-
-def refusal(given: Config, estimate: Estimate) -> str:
-    fixes = "; or ".join(remedies(given, estimate.models, estimate.hardware))
-    return f"This job does not fit: {', and '.join(estimate.shortfalls)}. What would: {fixes}."

@@ -2,22 +2,24 @@
 formula, which a trace can replace; the rest are the allowances below."""
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cached_property
 
 from megarl.config.grid import Grid
 from megarl.config.settings import Settled
 from megarl.families.architecture import Architecture
 from megarl.families.catalog import parameter_count
+from megarl.planning.sizes import elements, engine_elements, engine_token, layer_tokens, widest_in_a_block
 from megarl.roles import POLICY, Role
 from megarl.runtime.residency import parks
 from megarl.training.logprobs import KEPT_LOGITS, chunk_entries
 from megarl.training.packing import KEYS_PER_BUDGET_TOKEN
-from megarl.weights.layouts import engine_layout, held_by, trainer_layout
 
 GIB = 2**30
 CUDA_CONTEXT, NCCL, CUDA_GRAPHS = 0.75 * GIB, 1.5 * GIB, 1.0 * GIB
 FRAGMENTATION = 0.04  # of all that the allocators hold in a phase
 HEADROOM = 0.04  # of the card, which the KV cache leaves free
+TIGHT = 0.05  # of the card. A plan that leaves less gets a warning
+IMBALANCE = 1.5  # the tokens that the busiest expert-parallel rank gets, over its even share
 HOST_PROCESS = 4 * GIB  # Python, the libraries, staging buffers and reward workers, for each rank
 CPU_PROCESS = 0.9 * GIB  # the same without CUDA
 
@@ -57,24 +59,9 @@ def pass_keys(config: Settled, tokens: int) -> int:
     return min(KEYS_PER_BUDGET_TOKEN * tokens, tokens + prompt_copies)
 
 
-@cache
-def _elements(arch: Architecture, grid: Grid, stage: int) -> tuple[int, int, float]:
-    """On one rank of a stage: all weights, trained weights, and those whose optimizer state it keeps."""
-    rank = stage * grid.tp * grid.dp
-    sizes = {name: rows * cols for name, (rows, cols) in trainer_layout(arch, grid, rank).shapes.items()}
-    trained = [weight for weight in held_by(arch, grid, rank) if weight.trained]
-    kept = sum(sizes[weight.name] / grid.dp * (1 if weight.expert is None else grid.ep) for weight in trained)
-    return sum(sizes.values()), sum(sizes[weight.name] for weight in trained), kept
-
-
-@cache
-def _widest_in_a_block(arch: Architecture) -> int:
-    return max(w.cols * sum(rows for _, rows in w.parts) for block in arch.blocks for w in block.weights())
-
-
-@cache
-def _engine_elements(arch: Architecture, tp: int) -> int:
-    return engine_layout(arch, tp, 0).elements
+def fullest_stages(grid: Grid) -> list[int]:
+    """The first has the most in flight and the last has the head. Others count only if the user made them deeper."""
+    return list(range(grid.pp)) if grid.stage_layers else sorted({0, grid.pp - 1})
 
 
 @dataclass
@@ -86,7 +73,7 @@ class Estimate:
     traced: dict[int, dict[str, int]] | None = None  # [stage][phase] -> the peak of torch's tensors
 
     def __post_init__(self) -> None:
-        self.stages = {stage: self._phases(stage) for stage in self.traced or range(self.grid.pp)}
+        self.stages = {stage: self._phases(stage) for stage in fullest_stages(self.grid)}
 
     def peak(self, phase: str | None = None) -> float:
         """Without the KV cache."""
@@ -104,7 +91,7 @@ class Estimate:
 
     @property
     def sequence_bytes(self) -> int:
-        a_token = sum(block.cache(self.grid.rollout_tp) for block in self.models[POLICY].blocks)
+        a_token = engine_token(self.models[POLICY], self.grid.rollout_tp)[0]
         return a_token * item_size(self.config) * 16 * -(-self.config.max_tokens // 16)  # vLLM's pages hold 16 tokens
 
     @property
@@ -127,14 +114,14 @@ class Estimate:
             return (1 - HEADROOM) * hardware.gpu_bytes
         return (hardware.host_bytes / hardware.gpus_per_node + self.peak("rollout")) / 2
 
-    @property
+    @cached_property
     def host_bytes(self) -> float:
         """On the fullest node."""
         config, on_gpu, by_stage = self.config, bool(self.hardware.gpu_bytes), []
         for stage in range(self.grid.pp):
             total = HOST_PROCESS if on_gpu else CPU_PROCESS + max(self.peak(), self.peak("rollout") + self.kv_bytes)
             for role, arch in self.models.items():
-                weights, _, kept = _elements(arch, self.grid, stage)
+                weights, _, kept = elements(arch, self.grid, stage)
                 if parks(config.weight_offload, role):
                     total += weights * item_size(config)
                 if role.trains and config.optimizer_offload == "on":
@@ -168,9 +155,19 @@ class Estimate:
             )
         return found
 
+    @property
+    def warning(self) -> str | None:
+        spare, card = self.hardware.gpu_bytes - self.peak(), self.hardware.gpu_bytes
+        if not 0 <= spare < TIGHT * card:
+            return None
+        return (
+            f"The plan leaves only {spare / GIB:.1f} GiB of the {card / GIB:.1f} GiB card, and its allowances are "
+            "estimates. For more room, try --optimizer-offload on, a lower --micro-batch-tokens or another layout."
+        )
+
     def _phases(self, stage: int) -> dict[str, Parts]:
         size = item_size(self.config)
-        engine = {"engine weights": float(size * _engine_elements(self.models[POLICY], self.grid.rollout_tp))}
+        engine = {"engine weights": float(size * engine_elements(self.models[POLICY], self.grid.rollout_tp))}
         phases = {"rollout": self._stored(stage) | engine}
         for role in self.models:
             parts = self._stored(stage, role, role.trains) | {"activations": self.activations(role, stage)}
@@ -192,7 +189,7 @@ class Estimate:
     def _stored(self, stage: int, turn: Role | None = None, training: bool = False) -> Parts:
         config, size, parts = self.config, item_size(self.config), {}
         for role, arch in self.models.items():
-            weights, trained, kept = _elements(arch, self.grid, stage)
+            weights, trained, kept = elements(arch, self.grid, stage)
             if role == turn or not parks(config.weight_offload, role):
                 parts[f"{role} weights"] = float(weights * size)
             if role.trains and config.optimizer_offload == "off":
@@ -203,16 +200,12 @@ class Estimate:
 
     def activations(self, role: Role, stage: int) -> float:
         arch, grid, size = self.models[role], self.grid, item_size(self.config)
-        tokens = pass_tokens(self.config)
-        keys = pass_keys(self.config, tokens)
+        tokens, keys = -(-pass_tokens(self.config) // grid.cp), pass_keys(self.config, pass_tokens(self.config))
         residual = tokens * size * arch.hidden / grid.tp  # sequence parallelism splits it
-        layers = dict.fromkeys(grid.layers_on(stage, arch.layers), 0.0)
-        copied_keys = 0.0
-        for block in arch.blocks_in(set(layers)):
-            gathered = size * keys * block.cache(grid.tp)
-            layers[block.layer] += 2.5 * residual + size * tokens * block.activations(grid.tp) + gathered
-            copied_keys = max(copied_keys, gathered)
-        working = max(layers.values()) + 3 * tokens * size * arch.hidden
+        kinds = layer_tokens(arch, grid, stage, IMBALANCE)
+        layers = sorted((size * (tokens * own + keys * key) for own, key in kinds.elements()), reverse=True)
+        copied_keys = size * keys * max(key for _, key in kinds)
+        working = layers[0] + 3 * tokens * size * arch.hidden
         if stage == grid.pp - 1 and not arch.value_head:
             entries = arch.vocab / grid.tp
             working += (
@@ -223,22 +216,22 @@ class Estimate:
         if not role.trains:
             return working
         in_flight = grid.pp - stage if grid.virtual_stages == 1 else grid.pp * (1 + 1 / grid.virtual_stages)
-        longest, largest_first = max(grid.chunk_layers(arch.layers)), sorted(layers.values(), reverse=True)
+        longest = max(grid.chunk_layers(arch.layers))
         again = min(len(layers), self.config.recomputed(longest) * grid.virtual_stages)
         inputs = 1 if self.config.recomputed(longest) == longest else 2  # of a layer, or of each of its blocks
-        kept = again * inputs * residual + sum(largest_first[: len(layers) - again])
+        kept = again * inputs * residual + sum(layers[: len(layers) - again])
         return in_flight * kept + working + copied_keys + self._widest_gradient(arch, stage)  # keys have one too
 
     def _widest_gradient(self, arch: Architecture, stage: int) -> float:
         """One weight's gradient exists whole before it is added to the buffer; the vocabulary's is the largest."""
         if arch.lora:
             return 0.0
-        size, widest = item_size(self.config), _widest_in_a_block(arch)
+        size, widest = item_size(self.config), widest_in_a_block(arch)
         vocabulary = arch.vocab * arch.hidden * (4 + size) if stage in (0, self.grid.pp - 1) else 0
         return max(widest * size, vocabulary) / self.grid.tp
 
     def _engine_workspace(self) -> float:
         """One layer's activations for a full engine step, and the sampler's float32 copies of the logits."""
         arch, limits = self.models[POLICY], self.config.engine_limits(self.grid.engines)
-        width = 6 * arch.hidden + max(block.engine_activations(self.grid.rollout_tp) for block in arch.blocks)
+        width = 6 * arch.hidden + engine_token(arch, self.grid.rollout_tp)[1]
         return limits.batched_tokens * width * item_size(self.config) + 6 * 4 * limits.sequences * arch.vocab

@@ -68,7 +68,7 @@ def count(config: Settled, grid: Grid, models: dict[Role, Architecture], stage: 
     from megarl.runtime.cpu.fake import join_fake_world
 
     device.select(stand_in="meta")
-    join_fake_world(stage * grid.tp * grid.dp, grid.size)
+    join_fake_world(stage * grid.stage_size, grid.size)
     world.split(grid)
     launches = Launches()
     _watch(launches)

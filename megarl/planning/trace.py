@@ -16,6 +16,7 @@ from megarl.config.grid import Grid
 from megarl.config.settings import Settled
 from megarl.families.architecture import Architecture
 from megarl.planning.estimate import pass_keys, pass_tokens
+from megarl.planning.routing import assume_imbalance
 from megarl.roles import POLICY, Role
 from megarl.runtime import device, world
 from megarl.runtime.phases import Phases
@@ -145,8 +146,9 @@ def trace(config: Settled, grid: Grid, models: dict[Role, Architecture], stage: 
     from megarl.runtime.cpu.fake import join_fake_world
 
     device.select(stand_in="meta")
-    join_fake_world(stage * grid.tp * grid.dp, grid.size)
+    join_fake_world(stage * grid.stage_size, grid.size)
     world.split(grid)
+    assume_imbalance()
     ledger = Ledger()
     with FakeTensorMode(allow_non_fake_inputs=True), ledger:
         rehearse(config, grid, models, ledger)

@@ -35,7 +35,7 @@ CHARTS = {
     "Critic": r"critic/(loss|explained_variance)",
     "Expert load over the mean": r"moe/(max_load)",
     "Log-prob gap, trainer against engine": r"logprob_gap/(.+)",
-    "Time by phase, seconds": r"time/(step|rollout|scoring|reference|critic|policy|sync)",
+    "Time by phase, seconds": r"time/((?:predicted/)?(?:step|rollout|scoring|reference|critic|policy|sync))",
     "Peak memory, GiB: measured and predicted": r"memory/((?:predicted/)?\w+)_gib",
 }
 

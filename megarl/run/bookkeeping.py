@@ -3,12 +3,14 @@
 from megarl.errors import RunError
 from megarl.families.catalog import training_flops
 from megarl.planning.estimate import GIB
+from megarl.planning.timing import Timing
+from megarl.planning.workload import Workload
 from megarl.roles import POLICY
 from megarl.run.carry import Carrier
 from megarl.run.evaluate import evaluate
 from megarl.run.job import Job
 from megarl.runtime import device, world
-from megarl.samples import Sample
+from megarl.samples import Sample, groups_of
 
 
 def before_the_first_step(job: Job) -> None:
@@ -24,7 +26,7 @@ def after_a_step(job: Job, carrier: Carrier | None, samples: list[Sample], metri
     step, finished = job.progress.step, job.prepared.finished
     if finished or _due(step, job.config.eval_every):
         metrics = metrics | evaluate(job)
-    costs = _costs(job, metrics)
+    costs = _costs(job, metrics) | _predicted(job, samples, metrics)
     job.deadline.note(costs)
     job.reporter.log(step, job.prepared.total_steps, metrics | costs)
     job.reporter.keep(step, samples, metrics["groups/tied"])
@@ -64,3 +66,13 @@ def _costs(job: Job, metrics: dict[str, float]) -> dict[str, float]:
         work = training_flops(estimate.models[POLICY]) * metrics["tokens/trained"] * job.config.passes_per_step
         costs["speed/mfu"] = work / (costs["time/policy"] * peak * world.size())
     return costs
+
+
+def _predicted(job: Job, samples: list[Sample], metrics: dict[str, float]) -> dict[str, float]:
+    """For the lengths that the step had."""
+    if not samples:
+        return {}
+    prompts = [len(group[0].prompt.ids) for group in groups_of(samples)]
+    work = Workload.seen(prompts, [sample.length for sample in samples], metrics["tokens/trained"])
+    phases = Timing(job.prepared.estimate, job.speeds, work).phases()
+    return {f"time/predicted/{name}": seconds for name, seconds in phases.items()}

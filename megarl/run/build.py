@@ -6,6 +6,9 @@ from megarl.data.dialogue import Dialogue
 from megarl.environments.host import Host
 from megarl.families.catalog import catalog, shapes
 from megarl.models.sharded import ShardedModel
+from megarl.planning.cards import of_this_job
+from megarl.planning.estimate import item_size
+from megarl.planning.sizes import elements
 from megarl.reporting.reporter import Reporter
 from megarl.rewards.checks import specs_of
 from megarl.rewards.items import Description
@@ -42,6 +45,7 @@ def build_job(prepared: Prepared) -> Job:
         reads_text = bool(config.stop or config.agent)
         engine = Engine(models.files[POLICY], config, config, limits, grid.rollout_tp, inputs.end_tokens, reads_text)
         device.share_cores(world.local_size())
+        speeds = of_this_job(item_size(config) * elements(prepared.estimate.models[POLICY], grid, 0)[0])
         world.split(grid)
         trainer = _build_trainer(prepared, residency)
         bridge = connect_engine(engine, trainer.policy.model, residency, config.bucket_mib)
@@ -63,7 +67,7 @@ def build_job(prepared: Prepared) -> Job:
     )
     deadline = Deadline(config.deadline or world.on_first(allocation_end), progress, checkpoint_bytes)
     sampler = Sampler(engine, grid, _rules(prepared))
-    return Job(prepared, phases, residency, sampler, scorer, trainer, bridge, store, reporter, deadline)
+    return Job(prepared, phases, residency, sampler, scorer, trainer, bridge, store, reporter, deadline, speeds)
 
 
 def _episodes(config: Settled) -> Description | None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from megarl.checkpoint.manifest import Progress
 from megarl.config.settings import Settled
+from megarl.planning.cards import Speeds
 from megarl.reporting.reporter import Reporter
 from megarl.rewards.scorer import Scorer
 from megarl.rollout.sampler import Sampler
@@ -28,6 +29,7 @@ class Job:
     store: Store
     reporter: Reporter
     deadline: Deadline
+    speeds: Speeds
 
     @property
     def config(self) -> Settled:

@@ -45,6 +45,7 @@ def overview(job: Prepared) -> str:
         + (f"; also {', '.join(others)}" if others else ""),
         "Layout": f"{_count(grid.size, 'GPU' if on_gpu else 'CPU rank')} = "
         + f"tensor {grid.tp} x pipeline {grid.pp} x data {grid.dp}"
+        + (f" x context {grid.cp}" if grid.cp > 1 else "")
         + (f" (expert {grid.ep})" if grid.ep > 1 else "")
         + f"; {_count(grid.engines, 'vLLM engine')} of {_count(grid.rollout_tp, 'rank')}",
         "Step": f"{_count(config.prompts_per_step, 'prompt')} x {config.samples_per_prompt} = "
@@ -56,7 +57,7 @@ def overview(job: Prepared) -> str:
         "Run": f"{_count(job.total_steps, 'step')} over {_count(len(job.prompts), 'prompt')}"
         + (f", with {len(job.held_out):,} held out" if job.held_out else "")
         + (f"; resuming after step {job.progress.step}" if job.progress.step else ""),
-        "Memory": f"about {estimate.peak() / GIB:.1f} GiB a rank, {estimate.kv_bytes / GIB:.1f} GiB of KV cache; "
+        "Memory": f"about {estimate.peak() / GIB:.1f} GiB a rank, {estimate.kv_bytes / GIB:.3g} GiB of KV cache; "
         + ", ".join([f"{config.micro_batch_tokens:,} tokens a pass", *offloads]),
         "Output": f"{config.out}, with the libraries' messages in logs/",
     }

@@ -52,6 +52,8 @@ def world_problems(config: Config, ranks: int, ranks_per_node: int, command: str
     if ranks % needed == 0:
         return []
     layout = f"--tp {config.tp} --pp {config.pp}"
+    if config.cp > 1:
+        layout += f" --cp {config.cp}"
     if config.ep > 1:
         layout += f" --ep {config.ep}"
     if config.rollout_tp != config.tp:

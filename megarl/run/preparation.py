@@ -12,8 +12,9 @@ from megarl.config.settings import Config, Settled
 from megarl.data.prompts import Prompts
 from megarl.errors import UsageError, collecting
 from megarl.families.catalog import parameter_count
-from megarl.planning.choose import choose, refusal, settled, this_hardware
+from megarl.planning.choose import choose, settled, this_hardware
 from megarl.planning.estimate import Estimate, item_size
+from megarl.planning.layouts import refusal
 from megarl.roles import CRITIC, POLICY, REFERENCE, Role
 from megarl.run.preflight import Inputs
 from megarl.run.resume import check_continues
@@ -52,6 +53,8 @@ def plan_memory(config: Config, inputs: Inputs) -> Estimate:
     estimate = choose(config, inputs.models.architectures, this_hardware())
     if estimate.shortfalls and config.memory_check:
         raise UsageError(f"{refusal(config, estimate)} To try it regardless, pass --no-memory-check.")
+    if estimate.warning:
+        console.warn(estimate.warning)
     if estimate.kv_sequences < 1:
         return choose(
             config.replace(kv_cache_gib=2 * estimate.sequence_bytes / 2**30), estimate.models, estimate.hardware

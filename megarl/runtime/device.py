@@ -117,9 +117,12 @@ def share_cores(local_ranks: int) -> None:
     torch.set_num_threads(int(os.environ.get("MEGARL_THREADS", max(1, len(os.sched_getaffinity(0)) // local_ranks))))
 
 
+# The makers' dense bfloat16 rates.
+PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "H800": 989, "A100": 312, "A800": 312}
+PEAK_TFLOPS |= {"B200": 2250, "L40S": 362, "RTX 4090": 165, "A6000": 155}
+
+
 def peak_flops() -> float | None:
-    """The maker's dense bf16 rate, for the cards on which utilisation is reported."""
-    rates = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "H800": 989, "A100": 312, "A800": 312}
-    rates |= {"B200": 2250, "L40S": 362, "RTX 4090": 165, "A6000": 155}
+    """Of this card, if it is one on which utilisation is reported."""
     name = torch.cuda.get_device_name() if is_gpu() else ""
-    return next((rate * 1e12 for card, rate in rates.items() if card in name), None)
+    return next((rate * 1e12 for card, rate in PEAK_TFLOPS.items() if card in name), None)

@@ -103,6 +103,7 @@ def split(grid: Grid) -> None:
         grid.tp,
         grid.pp,
         virtual_pipeline_model_parallel_size=grid.virtual_stages if grid.virtual_stages > 1 else None,
+        context_parallel_size=grid.cp,
         expert_model_parallel_size=grid.ep,
         distributed_timeout_minutes=int(timeout().total_seconds() // 60),
         create_gloo_process_groups=False,

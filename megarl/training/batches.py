@@ -6,6 +6,7 @@ from itertools import accumulate
 import torch
 import torch.distributed as dist
 
+from megarl.models import context
 from megarl.models.packed_attention import Segments
 from megarl.models.sharded import ShardedModel
 from megarl.runtime import device, world
@@ -27,33 +28,46 @@ class MicroBatch:
         self.columns: dict[str, torch.Tensor] = {}
         self.query_lengths: list[int] = []
         self.key_lengths: list[int] = []
-        ids, positions, key_rows, scored_rows, at = [], [], [], [torch.zeros(0, dtype=torch.long)], 0
+        self._scored_runs: list[tuple[int, int]] = []
+        ids, positions, key_rows, nothing, at = [], [], [], torch.zeros(0, dtype=torch.long), 0
 
-        def add(tokens: torch.Tensor, context: torch.Tensor) -> torch.Tensor:
+        def add(tokens: torch.Tensor, before: torch.Tensor) -> torch.Tensor:
             nonlocal at
             rows, at = torch.arange(at, at + len(tokens)), at + len(tokens)
             if len(tokens):
                 ids.append(tokens)
-                positions.append(torch.arange(len(context), len(context) + len(tokens)))
-                key_rows.extend([context, rows])
+                positions.append(torch.arange(len(before), len(before) + len(tokens)))
+                key_rows.extend([before, rows])
                 self.query_lengths.append(len(tokens))
-                self.key_lengths.append(len(context) + len(tokens))
+                self.key_lengths.append(len(before) + len(tokens))
             return rows
 
-        nothing = scored_rows[0]
         for bundle in bundles:
             prompt = add(torch.tensor(bundle.samples[0].prompt.ids), nothing)
+            prompts_last = at - 1, at
             for sample in bundle.samples:
-                scored_rows += [prompt[-1:], add(sample.tokens.ids[:-1], prompt)]
+                self._scored_runs += [prompts_last, (at, at + sample.length - 1)]
+                add(sample.tokens.ids[:-1], prompt)
         if not bundles:  # a rank with nothing to do still takes part in every collective
             add(torch.zeros(1, dtype=torch.long), nothing)
         self.ids, self.positions, self.key_rows = torch.cat(ids), torch.cat(positions), torch.cat(key_rows)
-        self.scored_rows = torch.cat(scored_rows)  # the row that predicts each response token
+        # The row that predicts each response token.
+        self.scored_rows = torch.cat([nothing, *(torch.arange(*run) for run in self._scored_runs)])
         self.targets = torch.cat([nothing, *(sample.tokens.ids for sample in self.samples)])
 
     def set_column(self, name: str, of_sample: Callable[[Sample], torch.Tensor | float]) -> None:
         parts = [torch.as_tensor(of_sample(s), dtype=torch.float32).expand(s.length) for s in self.samples]
         self.columns[name] = torch.cat([torch.zeros(0), *parts])
+
+    def scored_in(self, run: slice) -> torch.Tensor:
+        """Which response tokens are predicted from these rows."""
+        places, at = [torch.zeros(0, dtype=torch.long)], 0
+        for first, stop in self._scored_runs:
+            low, high = max(first, run.start), min(stop, run.stop)
+            if low < high:
+                places.append(torch.arange(at + low - first, at + high - first))
+            at += stop - first
+        return torch.cat(places)
 
     def on_device(self) -> dict[str, torch.Tensor]:
         floats = {name: column for name, column in self.columns.items() if column.is_floating_point()}
@@ -69,7 +83,7 @@ class MicroBatch:
         def starts(lengths: list[int]) -> torch.Tensor:
             return device.upload(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32))
 
-        padding = torch.arange(len(self.ids), padded)
+        padding, mine = torch.arange(len(self.ids), padded), context.own_run(padded)
         runs = [len(run) for run in padding.split(PADDING_RUN) if len(run)]
         query_lengths, key_lengths = self.query_lengths + runs, self.key_lengths + runs
         return Segments(
@@ -81,7 +95,7 @@ class MicroBatch:
             query_lengths=query_lengths,
             key_lengths=key_lengths,
             key_rows=device.upload(torch.cat([self.key_rows, padding])),
-            rotations=model.rotations(device.upload(torch.cat([self.positions, torch.zeros_like(padding)]))),
+            rotations=model.rotations(device.upload(torch.cat([self.positions, torch.zeros_like(padding)])[mine])),
         )
 
 

@@ -27,7 +27,7 @@ class Learner:
         options = {
             "use_distributed_optimizer": True,
             "grad_reduce_in_fp32": True,
-            "overlap_grad_reduce": model.grid.dp > 1,
+            "overlap_grad_reduce": model.grid.copies > 1,
         }
         self.wrapped = [
             DistributedDataParallel(model.config, DistributedDataParallelConfig(**options), chunk, index > 0)

@@ -9,6 +9,7 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from megarl.console import progress
+from megarl.models import context
 from megarl.models.sharded import ShardedModel
 from megarl.runtime import device
 from megarl.training.batches import MicroBatch
@@ -27,30 +28,31 @@ def run(
     # Stages pass tensors of one agreed shape; otherwise each would wait on the device to learn the next one.
     longest = max(len(batch.ids) for batch in batches)
     # The schedule divides by the number of micro-batches and DDP by the number of ranks. The loss has its
-    # global denominator already, so both are undone.
+    # global denominator already, so both are undone. The schedule itself undoes the context-parallel ranks.
     scale = len(batches) * grid.dp
 
     def padded(tokens: int) -> int:
-        return -(-(longest if grid.pp > 1 else tokens) // grid.tp) * grid.tp
+        return -(-(longest if grid.pp > 1 else tokens) // (grid.tp * grid.cp)) * grid.tp * grid.cp
 
     def forward_step(remaining: Iterator[MicroBatch], module: Any) -> tuple[torch.Tensor, Any]:
         batch, records = next(remaining), []
-        ids = device.upload(F.pad(batch.ids, (0, padded(len(batch.ids)) - len(batch.ids))))[None]
+        tokens = padded(len(batch.ids))
+        mine = context.own_run(tokens)
+        ids = device.upload(F.pad(batch.ids, (0, tokens - len(batch.ids)))[mine])[None]
 
         def head(hidden_states: torch.Tensor, output_layer: Any, output_weight: Any, **_: Any) -> torch.Tensor:
-            loss, record = finish(
-                batch, *_outputs(model, batch, hidden_states, output_layer, output_weight, temperature)
-            )
+            outputs = _outputs(model, batch, mine, hidden_states, output_layer, output_weight, temperature)
+            loss, record = finish(batch, *outputs)
             records.append(record)
             return loss * scale
 
-        is_padding = torch.arange(ids.shape[1], device=ids.device)[None] >= (len(batch.ids) if batch.samples else 0)
+        rows = torch.arange(mine.start, mine.stop, device=ids.device)[None]
         output = module(
             ids,
             None,
             None,
-            packed_seq_params=batch.segments(model, ids.shape[1]),
-            padding_mask=is_padding if model.config.moe_aux_loss_coeff else None,
+            packed_seq_params=batch.segments(model, tokens),
+            padding_mask=rows >= (len(batch.ids) if batch.samples else 0) if model.config.moe_aux_loss_coeff else None,
             output_processor=head,
         )
         return output, lambda loss: (loss, records[0])
@@ -76,16 +78,20 @@ def run(
 
 
 def _outputs(
-    model: ShardedModel, batch: MicroBatch, hidden: torch.Tensor, layer: Any, tied: Any, temperature: float
-) -> tuple[torch.Tensor, ...]:
-    """hidden is [tokens / tp, 1, width]: this rank's part of the sequence."""
-    rows, gather = device.upload(batch.scored_rows), tensor_parallel.gather_from_sequence_parallel_region
+    model: ShardedModel, batch: MicroBatch, mine: slice, hidden: torch.Tensor, layer: Any, tied: Any, temperature: float
+) -> list[torch.Tensor]:
+    """For all response tokens. hidden is [rows / tp, 1, width]: this TP rank's part of the rows that are `mine`."""
+    places, gather = batch.scored_in(mine), tensor_parallel.gather_from_sequence_parallel_region
+    rows = device.upload(batch.scored_rows[places] - mine.start)
+    outputs: tuple[torch.Tensor, ...]
     if model.arch.value_head:  # every TP rank then computes the same loss, so backward must not sum over them
-        return (gather(layer(hidden), tensor_parallel_output_grad=False).flatten().index_select(0, rows),)
-    scored = gather(hidden).squeeze(1).index_select(0, rows)
-    weight, group = layer.weight if tied is None else tied, parallel_state.get_tensor_model_parallel_group()
-    divisor = temperature * model.arch.logit_divisor
-    return sharded_logprobs(scored, weight, device.upload(batch.targets), model.arch.vocab, divisor, group)
+        outputs = (gather(layer(hidden), tensor_parallel_output_grad=False).flatten().index_select(0, rows),)
+    else:
+        scored, targets = gather(hidden).squeeze(1).index_select(0, rows), device.upload(batch.targets[places])
+        weight, group = layer.weight if tied is None else tied, parallel_state.get_tensor_model_parallel_group()
+        divisor = temperature * model.arch.logit_divisor
+        outputs = sharded_logprobs(scored, weight, targets, model.arch.vocab, divisor, group)
+    return context.joined(outputs, places, len(batch.targets))
 
 
 def infer(model: ShardedModel, batches: list[MicroBatch], column: str, temperature: float = 1.0) -> None:

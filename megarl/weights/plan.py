@@ -81,7 +81,7 @@ def _nearest(grid: Grid, owners: dict[int, Piece], receiver: int) -> int:
     """The receiver itself if it can, then a rank in its position on another stage, which spreads the load."""
     if len(owners) == 1:
         return next(iter(owners))
-    place = grid.tp * grid.dp
+    place = grid.stage_size
     return min(owners, key=lambda peer: (abs(peer % place - receiver % place), abs(peer - receiver)))
 
 

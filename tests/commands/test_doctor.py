@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from megarl.commands.doctor.rates import BETWEEN_NODES, warnings
+from megarl.runtime.rates import BETWEEN_NODES, warnings
 from tests.support.ranks import ROOT, Ranks, own_network
 
 FAULTS = {

@@ -23,7 +23,7 @@ RECIPES = ROOT / "examples" / "recipes"
 def plan(capsys, recipe, *flags):
     from megarl.cli import main
 
-    code = main(["plan", *plan_flags(recipe), "--json", *flags])
+    code = main(["plan", *plan_flags(recipe), "--json", "--layouts", "0", *flags])
     answer = json.loads(capsys.readouterr().out)
     assert code == (0 if answer["fits"] else 1)
     return answer
@@ -34,7 +34,7 @@ def plan(capsys, recipe, *flags):
 def test_every_recipe_fits(capsys, recipe, method):
     answer = plan(capsys, recipe, *["--quick"] * (method == "formula"))
     assert answer["fits"] and answer["kv_sequences"] >= 16, answer
-    assert answer["activations"] == method or "a3b" in recipe.stem
+    assert answer["activations"] == method
     if method == "traced":  # training checks by formula, which must not pass a job that the trace would refuse
         assert plan(capsys, recipe, "--quick")["peak_gpu_gib"] > 0.97 * answer["peak_gpu_gib"]
     if limit := {"qwen2.5-72b-grpo": 50, "qwen2.5-72b-ppo": 70}.get(recipe.stem):
@@ -146,7 +146,7 @@ def test_the_trace_is_within_a_tenth_of_real_allocations(model, size, settings):
         return measure(lambda: rehearse(config, grid, models, Phases()))
 
     measured, peaks = on_ranks(size, on_rank), traced(config, grid, models)
-    ratios = [max(peaks[stage].values()) / measured[stage * grid.tp * grid.dp] for stage in peaks]
+    ratios = [max(peaks[stage].values()) / measured[stage * grid.stage_size] for stage in peaks]
     formula = Estimate(config, grid, models, Hardware(1, size, 0, 1e12)).peak("policy") / max(measured)
     print(f"traced / measured: {ratios}; formula / measured: {formula}")
     assert all(0.9 <= ratio <= 1.1 for ratio in ratios) and 0.8 <= formula <= 1.5

@@ -137,7 +137,8 @@ def learn(size, steps, overrides=None, **settings):
             (batches,) = distribute([samples], model, trainer.micro_batch_tokens)
             with trainer.residency.using(role):
                 pipeline.infer(model, batches, "out")
-            for batch in batches if model.is_last_stage and (not role.gives_values or model.reports) else ():
+            has_a_shard = model.is_last_stage and not role.gives_values and model.grid.cp_rank(model.rank) == 0
+            for batch in batches if has_a_shard or model.reports else ():
                 found[role.name, "outputs"] += [(samples.index(s), out) for s, out in batch.by_sample("out").items()]
 
             def step(lr, role=role, learner=learner, real_step=learner.step):

@@ -136,6 +136,7 @@ def test_prompts_are_shared_and_tied_groups_skipped(model):
         ("llama", {"tp": 4}, ["k_proj", "up_proj", "o_proj"]),
         ("granite", {"pp": 2, "recompute": "on"}, ["q_proj", "v_proj"]),
         ("qwen3_moe", {"tp": 2, "ep": 2}, []),
+        ("qwen2", {"tp": 2, "cp": 2, "recompute": "on"}, []),
     ],
 )
 def test_lora_matches_peft(model, family, layout, targets):
@@ -174,9 +175,10 @@ def test_an_expert_that_gets_no_token(model, size, layout):
     assert outcome["metrics"][0]["moe/idle_experts"] > 0
 
 
-def test_the_balancing_loss_is_the_switch_transformers(model):
+@pytest.mark.parametrize("cut", ["tp", "cp"])
+def test_the_balancing_loss_is_the_switch_transformers(model, cut):
     sample = SAMPLES[-1] | {"reward": 1.0}
-    outcome = learn(2, [[sample]], model=model("mixtral"), tp=2, moe_balance_coef=0.5)
+    outcome = learn(2, [[sample]], model=model("mixtral"), moe_balance_coef=0.5, **{cut: 2})
     plain, ids = oracle.load(model("mixtral")), torch.tensor([sample["prompt_ids"] + sample["response_ids"][:-1]])
     for logits in plain(ids, output_router_logits=True).router_logits:
         shares = torch.bincount(logits.topk(2).indices.flatten(), minlength=4) / (2 * len(logits))
@@ -255,3 +257,42 @@ def test_one_ranks_nan_changes_nothing_anywhere(model, offload):
 def test_recomputing_some_layers(model, layout):
     outcome = learn(layout.get("pp", 1) ** 2, [SAMPLES], model=model(), recompute="on", **layout)
     compare(outcome, oracle.Oracle(oracle.load(model())))
+
+
+@pytest.mark.parametrize("algo", ["grpo", "gspo", "ppo"])
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        ("mistral", {"cp": 2, "micro_batch_tokens": 24}),
+        ("qwen3", {"tp": 2, "cp": 2, "recompute": "on"}),
+        ("mistral", {"cp": 2, "pp": 2, "micro_batch_tokens": 24}),
+    ],
+)
+def test_context_parallelism(model, family, layout, algo):
+    """Mistral has a window. Two updates, so that ratios differ from 1; the first layout is data parallel too."""
+    samples = [s | {"loss_mask": [int(at % 3 != 1) for at in range(len(s["response_ids"]))]} for s in SAMPLES]
+    settings = {"algo": algo, "kl_coef": 0.1, "entropy_coef": 0.05, "passes_per_step": 2, "lr": 1e-3, "critic_lr": 1e-3}
+    outcome = learn(4, [samples], model=model(family), **layout, **settings)
+    critic = oracle.load_critic(model(family)) if algo == "ppo" else None
+    plain = oracle.Oracle(oracle.load(model(family)), critic, **settings)
+    before = compare(outcome, plain, samples)
+    oracle.assert_close(outcome["policy", "gradient", 1], plain.gradients["policy"][1], 2e-3)
+    assert_same_change(before["policy"], outcome["policy", "weights"], oracle.tensors(plain.policy))
+
+
+@pytest.mark.parametrize(
+    ("size", "family", "shape", "layout"),
+    [
+        (4, "qwen2", {}, {"cp": 4}),  # above the KV heads
+        (3, "llama", {"num_attention_heads": 6, "hidden_size": 48}, {"cp": 3}),  # one rank's queries span two of them
+        (8, "llama", {}, {"cp": 2, "tp": 4, "optimizer_offload": "on"}),
+        (4, "granite", {}, {"cp": 2, "pp": 2, "virtual_stages": 2}),
+        (4, "qwen3_moe", {}, {"cp": 2, "tp": 2, "ep": 2}),
+        (4, "mixtral", {}, {"cp": 2, "ep": 4, "recompute": "on"}),
+    ],
+)
+def test_context_parallelism_in_awkward_cuts(model, size, family, shape, layout):
+    folder = model(family, **shape)
+    one_token = [SAMPLES[0] | {"prompt_ids": [5], "response_ids": [n], "logprobs": [-1.0], "reward": n} for n in (6, 7)]
+    for samples, tolerance in ((SAMPLES, 1e-4), (one_token, 3e-3)):  # a lone token's q and k gradients are all rounding
+        compare(learn(size, [samples], model=folder, **layout), oracle.Oracle(oracle.load(folder)), samples, tolerance)

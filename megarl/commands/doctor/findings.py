@@ -16,7 +16,7 @@ class Findings:
     layout: dict[str, int] = field(default_factory=dict)
     installation: dict[str, str] = field(default_factory=dict)
     errors: dict[str, dict[str, dict[str, float]]] = field(default_factory=dict)  # [dtype][check]: worst and limit
-    rates: dict[str, float] = field(default_factory=dict)  # matmul in TFLOP/s, all else in GB/s
+    rates: dict[str, float] = field(default_factory=dict)  # runtime/rates.py has the units
     memory_gib: dict[str, dict[str, float]] = field(default_factory=dict)  # planned and measured
     seconds: float = 0.0
 
@@ -28,6 +28,8 @@ class Findings:
         write_whole(path, json.dumps(asdict(self), indent=1) + "\n")
 
     def text(self) -> str:
+        from megarl.runtime.rates import unit
+
         rows: list[tuple[str, Any]] = [*self.installation.items()]
         rows.append(("Layout", ", ".join(f"{name} {size}" for name, size in self.layout.items())))
         for dtype, checks in self.errors.items():
@@ -35,7 +37,7 @@ class Findings:
             rows += [(f"  {name}", f"{one['worst']:.1e} ({one['limit']:g})") for name, one in checks.items()]
         if self.rates:
             rows.append(("\nRates", "of the slowest rank"))
-        rows += [(f"  {n}", f"{rate:.3g} {'TFLOP/s' if n == 'matmul' else 'GB/s'}") for n, rate in self.rates.items()]
+        rows += [(f"  {n}", f"{rate:.3g} {unit(n)}") for n, rate in self.rates.items()]
         if self.memory_gib:
             rows.append(("\nMemory, GiB", "planned, measured"))
         rows += [(f"  {n}", f"{one['planned']:.2f}, {one['measured']:.2f}") for n, one in self.memory_gib.items()]

@@ -93,7 +93,8 @@ def _start(config: Config, report: Path, dtype: str, steps: int, is_first: bool)
 
 
 def _run_job(config: Config, report: Path, findings: Findings, dtype: str, steps: int, is_first: bool) -> None:
-    from megarl.commands.doctor import allowances, installation, rates
+    from megarl.commands.doctor import allowances, installation
+    from megarl.runtime import rates
 
     scratch, probes, context_bytes = _scratch(report), [], 0
     device.prepare_environment()
@@ -116,7 +117,7 @@ def _run_job(config: Config, report: Path, findings: Findings, dtype: str, steps
 
         probes.append(Probes(job, scratch / "model", scratch / "plain.pt", findings, lambda: findings.write(report)))
         if is_first:
-            findings.rates = rates.measure()
+            findings.rates = rates.measure() | rates.measure_links()
             findings.warnings += rates.warnings(findings.rates)
             job.residency.hand_to_engine()
             findings.memory_gib = allowances.allowances(context_bytes)

@@ -1,0 +1,14 @@
+# Hardware: --nodes 1 --gpus-per-node 8 --gpu-memory-gib 79.2 --host-memory-gib 1863
+# Data: python tools/prepare_data.py gsm8k data/gsm8k
+model: Qwen/Qwen3-235B-A22B
+data: data/gsm8k/train.jsonl
+eval_data: data/gsm8k/test.jsonl
+eval_every: 25
+reward: math
+out: runs/qwen3-235b-a22b
+tp: 4
+ep: 2
+rollout_tp: 8
+algo: gspo
+updates_per_step: 4
+max_new_tokens: 7168

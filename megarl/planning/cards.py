@@ -1,0 +1,120 @@
+"""The rates that a time prediction rests on: a card's from a small table, or a machine's own."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from megarl.errors import UsageError, first_line, suggest
+from megarl.runtime import device, rates, world
+
+
+@dataclass(frozen=True)
+class Speeds:
+    """What one rank achieves, in operations or bytes a second."""
+
+    source: str
+    matmul: float
+    memory: float
+    decoding: float  # at which a product of a few rows reads its weights
+    link: float  # to ranks on the same node
+    network: float  # to other nodes
+    host_copy: float
+    host_optimizer: float  # parameters a second
+    operation: float  # seconds to start one from Python
+    message: float  # seconds for a small collective
+
+
+class Card(NamedTuple):
+    """The maker's figures, in GiB as the driver reports them and in GB/s one way. The network is a common choice."""
+
+    gib: float
+    memory: float
+    link: float
+    pcie: float
+    network: float
+
+
+CARDS = {
+    "H100": Card(79.2, 3350, 450, 64, 50),
+    "A100": Card(79.2, 2039, 300, 32, 25),
+    "H200": Card(139.8, 4800, 450, 64, 50),
+    "B200": Card(178.3, 7700, 900, 64, 50),
+    "L40S": Card(44.4, 864, 32, 32, 3),
+    "RTX 4090": Card(23.6, 1008, 32, 32, 1),
+}
+# The shares of those figures that real work is taken to reach. Two cards often hang on one PCIe switch.
+MATMUL_SHARE, MEMORY_SHARE, LINK_SHARE, PCIE_SHARE = 0.65, 0.8, 0.75, 0.4
+HOST_OPTIMIZER = 0.7e9  # an eighth of a host's 200 GB/s, at 36 bytes of traffic a parameter
+OPERATION, MESSAGE = 8e-6, 15e-6
+
+
+def card_named(text: str) -> str:
+    squeezed = text.upper().replace(" ", "").replace("-", "").replace("_", "")
+    for name in CARDS:
+        if name.removeprefix("RTX ") in squeezed:
+            return name
+    raise UsageError(
+        f"--gpu {text} is not in the table.{suggest(text, list(CARDS))} Choose from {', '.join(CARDS)}, "
+        "or give --rates the doctor.json that `megarl doctor --train` writes on that machine."
+    )
+
+
+def card_with(gib: float) -> str:
+    return min(CARDS, key=lambda name: abs(CARDS[name].gib - gib))
+
+
+def from_table(name: str) -> Speeds:
+    card = CARDS[name]
+    return Speeds(
+        f"the table's {name}",
+        matmul=MATMUL_SHARE * device.PEAK_TFLOPS[name] * 1e12,
+        memory=MEMORY_SHARE * card.memory * 1e9,
+        decoding=MEMORY_SHARE * card.memory * 1e9,
+        link=LINK_SHARE * card.link * 1e9,
+        network=LINK_SHARE * card.network * 1e9,
+        host_copy=PCIE_SHARE * card.pcie * 1e9,
+        host_optimizer=HOST_OPTIMIZER,
+        operation=OPERATION,
+        message=MESSAGE,
+    )
+
+
+def from_measured(found: dict[str, float], source: str) -> Speeds:
+    """A link that was not measured is taken to be as fast as the nearest one that was."""
+    everyone = found.get(rates.ALL_RANKS, found["copy to the host"])
+    return Speeds(
+        source,
+        matmul=found["matmul"] * 1e12,
+        memory=found["memory"] * 1e9,
+        decoding=found["weights, in decoding"] * 1e9,
+        link=found.get("all-reduce, tensor", everyone) * 1e9,
+        network=found.get(rates.BETWEEN_NODES, everyone) * 1e9,
+        host_copy=found["copy to the host"] * 1e9,
+        host_optimizer=found["host optimizer"] * 1e9,
+        operation=found["operation"] * 1e-6,
+        message=found.get("message", 0.0) * 1e-6,
+    )
+
+
+def from_file(path: Path) -> Speeds:
+    try:
+        found = json.loads(path.read_bytes())["rates"]
+        if not all(0 < value < 1e9 for value in found.values()):
+            raise ValueError("a rate is not a positive number")
+        return from_measured(found, f"the rates in {path}")
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UsageError(
+            f"--rates {path} has no usable rates ({first_line(error)}). "
+            "Give the doctor.json that `megarl doctor --train` writes."
+        ) from error
+
+
+def of_this_job(weight_bytes: float) -> Speeds:
+    """Collective. A card that the table lacks, or a CPU, is measured, which takes a fraction of a second."""
+    here = world.on_first(lambda: torch.cuda.get_device_name() if device.is_gpu() else "")
+    if name := next((name for name in CARDS if name in here), None):
+        return from_table(name)
+    return from_measured(rates.measure(weight_bytes), "this machine's rates")

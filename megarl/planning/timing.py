@@ -1,0 +1,202 @@
+"""How long each phase of a step takes, from its operations, bytes and messages. Nothing is taken to overlap."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+
+from megarl.families.architecture import Architecture
+from megarl.families.blocks import Block, Experts
+from megarl.planning.cards import Speeds
+from megarl.planning.estimate import Estimate, item_size, pass_tokens
+from megarl.planning.sizes import elements, engine_elements
+from megarl.planning.workload import Workload
+from megarl.roles import POLICY, Role
+from megarl.runtime.residency import parks
+from megarl.training.logprobs import KEPT_LOGITS
+
+# In operations started from Python: a block's forward pass in the trainer and in an eager engine, with the code around
+# them; one expert's part of a block; and vLLM's own work in a step.
+TRAINER_BLOCK, ENGINE_BLOCK, EXPERT, ENGINE_STEP = 60, 60, 8, 300
+GRAPHED_BLOCK = 20e-6  # seconds for a block's half a dozen kernels in a CUDA graph, however little they do
+# How often a forward pass reads or writes each activation, each logit of the head, and each logit that is sampled from.
+ACTIVATION_PASSES, HEAD_PASSES, SAMPLER_PASSES = 2, 5, 12
+ATTENTION_SHARE = 0.6  # of the matmul rate
+OPTIMIZER_BYTES = 36  # for a parameter: its gradient's norm, the update, and the copy to the working weights
+LOW, HIGH = 0.7, 2.0  # the range around a prediction for a GPU
+
+
+@cache
+def _kinds(arch: Architecture) -> list[tuple[Block, int]]:
+    return list(Counter(replace(block, layer=0) for block in arch.blocks).items())
+
+
+@dataclass
+class Timing:
+    estimate: Estimate
+    speeds: Speeds
+    work: Workload
+
+    def __post_init__(self) -> None:
+        self.config, self.grid, self.size = self.estimate.config, self.estimate.grid, item_size(self.estimate.config)
+
+    def phases(self) -> dict[str, float]:
+        """Seconds, by the names that a run logs them under. Rewards that are not sharded models are left out."""
+        config, found = self.config, {"rollout": self._prefill() + self._decoding()}
+        updates = config.updates_per_step * config.passes_per_step
+        for role in self.estimate.models:
+            seconds = self._offload(role)
+            if not role.trains:
+                seconds += self._pass(role, training=False)
+            else:
+                seconds += config.passes_per_step * self._pass(role, training=True) + updates * self._update(role)
+                seconds += self._forward_passes(role) * self._pass(role, training=False)
+            found[role.phase] = found.get(role.phase, 0.0) + seconds
+        found["sync"] = self._sync()
+        return found | {"step": sum(found.values())}
+
+    def _forward_passes(self, role: Role) -> int:
+        """Before training: the critic's values, the old log-probs, and with LoRA the reference's."""
+        config = self.config
+        if role != POLICY:
+            return 1
+        in_reward = bool(config.kl_coef) and config.kl_in == "reward"
+        return (config.updates_per_step * config.passes_per_step > 1 or in_reward) + bool(
+            config.kl_coef and config.lora_rank
+        )
+
+    def _collective(self, ranks: int, stride: int, whole: float | np.ndarray) -> float | np.ndarray:
+        """An all-gather, reduce-scatter or all-to-all of `whole` bytes, among ranks that are `stride` apart."""
+        if ranks == 1:
+            return 0.0
+        on_a_node = min(ranks, max(1, self.estimate.hardware.gpus_per_node // stride))
+        rate = self.speeds.link if on_a_node == ranks else min(self.speeds.link, on_a_node * self.speeds.network)
+        return self.speeds.message * (1 if on_a_node == ranks else 2) + whole * (ranks - 1) / ranks / rate
+
+    def _engine_step(self, tokens: np.ndarray, sampled: np.ndarray, pairs: np.ndarray, keys: np.ndarray) -> np.ndarray:
+        """`keys` is how many cached tokens the step reads."""
+        arch, tp, speeds, size = self.estimate.models[POLICY], self.grid.rollout_tp, self.speeds, self.size
+        graphed = bool(self.estimate.hardware.gpu_bytes) and not self.config.engine_options.get("enforce_eager")
+        head = arch.vocab * arch.hidden / tp
+        seconds = 2 * head * sampled / speeds.matmul + head * size / speeds.decoding + ENGINE_STEP * speeds.operation
+        seconds = seconds + SAMPLER_PASSES * 4 * arch.vocab * sampled / speeds.memory
+        for block, count in _kinds(arch):
+            read: float | np.ndarray = block.multiplies
+            if isinstance(block, Experts):  # only the experts that some token chose
+                read = read * block.count / block.per_token * (1 - (1 - block.per_token / block.count) ** tokens)
+            near = np.minimum(1, (getattr(block, "window", None) or np.inf) * tokens / pairs)
+            flops = 2 * (block.multiplies * tokens + block.pair_multiplies * pairs * near / ATTENTION_SHARE) / tp
+            seconds = seconds + count * (
+                flops / speeds.matmul
+                + (read / tp + keys * near * block.cache(tp)) * size / speeds.decoding
+                + ACTIVATION_PASSES * tokens * (block.activations(tp) + 2 * arch.hidden) * size / speeds.memory
+                + (GRAPHED_BLOCK if graphed else ENGINE_BLOCK * speeds.operation)
+                + self._collective(tp, 1, 2 * tokens * arch.hidden * size)
+            )
+        return seconds
+
+    def _prefill(self) -> float:
+        """A group's prompt is computed once, but for its last cache block, which each sample computes."""
+        work, limits = self.work, self.config.engine_limits(self.grid.engines)
+        prompts = math.ceil(work.prompts / self.grid.engines)
+        tokens = prompts * work.prompt_tokens + work.samples / self.grid.engines * min(8.5, work.prompt_tokens)
+        steps = math.ceil(tokens / limits.batched_tokens)
+        each = np.array([tokens / steps])
+        return steps * float(self._engine_step(each, 0 * each, each * work.prompt_tokens / 2, each)[0])
+
+    def _decoding(self) -> float:
+        """The engine stays full while samples wait for a place, and then drains."""
+        work, estimate = self.work, self.estimate
+        samples, lengths = math.ceil(work.samples / self.grid.engines), work.lengths
+        context = work.prompt_tokens + float((lengths**2).mean()) / 2 / work.new_tokens  # of a token, on average
+        held = estimate.kv_bytes / estimate.sequence_bytes * self.config.max_tokens / context
+        batch = max(1.0, min(samples, self.config.engine_limits(self.grid.engines).sequences, held))
+
+        def steps_of(running: np.ndarray, contexts: np.ndarray | float) -> np.ndarray:
+            return self._engine_step(running, running, running * contexts, running * contexts)
+
+        if staleness := self.config.max_staleness:  # it never drains, but a group at the limit is awaited
+            steps = max(samples * work.new_tokens / batch, lengths[-1] / (staleness + 1))
+            return steps * float(steps_of(np.array([samples * work.new_tokens / steps]), context)[0])
+        full = (samples - batch) * work.new_tokens / batch * float(steps_of(np.array([batch]), context)[0])
+        spans, running = np.diff(lengths, prepend=0), batch * (1 - np.arange(len(lengths)) / len(lengths))
+        drain = steps_of(np.maximum(1, running), work.prompt_tokens + lengths - spans / 2)
+        return full + float(spans @ drain)
+
+    def _pass(self, role: Role, training: bool) -> float:
+        """All micro-batches of a step through the slowest stage, which has the head, and the pipeline's bubble."""
+        arch, config, grid, work, speeds = self.estimate.models[role], self.config, self.grid, self.work, self.speeds
+        share, updates = work.trained_share / config.updates_per_step / grid.dp, config.updates_per_step
+        tokens, scored, cut = share * work.tokens, share * work.samples * work.new_tokens, grid.tp * grid.cp
+        count = max(1, math.ceil(tokens / pass_tokens(config)))
+        if grid.pp > 1:
+            count = max(count, min(2 * grid.pp, math.floor(share * work.prompts)))
+        layers = max(grid.chunk_layers(arch.layers))
+        again = config.recomputed(layers) / layers if training else 0
+        # In forward passes: the products, attention, and everything else.
+        products, attention, rest = (
+            1 + again + (extra if training else 0) for extra in (1 if arch.lora else 2, 2.5, 2)
+        )
+        body = 0.0
+        for block, number in _kinds(arch):
+            pairs = share * work.pairs(getattr(block, "window", None)) if block.pair_multiplies else 0
+            flops = 2 * (
+                products * block.multiplies * tokens + attention * block.pair_multiplies * pairs / ATTENTION_SHARE
+            )
+            moved = ACTIVATION_PASSES * tokens / grid.cp * (block.activations(grid.tp) + 2.5 * arch.hidden / grid.tp)
+            each = (TRAINER_BLOCK + EXPERT * getattr(block, "count", 0) / grid.ep) * speeds.operation
+            each += self._exchanges(block, tokens / count / grid.cp)
+            body += number * (flops / cut / speeds.matmul + rest * (moved * self.size / speeds.memory + count * each))
+        body *= layers * grid.virtual_stages / arch.layers
+        weights, trained, _ = elements(arch, grid, grid.pp - 1)
+        body += count * (products * weights * self.size + training * 8 * trained) / speeds.memory
+        if grid.pp > 1:
+            sent = tokens / count / cut * arch.hidden * self.size
+            body += count * (1 + training) * grid.virtual_stages * float(self._collective(2, grid.stage_size, 2 * sent))
+        logits = 0.0 if arch.value_head else scored * arch.vocab / cut
+        twice = training * max(0.0, 1 - KEPT_LOGITS * count / max(1, logits))
+        head = logits * (2 * arch.hidden * (products - again + twice) / speeds.matmul)
+        head += logits * (1 + training) * HEAD_PASSES * 4 / speeds.memory
+        return updates * (body * (1 + (grid.pp - 1) / grid.virtual_stages / count) + head)
+
+    def _exchanges(self, block: Block, tokens: float) -> float:
+        """One block's collectives in the forward pass of a micro-batch with so many tokens on this rank."""
+        grid, row = self.grid, tokens * self.size
+        copies = block.per_token if isinstance(block, Experts) else 1
+        seconds = 2 * self._collective(grid.tp, 1, row * copies * block.hidden)
+        if exchanged := block.exchanged(grid.tp, grid.cp):
+            seconds += 3 * self._collective(grid.cp, grid.tp, row * exchanged / 3)
+        if isinstance(block, Experts):
+            seconds += 2 * self._collective(grid.ep, grid.tp, row * copies * block.hidden / grid.tp)
+        return float(seconds)
+
+    def _update(self, role: Role) -> float:
+        """Clearing and summing the gradients, the optimizer, and gathering the new weights."""
+        grid, speeds, arch = self.grid, self.speeds, self.estimate.models[role]
+        _, trained, kept = max(elements(arch, grid, stage) for stage in {0, grid.pp - 1})
+        seconds = 4 * trained / speeds.memory
+        shared = (trained - kept) * grid.copies / max(1, grid.copies - 1)  # an expert may have no other copy
+        seconds += float(self._collective(grid.copies, grid.tp, shared * (4 + self.size)))
+        if arch.tied and not arch.lora and grid.pp > 1:
+            seconds += float(self._collective(2, grid.size // 2, 8 * arch.vocab * arch.hidden / grid.tp))
+        if self.config.optimizer_offload == "on":  # copies overlap the arithmetic
+            return seconds + kept * max(1 / speeds.host_optimizer, (4 + self.size) / speeds.host_copy)
+        return seconds + kept * OPTIMIZER_BYTES / speeds.memory
+
+    def _offload(self, role: Role) -> float:
+        if not parks(self.config.weight_offload, role):
+            return 0.0
+        weights = elements(self.estimate.models[role], self.grid, 0)[0] * self.size
+        return weights * (1 + role.trains) / self.speeds.host_copy
+
+    def _sync(self) -> float:
+        """What a rank's engine needs and its trainer lacks comes from other stages, or else from its own node."""
+        grid, arch = self.grid, self.estimate.models[POLICY]
+        needed = engine_elements(arch, grid.rollout_tp) * self.size
+        at_hand = min(1, grid.rollout_tp / grid.tp) / grid.pp / grid.ep
+        span = grid.size // 2 if grid.pp > 1 else grid.tp * grid.ep // 2 or 1
+        return 4 * needed / self.speeds.memory + float(self._collective(2, span, 2 * needed * (1 - at_hand))) * (
+            at_hand < 1
+        )
