@@ -12,6 +12,7 @@ from typing import Any
 
 import transformers
 
+from benchmarks.prediction import WORKLOADS
 from benchmarks.running import child, median, spread, write
 from benchmarks.step import GROUP
 from benchmarks.tail import PROMPTS
@@ -21,7 +22,7 @@ from megarl.data.prompts import DataSet
 from megarl.weights.model_files import ModelFiles
 from megarl.weights.plan import make_plan
 
-PARTS = ("short", "long", "tail", "pass", "scaling", "optimizer", "bridge", "judge", "episodes", "launches")
+PARTS = ("short", "long", "tail", "pass", "scaling", "optimizer", "bridge", "judge", "episodes", "launches", "plan")
 
 
 def step(scratch: Path, name: str, **arguments: Any) -> dict[str, Any]:
@@ -61,6 +62,15 @@ def tail(scratch: Path, data: str, steps: int) -> None:
         print(f"| {label} | {more['steps']} | {length:.0f} | {seconds} |", flush=True)
 
 
+def predictions(scratch: Path, data: dict[str, str], steps: int) -> None:
+    print("\n| Workload | predicted, s | measured, s | ratio | in generation |\n|---|---|---|---|---|")
+    for name, (ranks, kind, settings) in WORKLOADS.items():
+        launcher = ["torch.distributed.run", "--nproc-per-node", str(ranks), "-m", "benchmarks.prediction"]
+        run = child(scratch, launcher, json.dumps(settings | {"data": data[kind], "steps": steps}))
+        ratios = " | ".join(f"{median(run[f'predicted/{of}']) / median(run[of]):.2f}" for of in ("step", "rollout"))
+        print(f"| {name} | {median(run['predicted/step']):.3g} | {spread(run['step'])} | {ratios} |", flush=True)
+
+
 def bridge(scratch: Path) -> None:
     shape = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 8, "num_key_value_heads": 4}
     model = transformers.Qwen2ForCausalLM(transformers.Qwen2Config(vocab_size=8192, num_hidden_layers=8, **shape))
@@ -92,7 +102,7 @@ def main() -> None:
         scratch, ask = Path(name), "What is {} + {}? Please answer with one number."
         sums = [[{"role": "user", "content": ask.format(rng.randint(1, 20), rng.randint(1, 20))}] for _ in range(400)]
         short = {"data": write(scratch / "short.jsonl", sums), "tokens": 12, "prompts": 4, "steps": args.steps + 1}
-        if {"long", "tail", "pass"} & set(args.only):  # read first, so that a missing data set shows at once
+        if {"long", "tail", "pass", "plan"} & set(args.only):  # read first, so that a missing data set shows at once
             data = DataSet([args.gsm8k], "train", "--gsm8k", DataSettings())
             questions = [data.reader.read(row).content for _, row in islice(data.files()[0].rows(), 400)]
             long = short | {"data": write(scratch / "long.jsonl", questions), "tokens": 128}
@@ -109,6 +119,8 @@ def main() -> None:
             against_trl(scratch, "Long answers", args.trl_micro_batch, **long)
         if "tail" in args.only:
             tail(scratch, long["data"], args.steps)
+        if "plan" in args.only:
+            predictions(scratch, {"short": short["data"], "long": long["data"]}, args.steps + 1)
         if "optimizer" in args.only:
             rate = step(scratch, "host_optimizer")["rate"]
             print(f"\nThe host optimizer steps {spread(rate)} million parameters a second on one core.")

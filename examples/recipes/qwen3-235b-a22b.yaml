@@ -1,14 +1,15 @@
-# Hardware: --nodes 1 --gpus-per-node 8 --gpu-memory-gib 79.2 --host-memory-gib 1863
+# Hardware: --nodes 4 --gpus-per-node 8 --gpu-memory-gib 79.2 --host-memory-gib 931
 # Data: python tools/prepare_data.py gsm8k data/gsm8k
+# Note: These are the fewest such cards on which the planner finds a layout. Each engine spans two nodes.
 model: Qwen/Qwen3-235B-A22B
 data: data/gsm8k/train.jsonl
 eval_data: data/gsm8k/test.jsonl
 eval_every: 25
 reward: math
 out: runs/qwen3-235b-a22b
-tp: 4
-ep: 2
-rollout_tp: 8
+pp: 4
+ep: 8
+rollout_tp: 16
 algo: gspo
 updates_per_step: 4
 max_new_tokens: 7168

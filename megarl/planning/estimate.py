@@ -160,9 +160,10 @@ class Estimate:
         spare, card = self.hardware.gpu_bytes - self.peak(), self.hardware.gpu_bytes
         if not 0 <= spare < TIGHT * card:
             return None
+        offload = "--optimizer-offload on, " * (self.config.optimizer_offload != "on")
         return (
             f"The plan leaves only {spare / GIB:.1f} GiB of the {card / GIB:.1f} GiB card, and its allowances are "
-            "estimates. For more room, try --optimizer-offload on, a lower --micro-batch-tokens or another layout."
+            f"estimates. For more room, try {offload}a lower --micro-batch-tokens or another layout."
         )
 
     def _phases(self, stage: int) -> dict[str, Parts]:

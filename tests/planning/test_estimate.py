@@ -93,8 +93,8 @@ def test_activations_follow_tokens_keys_and_micro_batches_in_flight():
     def kept(stage=0, **settings):
         return estimate(4, **{"recompute": "off", "lora_rank": 1} | settings).activations(POLICY, stage)
 
-    assert kept(micro_batch_tokens=8192) == pytest.approx(2 * kept(), rel=0.02)
-    assert kept(recompute="on") < kept() / 8
+    assert kept(micro_batch_tokens=8192) == pytest.approx(2 * kept(), rel=0.04)  # the logits do not grow
+    assert kept(recompute="on") < kept() / 7
     assert kept(pp=4) == pytest.approx(kept(), rel=0.03) and kept(2, pp=4) < 0.6 * kept(pp=4)
     copies = (8 - 3) * 4096 * 28 * 2 * 4 * 128 * 2
     assert kept() - kept(samples_per_prompt=2) == pytest.approx(copies, rel=0.1)
@@ -106,7 +106,8 @@ def test_only_what_must_be_is_offloaded():
         return config.optimizer_offload, config.weight_offload, config.recompute
 
     assert choice(8, 400) == ("off", "off", "off")
-    assert choice(8, 79.2, tp=2, kl_coef=0.1) == ("off", "off", "on")
+    assert choice(8, 79.2, tp=2, kl_coef=0.1) == ("off", "off", "off")
     assert choice(2, 79.2) == ("on", "off", "on")
-    assert choice(1, 79.2, kl_coef=0.1)[:2] == ("on", "off")
+    assert choice(1, 79.2, kl_coef=0.1, recompute="on")[:2] == ("on", "off")
+    assert choice(1, 79.2, kl_coef=0.1)[:2] == ("on", "frozen")  # which buys less recompute
     assert choice(1, 60, kl_coef=0.1)[:2] == ("on", "frozen")

@@ -170,7 +170,7 @@ def test_bad_rewards_are_refused_together(job, model, tmp_path):
 
 @pytest.mark.parametrize(
     ("labels", "label", "settings"),
-    [(1, "", {"tp": 2, "pp": 2}), (3, "LABEL_1", {"pp": 2, "weight_offload": "frozen"})],
+    [(1, "", {"tp": 2, "pp": 2}), (3, "LABEL_1", {"pp": 2, "cp": 2, "weight_offload": "frozen"})],
 )
 def test_a_sharded_reward_model_scores_as_transformers_does(job, model, tmp_path, labels, label, settings):
     folder = tiny.save(

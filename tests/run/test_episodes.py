@@ -223,6 +223,12 @@ def test_ppo_with_step_rewards_at_tp2_pp2(settings, tmp_path):
     assert [file.read_text() for file in (tmp_path / "log").iterdir()] == ["closed"] * 24
 
 
+def test_episodes_under_context_parallelism(settings, tmp_path):
+    run = Run(2, settings | {"environment": f"{tmp_path}/game.py:Game", "algo": "ppo", "cp": 2, "max_turns": 3})
+    run.assert_matches_the_oracle()
+    assert any(0 in row["loss_mask"] for row in run.rollouts(1))
+
+
 def test_a_trl_environment_with_no_data_lora_and_a_resume(settings, tmp_path):
     settings |= {"environment": f"{tmp_path}/counter.py:Counter", "reward": f"{tmp_path}/rewards.py:by_environment"}
     settings |= {"data": None, "lora_rank": 4, "save_every": 1}

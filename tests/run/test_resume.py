@@ -56,8 +56,8 @@ def test_pausing_at_the_deadline_and_resuming_with_offload(job, model, family, s
 @pytest.mark.parametrize(
     ("family", "first", "others"),
     [
-        ("llama", {"tp": 2, "pp": 2}, [(2, {}), (4, {"pp": 4})]),
-        ("mixtral", {"ep": 2, "tp": 2}, [(4, {"ep": 4}), (1, {})]),
+        ("llama", {"tp": 2, "pp": 2}, [(2, {"cp": 2}), (4, {"pp": 4})]),
+        ("mixtral", {"ep": 2, "tp": 2, "cp": 2}, [(4, {"ep": 4}), (1, {})]),
     ],
 )
 def test_resuming_under_another_layout(job, model, tmp_path, family, first, others):

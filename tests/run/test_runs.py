@@ -24,6 +24,7 @@ from tests.support.runs import REWARDS, Run, assert_identical, lines, weights
         ("granite", 4, {"tp": 2, "pp": 2, "temperature": 0.8, "recompute": "on"}),
         ("qwen3_moe", 4, {"tp": 2, "ep": 2}),
         ("mixtral", 4, {"pp": 2, "ep": 2}),
+        ("qwen2", 4, {"cp": 2, "pp": 2, "rollout_tp": 2, "algo": "gspo", "kl_coef": 0.1, "updates_per_step": 2}),
     ],
 )
 def test_a_run_is_the_oracles(job, model, family, size, settings):

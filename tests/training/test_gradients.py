@@ -294,5 +294,10 @@ def test_context_parallelism(model, family, layout, algo):
 def test_context_parallelism_in_awkward_cuts(model, size, family, shape, layout):
     folder = model(family, **shape)
     one_token = [SAMPLES[0] | {"prompt_ids": [5], "response_ids": [n], "logprobs": [-1.0], "reward": n} for n in (6, 7)]
-    for samples, tolerance in ((SAMPLES, 1e-4), (one_token, 3e-3)):  # a lone token's q and k gradients are all rounding
-        compare(learn(size, [samples], model=folder, **layout), oracle.Oracle(oracle.load(folder)), samples, tolerance)
+    compare(learn(size, [SAMPLES], model=folder, **layout), oracle.Oracle(oracle.load(folder)))
+    got, plain = learn(size, [one_token], model=folder, **layout), oracle.Oracle(oracle.load(folder))
+    plain.step(one_token)
+    # As one vector, since a lone token's gradients for queries and keys are nothing but rounding.
+    wanted = plain.gradients["policy"][0]
+    flat = ({"all": torch.cat([side[k].flatten() for k in wanted])} for side in (got["policy", "gradient", 0], wanted))
+    oracle.assert_close(*flat, 1e-5)

@@ -85,7 +85,8 @@ def test_any_plan_moves_each_missing_element_once_and_no_other(data):
     )
     arch, sizes = describe(config, "tiny"), st.sampled_from([1, 2, 4])
     ep, tp = data.draw(st.sampled_from([1, 2])) if arch.experts else 1, data.draw(sizes)
-    grid = Grid(tp, data.draw(st.integers(1, 3)), 4 // tp * ep, ep, data.draw(sizes))
+    cp = data.draw(st.sampled_from([1, 2]))
+    grid = Grid(tp, data.draw(st.integers(1, 3)), 4 // tp * ep, ep, data.draw(sizes), cp=cp)
     assert grid.tp in tp_sizes(arch)
     rank, limit, full, start = data.draw(st.integers(0, grid.size - 1)), data.draw(st.integers(1, 500)), {}, 1
     for key, shape in shapes(catalog(arch)).items():

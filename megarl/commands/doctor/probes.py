@@ -43,7 +43,7 @@ class Probes:
                 self.adam.load_state_dict(state)
         _follow(job.residency, "sync", self.check_sync)
         _follow(job.sampler.engine, "wake_cache", self.check_cache)
-        _follow(job.trainer, "pack", lambda samples: setattr(self, "samples", samples))
+        _follow(job.trainer, "pack", lambda samples, *_: setattr(self, "samples", samples))
         _follow(self.learner, "backward", lambda *_: self.check_gradient())
         _follow(self.learner, "step", lambda *_: self.check_update())
 
