@@ -85,15 +85,18 @@ def _bus_rate(load: torch.Tensor, group: Any) -> float:
     return 2 * (ranks - 1) / ranks * load.nbytes / _seconds(lambda: dist.all_reduce(load, group=group)) / 1e9
 
 
-def _seconds(work: Callable[[], Any], repeats: int = 5) -> float:
-    work()
-    device.synchronize()
-    world.barrier()
-    started = time.perf_counter()
-    for _ in range(repeats):
-        work()
-    device.synchronize()
-    return world.largest(time.perf_counter() - started)[0] / repeats
+def _seconds(work: Callable[[], Any], rounds: int = 4, repeats: int = 3) -> float:
+    """The best round, since the first warms up, and any may be disturbed."""
+    best = math.inf
+    for _ in range(rounds):
+        device.synchronize()
+        world.barrier()
+        started = time.perf_counter()
+        for _ in range(repeats):
+            work()
+        device.synchronize()
+        best = min(best, world.largest(time.perf_counter() - started)[0] / repeats)
+    return best
 
 
 def warnings(rates: dict[str, float]) -> list[str]:

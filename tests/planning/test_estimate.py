@@ -95,7 +95,8 @@ def test_activations_follow_tokens_keys_and_micro_batches_in_flight():
 
     assert kept(micro_batch_tokens=8192) == pytest.approx(2 * kept(), rel=0.04)  # the logits do not grow
     assert kept(recompute="on") < kept() / 7
-    assert kept(pp=4) == pytest.approx(kept(), rel=0.03) and kept(2, pp=4) < 0.6 * kept(pp=4)
+    assert 0.9 * kept() < kept(pp=4) < kept()  # as many layers in flight, but no head
+    assert kept(2, pp=4) < 0.6 * kept(pp=4)
     copies = (8 - 3) * 4096 * 28 * 2 * 4 * 128 * 2
     assert kept() - kept(samples_per_prompt=2) == pytest.approx(copies, rel=0.1)
 
