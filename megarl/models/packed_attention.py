@@ -97,7 +97,8 @@ def flash(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments:
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
     starts = segments.cu_seqlens_q, segments.cu_seqlens_kv
     out: Any = varlen_attn(query, key, value, *starts, segments.max_seqlen_q, segments.max_seqlen_kv, **options)
-    if out.grad_fn:  # its backward ignores the gradients of its other two outputs, which torch would fill with zeros
+    # Its backward ignores the gradients of its other two outputs, which torch would fill with zeros.
+    if isinstance(out.grad_fn, torch.autograd.function.FunctionCtx):
         out.grad_fn.set_materialize_grads(False)
     return out
 

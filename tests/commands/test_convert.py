@@ -64,6 +64,7 @@ def test_a_real_model(tmp_path):
     assert_identical(weights(back), weights(snapshot_download(name, allow_patterns="model.safetensors")))
 
 
+@pytest.mark.slow
 def test_memory_follows_the_largest_tensor(tmp_path):
     growth = {}
     for layers in (3, 30):

@@ -161,7 +161,7 @@ def test_the_trace_is_within_a_tenth_of_real_allocations(model, size, settings):
     assert all(0.9 <= ratio <= 1.1 for ratio in ratios) and 0.8 <= formula <= 1.5
 
 
-@pytest.mark.parametrize("algo", ["grpo", "ppo"])
+@pytest.mark.parametrize("algo", [pytest.param("grpo", marks=pytest.mark.slow), "ppo"])
 def test_a_whole_update_on_a_device_that_is_not_the_host(model, algo):
     """A host tensor that meets a device tensor raises there. It also shows what each offload takes off the device."""
     settings = {"algo": algo, "tp": 2, "pp": 2, "kl_coef": 0.1, "entropy_coef": 0.1, "tis_cap": 2, "dtype": "bfloat16"}
@@ -224,6 +224,7 @@ def test_ten_times_the_samples_take_no_more_memory(model):
     assert many < 1.02 * few
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_fifty_steps(job, tmp_path):
     def count_live_tensors_after_each_step():
         import gc

@@ -71,6 +71,7 @@ def torchrun(size, settings):
     )
 
 
+@pytest.mark.slow
 def test_ctrl_c_under_torchrun_leaves_no_process(job, tmp_path):
     settings = job(pp=2, steps=10000)
     del settings["save_rollouts"]

@@ -59,6 +59,12 @@ def test_no_more_is_split_than_must_be():
     assert shapes([(90, [1] * 10)], 100) == [[[5], [5]]], "the copies of the prompt's keys are bounded"
 
 
+def test_only_equal_prompts_share_a_pass():
+    samples = [Sample(Key(group=0), Prompt(0, [token] * 10), 0, 5) for token in (1, 2, 1)]
+    [[bundles]] = pack(samples, 100, Grid(), ARCH)
+    assert sorted([sample.prompt.ids[0] for sample in bundle.samples] for bundle in bundles) == [[1, 1], [2]]
+
+
 def test_every_rank_and_stage_gets_work():
     assert shapes([(10, [5] * 6)], 1000, dp=3) == [[[2]]] * 3
     assert shapes([(10, [5] * 2)] * 8, 1000, pp=2) == [[[2, 2]] * 4]
