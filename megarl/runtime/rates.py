@@ -1,6 +1,7 @@
 """How fast the matrix multiplies, the memory, the links and the host are. Each figure is the slowest rank's."""
 
 import math
+import statistics
 import time
 from collections.abc import Callable
 from typing import Any
@@ -27,14 +28,15 @@ def measure(weight_bytes: float = math.inf) -> dict[str, float]:
     on_gpu, here = device.is_gpu(), device.current()
     side, dtype = (8192, torch.bfloat16) if on_gpu else (768, torch.float32)
     matrix = torch.randn(side, side, dtype=dtype, generator=torch.Generator()).to(here)
-    rates = {"matmul": 2 * side**3 / _seconds(lambda: matrix @ matrix) / 1e12}
     count = math.ceil(min(weight_bytes, 1 << 28) / matrix.nbytes / 2) * 2
     weights, few, one = matrix.repeat(count, 1, 1), matrix[:8], matrix[0, :1]
-    half, other = weights.view(2, -1)
-    rates["memory"] = 3 * half.nbytes / _seconds(lambda: half.add_(other, alpha=1e-3)) / 1e9
+    # As in a pass, each operation reads other weights and writes a new tensor.
+    some, (left, right) = weights[:8], weights.chunk(2)
+    rates = {"matmul": 2 * side**3 * len(some) / _seconds(lambda: [F.linear(matrix, w) for w in some]) / 1e12}
+    rates["memory"] = 3 * left.nbytes / _seconds(lambda: [a + b for a, b in zip(left, right, strict=True)]) / 1e9
     rates["weights, in decoding"] = weights.nbytes / _seconds(lambda: [F.linear(few, w) for w in weights]) / 1e9
     rates["operation"] = _seconds(lambda: [one[None].mul(1) for _ in range(200)]) / 200 * 1e6
-    load = half.view(torch.float32).zero_()
+    load = left.flatten().view(torch.float32).zero_()
     host = device.pinned(len(load), torch.float32).zero_()
     rates["copy to the host"] = load.nbytes / _seconds(lambda: host.copy_(load, non_blocking=True)) / 1e9
     rates["copy from the host"] = load.nbytes / _seconds(lambda: load.copy_(host, non_blocking=True)) / 1e9
@@ -85,9 +87,9 @@ def _bus_rate(load: torch.Tensor, group: Any) -> float:
     return 2 * (ranks - 1) / ranks * load.nbytes / _seconds(lambda: dist.all_reduce(load, group=group)) / 1e9
 
 
-def _seconds(work: Callable[[], Any], rounds: int = 4, repeats: int = 3) -> float:
-    """The best round, since the first warms up, and any may be disturbed."""
-    best = math.inf
+def _seconds(work: Callable[[], Any], rounds: int = 5, repeats: int = 2) -> float:
+    """The median round: the first warms up and any may be disturbed, but a step does not run at the best one's speed."""
+    times = []
     for _ in range(rounds):
         device.synchronize()
         world.barrier()
@@ -95,8 +97,8 @@ def _seconds(work: Callable[[], Any], rounds: int = 4, repeats: int = 3) -> floa
         for _ in range(repeats):
             work()
         device.synchronize()
-        best = min(best, world.largest(time.perf_counter() - started)[0] / repeats)
-    return best
+        times.append(world.largest(time.perf_counter() - started)[0] / repeats)
+    return statistics.median(times)
 
 
 def warnings(rates: dict[str, float]) -> list[str]:
