@@ -25,6 +25,7 @@ def expert_load(model: ShardedModel) -> Iterator[dict[str, float]]:
     for hook in hooks:
         hook.remove()
     if model.arch.experts:
-        load = world.total(counts.cpu())[[isinstance(block, Experts) for block in model.arch.blocks]]
+        routed = [index for index, block in enumerate(model.arch.blocks) if isinstance(block, Experts)]
+        load = world.total(counts.cpu())[routed]
         metrics["moe/max_load"] = (load.amax(1) / load.mean(1)).max().item()
         metrics["moe/idle_experts"] = (load == 0).float().mean().item()

@@ -107,9 +107,9 @@ def measure(work):
     return peak
 
 
-def rehearsal(model, size, **settings):
+def rehearsal(model, size, family="qwen2", **settings):
     base = {
-        "model": model("qwen2", hidden_size=256, intermediate_size=1024, vocab_size=4099, max_position_embeddings=512)
+        "model": model(family, hidden_size=256, intermediate_size=1024, vocab_size=4099, max_position_embeddings=512)
     }
     base |= {
         "dtype": "float32",
@@ -140,6 +140,7 @@ def traced(config, grid, models):
         (2, {"tp": 2, "algo": "ppo"}),
         (4, {"pp": 2, "dtype": "bfloat16", "recompute": "on"}),
         (4, {"tp": 2, "pp": 2, "lora_rank": 8, "rollout_tp": 1}),
+        (2, {"family": "mixtral", "tp": 2, "algo": "gspo"}),
     ],
 )
 def test_the_trace_is_within_a_tenth_of_real_allocations(model, size, settings):
@@ -169,6 +170,17 @@ def test_a_whole_update_on_a_device_that_is_not_the_host(model, algo):
     offloaded = traced(*rehearsal(model, 8, optimizer_offload="on", weight_offload="all", **settings))[1]
     assert kept.keys() == {"reference", "policy", "sync", "rollout"} | ({"critic"} if algo == "ppo" else set())
     assert all(offloaded[phase] < kept[phase] for phase in kept) and offloaded["rollout"] < offloaded["sync"]
+
+
+def test_experts_are_traced_with_the_stated_imbalance(model):
+    """Two ranks have the same tokens each, so with EP2 the busier one's experts keep half as much again."""
+
+    def activations(**settings):
+        peaks = traced(*rehearsal(model, 2, "mixtral", weight_offload="all", optimizer_offload="on", **settings))
+        return peaks[0]["policy"]
+
+    even, uneven = (activations(ep=ep, micro_batch_tokens=2048) - activations(ep=ep) for ep in (1, 2))
+    assert 1.2 < uneven / even < 1.5
 
 
 def test_the_traced_steps_reach_the_most_keys_that_packing_allows(model):
