@@ -59,6 +59,11 @@ def test_no_more_is_split_than_must_be():
     assert shapes([(90, [1] * 10)], 100) == [[[5], [5]]], "the copies of the prompt's keys are bounded"
 
 
+def test_as_few_micro_batches_as_the_budget_and_the_schedule_allow():
+    assert shapes([(10, [50])] * 3, 100) == [[[1], [1], [1]]]
+    assert shapes([(10, [50])] * 3, 100, pp=2, virtual_stages=2) == [[[1], [1], [1], []]]
+
+
 def test_only_equal_prompts_share_a_pass():
     samples = [Sample(Key(group=0), Prompt(0, [token] * 10), 0, 5) for token in (1, 2, 1)]
     [[bundles]] = pack(samples, 100, Grid(), ARCH)
