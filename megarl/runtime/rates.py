@@ -88,7 +88,7 @@ def _bus_rate(load: torch.Tensor, group: Any) -> float:
 
 
 def _seconds(work: Callable[[], Any], rounds: int = 5, repeats: int = 2) -> float:
-    """The median round: the first warms up and any may be disturbed, but a step does not run at the best one's speed."""
+    """The median round. The first warms up and any may be disturbed, but no step runs at the best one's speed."""
     times = []
     for _ in range(rounds):
         device.synchronize()
