@@ -3,12 +3,14 @@
 import importlib
 import io
 import os
+import platform
 import signal
 import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from importlib import metadata
 from pathlib import Path
 
 from megarl import console
@@ -21,6 +23,7 @@ from megarl.roles import CRITIC, POLICY
 
 COMMANDS = {
     "train": ("megarl.cli:train", "Train a model. Start it with torchrun to use several processes."),
+    "eval": ("megarl.cli:evaluate", "Score a model, an export or a checkpoint on --eval-data, without training."),
     "plan": ("megarl.commands.plan:main", "Say whether a job fits its GPUs and hosts."),
     "import": ("megarl.cli:import_model", "Convert a Hugging Face model to a Megatron checkpoint."),
     "export": ("megarl.cli:export_model", "Convert a Megatron checkpoint or a run to a Hugging Face model."),
@@ -40,10 +43,13 @@ def main(argv: list[str] | None = None) -> int:
     try:
         if command in ("-h", "--help"):
             print(
-                "usage: megarl COMMAND [--help]\n",
+                "usage: megarl COMMAND [--help], or megarl --version\n",
                 *(f"  {name:9}{text}" for name, (_, text) in COMMANDS.items()),
                 sep="\n",
             )
+            return 0
+        if command == "--version" or rest == ["--version"]:
+            print(_versions())
             return 0
         if command not in COMMANDS:
             raise UsageError(f"There is no command {command}.{suggest(command, COMMANDS)} See megarl --help.")
@@ -102,6 +108,27 @@ def train(argv: list[str]) -> int:
     return 0
 
 
+def evaluate(argv: list[str]) -> int:
+    given = parse_settings(Parser("eval", COMMANDS["eval"][1]), argv)
+    from megarl.run.exam import exam
+    from megarl.runtime import world
+
+    try:
+        exam(given)
+    finally:
+        world.stop()
+    return 0
+
+
+def _versions() -> str:
+    """Read from the packages' records, since importing them takes many seconds."""
+    lines = []
+    for name in ("megarl", "megatron-core", "vllm", "transformers", "torch", "fla-core", "transformer-engine"):
+        with suppress(metadata.PackageNotFoundError):
+            lines.append(f"{name} {metadata.version(name)}")
+    return "\n".join([*lines, f"python {platform.python_version()}"])
+
+
 def _converter(command: str, source: str) -> Parser:
     parser = Parser(command, COMMANDS[command][1])
     parser.add_argument("source", help=source)
@@ -122,9 +149,10 @@ def export_model(argv: list[str]) -> int:
     parser = _converter("export", "A converted model, a checkpoint, or a run folder (for its last checkpoint).")
     parser.add_argument("--role", choices=[POLICY.name, CRITIC.name], help="Which model. Default: policy.")
     parser.add_argument("--adapter", action="store_true", help="Write a LoRA run's PEFT adapter, not the merged model.")
+    parser.add_argument("--best", action="store_true", help="Of a run folder, the checkpoint that --keep-best kept.")
     args = parser.parse_args(argv)
     from megarl.commands.convert import to_hugging_face
 
     role = CRITIC if args.role == CRITIC.name else POLICY
-    to_hugging_face(args.source, args.destination, role, args.adapter, args.verify)
+    to_hugging_face(args.source, args.destination, role, args.adapter, args.verify, args.best)
     return 0

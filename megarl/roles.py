@@ -18,6 +18,7 @@ class Role:
 POLICY = Role("policy", "policy", trains=True)
 CRITIC = Role("critic", "critic", trains=True, gives_values=True)
 REFERENCE = Role("reference", "reference")
+TEACHER = Role("teacher", "teacher")
 
 
 def reward_role(index: int) -> Role:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from megarl.pictures import Picture
+
 
 @dataclass(frozen=True)
 class Prompt:
@@ -17,6 +19,7 @@ class Prompt:
     answer: Any = None
     source: str = ""
     columns: dict[str, Any] = field(default_factory=dict)
+    pictures: tuple[Picture, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -131,6 +134,16 @@ class Sample:
     # These two are on the holder only, and only for episodes with turns.
     messages: list[dict[str, Any]] | None = None  # this row's, after its prompt
     transcript: Transcript | None = None
+    # The prompt's pictures and the observations', where the tokens are. On every rank: the digests of the prompt's.
+    pictures: tuple[Picture, ...] = ()
+    picture_keys: tuple[str, ...] = ()
+    # The engine's experts, [prompt and response tokens but the last, layers, experts a token]; -1 where not known.
+    # The holder has every layer's. A rank that trains on the sample has its own layers' as `stage_routes`.
+    routes: torch.Tensor | None = None
+    stage_routes: torch.Tensor | None = None
+    prompt_routing: str | None = (
+        None  # on every rank: None without routes, else a checksum of the prompt's, if replayed
+    )
 
     def finish(self, tokens: Tokens, status: Status = Status.STOPPED) -> None:
         self.held, self.status = tokens, status

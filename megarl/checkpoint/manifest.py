@@ -28,6 +28,7 @@ class Progress:
     updates: dict[str, int] = field(default_factory=dict)  # Adam's count, by role
     eval_seconds: float = 0.0  # of the last evaluation
     save_seconds: float = 0.0  # of the last save
+    best: dict[str, Any] = field(default_factory=dict)  # for --keep-best: the metric, its value and the step
 
     @classmethod
     def of(cls, stored: dict[str, Any]) -> "Progress":

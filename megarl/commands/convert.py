@@ -15,7 +15,7 @@ from megarl.errors import RunError, UsageError
 from megarl.roles import Role
 from megarl.runtime import world
 from megarl.weights import dist_files
-from megarl.weights.adapters import PEFT_PREFIX
+from megarl.weights.adapters import peft_name
 from megarl.weights.assets import copy_assets
 from megarl.weights.export import finish_adapter, wanted_tensors, write_model
 from megarl.weights.hf_files import HfFiles
@@ -47,11 +47,11 @@ def to_megatron(name: str, destination: Path, verify: bool) -> None:
             _verify(tensors, source, dist_files.DistFiles(folder, "policy/"))
 
 
-def to_hugging_face(name: str, destination: Path, role: Role, adapter: bool, verify: bool) -> None:
+def to_hugging_face(name: str, destination: Path, role: Role, adapter: bool, verify: bool, best: bool = False) -> None:
     _check_is_new(destination)
     path = Path(name).expanduser()
     with RunFolder(path).advising():
-        _export(_checkpoint_in(path), destination, role, adapter, verify)
+        _export(_best_in(path) if best else _checkpoint_in(path), destination, role, adapter, verify)
 
 
 def _export(checkpoint: Path, destination: Path, role: Role, adapter: bool, verify: bool) -> None:
@@ -61,15 +61,19 @@ def _export(checkpoint: Path, destination: Path, role: Role, adapter: bool, veri
     files = ModelFiles.find(str(checkpoint), "SOURCE", role)
     if adapter and role.name not in adapters:
         raise UsageError(f"{checkpoint} was not trained with LoRA, so it has no adapter. Leave out --adapter.")
-    source = dist_files.DistFiles(checkpoint, f"{role}/") if adapter else files.weights()
-    stem, prefix = ("adapter_model", PEFT_PREFIX) if adapter else ("model", "")
+    source = files.trained(role) if adapter else files.weights()
+    stem = "adapter_model" if adapter else "model"
+
+    def rename(key: str) -> str:
+        return peft_name(files.architecture, key) if adapter else key
+
     tensors = wanted_tensors(files, source)
     with _writing(destination, tensors) as folder:
-        write_model(files, source, folder, stem, prefix)
+        write_model(files, source, folder, stem, rename)
         if adapter:
             finish_adapter(adapters[role.name], _base_of(files, role), folder, destination)
         if verify:
-            _verify(tensors, source, HfFiles(folder, files.architecture, stem), lambda key: prefix + key)
+            _verify(tensors, source, HfFiles(folder, files.architecture, stem), rename)
 
 
 def _base_of(files: ModelFiles, role: Role) -> ModelFiles:
@@ -86,6 +90,15 @@ def _checkpoint_in(path: Path) -> Path:
     if run.latest() is None:
         raise UsageError(f"{path} is not a converted model, a checkpoint, or a run folder that has one.")
     return run.checkpoint(run.steps()[-1])
+
+
+def _best_in(path: Path) -> Path:
+    run = RunFolder(path)
+    if not (latest := run.latest()) or not (best := latest.progress.get("best")):
+        raise UsageError(f"--best needs the folder of a run that was trained with --keep-best, and {path} is none.")
+    if not is_checkpoint(run.checkpoint(best["step"])):
+        raise UsageError(f"The best checkpoint, {run.checkpoint(best['step'])}, has been removed. Leave out --best.")
+    return run.checkpoint(best["step"])
 
 
 def _check_is_new(destination: Path) -> None:
@@ -115,7 +128,7 @@ def _verify(tensors: dict[str, Stored], source: Source, result: Source, rename: 
     with console.progress("verifying", len(tensors)) as advance:
         for key in tensors:
             before, after = read_whole(source, key), read_whole(result, rename(key))
-            if not torch.equal(before.contiguous().view(torch.uint8), after.contiguous().view(torch.uint8)):
+            if not torch.equal(*(tensor.flatten().contiguous().view(torch.uint8) for tensor in (before, after))):
                 raise RunError(f"{key} differs from the source after writing. Nothing was kept; check the disk.")
             advance(1)
     console.say("Every tensor is bit-identical to the source.")

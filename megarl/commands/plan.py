@@ -66,7 +66,8 @@ def main(argv: list[str]) -> int:
     from megarl.planning.summary import memory_summary, ranking_summary, text, time_summary
     from megarl.planning.workload import Workload
     from megarl.rollout.options import option_problems
-    from megarl.run.preflight import find_models, world_problems
+    from megarl.run.cast import find_models
+    from megarl.run.preflight import world_problems
 
     problems += world_problems(config, nodes * gpus, gpus) + option_problems(config, on_gpu=True)
     with collecting(problems):
@@ -102,6 +103,8 @@ def _trace_stages(estimate: Any) -> dict[int, dict[str, int]]:
 
     grid, stages = estimate.grid, list(estimate.stages)
     config = estimate.config.replace(reward=[])
+    if config.is_users("advantage") or config.is_users("loss"):  # fake tensors have no values for them
+        config = config.replace(loss="clipped", advantage="gae" if config.has_critic else "group_norm")
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(min(4, len(stages)), context, _silence, max_tasks_per_child=1) as pool:
         futures = {stage: pool.submit(trace, config, grid, estimate.models, stage) for stage in stages}

@@ -1,4 +1,4 @@
-"""Write GSM8K or MATH as JSONL, from the hub or from a local copy, or generate countdown puzzles or sums."""
+"""Write GSM8K or MATH as JSONL, from the hub or from a local copy, or generate puzzles, sums or pictures."""
 
 import json
 import random
@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from megarl.commands.shapes import draw_task
 from megarl.config.data import DataSettings
 from megarl.config.flags import Parser
 from megarl.data.files import file_format
@@ -20,13 +21,16 @@ MAX_ROWS = 10**7
 
 def main(argv: list[str]) -> int:
     parser = Parser("prepare", __doc__)
-    parser.add_argument("task", choices=["gsm8k", "math", "countdown", "sums"])
+    parser.add_argument("task", choices=["gsm8k", "math", "countdown", "sums", "shapes"])
     parser.add_argument("destination", type=Path, help="A folder for train.jsonl and test.jsonl.")
     parser.add_argument("--source", help="A file, a folder or a hub id. A file becomes train.jsonl alone.")
     parser.add_argument("--tags", action="store_true", help="Ask for think and answer tags, for --reward format.")
-    parser.add_argument("--rows", type=int, default=10000, help="Countdown puzzles to train on. Default: 10000.")
+    parser.add_argument("--rows", type=int, help="Countdown puzzles or pictures to train on. Default: 10000, or 1000.")
     parser.add_argument("--seed", type=int, default=0, help="For generated tasks. Default: 0.")
     args = parser.parse_args(argv)
+    if args.rows is None:
+        args.rows = 1000 if args.task == "shapes" else 10000
+    pictures: dict[str, bytes] = {}
     if not 1 <= args.rows <= MAX_ROWS:
         raise UsageError(f"--rows must be between 1 and {MAX_ROWS:,}.")
     if args.task in HUB:
@@ -36,27 +40,30 @@ def main(argv: list[str]) -> int:
     else:
         rng = random.Random(args.seed)
         held_out = 64 if args.task == "sums" else min(512, args.rows // 10 + 1)
-        rows = _sums(rng) if args.task == "sums" else _countdown(rng, args.rows + held_out)
+        if args.task == "shapes":
+            rows, pictures = draw_task(rng, args.rows + held_out)
+        else:
+            rows = _sums(rng) if args.task == "sums" else _countdown(rng, args.rows + held_out)
         splits = {"train": rows[held_out:], "test": rows[:held_out]}
     files = {
-        args.destination / f"{name}.jsonl": "".join(json.dumps(row) + "\n" for row in rows)
+        args.destination / f"{name}.jsonl": "".join(json.dumps(row) + "\n" for row in rows).encode()
         for name, rows in splits.items()
     }
-    if others := [path for path, text in files.items() if path.exists() and path.read_bytes() != text.encode()]:
+    if others := [path for path, text in files.items() if path.exists() and path.read_bytes() != text]:
         raise UsageError(f"{others[0]} exists and holds other rows. Choose another folder, or remove it.")
-    for path, text in files.items():
+    for path, text in ({args.destination / name: content for name, content in pictures.items()} | files).items():
         _write(path, text)
     written = (f"{len(rows):,} rows to {path}" for path, rows in zip(files, splits.values(), strict=True))
     print(f"Wrote {' and '.join(written)}.")
     return 0
 
 
-def _write(path: Path, text: str) -> None:
+def _write(path: Path, content: bytes) -> None:
     """Whole or not at all, since a file that is cut at a line's end would pass for a smaller data set."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_text(text)
+        partial.write_bytes(content)
         partial.rename(path)
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}. Make room, or choose another folder.") from None

@@ -78,6 +78,7 @@ def _items(config: Config, data: DataRows, column: str) -> Iterator[tuple[str, I
             raise UsageError(f"{place} {error}") from None
         text = prompt + response if config.reward_text == "full" else response
         item = Item(text, [], True, content, row.answer, row.source, row.columns, prompt, response, response)
+        item.pictures = row.pictures
         if tokenizer and texts:
             item.ids, item.plain_response = tokenizer.encode(response, add_special_tokens=False, verbose=False), None
             texts.fill(item, template.encode([content], [prompt])[0])

@@ -1,11 +1,15 @@
 """Settings of the advantages and the loss."""
 
-from typing import Literal
+from collections.abc import Callable
+from typing import Any, Literal
 
-from pydantic import field_validator
+from pydantic import ValidationInfo, field_serializer, field_validator
 from pydantic_core import PydanticCustomError
 
 from megarl.config.fields import Amount, Count, Section, Share, Whole, setting
+from megarl.config.rewards import callable_name
+
+BUILT_IN = {"advantage": ("group_norm", "group_mean", "leave_one_out", "batch_norm", "gae"), "loss": ("clipped",)}
 
 
 class AlgorithmSettings(Section):
@@ -14,8 +18,13 @@ class AlgorithmSettings(Section):
     algo: Literal["grpo", "ppo", "dapo", "dr_grpo", "gspo", "rloo", "reinforce_pp", "cispo"] = setting(
         "grpo", "A preset for the choices below. The defaults shown are grpo's."
     )
-    advantage: Literal["group_norm", "group_mean", "leave_one_out", "batch_norm", "gae"] = setting(
-        "group_norm", "How rewards become advantages. gae trains a critic."
+    advantage: str | Callable[..., Any] = setting(
+        "group_norm",
+        "How rewards become advantages: group_norm, group_mean, leave_one_out, batch_norm, gae, which trains a critic, "
+        "or your own function as file.py:name.",
+    )
+    loss: str | Callable[..., Any] = setting(
+        "clipped", "Each token's policy loss: clipped, which the settings below shape, or your own as file.py:name."
     )
     ratio: Literal["token", "sequence"] = setting("token", "The importance ratio: each token's, or their mean's.")
     clipping: Literal["objective", "weight"] = setting("objective", "Clip as PPO does, or the weight as CISPO does.")
@@ -27,7 +36,10 @@ class AlgorithmSettings(Section):
     dual_clip: Amount = setting(
         0.0, "Where the advantage is negative, the ratio counts up to this, which is above 1. 0 is off."
     )
-    kl_coef: Amount = setting(0.0, "Weight of the KL term against the starting model. 0 loads no reference.")
+    kl_coef: Amount = setting(0.0, "Weight of the KL term against the reference. 0 loads no reference.")
+    teacher_coef: Amount = setting(
+        1.0, "Each token's advantage gains this times the teacher's log-prob less the policy's."
+    )
     kl_in: Literal["loss", "reward"] = setting("loss", "Where the KL term goes.")
     kl_cap: Amount = setting(0.0, "The most that one token adds to the KL term in the loss, in nats. 0 is off.")
     kl_target: Amount = setting(0.0, "Adapt --kl-coef towards this KL for each response, in nats. 0 keeps it fixed.")
@@ -36,6 +48,7 @@ class AlgorithmSettings(Section):
     tis_cap: Amount = setting(
         0.0, "Weigh tokens by trainer / engine probability, at most this. 0 is off. 2 with --max-staleness."
     )
+    routing_replay: bool = setting(False, "Train each token through the experts that the engine chose for it.")
     gamma: Share = setting(1.0, "Discount for each token, for gae and batch_norm.")
     gae_lambda: Share = setting(0.95, "GAE's lambda.")
     value_clip: Amount = setting(0.2, "How far a value may move from its rollout value in the loss. 0 is off.")
@@ -55,6 +68,22 @@ class AlgorithmSettings(Section):
         if 0 < bound <= 1:
             raise PydanticCustomError("dual_clip", "Input should be above 1, such as 3, or 0 for none")
         return bound
+
+    @field_validator("advantage", "loss")
+    @classmethod
+    def _built_in_or_a_function(cls, value: Any, info: ValidationInfo) -> Any:
+        names = BUILT_IN[str(info.field_name)]
+        if isinstance(value, str) and value not in names and ":" not in value:
+            raise PydanticCustomError("function", f"Input should be {', '.join(names)}, or file.py:name")
+        return value
+
+    @field_serializer("advantage", "loss")
+    def _by_name(self, value: Any) -> str:
+        return value if isinstance(value, str) else callable_name(value)
+
+    def is_users(self, name: str) -> bool:
+        """Whether `advantage` or `loss` is the user's own function."""
+        return getattr(self, name) not in BUILT_IN[name]
 
     @property
     def has_critic(self) -> bool:

@@ -15,6 +15,8 @@ class ModelSettings(Section):
     critic_model: str = setting(
         "", "What the critic starts from: a language or reward model. Default: --model.", resume="free"
     )
+    reference_model: str = setting("", "The model that --kl-coef measures against. Default: --model.", resume="free")
+    teacher_model: str = setting("", "A model to distil from, with the same tokenizer.", resume="free")
     dtype: Literal["auto", "bfloat16", "float32"] = setting(
         "auto", "auto is bfloat16 on a GPU, float32 otherwise.", resume="fixed"
     )
@@ -30,6 +32,7 @@ class ModelSettings(Section):
         "A LoRA run always writes adapter/ for PEFT; merged also writes the whole model to hf/.",
         resume="free",
     )
+    train_vision: bool = setting(False, "Train the vision tower too, all of it even with LoRA.", resume="fixed")
     moe_balance_coef: Amount = setting(0.0, "Weight of the experts' load-balancing loss.")
 
 

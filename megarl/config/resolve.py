@@ -29,13 +29,13 @@ IMPLIED = {
 }
 
 
-def resolve(given: dict[str, Any], required: tuple[str, ...] = ()) -> tuple[Config, list[str]]:
+def resolve(given: dict[str, Any], required: tuple[str, ...] = (), trains: bool = True) -> tuple[Config, list[str]]:
     """A bad value is reported and replaced by its default, so that later checks can still run."""
     problems: list[str] = []
     given = {setting_name(name): value for name, value in given.items()}
     if recipe := given.pop("config", None):
         with collecting(problems):
-            given = _without_outdated(read_recipe(Path(recipe)), given) | given
+            given = _without_outdated(recipe if isinstance(recipe, dict) else read_recipe(Path(recipe)), given) | given
     values = {}
     for name, value in given.items():
         if name not in Config.model_fields:
@@ -47,7 +47,11 @@ def resolve(given: dict[str, Any], required: tuple[str, ...] = ()) -> tuple[Conf
     if not _is_blank(given.get("environment")) or not _is_blank(given.get("agent")):
         optional = ("reward", "data") if given.get("steps") else ("reward",)
         required = tuple(name for name in required if name not in optional)
+    if not _is_blank(given.get("teacher_model")):
+        required = tuple(name for name in required if name != "reward")
     problems += [f"{flag(name)} is required." for name in required if _is_blank(given.get(name))]
+    if not trains:  # its samples are not compared, whatever the recipe's were
+        values["samples_per_prompt"] = max(2, values.get("samples_per_prompt", 8))
     config = _with_defaults(values)
     return config, problems + placeholder_problems(values) + _contradictions(config)
 
@@ -139,7 +143,7 @@ def _contradictions(config: Config) -> list[str]:
             f"--reward-form has {len(config.reward_form)} values for {rewards} rewards. Give one, or one for each.",
         ),
         (
-            config.samples_per_prompt == 1 and (grouped or config.resample_rounds),
+            config.samples_per_prompt == 1 and (grouped or config.resample_rounds) and not config.only_distils,
             f"--algo {config.algo} compares responses to one prompt, so --samples-per-prompt must be at least 2. "
             "ppo and reinforce_pp can learn from 1.",
         ),
@@ -162,6 +166,13 @@ def _contradictions(config: Config) -> list[str]:
             "--tools and --agent need a chat template. Leave out --chat-template none, or use an --environment.",
         ),
         (config.kl_target and not config.kl_coef, "--kl-target adapts --kl-coef, so give that a starting value."),
+        (config.reference_model and not config.kl_coef, "--reference-model needs --kl-coef, which is 0."),
+        (config.teacher_coef != 1 and not config.teacher_model, "--teacher-coef needs --teacher-model."),
+        (
+            config.only_distils and (config.has_critic or config.resample_rounds),
+            f"--algo {config.algo} needs a --reward for its critic or its dynamic sampling. Give one, or use grpo.",
+        ),
+        ("eval/" in config.keep_best and not config.eval_data, f"--keep-best {config.keep_best} needs --eval-data."),
         (config.eval_every and not config.eval_data, "--eval-every needs --eval-data."),
         (config.lora_targets and not config.lora_rank, "--lora-targets needs --lora-rank."),
         (config.virtual_stages > 1 and config.pp == 1, "--virtual-stages needs --pp of 2 or more."),

@@ -14,7 +14,8 @@ class RewardSettings(Section):
     reward: list[str | Callable[..., Any]] = setting(
         [],
         "One or more of: math, format, countdown, length, file.py:name, package.module:name, "
-        "model:ID_OR_FOLDER, judge:URL, or a reward server's URL. Required without --environment or --agent.",
+        "model:ID_OR_FOLDER, judge:URL, or a reward server's URL. "
+        "Required without an environment, an agent or a teacher.",
     )
     reward_weights: list[float] = setting([], "One weight for each reward. Default: 1 each.")
     reward_kwargs: dict[str, Any] = setting(

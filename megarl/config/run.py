@@ -13,6 +13,17 @@ class RunSettings(Section):
     )
     save_every: Whole = setting(50, "Steps between checkpoints. One is always saved at the end.", resume="free")
     keep_checkpoints: Whole = setting(2, "How many to keep. 0 keeps all.", resume="free")
+    keep_best: str = setting(
+        "",
+        "Also keep the checkpoint at which this metric is highest, or for a loss or a KL lowest. "
+        "min:NAME and max:NAME say which.",
+        resume="free",
+    )
+    resume_from: str = setting(
+        "",
+        "Branch from this checkpoint, or this run's last, into a new --out. Without --model, it gives the settings.",
+        resume="free",
+    )
     accept_changes: bool = setting(
         False, "Resume even though the data or a setting that shapes the run has changed.", resume="free"
     )

@@ -46,6 +46,15 @@ class Config(
         return self.max_prompt_tokens + self.max_new_tokens
 
     @property
+    def only_distils(self) -> bool:
+        return bool(self.teacher_model) and not self.reward and not self.makes_own_prompts
+
+    @property
+    def has_own_reference(self) -> bool:
+        """With LoRA the reference is the policy with its adapters off, unless that is not the model wanted."""
+        return bool(self.kl_coef and (self.reference_model or self.train_vision or not self.lora_rank))
+
+    @property
     def prompts_are_optional(self) -> bool:
         return self.makes_own_prompts
 

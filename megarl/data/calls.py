@@ -1,100 +1,13 @@
-"""Tool calls in a reply, read in the model's own format by Transformers' parser."""
+"""Which format of tool calls a chat template writes."""
 
 import re
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-from megarl.data.template import Schema, Template
-from megarl.errors import UsageError, first_line
+from megarl.data.template import Template
+from megarl.errors import UsageError
+from megarl.families.call_formats import FORMATS, NAMES, USUAL, Call, Format
 
 _BEFORE, _AFTER = "megarlbefore", "megarlafter"
-
-
-class Call(NamedTuple):
-    name: str
-    arguments: dict[str, Any]
-    problem: str = ""  # why it cannot be run, for the model to read
-
-    def plain(self, number: int) -> dict[str, Any]:
-        """As templates take it. Mistral's need an id of nine letters and digits."""
-        function = {"name": self.name, "arguments": self.arguments}
-        return {"id": f"call{number:05d}", "type": "function", "function": function}
-
-
-@dataclass(frozen=True)
-class Format:
-    """`opener` finds where each call begins. `field` is for Transformers' `parse_response`, which reads one call."""
-
-    opener: str
-    field: dict[str, Any]
-    closer: str = ""  # the parser takes a call that was cut off before this, so it is checked here
-
-    def read(self, text: str, tools: list[Schema]) -> tuple[str, list[Call]]:
-        """The reply without its calls, and the calls. Those inside its thinking are only thoughts."""
-        thoughts, end, rest = text.rpartition("</think>")
-        said, *unfinished = rest.partition("<think>")
-        starts = [found.start() for found in re.finditer(self.opener, said)]
-        words, calls = said[: min(starts, default=len(said))], []
-        for start, stop in zip(starts, [*starts[1:], len(said)], strict=False):
-            part = said[start:stop]
-            if self.closer and self.closer not in part:
-                calls.append(Call("", {}, f"The tool call was cut off before {self.closer}."))
-                continue
-            if self.closer:
-                part, _, after = part.partition(self.closer)
-                words += after if after.strip() else ""
-            calls += self._parse(part + self.closer, tools)
-        if not calls or any(call.problem for call in calls):
-            return text, calls
-        return (thoughts + end + words + "".join(unfinished)).rstrip(), calls
-
-    def _parse(self, text: str, tools: list[Schema]) -> list[Call]:
-        from transformers.utils.chat_parsing import parse_response
-
-        fields = {"tool_calls": self.field | {"repeats": True}}
-        try:
-            parsed = parse_response(text, {"start_anchor": _BEFORE, "fields": fields}, prefix="", tools=tools)
-        except (ValueError, RecursionError) as error:
-            return [Call("", {}, f"The tool call cannot be read: {first_line(error.__cause__ or error)[:200]}")]
-        found = [call["function"] for call in parsed.get("tool_calls", [])]
-        if self is MISTRAL_LIST and found and isinstance(found[0], list):
-            found = found[0]
-        return [_checked(call) for call in found or [None]]
-
-
-def _checked(call: Any) -> Call:
-    if not isinstance(call, dict) or not isinstance(call.get("name"), str):
-        return Call("", {}, "The tool call has no name.")
-    arguments = call.get("arguments", call.get("parameters")) or {}
-    if not isinstance(arguments, dict):
-        return Call("", {}, "The tool call's arguments are not an object.")
-    return Call(call["name"], arguments)
-
-
-_WHOLE = {"content": "json", "transform": {"type": "function", "function": "{content}"}}
-_NAMED = {"transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}}
-
-
-def _tagged(open_pattern: str, tag_pattern: str) -> Format:
-    field = {"open_pattern": open_pattern, "close": "</tool_call>", "content": "xml-inline"}
-    return Format("<tool_call>", field | {"content_args": {"tag_pattern": tag_pattern}} | _NAMED, "</tool_call>")
-
-
-QWEN_JSON = Format("<tool_call>", {"open": "<tool_call>", "close": "</tool_call>"} | _WHOLE, "</tool_call>")
-QWEN_XML = _tagged(
-    r"<tool_call>\s*<function=(?P<name>[^>\n]+)>", r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"
-)
-GLM = _tagged(
-    r"<tool_call>\s*(?P<name>[^<\s]+)\s*", r"<arg_key>(?P<key>[^<]+)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>"
-)
-_LLAMA_START = r'\A\s*(?:<\|python_tag\|>\s*)?(?=\{\s*"(?:name"|type":\s*"function"))'
-LLAMA = Format(_LLAMA_START, {"open_pattern": r"\s*(?:<\|python_tag\|>\s*)?(?=\{)"} | _WHOLE)
-MISTRAL = Format(
-    r"\[TOOL_CALLS\]",
-    {"open_pattern": r"\[TOOL_CALLS\]\s*(?P<name>[^\[\s]+)(?:\[CALL_ID\]\w*)?\[ARGS\]", "content": "json"} | _NAMED,
-)
-MISTRAL_LIST = Format(r"\[TOOL_CALLS\]", {"open": "[TOOL_CALLS]"} | _WHOLE)
-FORMATS = (QWEN_JSON, QWEN_XML, GLM, LLAMA, MISTRAL, MISTRAL_LIST)
 
 
 def format_of(template: Template, end_texts: list[str]) -> Format:
@@ -110,16 +23,16 @@ def format_of(template: Template, end_texts: list[str]) -> Format:
     except UsageError as error:
         raise UsageError(f"A tool call with its result {error}") from None
     if _AFTER not in written and "<tool_call>" in template.source:  # it tells of the format, but writes only content
-        return QWEN_JSON
+        return USUAL
     head, name, tail = written.partition(_AFTER)
     tail = re.split("|".join(map(re.escape, end_texts)) or r"\Z", tail)[0]
-    # Llama's call has no opener, and begins where the reply does.
+    # A call may have no opener, and then begins where the reply does.
     replies = [head + name + tail, head[head.rfind("{") :] + name + tail]
     for reply in replies:
         for candidate in FORMATS:
             if candidate.read(reply, [])[1] == [probe]:
                 return candidate
     raise UsageError(
-        "The chat template writes tool calls in none of the formats of Qwen, Llama, Mistral and GLM. Give "
+        f"The chat template writes tool calls in none of the formats of {NAMES}. Give "
         "--chat-template a file that does, or read the calls yourself in the `step` of an --environment."
     )

@@ -4,10 +4,11 @@ import re
 from functools import cached_property
 from typing import Any
 
-from megarl.data.calls import Call, Format, format_of
+from megarl.data.calls import format_of
 from megarl.data.messages import Message
 from megarl.data.template import Content, Schema, Template
 from megarl.errors import UsageError, first_line
+from megarl.families.call_formats import Call, Format
 
 _REPLY, _NEXT = "megarlreply", "megarlnext"
 _TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
@@ -68,7 +69,7 @@ class Dialogue:
         """
         following = self.as_text(following)
         if self.template.plain:
-            return self.encode("".join(message["content"] for message in following))
+            return self.encode("".join(self.template.render([message]) for message in following))
         ids = self.encode(self._seam(following, columns, variables))
         # An end token that the model chose stands for the one that the template writes.
         return ids[1:] if last in self.end_tokens and ids and ids[0] in self.end_tokens else ids

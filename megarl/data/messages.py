@@ -1,8 +1,10 @@
-"""Chat messages, brought to the one form that templates expect: a role in lower case, and text as the content."""
+"""Chat messages in the one form that templates expect: a role in lower case, and text, or parts if one is a picture."""
 
 from typing import Any
 
+from megarl.data.picture_cells import is_picture_part
 from megarl.errors import UsageError
+from megarl.pictures import with_marks
 
 Message = dict[str, Any]
 ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
@@ -16,7 +18,7 @@ def read_messages(column: str, value: Any) -> list[Message]:
     messages = [_message(column, message) for message in value]
     if column == "messages" and messages[1:] and messages[-1]["role"] == "assistant":
         messages.pop()  # the reference reply, which ms-swift drops too
-    empty = [message for message in messages if not message["content"].strip()]
+    empty = [message for message in messages if not with_marks(message["content"]).strip()]
     for message in empty:
         if len(empty) == len(messages) or not _may_be_empty(message, last=message is messages[-1]):
             raise UsageError(f"has an empty {message['role']:.40} message in its {column}. Fill it in or remove it.")
@@ -35,7 +37,9 @@ def _message(column: str, given: Message) -> Message:
     message = {key: value for key, value in given.items() if value is not None}
     message["role"] = ROLES.get(message["role"].strip().lower(), message["role"])
     if isinstance(message.setdefault("content", ""), list):
-        message["content"] = "".join(_text_of(column, part) for part in message["content"])
+        parts = [p if is_picture_part(p) else {"type": "text", "text": _text_of(column, p)} for p in message["content"]]
+        parts = [{key: value for key, value in part.items() if value is not None} for part in parts]
+        message["content"] = parts if any(map(is_picture_part, parts)) else with_marks(parts)
     return message
 
 
@@ -44,7 +48,9 @@ def _text_of(column: str, part: Any) -> str:
         return part
     kind = (part.get("type") or "text") if isinstance(part, dict) else type(part).__name__
     if kind not in ("text", "input_text", "output_text"):
-        raise UsageError(f"has a part of type {kind!s:.40} in its {column}, and only text can be read. Remove it.")
+        raise UsageError(
+            f"has a part of type {kind!s:.40} in its {column}, and only text and pictures can be read. Remove it."
+        )
     if not isinstance(part.get("text"), str):
         raise UsageError(f'has a part with no text in its {column}. Write it as {{"type": "text", "text": "..."}}.')
     return part["text"]

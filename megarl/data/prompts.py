@@ -16,9 +16,11 @@ from megarl.config.data import DataSettings, GivenRows
 from megarl.console import progress
 from megarl.data.order import Epochs, Mixture
 from megarl.data.place import Place
+from megarl.data.rows import Row
 from megarl.data.survey import DataRows, Survey
 from megarl.data.template import Template
 from megarl.errors import UsageError, collecting, first_line
+from megarl.pictures import MARK, Picture
 from megarl.runtime import world
 from megarl.samples import Prompt
 
@@ -53,6 +55,7 @@ class DataSet(DataRows):
         tokenizer = template.tokenizer
         texts = [template.system, template.custom, tokenizer.chat_template, tokenizer.get_vocab()]
         texts += [list(template.tools.items()), self.reader.text_is_chat]
+        texts += [template.sight and template.sight.recipe, survey.picture_files]
         settings = {name: getattr(self.settings, name) for name in DataSettings.model_fields if "data" not in name}
         recipe = json.dumps([CACHE_FORMAT, survey.fingerprint, *texts, settings], sort_keys=True, default=str)
         return hashlib.sha256(recipe.encode()).hexdigest()[:16]
@@ -60,7 +63,7 @@ class DataSet(DataRows):
     def _all_overlong(self, what: str) -> UsageError:
         return UsageError(
             f"Every prompt in {what} is longer than --max-prompt-tokens {self.settings.max_prompt_tokens}, "
-            "template included. Raise it."
+            "template and pictures included. Raise it, or for pictures lower --max-pixels."
         )
 
     def _check_ranks_agree(self) -> None:
@@ -90,22 +93,38 @@ class DataSet(DataRows):
                 parsed, contents, texts, entries = [], [], [], []
                 for _, (place, raw) in batch:
                     try:
-                        parsed.append(self.reader.read(raw))
+                        parsed.append(self.read(place, raw))
                         contents.append(template.with_system(parsed[-1].content))
                         text = template.render(contents[-1], parsed[-1].columns)
                     except UsageError as error:
                         raise UsageError(f"{place} {error}") from None
-                    texts.append(text[-MAX_CHARACTERS_PER_TOKEN * (limit + 1) :])
+                    texts.append(text if parsed[-1].pictures else text[-MAX_CHARACTERS_PER_TOKEN * (limit + 1) :])
                 encoded = template.encode(contents, texts)
                 for (row, (place, _)), one, content, ids in zip(batch, parsed, contents, encoded, strict=True):
+                    ids, pictures = self._with_pictures(template, ids, one, place)
                     self._check_ids(ids, vocab, place)
-                    dropped = len(ids) > limit and self.settings.overlong_prompts == "drop"
+                    cut = _cut_at(len(ids) - limit, pictures)
+                    dropped = cut == len(ids) or (cut > 0 and self.settings.overlong_prompts == "drop")
                     entries.append((row, rank, -1 if dropped else part.tell(), len(ids) > limit))
                     if not dropped:
-                        pickle.dump((row, ids[-limit:], content, one.answer, one.source, one.columns), part)
+                        kept = tuple(picture.moved(-cut) for picture in pictures if picture.start >= cut)
+                        pickle.dump((row, ids[cut:], content, one.answer, one.source, one.columns, kept), part)
                 index.append(np.array(entries, dtype=np.int64))
                 advance(len(batch) * world.size())
         _save(folder / f"{rank}.npy", np.concatenate([np.zeros((0, 4), dtype=np.int64), *index]))
+
+    @staticmethod
+    def _with_pictures(
+        template: Template, ids: list[int], row: Row, place: Place
+    ) -> tuple[list[int], tuple[Picture, ...]]:
+        try:
+            if template.sight and not row.pictures and not isinstance(row.content, str):
+                marks = sum(message["content"].count(MARK) for message in row.content)
+                if marks:
+                    raise UsageError(f"marks {marks} pictures in its prompt and has none. Make them equal.")
+            return template.with_pictures(ids, row.pictures)
+        except UsageError as error:
+            raise UsageError(f"{place} {error}") from None
 
     def _check_ids(self, ids: list[int], vocab: int, place: Place) -> None:
         limit = self.settings.max_prompt_tokens
@@ -118,6 +137,11 @@ class DataSet(DataRows):
             raise UsageError(
                 f"{place} gives no tokens, or one that the model lacks. Is this the model's own tokenizer?"
             )
+
+
+def _cut_at(excess: int, pictures: tuple[Picture, ...]) -> int:
+    """Where the kept end of a prompt begins. A picture is kept whole or not at all."""
+    return next((picture.stop for picture in pictures if picture.start < excess < picture.stop), max(0, excess))
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from typing import Any
 from megarl.config.limits import MAX_ROW_DEPTH, broken_limit, too_deep
 from megarl.data.place import Place, Rows
 from megarl.errors import PastLimit, UsageError
+from megarl.pictures import encode, is_image
 
 # A resume compares rows by how they print, which for these is the same in every process.
 _SCALARS = (str, bytes, numbers.Number, datetime.date, datetime.time, datetime.timedelta, uuid.UUID, type(None))
@@ -37,6 +38,11 @@ def _copied(value: Any, place: Place) -> Any:
         return {key: _copied(item, place) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_copied(item, place) for item in value]
+    if is_image(value):
+        try:
+            return encode(value)
+        except UsageError as error:
+            raise type(error)(f"{place} {error}") from None
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     raise UsageError(

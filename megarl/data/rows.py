@@ -6,15 +6,21 @@ from typing import Any, NamedTuple
 from megarl.config.data import DataSettings
 from megarl.config.limits import MAX_COLUMNS, MAX_ROW_DEPTH, TOO_MANY_COLUMNS, broken_limit
 from megarl.data.cells import decode_cell
-from megarl.data.columns import ANSWER_COLUMNS, PROMPT_COLUMNS, Columns, plain_name
+from megarl.data.columns import ANSWER_COLUMNS, PICTURE_COLUMNS, PROMPT_COLUMNS, Columns, plain_name
 from megarl.data.messages import read_messages
+from megarl.data.picture_cells import placed, sources_in
 from megarl.data.template import TOOLS_COLUMN, VARIABLES_COLUMN, Content, row_tools, row_variables
 from megarl.errors import PastLimit, UsageError
+from megarl.pictures import MARK, Source, with_marks
 
 # Training without what these hold would be training on other prompts, so a row that fills one is refused.
-UNSUPPORTED_COLUMNS = ("images", "image", "videos", "audios")
+UNSUPPORTED_COLUMNS = ("videos", "audios")
+MAYBE_UNSUPPORTED_COLUMNS = ("video", "audio")  # unless they hold plain text, such as a title
+_MEDIA_FILE = re.compile(r"\.(mp4|avi|mov|mkv|webm|wav|mp3|flac|ogg|m4a)\s*$", re.IGNORECASE)
 STRUCT_COLUMNS = ("reward_model", "extra_info", VARIABLES_COLUMN, TOOLS_COLUMN)
-_KNOWN = frozenset((*PROMPT_COLUMNS, *ANSWER_COLUMNS, *STRUCT_COLUMNS, *UNSUPPORTED_COLUMNS, "data_source"))
+_KNOWN = frozenset(
+    (*PROMPT_COLUMNS, *ANSWER_COLUMNS, *STRUCT_COLUMNS, *UNSUPPORTED_COLUMNS, *PICTURE_COLUMNS, "data_source")
+)
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 _LOOKS_LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 _LOOKS_LIKE_TEXTS = re.compile(r"""\s*\[\s*["']""")
@@ -25,6 +31,12 @@ class Row(NamedTuple):
     answer: Any
     source: str
     columns: dict[str, Any]
+    pictures: tuple[Source, ...] = ()
+
+    @property
+    def has_mark(self) -> bool:
+        texts = [self.content] if isinstance(self.content, str) else (m["content"] for m in self.content)
+        return any(MARK in with_marks(text) for text in texts)
 
 
 class RowReader:
@@ -32,7 +44,7 @@ class RowReader:
         self.columns = Columns(settings)
         self.finds_prompt, self.finds_answer = not settings.prompt_column, not settings.answer_column
         outer = (name.partition(".")[0] for name in self.columns.answers)
-        self.known = _KNOWN.union(self.columns.starters, self.columns.answers, outer, ["output"])
+        self.known = _KNOWN.union(self.columns.starters, self.columns.answers, outer, self.columns.pictures, ["output"])
         self.text_is_chat = settings.text_is_chat
         self.aliases: dict[tuple[str, ...], list[tuple[str, str]]] = {}  # by the names of a row's columns
 
@@ -51,10 +63,19 @@ class RowReader:
         self._refuse_unsupported(row)
         row_variables(row)
         row_tools(row)
-        if self.columns.prompt_is_optional and not any(map(row.get, self.columns.starters)):
-            return Row([{"role": "user", "content": ""}], self._answer(row, ""), str(row.get("data_source") or ""), row)
-        column, value = self._prompt(row, names)
-        return Row(self._content(column, value), self._answer(row, column), str(row.get("data_source") or ""), row)
+        content: Content = [{"role": "user", "content": ""}]
+        column, pictures = (
+            "",
+            next(filter(None, (sources_in(row.get(name)) for name in self.columns.pictures)), list[Source]()),
+        )
+        if not self.columns.prompt_is_optional or any(map(row.get, self.columns.starters)):
+            column, value = self._prompt(row, names)
+            content = self._content(column, value)
+        if isinstance(content, str) and pictures:
+            content = [{"role": "user", "content": content}]
+        if not isinstance(content, str):
+            content, pictures = placed(content, pictures)
+        return Row(content, self._answer(row, column), str(row.get("data_source") or ""), row, tuple(pictures))
 
     def _aliases(self, names: tuple[str, ...]) -> list[tuple[str, str]]:
         """A known column in another spelling, such as `Ground Truth`, also gets its plain name."""
@@ -68,11 +89,13 @@ class RowReader:
         return self.aliases[names]
 
     def _refuse_unsupported(self, row: dict[str, Any]) -> None:
-        for name in UNSUPPORTED_COLUMNS:
+        for name in (*UNSUPPORTED_COLUMNS, *MAYBE_UNSUPPORTED_COLUMNS):
+            if name in MAYBE_UNSUPPORTED_COLUMNS and not _is_media(row.get(name)):
+                continue
             named_by_user = name in self.columns.prompts or name in self.columns.answers
             if name in row and not named_by_user and _holds_something(row[name]):
                 raise UsageError(
-                    f"fills the column {name}, which cannot be given to the model. "
+                    f"fills the column {name}, and neither video nor audio can be given to the model. "
                     "Remove the column, or rename it if only a reward needs it."
                 )
 
@@ -88,7 +111,7 @@ class RowReader:
 
     def _content(self, column: str, value: Any) -> Content:
         content = self._text_or_chat(column, value)
-        for text in [content] if isinstance(content, str) else [message["content"] for message in content]:
+        for text in [content] if isinstance(content, str) else [with_marks(message["content"]) for message in content]:
             if not text.isascii() and _HALF_CHARACTER.search(text):
                 raise UsageError(f"has half of a character (a lone surrogate) in its {column}. Remove it.")
         return content
@@ -120,6 +143,10 @@ class RowReader:
 
 def _is_filled(value: Any) -> bool:
     return value is not None and value != "" and value == value  # NaN is pandas' empty cell
+
+
+def _is_media(value: Any) -> bool:
+    return isinstance(value, bytes | dict | list) or (isinstance(value, str) and bool(_MEDIA_FILE.search(value)))
 
 
 def _holds_something(value: Any) -> bool:

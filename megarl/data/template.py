@@ -1,14 +1,17 @@
 """Prompts to token ids. This happens once; from here on only ids travel."""
 
 import os
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from pydantic import TypeAdapter, ValidationError
 
+from megarl import pictures
 from megarl.config.data import DataSettings
 from megarl.errors import UsageError, first_line
+from megarl.pictures import Picture, Source
 from megarl.text import read_text
 
 MAX_TEXT_BYTES = 1 << 20
@@ -17,7 +20,7 @@ TOOLS_COLUMN = "tools"
 ENVIRONMENT_COLUMN = "environment"
 IGNORES_TOOLS = (
     "the chat template ignores tools, so the model would never see them. "
-    "Give --chat-template a file that shows tools, such as Qwen2.5's template."
+    "Give --chat-template a file that shows tools, such as another model's chat_template.jinja."
 )
 Schema = dict[str, Any]  # of one tool, as OpenAI writes it
 Content = str | list[dict[str, Any]]
@@ -57,7 +60,7 @@ def _without_nulls(value: Any) -> Any:
 
 
 def _with_switches(variables: dict[str, Any]) -> dict[str, Any]:
-    """To a template the text "false" is true, and Qwen's takes nothing but a real false to turn thinking off."""
+    """To a template the text "false" is true, and some take nothing but a real false to turn thinking off."""
     read = dict(variables)
     for name, value in variables.items():
         is_word = isinstance(value, str) and value.strip().lower() in ("true", "false")
@@ -69,9 +72,22 @@ def _with_switches(variables: dict[str, Any]) -> dict[str, Any]:
     return read
 
 
+class Sight(Protocol):
+    """What the model's processor says of pictures."""
+
+    token: int  # the placeholder that the template writes for each
+
+    @property
+    def recipe(self) -> str: ...
+
+    @property
+    def tokens(self) -> Callable[[int, int], tuple[tuple[int, ...], tuple[int, int] | None]]: ...
+
+
 class Template:
     def __init__(self, settings: DataSettings, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
+        self.sight: Sight | None = None  # in a job with pictures
         try:
             self.variables = _with_switches(settings.chat_template_kwargs)
         except UsageError as error:
@@ -101,6 +117,43 @@ class Template:
         tools = [{"type": "function", "function": function}]
         return "megarlprobe" in self._apply([{"role": "user", "content": "a"}], self.variables | {"tools": tools})
 
+    @cached_property
+    def needs_parts(self) -> bool:
+        """Some vision models' templates silently drop a message whose content is plain text."""
+
+        def shows(content: Any) -> bool:
+            try:
+                chat = [{"role": "user", "content": content}]
+                return "megarlprobe" in self.tokenizer.apply_chat_template(
+                    chat, chat_template=self.custom, tokenize=False
+                )
+            except Exception:  # a template can raise anything
+                return False
+
+        return not shows("megarlprobe") and shows([{"type": "text", "text": "megarlprobe"}])
+
+    def with_pictures(self, ids: list[int], sources: Sequence[Source]) -> tuple[list[int], tuple[Picture, ...]]:
+        """Each placeholder becomes its picture's tokens."""
+        if not self.sight:
+            if sources:
+                raise UsageError("has a picture, and the model cannot be shown any.")
+            return ids, ()
+        places = [at for at, token in enumerate(ids) if token == self.sight.token]
+        if len(places) != len(sources):
+            raise UsageError(
+                f"has {len(sources)} pictures, and {len(places)} placeholders after the chat template. "
+                "Check its marks, and that the template shows pictures in such a message."
+            )
+        whole: list[int] = []
+        found, taken = [], 0
+        for at, source in zip(places, sources, strict=True):
+            tokens, grid = self.sight.tokens(*pictures.decode(source).size)
+            whole += ids[taken:at]
+            found.append(Picture(source, pictures.digest(pictures.content_of(source)), len(whole), tokens, grid))
+            whole += tokens
+            taken = at + 1
+        return whole + ids[taken:], tuple(found)
+
     def tools_for(self, columns: dict[str, Any]) -> list[Schema]:
         if None in self.tools:
             return row_tools(columns) or self.tools[None]
@@ -121,7 +174,13 @@ class Template:
 
     def _apply(self, content: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         if self.plain:
-            return "\n\n".join(message["content"] for message in content)
+            mark = self.tokenizer.convert_ids_to_tokens(self.sight.token) if self.sight else ""
+            return "\n\n".join(pictures.with_marks(message["content"], mark) for message in content)
+        if self.needs_parts:
+            content = [
+                m | {"content": [{"type": "text", "text": m["content"]}]} if isinstance(m.get("content"), str) else m
+                for m in content
+            ]
         if not self.custom and not self.tokenizer.chat_template:
             raise UsageError("is a chat, but the model has no chat template. Give --chat-template a file, or none.")
         continues = content[-1]["role"] == "assistant"

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 Message = dict[str, Any]
 Schema = dict[str, Any]
+Pictures = tuple[tuple[int, bytes], ...]  # each one's place in a text, and its file's content
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Failure(NamedTuple):
 class Opening(NamedTuple):
     text: str  # to add to the prompt
     has_step: bool
+    pictures: Pictures = ()
 
 
 class Observation(NamedTuple):
@@ -42,6 +44,7 @@ class Observation(NamedTuple):
     done: bool = False
     failed: bool = False
     timed_out: bool = False
+    pictures: Pictures = ()
 
 
 class Ending(NamedTuple):

@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, get_origin
 
 import cloudpickle
@@ -12,6 +13,7 @@ from megarl.environments.tools import Function, Tool
 from megarl.errors import UsageError
 from megarl.workers import specs
 
+_INSTALLED = (sys.prefix, sys.base_prefix)
 MAX_COPY_BYTES = 1 << 24  # of one attribute
 _NOT_TOOLS = ("reset", "get_reward", "close")
 
@@ -65,9 +67,12 @@ def accepted(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[st
 def pickled_copy(environment: Any) -> bytes:
     """For a reward in another process. It lacks the attributes that cannot travel, such as connections."""
     kind = type(environment)
-    for base in kind.__mro__:  # a user's file has a name in this process only
-        module = sys.modules.get(base.__module__)
-        if (file := getattr(module, "__file__", None)) and not file.startswith((sys.prefix, sys.base_prefix)):
+    # The user's files, and the neighbours that they import, can be found from this process only.
+    bases, folders = {base.__module__ for base in kind.__mro__}, tuple(specs.SEARCHED)
+    for name, module in list(sys.modules.items()):
+        file = vars(module).get("__file__") or "" if isinstance(module, ModuleType) else ""
+        is_users = name in bases or (file.startswith(folders) and name.partition(".")[0] != "megarl")
+        if is_users and file.endswith(".py") and module.__name__ == name and not file.startswith(_INSTALLED):
             cloudpickle.register_pickle_by_value(module)
     state = {}
     for name, value in getattr(environment, "__dict__", {}).items():

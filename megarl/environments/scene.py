@@ -12,8 +12,10 @@ from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
+from megarl import pictures
+from megarl.data.picture_cells import is_picture_part, source_of
 from megarl.environments import instances
-from megarl.environments.exchange import Ending, Failure, Observation, Opening, Order, Plan, Schema
+from megarl.environments.exchange import Ending, Failure, Observation, Opening, Order, Pictures, Plan, Schema
 from megarl.environments.tools import by_name, load_tools
 from megarl.errors import UsageError
 from megarl.workers import specs
@@ -112,7 +114,8 @@ class Scene:
                 return Opening("", False)
             first = self._wait(self.environment.reset(**instances.accepted(self.environment.reset, row)))
             first = first[0] if isinstance(first, tuple) else first  # Gymnasium's comes with its info
-            return Opening("" if first is None else self.shown(first), instances.has_step(self.environment))
+            text, seen = ("", ()) if first is None else self.observed(first)
+            return Opening(text, instances.has_step(self.environment), seen)
 
     def call(self, name: str, arguments: dict[str, Any]) -> Observation:
         """What goes wrong is told to the model, in TRL's form."""
@@ -121,7 +124,8 @@ class Scene:
                 if name not in self.tools:
                     raise LookupError(f"Tool {name} not found. The tools are: {', '.join(self.tools)}.")
                 result, reward = self.tools[name].call(arguments, self.row, self._wait)
-                return Observation(self.shown(result), _number(reward))
+                text, seen = self.observed(result)
+                return Observation(text, _number(reward), pictures=seen)
         except Late:
             text = str({"error": f"The tool timed out after {self.plan.timeout:g} s."})
             return Observation(text, failed=True, timed_out=True)
@@ -134,7 +138,8 @@ class Scene:
             if not isinstance(result, tuple | list) or len(result) not in (3, 4, 5):
                 raise TypeError(f"step must return (observation, reward, done), and returned {result!r:.200}")
             done = bool(result[2] or (len(result) == 5 and result[3]))
-            return Observation("" if result[0] is None else self.shown(result[0]), _number(result[1]), done)
+            text, seen = ("", ()) if result[0] is None else self.observed(result[0])
+            return Observation(text, _number(result[1]), done, pictures=seen)
 
     def finish(self, with_copy: bool) -> Ending:
         with self._deadline():
@@ -156,13 +161,29 @@ class Scene:
             with self._deadline():
                 self._wait(environment.close())
 
+    def observed(self, value: Any) -> tuple[str, Pictures]:
+        """From anything, a Pillow image, or a list of TRL's content blocks, texts and images."""
+        parts = value if isinstance(value, list) else [value]
+        is_blocks = parts is value and all(isinstance(part, dict) and "type" in part for part in parts)
+        if is_blocks and (kinds := {"video", "audio"} & {str(part["type"]) for part in parts}):
+            raise ValueError(f"The model cannot be shown {kinds.pop()}, only text and pictures.")
+        if not any(pictures.is_image(part) or (is_blocks and is_picture_part(part)) for part in parts):
+            is_text = is_blocks and parts and all(isinstance(part.get("text"), str) for part in parts)
+            return self.shown("".join(part["text"] for part in parts) if is_text else value), ()
+        text, seen = "", []
+        for part in parts:
+            if not pictures.is_image(part) and not is_picture_part(part):
+                text += self.shown(part.get("text", part) if isinstance(part, dict) else part)
+                continue
+            try:
+                seen.append((len(text), pictures.content_of(source_of(part) or b"")))
+                pictures.decode(seen[-1][1])
+            except UsageError as error:
+                raise ValueError(f"The result {error}") from None
+        return text, tuple(seen)
+
     def shown(self, value: Any) -> str:
         """As text that a tokenizer takes, and within the limit."""
-        if isinstance(value, list) and value and all(isinstance(part, dict) and "type" in part for part in value):
-            if all(isinstance(part.get("text"), str) for part in value):  # TRL's content blocks
-                value = "".join(part["text"] for part in value)
-            elif any(part["type"] in ("image", "image_url", "video", "audio") for part in value):
-                raise ValueError("Only text can be shown to the model.")
         text, limit = str(value), self.plan.max_characters
         if len(text) > limit:
             note = f"\n[... cut from {len(text):,} characters ...]\n"

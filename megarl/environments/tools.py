@@ -87,8 +87,11 @@ class VerlTool:
 
 def _verl_result(result: Any) -> Result:
     shown, reward, *_ = (*result, None) if isinstance(result, tuple) else (result, None)
-    if getattr(shown, "image", None) or getattr(shown, "video", None):
-        raise ValueError("The tool returned a picture, and only text can be shown to the model.")
+    if getattr(shown, "video", None):
+        raise ValueError("The model cannot be shown video, only text and pictures.")
+    if images := getattr(shown, "image", None):
+        parts = [{"type": "image", "image": image} for image in images]
+        return [*parts, {"type": "text", "text": getattr(shown, "text", None) or ""}], reward
     if isinstance(shown, dict):
         return json.dumps(shown, ensure_ascii=False), reward
     return getattr(shown, "text", shown) or "", reward

@@ -1,11 +1,15 @@
 """A model's shape: its blocks, and what stands before and after them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 from megarl.config.models import ModelSettings
 from megarl.errors import UsageError, suggest
-from megarl.families.blocks import Block, Experts
+from megarl.families.blocks import Block
+from megarl.families.feed_forwards import Experts, FeedForward
+from megarl.families.names import Names
+from megarl.families.vision import Vision
 
 
 @dataclass(frozen=True)
@@ -28,8 +32,14 @@ class Architecture:
     context: int
     norm_eps: float
     tied: bool
+    names: Names = field(default_factory=Names)
+    engine_config: tuple[tuple[str, Any], ...] = ()  # fields that vLLM needs and Transformers takes for granted
+    text_type: str = ""  # the plain family's model_type, where it is the same but for pictures
+    offset_norms: bool = False  # they scale by 1 + weight
     embedding_scale: float = 1.0
+    rounds_embedding_scale: bool = False  # to the run's type
     logit_divisor: float = 1.0
+    vision: Vision | None = None  # None also where a job shows the model no pictures
     value_head: bool = False
     lora: Lora | None = None
 
@@ -60,10 +70,18 @@ class Architecture:
     def with_value_head(self) -> "Architecture":
         return replace(self, value_head=True, tied=False)
 
+    def text_only(self) -> "Architecture":
+        return replace(self, vision=None)
+
+    def with_trained_tower(self) -> "Architecture":
+        return replace(self, vision=replace(self.vision, trained=True)) if self.vision else self
+
     def with_lora(self, settings: ModelSettings) -> "Architecture":
         if not settings.lora_rank:
             return self
-        known = list(dict.fromkeys(name for block in self.blocks for name in block.lora_targets))
+        # Beside experts, PEFT takes the names of an MLP's projections to mean the experts' too.
+        blocks = [block for block in self.blocks if not (self.experts and isinstance(block, FeedForward))]
+        known = list(dict.fromkeys(name for block in blocks for name in block.lora_targets))
         wanted = [name for text in settings.lora_targets for name in text.split(",") if name != "all-linear"]
         if unknown := [name for name in wanted if name not in known]:
             raise UsageError(

@@ -4,8 +4,10 @@ import math
 from dataclasses import replace
 from functools import cache
 
+import torch
+
 from megarl.families.architecture import Architecture
-from megarl.families.weight import EMBEDDING, HEAD, SCORE, SCORE_BIAS, Weight
+from megarl.families.weight import EMBEDDING, HEAD, SCORE, SCORE_BIAS, TOWER, Weight
 
 
 @cache
@@ -18,15 +20,32 @@ def catalog(arch: Architecture) -> tuple[Weight, ...]:
         Weight("decoder.final_norm.weight", "model.norm.weight", (("model.norm.weight", hidden),), 0, "whole", last)
     ]
     if not arch.value_head:
-        parts = ((EMBEDDING if arch.tied else HEAD, arch.vocab),)
-        body.append(Weight("output_layer.weight", "" if arch.tied else HEAD, parts, hidden, "vocab", last))
+        parts, in_engine = ((EMBEDDING if arch.tied else HEAD, arch.vocab),), "" if arch.tied else HEAD
+        body.append(Weight("output_layer.weight", in_engine, parts, hidden, "vocab", last, is_tied_copy=arch.tied))
+    if arch.names.body != "model.":
+        body = [replace(w, parts=tuple((arch.names.placed(key), rows) for key, rows in w.parts)) for w in body]
     if arch.lora:
         adapters = [adapter for weight in body for adapter in _adapters(arch, weight)]
         body = [replace(weight, trained=False) for weight in body] + adapters
     if arch.value_head:
         body.append(Weight("output_layer.weight", "", ((SCORE, 1),), hidden, "whole", last))
         body.append(Weight("output_layer.bias", "", ((SCORE_BIAS, 1),), 0, "whole", last))
-    return tuple(body)
+    return (*body, *_tower(arch))
+
+
+def _tower(arch: Architecture) -> list[Weight]:
+    """Whole on every rank of the first stage."""
+    if not arch.vision:
+        return []
+    with torch.device("meta"):
+        parameters = dict(arch.vision.build(torch.float32).named_parameters())
+    weights = []
+    for name, parameter in parameters.items():
+        *leading, cols = parameter.shape if parameter.dim() > 1 else (parameter.numel(), 0)
+        parts = ((arch.names.stored(f"model.{name}"), math.prod(leading)),)
+        weight = Weight(TOWER + name, TOWER + name, parts, cols, "whole", 0, middle=tuple(leading[1:]))
+        weights.append(replace(weight, trained=arch.vision.trained))
+    return weights
 
 
 def adapter_key(key: str, half: str) -> str:
@@ -45,13 +64,31 @@ def _adapters(arch: Architecture, base: Weight) -> list[Weight]:
     by_cols = base.cut == "cols"
     return [
         Weight(f"{module}.lora.down", "", down, base.cols, "cols" if by_cols else "whole", base.layer),
-        Weight(f"{module}.lora.up", "", up, rank, "whole" if by_cols else base.cut, base.layer, kv_heads=base.kv_heads),
+        replace(
+            base, name=f"{module}.lora.up", engine_name="", parts=up, cols=rank, cut="whole" if by_cols else base.cut
+        ),
     ]
 
 
 def shapes(weights: tuple[Weight, ...] | list[Weight]) -> dict[str, tuple[int, ...]]:
     """The Hugging Face tensors that these weights are made of."""
-    return {key: (rows, w.cols) if w.cols else (rows,) for w in weights for key, rows in w.parts if key}
+    return {key: w.shape(rows) for w in weights for key, rows in w.parts if key}
+
+
+@cache
+def constants(arch: Architecture) -> dict[str, Weight]:
+    """By their stored names."""
+    return {weight.parts[0][0]: weight for weight in catalog(arch) if weight.is_constant}
+
+
+def is_handed_on(arch: Architecture, key: str) -> bool:
+    """Whether a tensor reaches checkpoints and exports as it was read, in its own type."""
+    return key in constants(arch) or (arch.names.is_untrained(key) and key not in _trained_keys(arch))
+
+
+@cache
+def _trained_keys(arch: Architecture) -> set[str]:
+    return set(shapes([weight for weight in catalog(arch) if weight.trained]))
 
 
 def parameter_count(arch: Architecture, trained_only: bool = False) -> int:
@@ -62,6 +99,8 @@ def training_flops(arch: Architecture) -> float:
     """For one token's matrix multiplies, forward and backward. Attention and recompute are left out."""
     flops, routed_share = 0.0, {block.layer: block.per_token / block.count for block in arch.expert_blocks}
     for weight in catalog(arch)[1:]:  # the embedding is a lookup
+        if weight.in_tower:
+            continue
         used = 1.0 if weight.expert is None else routed_share[weight.layer]
         flops += used * (6 if weight.trained else 4) * weight.cols * sum(rows for _, rows in weight.parts)
     return flops

@@ -1,7 +1,7 @@
 """Mixtral: Mistral with experts."""
 
-from megarl.families.blocks import Experts
 from megarl.families.family import Family
+from megarl.families.feed_forwards import Experts
 
 
 class Mixtral(Family):

@@ -1,6 +1,6 @@
 """Qwen3 with experts."""
 
-from megarl.families.blocks import Experts
+from megarl.families.feed_forwards import Experts
 from megarl.families.qwen3 import Qwen3
 
 

@@ -34,6 +34,12 @@ def layout_problems(arch: Architecture, layout: LayoutSettings, name: str, polic
     if chunks > arch.layers:
         problems.append(f"{name} has {arch.layers} layers, too few for {chunks} pipeline chunks. Lower --pp.")
     given = layout.stage_layers
+    first = given[0] if given and sum(given) == arch.layers else -(-arch.layers // chunks)
+    if arch.vision and (later := arch.vision.later_layers) > first and chunks > 1:
+        problems.append(
+            f"{name} adds picture features after its first {later} layers, so the first chunk needs that many. "
+            "Lower --pp, or give --stage-layers."
+        )
     if policy and given and (len(given) != chunks or sum(given) != arch.layers):
         problems.append(f"--stage-layers needs {chunks} numbers that add up to {name}'s {arch.layers} layers.")
     if arch.experts % layout.ep:

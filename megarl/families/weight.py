@@ -1,10 +1,12 @@
 """A weight is described once: which Hugging Face tensors it is made of, and how tensor parallelism cuts it."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 SCORE, SCORE_BIAS = "score.weight", "score.bias"
+TOWER = "tower."  # the prefix of a vision tower's parameters, in the trainer and in the engine
 
 Cut = Literal["whole", "rows", "cols", "vocab", "qkv"]
 
@@ -19,12 +21,21 @@ class Weight:
     layer: int  # it lives on this layer's stage
     expert: int | None = None
     kv_heads: int = 0  # for the qkv cut
+    gated: bool = False  # likewise: each head's queries are followed by as many rows of its gate
+    sections: tuple[int, ...] = ()  # for the rows cut: runs of the first part that are each cut alone
+    middle: tuple[int, ...] = ()  # dimensions between the first and the last, which count as rows
     trained: bool = True
+    is_constant: bool = False  # never trained, and float32 in every run
+    is_tied_copy: bool = False
 
-    @property
-    def is_tied_copy(self) -> bool:
-        return self.name == "output_layer.weight" and self.parts[0][0] == EMBEDDING
+    def shape(self, rows: int) -> tuple[int, ...]:
+        """Of a part."""
+        return (rows // math.prod(self.middle), *self.middle, self.cols) if self.cols else (rows,)
 
     @property
     def is_adapter(self) -> bool:
         return ".lora." in self.name
+
+    @property
+    def in_tower(self) -> bool:
+        return self.name.startswith(TOWER)

@@ -6,7 +6,7 @@ from megatron.core.transformer import ModuleSpec, TransformerLayer, TransformerL
 from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
 from megatron.core.transformer.enums import AttnMaskType
 
-from megarl.families.blocks import Attention
+from megarl.families.mixers import Attention
 from megarl.models.packed_attention import PackedAttention
 from megarl.models.parts import Linears, Norm, ResidualAdd
 
@@ -20,6 +20,7 @@ def options(block: Attention) -> dict[str, Any]:
         "kv_channels": block.head_size,
         "qk_layernorm": block.qk_norm,
         "add_qkv_bias": block.qkv_bias,
+        "attention_output_gate": block.gated,
     }
 
 
@@ -39,5 +40,5 @@ def spec(block: Attention, linears: Linears) -> ModuleSpec:
 
 
 def finish(layer: Any, block: Attention) -> None:
-    layer.self_attn_bda = ResidualAdd(block.output_scale)
+    layer.self_attn_bda = ResidualAdd(layer.config, block)
     layer.self_attention.core_attention.block = block

@@ -19,13 +19,16 @@ class Adapter(torch.nn.Module):
     Only rank-wide activations cross between TP ranks.
     """
 
-    def __init__(self, lora: Lora, down: Weight, layout: Layout, dtype: torch.dtype) -> None:
+    def __init__(self, lora: Lora, down: Weight, base: Weight, layout: Layout, dtype: torch.dtype) -> None:
         super().__init__()
         up_name = down.name.removesuffix("down") + "up"
-        self.scale, self.enabled, self.by_cols = lora.scale, True, down.cut == "cols"
+        self.scale, self.enabled, self.cut = lora.scale, True, base.cut
         self.down = new_parameter(dtype, *layout.shapes[down.name])
         self.up = new_parameter(dtype, *layout.shapes[up_name])
-        sum_over_tp(self.up if self.by_cols else self.down)
+        if self.cut != "cols":
+            sum_over_tp(self.down)
+        if self.cut in ("cols", "whole"):
+            sum_over_tp(self.up)
         keys = [key.replace(".lora_A.", ".lora_B.") for key, _ in down.parts]
         uses = torch.zeros(len(self.up), len(keys), 1, dtype=dtype)
         for piece in layout.pieces:
@@ -41,9 +44,9 @@ class Adapter(torch.nn.Module):
         if not self.enabled:
             return output
         narrow = F.linear(inputs[0], self.down) * self.scale
-        if self.by_cols:
+        if self.cut == "cols":
             narrow = tensor_parallel.reduce_scatter_to_sequence_parallel_region(narrow)
-        else:
+        elif self.cut != "whole":
             narrow = tensor_parallel.gather_from_sequence_parallel_region(narrow)
         return output[0] + F.linear(narrow, self.spread_up()), output[1]
 

@@ -3,18 +3,20 @@
 from functools import partial
 from typing import Any
 
+import torch.nn.functional as F
 from megatron.core.ssm.mlp_layer import MLPLayer
 from megatron.core.transformer import ModuleSpec, TransformerLayerSubmodules
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
 
-from megarl.families.blocks import Mlp
+from megarl.families.feed_forwards import Mlp
 from megarl.models.parts import Linears, ResidualAdd
 
 SYMBOL, SLOT = "-", "mlp_layer"
 
 
 def options(block: Mlp) -> dict[str, Any]:
-    return {"ffn_hidden_size": block.width}
+    """Megatron's fused GELU is the tanh form."""
+    return {"ffn_hidden_size": block.width, "activation_func": F.silu if block.activation == "silu" else F.gelu}
 
 
 def spec(block: Mlp, linears: Linears) -> ModuleSpec:
@@ -23,4 +25,4 @@ def spec(block: Mlp, linears: Linears) -> ModuleSpec:
 
 
 def finish(layer: Any, block: Mlp) -> None:
-    layer.mlp_bda = ResidualAdd(block.output_scale)
+    layer.mlp_bda = ResidualAdd(layer.config, block)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from megatron.core.packed_seq_params import PackedSeqParams
 from torch.nn.attention.varlen import varlen_attn
 
-from megarl.families.blocks import Attention
+from megarl.families.mixers import Attention, LatentAttention
 from megarl.families.rope import Rope
 from megarl.models import context
 from megarl.runtime.fusing import Fused
@@ -19,19 +19,22 @@ _FLASH_HAS_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters  # no
 
 
 class Rotation(NamedTuple):
-    """Each [tokens, 1, head size]. The first half of `sin` is negated, so swapping halves is the whole rotation."""
+    """Each [tokens, 1, rotated size]. The first half of `sin` is negated, so swapping halves is the whole rotation."""
 
     cos: torch.Tensor
     sin: torch.Tensor
 
     @classmethod
     def at(cls, positions: torch.Tensor, frequencies: torch.Tensor, factor: float, dtype: torch.dtype) -> "Rotation":
-        angles = positions[:, None, None].float() * frequencies
+        """`positions` is [tokens], or [tokens, frequencies]."""
+        angles = positions.view(len(positions), 1, -1).float() * frequencies
         cos, sin = (angles.cos() * factor).to(dtype), (angles.sin() * factor).to(dtype)
         return cls(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
 
 
 def _rotated(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    if (size := cos.shape[-1]) < x.shape[-1]:
+        return torch.cat([_rotated(x[..., :size], cos, sin), x[..., size:]], -1)
     return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
 
 
@@ -59,12 +62,16 @@ class Segments(PackedSeqParams):
     key_rows: Any = None  # [keys] the token behind each key; a shared prompt appears once for each response
     rotations: dict[Rope, Rotation] = field(default_factory=dict)  # for this context-parallel rank's tokens
     masks: dict[tuple[int, int, int | None], torch.Tensor] = field(default_factory=dict)
+    prompts: list[int | None] = field(default_factory=list)  # for each segment, the one that it continues
+    orders: dict[int, Any] = field(default_factory=dict)  # for recurrent blocks, which work out their own
+    routes: Any = None
+    seen: Any = None
 
 
 class PackedAttention(torch.nn.Module):
     """Megatron's `core_attention`. Inputs are [tokens, heads, head size]."""
 
-    block: Attention
+    block: Attention | LatentAttention
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__()
@@ -88,7 +95,9 @@ class PackedAttention(torch.nn.Module):
         return context.to_tokens(attend(query, key, value, segments, self.block))
 
 
-def flash(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments, block: Attention) -> Any:
+def flash(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments, block: Attention | LatentAttention
+) -> Any:
     options: dict[str, Any] = {"scale": block.scale}
     options["window_size"] = (block.window - 1 if block.window else -1, 0)  # the 0 makes it causal
     if _FLASH_HAS_GQA:
@@ -104,7 +113,7 @@ def flash(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments:
 
 
 def segment_by_segment(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments, block: Attention
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments, block: Attention | LatentAttention
 ) -> torch.Tensor:
     """The same result where there is no flash kernel: in float32, and on the CPU.
 

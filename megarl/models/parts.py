@@ -9,19 +9,33 @@ from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinea
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.identity_op import IdentityOp
 
+from megarl.families.blocks import Block
 from megarl.runtime import device, extensions
 from megarl.runtime.cpu import fusions
+from megarl.runtime.fusing import Fused
 
 
 class Norm(torch.nn.RMSNorm):
     """Megatron's own torch norm refuses sequence parallelism, though the flag is all that it takes."""
 
-    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float, **_: Any) -> None:
+    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float, plain: bool = False, **_: Any) -> None:
+        """A `plain` one scales by its weight, even in a model whose norms scale by 1 + weight."""
         super().__init__(hidden_size, eps, device=device.current(), dtype=config.params_dtype)
+        self.offset = config.layernorm_zero_centered_gamma and not plain
         sum_over_tp(self.weight)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return super().forward(x) if device.is_gpu() else fusions.RmsNorm.apply(x, self.weight, self.eps)
+        if not device.is_gpu():
+            return fusions.RmsNorm.apply(x, self.weight.float() + 1 if self.offset else self.weight, self.eps)
+        if self.offset:
+            return _offset_norm(x.reshape(-1, x.shape[-1]), self.weight, self.eps).view(x.shape)
+        return super().forward(x)
+
+
+@Fused
+def _offset_norm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+    """In float32, since 1 + weight in bfloat16 would lose most of a small weight."""
+    return F.rms_norm(x.float(), x.shape[-1:], weight.float() + 1, eps).to(x.dtype)
 
 
 class ValueHead(torch.nn.Module):
@@ -47,15 +61,37 @@ def sum_over_tp(parameter: Any) -> Any:
 class ResidualAdd(torch.nn.Module):
     """Megatron's bias-dropout-add without bias or dropout, neither of which these families have."""
 
-    def __init__(self, scale: float) -> None:
+    def __init__(self, config: TransformerConfig, block: Block) -> None:
         super().__init__()
-        self.scale = scale
+        self.scale = block.output_scale
+        self.norm = Norm(config, block.hidden, config.layernorm_epsilon) if block.output_norm else None
 
     def forward(self, training: bool, fused: bool) -> Any:
         return self.add
 
     def add(self, output: tuple[torch.Tensor, None], residual: torch.Tensor, dropout: float) -> torch.Tensor:
-        return torch.add(residual, output[0], alpha=self.scale)
+        return torch.add(residual, self.norm(output[0]) if self.norm else output[0], alpha=self.scale)
+
+
+def column(config: TransformerConfig, inputs: int, outputs: int) -> Any:
+    """From a rank's own tokens to all tokens, and its share of the outputs."""
+    return ColumnParallelLinear(inputs, outputs, config=config, init_method=config.init_method, bias=False)
+
+
+def row(config: TransformerConfig, inputs: int, outputs: int) -> Any:
+    options = {"bias": False, "input_is_parallel": True, "skip_bias_add": True}
+    return RowParallelLinear(inputs, outputs, config=config, init_method=config.init_method, **options)
+
+
+class WholeLinear(torch.nn.Module):
+    """On a rank's own tokens. Like Megatron's layers it returns an output and a bias."""
+
+    def __init__(self, config: TransformerConfig, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight = sum_over_tp(new_parameter(config.params_dtype, outputs, inputs))
+
+    def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return F.linear(x, self.weight), None
 
 
 @dataclass(frozen=True)

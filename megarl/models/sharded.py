@@ -9,12 +9,13 @@ import torch
 
 from megarl.config.grid import Grid
 from megarl.families.architecture import Architecture
-from megarl.families.blocks import Attention
+from megarl.families.mixers import Attention, LatentAttention
 from megarl.families.rope import Rope
 from megarl.models import lora
 from megarl.models.packed_attention import Rotation
 from megarl.models.stack import build_chunks, transformer_config
 from megarl.runtime import device, world
+from megarl.weights.eyes import Eyes
 from megarl.weights.layouts import Box, Piece, held_by, matrix, trainer_layout
 from megarl.weights.sources import Slab, Source, merge
 
@@ -50,18 +51,26 @@ class ShardedModel:
         self.weights = {weight.name: weight for weight in held_by(arch, grid, self.rank)}
         self.adapters = self._attach_adapters()
         self.parameters = self._by_catalog_name("named_parameters")
+        self.parameters |= {k: v for k, v in self._by_catalog_name("named_buffers").items() if k in self.weights}
         found = {name: tuple(matrix(parameter).shape) for name, parameter in self.parameters.items()}
         if wrong := found.items() ^ self.layout.shapes.items():
             raise RuntimeError(f"Megatron's parameters differ from the catalog: {sorted(wrong)[:4]}")
         for name, parameter in self.parameters.items():
             parameter.requires_grad_(trainable and self.weights[name].trained)
+        self.eyes: Eyes | None = None  # these two are set for a job with pictures
+        self.tower_name = ""  # under which its tower's features are kept, unless that trains
         self.ropes: dict[Rope, tuple[torch.Tensor, float]] = {}
-        for rope in {block.rope for block in arch.blocks if isinstance(block, Attention)}:
+        for rope in {block.rope for block in arch.blocks if isinstance(block, Attention | LatentAttention)}:
             frequencies, factor = rope.frequencies()
             self.ropes[rope] = device.upload(frequencies), factor
 
     def rotations(self, positions: torch.Tensor) -> dict[Rope, Rotation]:
-        return {rope: Rotation.at(positions, *table, self.dtype) for rope, table in self.ropes.items()}
+        """`positions` is [tokens], or with pictures [tokens, 3]: time, row and column."""
+
+        def of(rope: Rope) -> torch.Tensor:
+            return positions if positions.dim() == 1 else positions[:, device.upload(torch.tensor(rope.axes))]
+
+        return {rope: Rotation.at(of(rope), *table, self.dtype) for rope, table in self.ropes.items()}
 
     @property
     def is_last_stage(self) -> bool:
@@ -87,8 +96,9 @@ class ShardedModel:
         for name, weight in self.weights.items():
             if name.endswith(".lora.down"):
                 linear = name.removesuffix(".lora.down")
-                adapters[f"{linear}.weight"] = lora.Adapter(self.arch.lora, weight, self.layout, self.dtype)
-                lora.attach(modules[linear], adapters[f"{linear}.weight"])
+                base = self.weights[f"{linear}.weight"]
+                adapters[base.name] = lora.Adapter(self.arch.lora, weight, base, self.layout, self.dtype)
+                lora.attach(modules[linear], adapters[base.name])
         if "embedding" in modules:  # recompute skips the backward of a block whose input needs no gradient
             modules["embedding"].register_forward_hook(lambda *call: call[-1].requires_grad_(torch.is_grad_enabled()))
         return adapters

@@ -1,5 +1,6 @@
 """An architecture as Megatron-Core's HybridModel, which has one of its layers for each block."""
 
+import math
 from itertools import accumulate, pairwise
 from types import ModuleType
 from typing import Any
@@ -13,15 +14,23 @@ from megatron.core.transformer import ModuleSpec, TransformerConfig
 
 from megarl.config.grid import Grid
 from megarl.families.architecture import Architecture
-from megarl.families.blocks import Attention, Block, Experts, Mlp
-from megarl.models import attention, experts, mlp
+from megarl.families.blocks import Block
+from megarl.families.feed_forwards import Experts, Mlp
+from megarl.families.mixers import Attention, DeltaNet, LatentAttention
+from megarl.models import attention, delta_net, experts, latent_attention, mlp, sight
 from megarl.models.parts import Linears, Norm, ValueHead
 from megarl.runtime import products
 from megarl.weights.layouts import trainer_vocab
 
 # Each module has a SYMBOL in HybridModel's pattern and a SLOT in its spec. Its `options` and `spec` serve all
 # blocks of the kind, which therefore share their sizes, and `finish` gives a built layer what is its block's own.
-KINDS: dict[type[Block], ModuleType] = {Attention: attention, Mlp: mlp, Experts: experts}
+KINDS: dict[type[Block], ModuleType] = {
+    Attention: attention,
+    LatentAttention: latent_attention,
+    DeltaNet: delta_net,
+    Mlp: mlp,
+    Experts: experts,
+}
 
 
 def transformer_config(
@@ -30,7 +39,7 @@ def transformer_config(
     """The first `recomputed` layers of each chunk are computed again in backward."""
     interleaved = grid.virtual_stages > 1
     products.offer_to_megatron()
-    extra: dict[str, Any] = {}
+    extra: dict[str, Any] = {"activation_func": F.silu}
     for block in arch.blocks:
         extra |= KINDS[type(block)].options(block)
     a_layer = len(arch.blocks_in({0}))
@@ -52,7 +61,7 @@ def transformer_config(
         layernorm_epsilon=arch.norm_eps,
         add_bias_linear=False,
         gated_linear_unit=True,
-        activation_func=F.silu,
+        layernorm_zero_centered_gamma=arch.offset_norms,
         bias_activation_fusion=True,
         gradient_accumulation_fusion=trainable and not arch.lora,
         hidden_dropout=0.0,
@@ -84,6 +93,9 @@ def build_chunks(arch: Architecture, grid: Grid, stage: int, config: Transformer
     bounds = pairwise(accumulate(grid.chunk_layers(arch.layers), initial=0))
     contents, chunks = [arch.blocks_in(set(range(start, stop))) for start, stop in bounds], []
     pattern = "|".join("".join(KINDS[type(block)].SYMBOL for block in blocks) for blocks in contents)
+    embedding_scale = arch.embedding_scale
+    if arch.rounds_embedding_scale and config.bf16:
+        embedding_scale = _in_bfloat16(embedding_scale)
     for virtual in range(grid.virtual_stages):
         position = virtual * grid.pp + stage
         chunk = HybridModel(
@@ -104,8 +116,16 @@ def build_chunks(arch: Architecture, grid: Grid, stage: int, config: Transformer
         if arch.tied and chunk.pre_process:  # the head returns no gradient that DDP would have to add (logprobs.py)
             chunk.embedding.word_embeddings.weight.zero_out_wgrad = False
         if arch.embedding_scale != 1 and chunk.pre_process:
-            chunk.embedding.register_forward_hook(lambda _, __, output: output * arch.embedding_scale)
+            chunk.embedding.register_forward_hook(lambda _, __, output: output * embedding_scale)
+        if arch.vision and chunk.pre_process:
+            sight.attach(chunk, arch.vision, config.params_dtype, recomputes=bool(config.recompute_granularity))
         for layer, block in zip(chunk.decoder.layers, contents[position], strict=True):
             KINDS[type(block)].finish(layer, block)
         chunks.append(chunk)
     return chunks
+
+
+def _in_bfloat16(value: float) -> float:
+    """Without a tensor, which in a trace has no value."""
+    mantissa, exponent = math.frexp(value)
+    return math.ldexp(round(mantissa * 256), exponent - 8)

@@ -82,6 +82,14 @@ def choose(config: Config, models: Models, hardware: Hardware) -> Estimate:
     )
 
 
+def without_training(config: Config, models: Models, hardware: Hardware) -> Estimate:
+    """For an evaluation, in which the policy is in the engine alone."""
+    on_gpu = bool(hardware.gpu_bytes)
+    choice = {"dtype": _dtype(config, on_gpu), "micro_batch_tokens": _budgets(config, on_gpu)[-1], "recompute": "off"}
+    choice |= {"optimizer_offload": "off", "weight_offload": "frozen" if on_gpu else "off"}
+    return Estimate(config.settle(**choice), Grid.of(config, hardware.ranks), models, hardware, trains=False)
+
+
 def _dtype(config: Config, on_gpu: bool) -> str:
     return config.dtype if config.dtype != "auto" else "bfloat16" if on_gpu else "float32"
 

@@ -8,7 +8,7 @@ from megarl.config.grid import Grid
 from megarl.config.settings import Settled
 from megarl.families.architecture import Architecture
 from megarl.families.catalog import parameter_count
-from megarl.planning.sizes import elements, engine_elements, engine_token, layer_tokens, widest_in_a_block
+from megarl.planning.sizes import elements, engine_elements, engine_state, engine_token, layer_tokens, widest_in_a_block
 from megarl.roles import POLICY, Role
 from megarl.runtime.residency import parks
 from megarl.training.logprobs import KEPT_LOGITS, chunk_entries
@@ -20,6 +20,7 @@ FRAGMENTATION = 0.04  # of all that the allocators hold in a phase
 HEADROOM = 0.04  # of the card, which the KV cache leaves free
 TIGHT = 0.05  # of the card. A plan that leaves less gets a warning
 IMBALANCE = 1.5  # the tokens that the busiest expert-parallel rank gets, over its even share
+STATE_COPIES = 4  # vLLM keeps two recurrent states a sequence, and grows its attention pages to their size
 HOST_PROCESS = 4 * GIB  # Python, the libraries, staging buffers and reward workers, for each rank
 CPU_PROCESS = 0.9 * GIB  # the same without CUDA
 
@@ -71,9 +72,15 @@ class Estimate:
     models: dict[Role, Architecture]
     hardware: Hardware
     traced: dict[int, dict[str, int]] | None = None  # [stage][phase] -> the peak of torch's tensors
+    trains: bool = True
 
     def __post_init__(self) -> None:
         self.stages = {stage: self._phases(stage) for stage in fullest_stages(self.grid)}
+
+    @property
+    def sharded(self) -> dict[Role, Architecture]:
+        """The models that Megatron holds."""
+        return {role: arch for role, arch in self.models.items() if self.trains or role != POLICY}
 
     def peak(self, phase: str | None = None) -> float:
         """Without the KV cache."""
@@ -92,7 +99,9 @@ class Estimate:
     @property
     def sequence_bytes(self) -> int:
         a_token = engine_token(self.models[POLICY], self.grid.rollout_tp)[0]
-        return a_token * item_size(self.config) * 16 * -(-self.config.max_tokens // 16)  # vLLM's pages hold 16 tokens
+        pages = 16 * -(-self.config.max_tokens // 16)  # vLLM's hold 16 tokens
+        states = STATE_COPIES * 4 * engine_state(self.models[POLICY], self.grid.rollout_tp)
+        return a_token * item_size(self.config) * pages + states
 
     @property
     def kv_bytes(self) -> float:
@@ -120,7 +129,7 @@ class Estimate:
         config, on_gpu, by_stage = self.config, bool(self.hardware.gpu_bytes), []
         for stage in range(self.grid.pp):
             total = HOST_PROCESS if on_gpu else CPU_PROCESS + max(self.peak(), self.peak("rollout") + self.kv_bytes)
-            for role, arch in self.models.items():
+            for role, arch in self.sharded.items():
                 weights, _, kept = elements(arch, self.grid, stage)
                 if parks(config.weight_offload, role):
                     total += weights * item_size(config)
@@ -170,7 +179,7 @@ class Estimate:
         size = item_size(self.config)
         engine = {"engine weights": float(size * engine_elements(self.models[POLICY], self.grid.rollout_tp))}
         phases = {"rollout": self._stored(stage) | engine}
-        for role in self.models:
+        for role in self.sharded:
             parts = self._stored(stage, role, role.trains) | {"activations": self.activations(role, stage)}
             phases[role.phase] = max(phases.get(role.phase, {}), parts, key=lambda found: sum(found.values()))
         phases["sync"] = self._stored(stage, POLICY) | engine
@@ -180,6 +189,8 @@ class Estimate:
             if self.traced:
                 parts.pop("activations", None)
                 parts["activations"] = max(0, self.traced[stage][phase] - sum(parts.values()))
+            if tower := self._tower_activations(phase, stage):  # a trace shows no pictures
+                parts["tower activations"] = tower
             if phase == "rollout":
                 parts["engine workspace"] = self._engine_workspace()
             if self.hardware.gpu_bytes:
@@ -189,7 +200,7 @@ class Estimate:
 
     def _stored(self, stage: int, turn: Role | None = None, training: bool = False) -> Parts:
         config, size, parts = self.config, item_size(self.config), {}
-        for role, arch in self.models.items():
+        for role, arch in self.sharded.items():
             weights, trained, kept = elements(arch, self.grid, stage)
             if role == turn or not parks(config.weight_offload, role):
                 parts[f"{role} weights"] = float(weights * size)
@@ -230,6 +241,21 @@ class Estimate:
         size, widest = item_size(self.config), widest_in_a_block(arch)
         vocabulary = arch.vocab * arch.hidden * (4 + size) if stage in (0, self.grid.pp - 1) else 0
         return max(widest * size, vocabulary) / self.grid.tp
+
+    def _tower_activations(self, phase: str, stage: int) -> float:
+        """At worst a prompt is one picture, and a micro-batch that trains the tower is nothing but pictures."""
+        role = POLICY if phase == "rollout" else next((role for role in self.models if role.phase == phase), None)
+        if role is None or not (vision := self.models[role].vision) or (stage and phase != "rollout"):
+            return 0.0
+        (inputs, layer), size = vision.activations, item_size(self.config)
+        working = size * layer * self.config.max_prompt_tokens
+        if phase == "rollout" or not vision.trained:
+            return working
+        kept = vision.depth * (inputs if self.config.recomputed(1) else layer)
+        prompts = min(pass_tokens(self.config), self.config.prompts_per_step * self.config.max_prompt_tokens)
+        return working + size * kept * self.grid.pp * (
+            pass_tokens(self.config) if self.config.has_episodes else prompts
+        )
 
     def _engine_workspace(self) -> float:
         """One layer's activations for a full engine step, and the sampler's float32 copies of the logits."""

@@ -105,10 +105,12 @@ def _watch(launches: Launches) -> None:
 
     run = pipeline.run
 
-    def counted(model: Any, batches: list[Any], finish: Any, temperature: float, wrapped: Any = None) -> Any:
+    def counted(
+        model: Any, batches: list[Any], finish: Any, temperature: float, wrapped: Any = None, routing: Any = "own"
+    ) -> Any:
         launches.micro_batches += len(batches) if wrapped else 0
         with launches.counting(bool(wrapped)):
-            return run(model, batches, finish, temperature, wrapped)
+            return run(model, batches, finish, temperature, wrapped, routing)
 
     def fused(self: Fused, *args: Any) -> Any:
         name, once = self.function.__name__, launches.as_one(self.function, self.function.__name__)

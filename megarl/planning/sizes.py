@@ -5,8 +5,8 @@ from functools import cache
 
 from megarl.config.grid import Grid
 from megarl.families.architecture import Architecture
-from megarl.families.blocks import Experts
 from megarl.families.catalog import catalog
+from megarl.families.feed_forwards import Experts
 from megarl.weights.layouts import engine_layout, trainer_vocab
 
 
@@ -45,7 +45,12 @@ def widest_in_a_block(arch: Architecture) -> int:
 @cache
 def engine_token(arch: Architecture, tp: int) -> tuple[int, float]:
     """A token's part of the cache, and its activations in the widest block."""
-    return sum(block.cache(tp) for block in arch.blocks), max(block.engine_activations(tp) for block in arch.blocks)
+    return sum(b.engine_cache(tp) for b in arch.blocks), max(b.engine_activations(tp) for b in arch.blocks)
+
+
+@cache
+def engine_state(arch: Architecture, tp: int) -> int:
+    return sum(block.state(tp) for block in arch.blocks)
 
 
 @cache

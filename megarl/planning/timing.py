@@ -8,7 +8,8 @@ from functools import cache
 import numpy as np
 
 from megarl.families.architecture import Architecture
-from megarl.families.blocks import Block, Experts
+from megarl.families.blocks import Block
+from megarl.families.feed_forwards import Experts
 from megarl.planning.cards import Speeds
 from megarl.planning.estimate import Estimate, item_size, pass_tokens
 from megarl.planning.sizes import elements, engine_elements
@@ -64,7 +65,7 @@ class Timing:
             return 1
         in_reward = bool(config.kl_coef) and config.kl_in == "reward"
         return (config.updates_per_step * config.passes_per_step > 1 or in_reward) + bool(
-            config.kl_coef and config.lora_rank
+            config.kl_coef and not config.has_own_reference
         )
 
     def _collective(self, ranks: int, stride: int, whole: float | np.ndarray) -> float | np.ndarray:
@@ -90,7 +91,7 @@ class Timing:
             flops = 2 * (block.multiplies * tokens + block.pair_multiplies * pairs * near / ATTENTION_SHARE) / tp
             seconds = seconds + count * (
                 flops / speeds.matmul
-                + (read / tp + keys * near * block.cache(tp)) * size / speeds.decoding
+                + (read / tp + keys * near * block.engine_cache(tp)) * size / speeds.decoding
                 + ACTIVATION_PASSES * tokens * (block.activations(tp) + 2 * arch.hidden) * size / speeds.memory
                 + (GRAPHED_BLOCK if graphed else ENGINE_BLOCK * speeds.operation)
                 + self._collective(tp, 1, 2 * tokens * arch.hidden * size)

@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from megarl.config.grid import Grid
 from megarl.config.settings import Settled
 from megarl.families.architecture import Architecture
+from megarl.planning.delta_rule import stand_in_for_the_kernel
 from megarl.planning.estimate import pass_keys, pass_tokens
 from megarl.planning.routing import assume_imbalance
 from megarl.roles import POLICY, Role
@@ -133,6 +134,7 @@ def rehearse(config: Settled, grid: Grid, models: dict[Role, Architecture], phas
                     pipeline.infer(model, distribute([samples], model, tokens)[0], "value")
         lesson = trainer.pack(samples)
         trainer.reference_logprobs(lesson)
+        trainer.teacher_logprobs(lesson)
         trainer.old_logprobs(lesson)
         trainer.critic_values(lesson)
         trainer.advantages(lesson)
@@ -149,6 +151,7 @@ def trace(config: Settled, grid: Grid, models: dict[Role, Architecture], stage: 
     join_fake_world(stage * grid.stage_size, grid.size)
     world.split(grid)
     assume_imbalance()
+    stand_in_for_the_kernel()
     ledger = Ledger()
     with FakeTensorMode(allow_non_fake_inputs=True), ledger:
         rehearse(config, grid, models, ledger)

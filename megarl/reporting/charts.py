@@ -2,10 +2,12 @@
 
 import math
 from dataclasses import dataclass, replace
+from itertools import accumulate, cycle
 
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 400, 190, 52, 12, 10, 24
 MAX_POINTS = 400
 COLOURS = 8
+DASHES = ((1, 0), (4, 4), (1, 3), (10, 3), (8, 3, 1, 3), (1, 7), (12, 3, 4, 3), (8, 3, 1, 3, 1, 3))  # ink, gap, ...
 
 
 @dataclass
@@ -13,7 +15,17 @@ class Line:
     name: str
     points: list[tuple[float, float]]
     colour: int
-    dashed: bool = False
+    dashes: int = 0
+
+    @property
+    def pattern(self) -> str:
+        return " ".join(map(str, DASHES[self.dashes % len(DASHES)])) if self.dashes else "none"
+
+    @property
+    def stripes(self) -> str:
+        """The same pattern as the stops of a CSS gradient, for the legend."""
+        ends = accumulate(DASHES[self.dashes % len(DASHES)])
+        return ", ".join(f"{ink} 0 {end}px" for ink, end in zip(cycle(("currentColor", "transparent")), ends))
 
 
 def _ticks(low: float, high: float) -> list[float]:

@@ -37,7 +37,7 @@ def findings(rows: list[dict[str, Any]]) -> list[str]:
             "model was told.",
         ),
         (
-            late("groups/tied") > 0.9,
+            late("groups/tied") > 0.9 and "teacher/kl" not in totals,
             f"No learning signal: in {late('groups/tied'):.0%} of recent groups every response got the same reward. "
             "The task is too hard or already solved, or the reward does not see the answer.",
         ),

@@ -13,7 +13,7 @@ def mean(values: Iterable[float]) -> float:
     return statistics.fmean(known) if known else math.nan
 
 
-def _by_source(samples: list[Sample]) -> dict[str, list[Sample]]:
+def by_source(samples: list[Sample]) -> dict[str, list[Sample]]:
     sources = defaultdict(list)
     for sample in samples:
         if sample.prompt.source:
@@ -21,14 +21,14 @@ def _by_source(samples: list[Sample]) -> dict[str, list[Sample]]:
     return sources
 
 
-def _rewards(samples: list[Sample]) -> dict[str, float]:
+def reward_metrics(samples: list[Sample]) -> dict[str, float]:
     scores = defaultdict(list)
     for sample in samples:
         for name, value in sample.scores.items():
             scores[f"reward/{name}"].append(value)
     return {
         **{name: sum(values) if name.endswith("/failed") else mean(values) for name, values in scores.items()},
-        **{f"source/{name}/reward/mean": mean(s.reward for s in part) for name, part in _by_source(samples).items()},
+        **{f"source/{name}/reward/mean": mean(s.reward for s in part) for name, part in by_source(samples).items()},
         "reward/mean": mean(sample.reward for sample in samples),
         "length/mean": mean(sample.chosen_in_all for sample in samples),
         "length/truncated": mean(sample.status is Status.TRUNCATED for sample in samples),
@@ -49,29 +49,13 @@ def _calls(samples: list[Sample]) -> dict[str, float]:
 def rollout_metrics(samples: list[Sample]) -> dict[str, float]:
     rewards, groups = [sample.reward for sample in samples if sample.scored], groups_of(samples)
     compared = groups if len(groups) < len(samples) else [samples]  # lone samples are compared across the step
-    return _rewards(samples) | {
+    return reward_metrics(samples) | {
         "reward/std": statistics.pstdev(rewards) if rewards else math.nan,
         "reward/unscored": len(samples) - len(rewards),
         "groups/tied": mean(not has_signal(group) for group in compared),
         "tokens/prompt": sum(len(row.prompt.ids) for row in rows_of(samples)),
         "tokens/response": sum(row.length for row in rows_of(samples)),
     }
-
-
-def pass_at(k: int, samples: int, passes: int) -> float:
-    """The unbiased estimate of Chen et al. (2021)."""
-    return 1 - math.comb(samples - passes, k) / math.comb(samples, k)
-
-
-def eval_metrics(samples: list[Sample], count: int, pass_reward: float) -> dict[str, float]:
-    metrics = _rewards(samples)
-    for prefix, part in {
-        "": samples,
-        **{f"source/{name}/": part for name, part in _by_source(samples).items()},
-    }.items():
-        passes = [sum(sample.reward >= pass_reward for sample in group) for group in groups_of(part)]
-        metrics |= {f"{prefix}pass@{k}": mean(pass_at(k, count, passed) for passed in passes) for k in {1, count}}
-    return {f"eval/{name}": value for name, value in metrics.items()}
 
 
 def why_no_signal(samples: list[Sample]) -> str:

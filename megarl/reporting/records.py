@@ -47,3 +47,9 @@ def read(path: Path) -> list[dict[str, Any]]:
         if isinstance(record, dict) and isinstance(record.get("step"), int):
             records.append(record)
     return records
+
+
+def by_step(folder: Path) -> dict[int, Path]:
+    """The files of rollouts/ or eval/, in order."""
+    names = ((path.stem.removeprefix("step_"), path) for path in folder.glob("step_*.jsonl"))
+    return dict(sorted((int(number), path) for number, path in names if number.isdecimal()))

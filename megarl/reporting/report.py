@@ -1,5 +1,6 @@
 """What the report shows. report.html says how, and escapes every value."""
 
+import json
 import re
 from dataclasses import dataclass
 from itertools import groupby
@@ -12,11 +13,13 @@ from megarl import console
 from megarl.config import credentials
 from megarl.config.recipe import read_recipe
 from megarl.errors import UsageError
+from megarl.pictures import with_marks
 from megarl.reporting import records
+from megarl.reporting.changes import Changes
 from megarl.reporting.charts import Chart, Line
 from megarl.reporting.findings import findings, series
 
-SHOWN_STEPS = 5
+SHOWN_STEPS, SHOWN_CHANGES = 5, 20
 MAX_SHOWN_CHARACTERS = 20000
 # A title, and a pattern for its metrics. The pattern's groups name each line.
 CHARTS = {
@@ -31,11 +34,15 @@ CHARTS = {
     "Engine occupancy": r"rollout/(occupancy)",
     "Entropy, nats": r"(entropy)",
     "KL from the reference, for each token": r"(kl)",
+    "KL from the teacher, for each token": r"teacher/(kl)|(eval)/teacher/kl",
+    "Loss": r"(loss)",
+    "Learning rate": r"(lr)",
     "Gradient norm": r"(grad_norm)|(critic)/grad_norm",
     "Critic": r"critic/(loss|explained_variance)",
     "Expert load over the mean": r"moe/(max_load)",
+    "Share of tokens routed otherwise than in the engine": r"moe/(routing_mismatch)",
     "Log-prob gap, trainer against engine": r"logprob_gap/(.+)",
-    "Time by phase, seconds": r"time/((?:predicted/)?(?:step|rollout|scoring|reference|critic|policy|sync))",
+    "Time by phase, seconds": r"time/((?:predicted/)?(?:step|rollout|scoring|reference|teacher|critic|policy|sync))",
     "Peak memory, GiB: measured and predicted": r"memory/((?:predicted/)?\w+)_gib",
 }
 
@@ -47,6 +54,7 @@ class Run:
     settings: dict[str, Any]
     rows: list[dict[str, Any]]
     samples: list[dict[str, Any]]
+    changes: Changes | None = None
 
     @classmethod
     def read(cls, folder: Path) -> "Run":
@@ -60,6 +68,7 @@ class Run:
             settings,
             records.read(folder / "metrics.jsonl"),
             records.read(folder / "samples.jsonl"),
+            Changes.read(folder / "eval"),
         )
 
     def course(self, name: str) -> str:
@@ -77,16 +86,24 @@ def page(runs: list[Run]) -> str:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("megarl", "reporting"), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
-    templates.filters["shown"] = _shown
+    templates.filters |= {"shown": _shown, "with_marks": lambda c: with_marks(c) if isinstance(c, list) else c}
+    templates.filters["setting"] = _setting
+    templates.tests["thumbnail"] = lambda text: bool(re.fullmatch(r"data:image/jpeg;base64,[\w+/=]+", str(text)))
     names = list(dict.fromkeys(name for run in runs for name in run.settings))
     if len(runs) > 1:
-        names = [name for name in names if len({repr(run.settings.get(name)) for run in runs}) > 1]
+        names = [name for name in names if name != "out" and len({repr(run.settings.get(name)) for run in runs}) > 1]
     return templates.get_template("report.html").render(
         runs=runs,
         notes=[(run, note) for run in runs for note in findings(run.rows)],
         charts=[Chart(title, lines) for title, pattern in CHARTS.items() if (lines := _lines(runs, pattern))],
         setting_names=names,
+        shown_changes=SHOWN_CHANGES,
     )
+
+
+def _setting(value: Any) -> str:
+    """As a recipe would give it."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def _shown(value: Any) -> str:
@@ -96,9 +113,9 @@ def _shown(value: Any) -> str:
 
 def _lines(runs: list[Run], pattern: str) -> list[Line]:
     lines: list[Line] = []
-    colours: dict[tuple[str, str], int] = {}
+    kinds: dict[str, int] = {}
     overall = [series(run.rows, name) for run in runs for name in ("reward/mean", "eval/reward/mean")]
-    for run in runs:
+    for number, run in enumerate(runs):
         for name in dict.fromkeys(name for row in run.rows for name in row):
             match = re.fullmatch(pattern, name)
             if not match or not (points := series(run.rows, name)):
@@ -108,9 +125,10 @@ def _lines(runs: list[Run], pattern: str) -> list[Line]:
             if name == "turns/mean" and all(turns == 1 for _, turns in points):
                 continue
             what = next(filter(None, match.groups()))
-            colour = colours.setdefault((run.name, what.removeprefix("predicted/")), len(colours))
-            label = what.replace("predicted/", "predicted ")
-            if len(runs) > 1:
-                label = f"{run.name}: {label}"
-            lines.append(Line(label, points, colour, dashed=what.startswith("predicted/")))
+            label, is_predicted = what.replace("predicted/", "predicted "), what.startswith("predicted/")
+            if len(runs) == 1:
+                colour = kinds.setdefault(what.removeprefix("predicted/"), len(kinds))
+                lines.append(Line(label, points, colour, dashes=int(is_predicted)))
+            elif not is_predicted:  # a run has one colour on the whole page, and a figure one kind of line
+                lines.append(Line(f"{run.name}: {label}", points, number, kinds.setdefault(what, len(kinds))))
     return lines

@@ -1,6 +1,7 @@
 """What a run writes and says at each step."""
 
 import math
+import statistics
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
@@ -11,15 +12,16 @@ from megarl.checkpoint.folder import write_whole
 from megarl.config.algorithm import AlgorithmSettings
 from megarl.config.rewards import RewardSettings
 from megarl.config.run import RunSettings
+from megarl.pictures import thumbnail
 from megarl.reporting import records
 from megarl.reporting.metrics import why_no_signal
 from megarl.reporting.records import by_reward
 from megarl.reporting.trackers import Trackers
 from megarl.runtime import world
-from megarl.samples import Sample, groups_of, has_signal, rows_of
+from megarl.samples import Prompt, Sample, groups_of, has_signal, rows_of
 
 Record = dict[str, Any]
-KEPT_GROUPS = 2
+KEPT_GROUPS, KEPT_PICTURES = 2, 6
 SILENT_STEPS = 3
 COLUMNS = {
     "reward/mean": "reward {:.3f}",
@@ -27,10 +29,12 @@ COLUMNS = {
     "turns/mean": "turns {:.1f}",
     "entropy": "entropy {:.2f}",
     "kl": "kl {:.4f}",
+    "teacher/kl": "teacher kl {:.4f}",
     "critic/explained_variance": "explained {:.2f}",
     "grad_norm": "grad {:.2f}",
     "logprob_gap/mean": "gap {:.0e}",
     "eval/reward/mean": "held-out {:.3f}",
+    "eval/teacher/kl": "held-out teacher kl {:.4f}",
     "time/step": "{:.1f} s",
 }
 
@@ -46,9 +50,11 @@ class Reporter:
         algorithm: AlgorithmSettings,
         rewards: RewardSettings,
         recorded: dict[str, Any],
+        has_teacher: bool = False,
     ) -> None:
         """`recorded` is every setting, as trackers may store it."""
         self.folder, self.decode, self.run, self.algorithm, self.rewards = folder, decode, run, algorithm, rewards
+        self.has_teacher = has_teacher
         self.recent_seconds: deque[float] = deque(maxlen=10)
         self.silent_steps, self.next_warning = 0, SILENT_STEPS
         if world.rank() == 0:
@@ -59,16 +65,19 @@ class Reporter:
         """Steps after the checkpoint will run again, and each must appear once."""
         for path in (self.folder / "metrics.jsonl", self.folder / "samples.jsonl"):
             write_whole(path, records.to_lines(record for record in records.read(path) if record["step"] <= step))
-        for path in self.folder.glob("rollouts/step_*.jsonl"):
-            if (number := path.stem.removeprefix("step_")).isdigit() and int(number) > step:
-                path.unlink()
+        for name in ("rollouts", "eval"):
+            for number, path in records.by_step(self.folder / name).items():
+                if number > step:
+                    path.unlink()
 
     def log(self, step: int, total_steps: int, metrics: dict[str, float]) -> None:
         if world.rank() != 0:
             return
         records.append(self.folder / "metrics.jsonl", [{"step": step} | dict(sorted(metrics.items()))])
         self.trackers.log(step, metrics)
-        hidden = ("turns/mean",) if metrics.get("turns/mean") == 1 else ()
+        hidden: tuple[str, ...] = ("turns/mean",) if metrics.get("turns/mean") == 1 else ()
+        if self.has_teacher and not self.rewards.reward:
+            hidden += tuple(name for name in ("reward/mean", "eval/reward/mean") if math.isnan(metrics.get(name, 0)))
         cells = [text.format(metrics[name]) for name, text in COLUMNS.items() if name in metrics and name not in hidden]
         if 0 < step < total_steps:
             self.recent_seconds.append(metrics["time/step"])
@@ -93,24 +102,40 @@ class Reporter:
             if everything:
                 lines = records.to_lines(row | {"advantage": advantages.get(n)} for n, row in enumerate(everything))
                 write_whole(self.folder / "rollouts" / f"step_{step:06d}.jsonl", lines)
-        self.silent_steps = self.silent_steps + 1 if tied_share == 1 else 0
+        self.silent_steps = self.silent_steps + 1 if tied_share == 1 and not self.has_teacher else 0
         if self.silent_steps >= self.next_warning or (self.silent_steps and step == 1):
             self.next_warning = max(self.next_warning, 4 * self.silent_steps)
             steps = "This step" if self.silent_steps == 1 else f"The last {self.silent_steps} steps"
             console.warn(f"{steps} carried no learning signal: {why_no_signal(samples)}.")
+
+    def keep_held_out(self, step: int, samples: list[Sample]) -> None:
+        """Collective."""
+
+        def describe(sample: Sample) -> list[Record]:
+            record = {"step": step} | self._with_messages(sample)
+            return [record | {"passed": sample.reward >= self.run.pass_reward}]
+
+        if everything := self._gather(samples, describe):
+            write_whole(self.folder / "eval" / f"step_{step:06d}.jsonl", records.to_lines(everything))
 
     def _gather(self, samples: list[Sample], describe: Callable[[Sample], list[Record]]) -> list[Record]:
         mine = {number: describe(sample) for number, sample in enumerate(samples) if sample.holder == world.rank()}
         merged = {number: described for part in world.to_first(mine) for number, described in part.items()}
         return [record for number in sorted(merged) for record in merged[number]]
 
-    def _summary(self, sample: Sample) -> Record:
+    def _with_messages(self, sample: Sample) -> Record:
         return self._readable(sample, sample) | ({"messages": sample.transcript.messages} if sample.transcript else {})
+
+    def _summary(self, sample: Sample) -> Record:
+        record = self._with_messages(sample)
+        if sample.pictures:
+            record["thumbnails"] = [thumbnail(picture.source) for picture in sample.pictures[:KEPT_PICTURES]]
+        return record
 
     def _readable(self, sample: Sample, row: Sample) -> Record:
         record = {
             "group": sample.group,
-            "prompt": self.decode(row.prompt.ids),
+            "prompt": self.decode(_without_repeats(row.prompt)),
             "response": self.decode(row.tokens.ids.tolist(), self.rewards.reward_special_tokens),
             "finish_reason": sample.status.value,
             "reward": sample.reward,
@@ -132,6 +157,8 @@ class Reporter:
             record |= {"prompt_ids": row.prompt.ids, "response_ids": tokens.ids.tolist()}
             record |= {"logprobs": tokens.logprobs.tolist(), "loss_mask": tokens.chosen.int().tolist()}
             record["versions"] = tokens.versions.tolist()
+            if row.pictures:
+                record["pictures"] = [{"start": p.start, "tokens": len(p.ids), "digest": p.key} for p in row.pictures]
             if tokens.rewards.any():
                 record["step_rewards"] = tokens.rewards.tolist()
             complete.append(record)
@@ -140,7 +167,10 @@ class Reporter:
     def _advantages(self, rows: list[Sample]) -> dict[int, float | list[float]]:
         """Collective. Token advantages are on the ranks that trained on a row, which need not include its holder."""
         if self.algorithm.advantage not in ("gae", "batch_norm"):
-            return {number: row.advantage for number, row in enumerate(rows)}
+            return {
+                n: row.advantage if row.token_advantages is None else row.token_advantages.tolist()
+                for n, row in enumerate(rows)
+            }
         mine: dict[int, float | list[float]] = {}
         for number, row in enumerate(rows):
             if (values := row.token_advantages) is not None:
@@ -150,3 +180,11 @@ class Reporter:
     def close(self) -> None:
         if world.rank() == 0:
             self.trackers.close()
+
+
+def _without_repeats(prompt: Prompt) -> list[int]:
+    """A picture's placeholder once, in place of its many."""
+    ids = list(prompt.ids)
+    for picture in reversed(prompt.pictures):
+        ids[picture.start : picture.stop] = [statistics.mode(picture.ids)]
+    return ids

@@ -4,6 +4,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from megarl.pictures import Source, with_marks
+
 
 @dataclass
 class Item:
@@ -25,6 +27,7 @@ class Item:
     chosen: int | None = None
     tool_rewards: list[float] = field(default_factory=list)
     environment: bytes = b""
+    pictures: tuple[Source, ...] = ()  # the prompt's
 
     @property
     def response(self) -> str:
@@ -36,7 +39,8 @@ class Item:
 
     @property
     def chat(self) -> list[dict[str, Any]]:
-        return [{"role": "user", "content": self.prompt}] if isinstance(self.prompt, str) else self.prompt
+        """With a mark in place of each picture."""
+        return [{"role": "user", "content": self.prompt}] if isinstance(self.prompt, str) else _as_text(self.prompt)
 
     @property
     def replies(self) -> list[dict[str, Any]]:
@@ -45,7 +49,7 @@ class Item:
 
     @property
     def before_response(self) -> list[dict[str, Any]]:
-        return self.chat + self.replies[:-1]
+        return self.chat + _as_text(self.replies[:-1])
 
     @property
     def question(self) -> str:
@@ -56,6 +60,10 @@ class Item:
     @property
     def answers(self) -> list[Any]:
         return self.answer if isinstance(self.answer, list) else [self.answer]
+
+
+def _as_text(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [m | {"content": with_marks(m["content"])} if isinstance(m.get("content"), list) else m for m in messages]
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ from typing import Literal
 import torch
 
 from megarl.errors import UsageError
-from megarl.families.registry import FAMILIES
 from megarl.families.weight import SCORE
 from megarl.rewards.items import Context, Description, Item, Score, Spec
 from megarl.rewards.options import Options, read_options
@@ -33,6 +32,7 @@ class RewardModel:
     label: int
     chosen_text: str | None
     whole_text: bool  # --reward-text full
+    sharded: bool = False  # whether it runs on Megatron, which depends on the job's layout
 
     @classmethod
     def find(cls, spec: Spec) -> "RewardModel":
@@ -47,10 +47,6 @@ class RewardModel:
             )
         label = -1 if files.is_openrlhf_reward else _label_index(files, options.label or spec.label)
         return cls(files, label, options.text, spec.whole_text)
-
-    @property
-    def sharded(self) -> bool:
-        return self.files.config.model_type in FAMILIES
 
     @property
     def text(self) -> str:
@@ -73,7 +69,7 @@ class RewardModel:
     def ids(self, item: Item) -> list[int]:
         """Text with the prompt is cut from the left, and a response alone from the right."""
         tokenizer, config, text = self.files.tokenizer, self.files.config, self.text
-        limit = min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", 1 << 20))
+        limit = min(tokenizer.model_max_length, getattr(config.get_text_config(), "max_position_embeddings", 1 << 20))
         templated = text in ("chat", "raw")
         tokenizer.truncation_side = "right" if text == "response" else "left"
         shown = self._shown(item)
@@ -97,7 +93,11 @@ class RewardModel:
     def scored_ids(self, item: Item) -> list[int]:
         """Up to the token whose value is the score: for Transformers, the last that is not padding."""
         ids = self.ids(item)
-        while ids[1:] and ids[-1] == self.files.config.pad_token_id and not self.files.is_openrlhf_reward:
+        while (
+            ids[1:]
+            and ids[-1] == self.files.config.get_text_config().pad_token_id
+            and not self.files.is_openrlhf_reward
+        ):
             ids.pop()
         return ids
 

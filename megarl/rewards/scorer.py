@@ -56,6 +56,7 @@ class Scorer:
         prompt, stopped, transcript = sample.prompt, sample.status is Status.STOPPED, sample.transcript
         ids = [token for row in sample.rows for token in row.tokens.ids.tolist()]
         item = Item("", ids, stopped, prompt.content, prompt.answer, prompt.source, prompt.columns)
+        item.pictures = tuple(picture.source for picture in prompt.pictures)
         if transcript:
             error = console.censored(transcript.error)
             self.own[sample] = Score(None if error else transcript.reward, error=error)
@@ -83,8 +84,8 @@ class Scorer:
         found = {key: score for theirs in world.everyones(found) for key, score in theirs.items()}
         table = [[found.get((i, n)) or Score() for n in range(len(samples))] for i in range(len(self.parts))]
         weights = [*self.settings.reward_weights, 1.0][: len(self.parts)]
-        for sample, scores in zip(samples, zip(*table, strict=True), strict=True):
-            sample.reward, sample.scores = combine(self.parts, weights, scores)
+        for number, sample in enumerate(samples):
+            sample.reward, sample.scores = combine(self.parts, weights, [column[number] for column in table])
         held_out = samples[0].key.held_out
         for reward, watch, column in zip(self.parts, self.watches, table, strict=True):
             watch.see([score.error for score in column], context.step, held_out)

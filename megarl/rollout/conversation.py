@@ -1,14 +1,16 @@
 """An episode that the trainer leads: a reply, then the results of its calls or the environment's answer, and again."""
 
 from contextlib import suppress
+from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
-from megarl.data.calls import Call
 from megarl.data.messages import Message
 from megarl.data.template import Content
 from megarl.environments.exchange import Ending, Observation, Opening, Order
 from megarl.environments.host import Process
 from megarl.errors import UsageError
+from megarl.families.call_formats import Call
 from megarl.rollout.episode import Episode, Play, Row, answer
 from megarl.samples import Status
 from megarl.workers.worker import CallError
@@ -23,10 +25,17 @@ def converse(episode: Episode) -> Play[None]:
     process, has_environment = episode.process(), bool(episode.rules.settings.environment)
     try:
         opening: Opening = (yield from answer(process.send(process.opening))) if has_environment else Opening("", False)
-        row = _first_row(episode, opening.text)
-        while (following := (yield from _take_turn(episode, row, process, opening.has_step))) is not None:
-            ids = episode.rules.dialogue.between(row.ids[-1], following, row.prompt.columns)
-            if not episode.show(row, ids, following):
+        row = _first_row(episode, opening)
+        while (observed := (yield from _take_turn(episode, row, process, opening.has_step))) is not None:
+            following, dialogue = (
+                [header | {"content": _content(seen)} for header, seen in observed],
+                episode.rules.dialogue,
+            )
+            sources = [content for _, seen in observed for _, content in seen.pictures]
+            ids, pictures = dialogue.template.with_pictures(
+                dialogue.between(row.ids[-1], following, row.prompt.columns), sources
+            )
+            if not episode.show(row, ids, following, pictures):
                 break
         if has_environment:
             order = Order("finish", (episode.rules.copies_environments,))
@@ -43,22 +52,39 @@ def converse(episode: Episode) -> Play[None]:
     process.end()
 
 
-def _first_row(episode: Episode, added: str) -> Row:
+def _content(seen: Observation | Opening) -> str | list[dict[str, Any]]:
+    if not seen.pictures:
+        return seen.text
+    parts: list[dict[str, Any]] = []
+    for start, stop in pairwise([0, *(at for at, _ in seen.pictures), None]):
+        parts += [{"type": "text", "text": seen.text[start:stop]}, {"type": "image"}]
+    return [part for part in parts[:-1] if part.get("text") != ""]
+
+
+def _first_row(episode: Episode, opening: Opening) -> Row:
     prompt, dialogue = episode.sample.prompt, episode.rules.dialogue
-    if added:
+    if added := _content(opening):
         ids = dialogue.prompt(_extended(prompt.content, dialogue.as_text(added)), prompt.columns)
-        prompt = episode.with_prompt(ids, _extended(prompt.content, added))
+        sources = [*(picture.source for picture in prompt.pictures), *(content for _, content in opening.pictures)]
+        ids, pictures = dialogue.template.with_pictures(ids, sources)
+        prompt = replace(episode.with_prompt(ids, _extended(prompt.content, added)), pictures=pictures)
     return episode.begin_row(prompt)
 
 
-def _extended(content: Content, text: str) -> Content:
-    if isinstance(content, str):
-        return content + text
-    return [*content[:-1], content[-1] | {"content": content[-1]["content"] + text}]
+def _extended(content: Content, added: Any) -> Content:
+    if isinstance(content, str) and isinstance(added, str):
+        return content + added
+    messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
+    both = [messages[-1]["content"], added]
+    if not all(isinstance(one, str) for one in both):
+        both = [[{"type": "text", "text": one}] * bool(one) if isinstance(one, str) else one for one in both]
+    return [*messages[:-1], messages[-1] | {"content": both[0] + both[1]}]
 
 
-def _take_turn(episode: Episode, row: Row, process: Process, has_step: bool) -> Play[list[Message] | None]:
-    """Returns the messages that the model reads next, or None at the end."""
+def _take_turn(
+    episode: Episode, row: Row, process: Process, has_step: bool
+) -> Play[list[tuple[Message, Observation]] | None]:
+    """Returns what the model reads next, each with the rest of its message, or None at the end."""
     dialogue, before = episode.rules.dialogue, row.ids
     tools = dialogue.template.tools_for(row.prompt.columns)
     drawn = yield from episode.draw(row)
@@ -79,14 +105,14 @@ def _take_turn(episode: Episode, row: Row, process: Process, has_step: bool) -> 
         for number, call in enumerate(calls, first):
             result = yield from _run(episode, process, call, tools)
             name, call_id = call.name or "tool", call.plain(number)["id"]
-            results.append({"role": "tool", "name": name, "tool_call_id": call_id, "content": result.text})
+            results.append(({"role": "tool", "name": name, "tool_call_id": call_id}, result))
         return results
     elif has_step:
         step: Observation = yield from answer(process.send(Order("step", (text,))))
         episode.earn(step.reward)
         drawn.tokens.rewards[-1] = step.reward or 0.0
         if not step.done and not is_last:
-            return [{"role": "user", "content": step.text}]
+            return [({"role": "user"}, step)]
     return None
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache, partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -123,7 +124,7 @@ class Driver:
                 if past.status is Status.RUNNING:
                     self.ready.append((running, wanted))
                     return
-                wanted = running.play.send(Drawn(past.tokens, past.status))
+                wanted = running.play.send(Drawn(past.tokens, past.status, past.routes))
             wanted.add_done_callback(lambda future: self.answered.put((running, future)))
         except StopIteration:
             self.running.remove(running)
@@ -132,10 +133,13 @@ class Driver:
 
     def _requests(self) -> list[Request]:
         requests = []
+        see = cache(partial(self.engine.see, version=self.version))  # so that a group's features are sent once
         for running, turn in self.ready:
             begun = running.history[-1].tokens.ids.tolist()
             ids, room = turn.prompt_ids + begun if begun else turn.prompt_ids, turn.max_tokens - len(begun)
-            requests.append(Request(running.number, ids, turn.seed, room, turn.stop, len(begun)))
+            routes_from = running.history[-1].routes_from(turn)
+            shown = see(turn.pictures)
+            requests.append(Request(running.number, ids, turn.seed, room, turn.stop, len(begun), routes_from, shown))
             self.drawing[running.number] = running, turn
             self.work.prompt_tokens += len(ids)
         self.ready = []
@@ -146,11 +150,11 @@ class Driver:
             running, turn = self.drawing.pop(reply.number)
             self.work.cached_tokens += reply.cached
             past = running.history[-1]
-            past.extend(reply, self.version, turn.stop, self.rules.dialogue)
+            past.extend(reply, self.version, turn, self.rules.dialogue)
             if past.status is Status.RUNNING:
                 self.ready.append((running, turn))
             else:
-                self._advance(running, running.play.send, Drawn(past.tokens, past.status))
+                self._advance(running, running.play.send, Drawn(past.tokens, past.status, past.routes))
 
     def _carry_out(self, orders: Orders) -> list[Reply]:
         self.engine.drawn = 0

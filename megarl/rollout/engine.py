@@ -4,13 +4,19 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from megarl.config.memory import SettledMemory
 from megarl.config.rollout import EngineLimits, RolloutSettings
 from megarl.errors import RunError
+from megarl.families.weight import HEAD
+from megarl.pictures import Picture
+from megarl.rollout.construction import constructing
 from megarl.rollout.options import engine_options, overridden
+from megarl.rollout.tower import Shown, Tower, engine_input
 from megarl.samples import Status
+from megarl.weights.eyes import Eyes
 from megarl.weights.model_files import ModelFiles
 
 
@@ -21,6 +27,8 @@ class Request(NamedTuple):
     max_tokens: int
     stop: Sequence[str] = ()  # needs an engine that reads text
     begun: int = 0  # tokens at the prompt's end that were drawn for this same turn, by earlier weights
+    routes_from: int | None = None  # the first position whose experts are wanted
+    pictures: tuple[Shown, ...] = ()
 
 
 class Reply(NamedTuple):
@@ -29,6 +37,7 @@ class Reply(NamedTuple):
     logprobs: list[float]
     status: Status
     cached: int = 0  # tokens of the prompt that were found in the prefix cache
+    routes: torch.Tensor | None = None  # [positions, layers with experts, experts a token], up to the last token fed
 
 
 class Engine:
@@ -43,15 +52,22 @@ class Engine:
         tp: int,
         end_tokens: list[int],
         reads_text: bool = False,
+        eyes: Eyes | None = None,
     ) -> None:
         from vllm import EngineArgs, LLMEngine
         from vllm.distributed import get_tp_group
 
-        options = overridden(engine_options(files, memory, limits, tp, reads_text), settings.engine_options)
-        self.llm = LLMEngine.from_engine_args(EngineArgs(**options))
+        options = overridden(engine_options(files, memory, limits, tp, reads_text, bool(eyes)), settings.engine_options)
+        with constructing(files.architecture):
+            self.llm = LLMEngine.from_engine_args(EngineArgs(**options))
+        self.derived = tuple({name for block in files.architecture.blocks for name in block.engine_derives})
+        self.expert_layers = [block.layer for block in files.architecture.expert_blocks]
         self.limits, self.host_group = limits, get_tp_group().cpu_group
         self.model = self.llm.apply_model(lambda model: model)[0]
-        self.model.logits_processor.register_forward_hook(self._apply_temperature)
+        self.tower = Tower(eyes, getattr(torch, memory.dtype)) if eyes else None
+        getattr(self.model, "language_model", self.model).logits_processor.register_forward_hook(
+            self._apply_temperature
+        )
         self.temperature = 1.0  # of every unfinished request; 0 is greedy
         self.drawn = 0  # tokens, in the last step
         self.sampling = dict(settings.sampling_options)
@@ -69,6 +85,10 @@ class Engine:
     def busy(self) -> bool:
         return self.llm.has_unfinished_requests()
 
+    def see(self, pictures: tuple[Picture, ...], version: int) -> tuple[Shown, ...]:
+        """On the engine's first rank alone."""
+        return tuple(run for picture in pictures for run in self.tower.see(picture, version)) if self.tower else ()
+
     def submit(self, request: Request) -> None:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
@@ -85,14 +105,31 @@ class Engine:
             stop=list(request.stop),
             detokenize=bool(request.stop),
             output_kind=RequestOutputKind.FINAL_ONLY,
+            routed_experts_prompt_start=len(request.prompt_ids) if request.routes_from is None else request.routes_from,
             **options,
         )
-        self.llm.add_request(str(request.number), {"prompt_token_ids": request.prompt_ids}, sampling)
+        prompt = {"prompt_token_ids": request.prompt_ids}
+        if request.pictures:
+            prompt = engine_input(request.prompt_ids, request.pictures)
+        self.llm.add_request(str(request.number), prompt, sampling)
 
     def step(self) -> list[Reply]:
         """One forward pass over the running requests. Returns those that it finished."""
         self.drawn = 0
-        return [_reply(result) for result in self.llm.step()]
+        return [self._reply(result) for result in self.llm.step()]
+
+    def _reply(self, result: Any) -> Reply:
+        (output,) = result.outputs
+        if output.finish_reason not in (Status.STOPPED, Status.TRUNCATED):
+            raise RunError(f"vLLM ended a response with the reason {output.finish_reason}.")
+        logprobs, status = _chosen(output.logprobs), Status(output.finish_reason)
+        routes = self._routes([] if output.routed_experts is None else [output.routed_experts])
+        return Reply(
+            int(result.request_id), list(output.token_ids), logprobs, status, result.num_cached_tokens or 0, routes
+        )
+
+    def _routes(self, parts: list[np.ndarray]) -> torch.Tensor | None:
+        return torch.from_numpy(np.concatenate(parts)[:, self.expert_layers].astype(np.int16)) if parts else None
 
     def abort(self, numbers: list[int]) -> None:
         """These requests free their cache and give no reply."""
@@ -104,7 +141,8 @@ class Engine:
         for state in self.llm.output_processor.request_states.values():
             assert state.detokenizer and state.logprobs_processor
             ids, logprobs = list(state.detokenizer.output_token_ids), _chosen(state.logprobs_processor.logprobs)
-            replies.append(Reply(int(state.external_req_id), ids, logprobs, Status.RUNNING, state.num_cached_tokens))
+            cached, routes = state.num_cached_tokens, self._routes(state.routed_experts_chunks)
+            replies.append(Reply(int(state.external_req_id), ids, logprobs, Status.RUNNING, cached, routes))
         self.abort([reply.number for reply in replies])
         return replies
 
@@ -117,23 +155,32 @@ class Engine:
 
     def sleep(self) -> None:
         self.llm.sleep(level=2)  # discards weights and cache, and keeps buffers such as rope tables
+        if self.tower:
+            self.tower.memory.leave()
 
     def wake_weights(self) -> dict[str, torch.Tensor]:
         self.llm.wake_up(["weights"])
-        return dict(self.model.named_parameters())
+        weights = {name: weight for name, weight in self.model.named_parameters() if not name.endswith(self.derived)}
+        if not self.tower:
+            return weights
+        self.tower.memory.enter()
+        vision = self.tower.vision
+        for scratch in getattr(self.model, vision.engine_scratch, ()):
+            scratch.zero_()
+        plain = {
+            name.replace(vision.engine_body, "model.").replace(vision.engine_head, HEAD): w
+            for name, w in weights.items()
+        }
+        return plain | self.tower.parameters
 
     def wake_cache(self) -> None:
+        """Once the weights are written."""
+        for module in self.model.modules() if self.derived else ():
+            if any(name.endswith(self.derived) for name, _ in module.named_parameters(recurse=False)):
+                module.process_weights_after_loading()  # in place, where CUDA graphs look for them
         self.llm.wake_up(["kv_cache"])
         if self.llm.is_sleeping() or not self.llm.reset_prefix_cache():  # a wrong tag would only warn
             raise RunError("vLLM did not wake with an empty prefix cache, so it could reuse older weights' results.")
-
-
-def _reply(result: Any) -> Reply:
-    (output,) = result.outputs
-    if output.finish_reason not in (Status.STOPPED, Status.TRUNCATED):
-        raise RunError(f"vLLM ended a response with the reason {output.finish_reason}.")
-    logprobs, status = _chosen(output.logprobs), Status(output.finish_reason)
-    return Reply(int(result.request_id), list(output.token_ids), logprobs, status, result.num_cached_tokens or 0)
 
 
 def _chosen(flat: Any) -> list[float]:

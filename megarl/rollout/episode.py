@@ -9,12 +9,17 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import torch
+import torch.nn.functional as F
+
+from megarl.checkpoint.checksums import checksum
 from megarl.config.episodes import EpisodeSettings
 from megarl.data.dialogue import Dialogue
 from megarl.data.messages import Message
 from megarl.data.template import Schema
 from megarl.environments.exchange import Failure
 from megarl.environments.host import Host, Process
+from megarl.pictures import Picture
 from megarl.samples import Prompt, Sample, Status, Tokens, Transcript
 from megarl.workers.worker import CallError
 
@@ -26,11 +31,14 @@ class Turn(NamedTuple):
     seed: int
     max_tokens: int
     stop: list[str]
+    routes_from: int | None = None  # the first position whose experts are wanted
+    pictures: tuple[Picture, ...] = ()
 
 
 class Drawn(NamedTuple):
     tokens: Tokens
     status: Status
+    routes: torch.Tensor | None = None
 
 
 type Play[T] = Generator[Turn | Future[Any], Any, T]
@@ -47,6 +55,7 @@ class Rules:
     max_new_tokens: int
     copies_environments: bool = False  # for a reward that asks for them
     host: Host | None = None  # on an engine's first rank, if there is code to run
+    replays_routing: bool = False  # without it, the experts are kept for one sample of each group, to compare
 
 
 @dataclass
@@ -57,6 +66,8 @@ class Row:
     ids: list[int]  # the prompt's too
     parts: list[Tokens] = field(default_factory=list)
     messages: list[Message] = field(default_factory=list)
+    routes: list[torch.Tensor] = field(default_factory=list)  # each position's, from the first pass over it
+    pictures: tuple[Picture, ...] = ()
 
 
 class Episode:
@@ -84,23 +95,29 @@ class Episode:
             raise CallError(
                 f"its prompt has {len(prompt.ids)} tokens, above --max-prompt-tokens {self.rules.max_prompt_tokens}"
             )
-        self.rows.append(Row(prompt, prompt.ids))
+        self.rows.append(Row(prompt, prompt.ids, pictures=prompt.pictures))
         return self.rows[-1]
 
     def draw(self, row: Row, limit: int | None = None, stop: tuple[str, ...] = ()) -> Play[Drawn]:
         room, seed = self.room(len(row.ids)), self.sample.key.seed(self.rules.seed, self.turns)
-        drawn: Drawn = yield Turn(row.ids, seed, min(room, limit or room), [*self.rules.settings.stop, *stop])
+        known = sum(map(len, row.routes)) if self.rules.replays_routing or self.sample.key.number == 0 else None
+        drawn: Drawn = yield Turn(
+            row.ids, seed, min(room, limit or room), [*self.rules.settings.stop, *stop], known, row.pictures
+        )
+        if known is not None and drawn.routes is not None:
+            row.routes.append(drawn.routes[: len(row.ids) + len(drawn.tokens) - 1 - known])
         self.transcript.last_turn = drawn.tokens.ids.tolist()
         self._extend(row, drawn.tokens, self.transcript.last_turn)
         self.turns += 1
         self.status = drawn.status
         return drawn
 
-    def show(self, row: Row, ids: list[int], messages: list[Message]) -> bool:
+    def show(self, row: Row, ids: list[int], messages: list[Message], pictures: tuple[Picture, ...] = ()) -> bool:
         """Returns whether they fit, with room to reply. If not, they are dropped and the episode is over."""
         if len(ids) >= self.room(len(row.ids)):
             self.status = Status.TRUNCATED
             return False
+        row.pictures += tuple(picture.moved(len(row.ids)) for picture in pictures)
         self._extend(row, Tokens.given(ids, int(row.parts[-1].versions[-1])), ids)
         self.note(row, messages)
         return True
@@ -132,6 +149,12 @@ class Episode:
         for target, row in zip(sample.rows, rows, strict=True):
             target.prompt, target.messages = row.prompt, row.messages if has_turns else None
             target.finish(Tokens.joined(row.parts), Status.FAILED if self.transcript.error else self.status)
+            target.pictures, target.picture_keys = row.pictures, tuple(picture.key for picture in row.prompt.pictures)
+            if row.routes:
+                routes = torch.cat(row.routes)
+                target.routes = F.pad(routes, (0, 0, 0, 0, 0, len(row.ids) - 1 - len(routes)), value=-1)
+                of_prompt = routes[: len(row.prompt.ids)].sort().values.contiguous()
+                target.prompt_routing = checksum(of_prompt.numpy().tobytes()) if self.rules.replays_routing else ""
         sample.turns, sample.transcript = self.turns, self.transcript if has_turns else None
 
     def with_prompt(self, ids: list[int], content: Any) -> Prompt:

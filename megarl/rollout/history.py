@@ -5,9 +5,11 @@ prompts come out the same.
 """
 
 from array import array
+from base64 import b64decode, b64encode
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from megarl.checkpoint.checksums import checksum
@@ -22,8 +24,17 @@ class PastTurn:
     prompt: str  # a checksum
     tokens: Tokens
     status: Status = Status.RUNNING
+    routes: torch.Tensor | None = None  # from the position that its turn asked for
 
-    def extend(self, reply: Reply, version: int, stop: list[str], dialogue: Dialogue) -> None:
+    def routes_from(self, turn: Turn) -> int | None:
+        if turn.routes_from is None or self.routes is None:
+            return turn.routes_from
+        return turn.routes_from + len(self.routes)
+
+    def extend(self, reply: Reply, version: int, turn: Turn, dialogue: Dialogue) -> None:
+        stop = turn.stop
+        if turn.routes_from is not None and reply.routes is not None:
+            self.routes = reply.routes if self.routes is None else torch.cat([self.routes, reply.routes])
         begun, more = len(self.tokens), Tokens.drawn(reply.ids, reply.logprobs, version)
         self.tokens, self.status = Tokens.joined([self.tokens, more]) if begun else more, reply.status
         if not begun or not stop:
@@ -39,13 +50,19 @@ class PastTurn:
 
     def plain(self) -> dict[str, Any]:
         columns = {name: getattr(self.tokens, name).tolist() for name in ("ids", "logprobs", "versions")}
+        if self.routes is not None:
+            packed = b64encode(self.routes.contiguous().numpy().tobytes()).decode()
+            columns["routes"] = {"shape": list(self.routes.shape), "int16": packed}
         return {"prompt": self.prompt, "status": self.status.value} | columns
 
     @classmethod
     def of(cls, plain: dict[str, Any]) -> "PastTurn":
         tokens = Tokens.drawn(plain["ids"], plain["logprobs"])
         tokens.versions.copy_(torch.tensor(plain["versions"]))
-        return cls(plain["prompt"], tokens, Status(plain["status"]))
+        routes = None
+        if stored := plain.get("routes"):
+            routes = torch.tensor(np.frombuffer(b64decode(stored["int16"]), np.int16)).view(stored["shape"])
+        return cls(plain["prompt"], tokens, Status(plain["status"]), routes)
 
 
 History = list[PastTurn]
@@ -53,7 +70,7 @@ History = list[PastTurn]
 
 def recall(history: History, number: int, turn: Turn) -> PastTurn:
     """The turn of that number as far as it was drawn, which is mostly not at all."""
-    prompt = checksum(array("i", turn.prompt_ids).tobytes())
+    prompt = checksum(array("i", turn.prompt_ids).tobytes() + "".join(p.key for p in turn.pictures).encode())
     known = history[number] if number < len(history) else None
     # One that no longer fits was drawn under other limits.
     if not known or known.prompt != prompt or len(known.tokens) + (known.status is Status.RUNNING) > turn.max_tokens:

@@ -2,11 +2,13 @@
 
 import dataclasses
 import os
+from functools import partial
 from typing import Any
 
 from megarl.config.memory import SettledMemory
 from megarl.config.rollout import EngineLimits, RolloutSettings
 from megarl.errors import first_line, suggest
+from megarl.rollout.construction import language_config, whole_config
 from megarl.runtime import cpu, device, world
 from megarl.weights.model_files import ModelFiles
 
@@ -23,6 +25,8 @@ _OWN_ENGINE = {
     **dict.fromkeys(("model", "tokenizer", "dtype", "seed", "load_format", "hf_overrides"), "megarl sets it"),
     **dict.fromkeys(("distributed_executor_backend", "enable_sleep_mode", "logprobs_mode"), "megarl sets it"),
     **dict.fromkeys(("skip_tokenizer_init", "generation_config", "override_generation_config"), "megarl sets it"),
+    **dict.fromkeys(("limit_mm_per_prompt", "enable_mm_embeds"), "megarl sets it"),
+    "mm_processor_kwargs": "use --max-pixels",
     **dict.fromkeys(("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"), "use --rollout-tp"),
     **dict.fromkeys(
         ("gpu_memory_utilization", "kv_cache_memory_bytes"), "it is planned; to override, use --kv-cache-gib"
@@ -70,7 +74,12 @@ def option_problems(settings: RolloutSettings, on_gpu: bool = False) -> list[str
 
 
 def engine_options(
-    files: ModelFiles, memory: SettledMemory, limits: EngineLimits, tp: int, reads_text: bool = False
+    files: ModelFiles,
+    memory: SettledMemory,
+    limits: EngineLimits,
+    tp: int,
+    reads_text: bool = False,
+    sees: bool = False,
 ) -> dict[str, Any]:
     timeout = int(world.timeout().total_seconds())
     options: dict[str, Any] = {
@@ -83,12 +92,8 @@ def engine_options(
         "seed": 0,
         "disable_log_stats": True,
         "load_format": "dummy",  # the weights come over the bridge
-        "config_format": "hf",  # Mistral's folders also hold a params.json, which vLLM would prefer
-        "hf_overrides": {
-            "architectures": [f"{files.architecture.class_prefix}ForCausalLM"],
-            # vLLM takes this to include YaRN's factor, and Qwen's model cards leave it without.
-            "max_position_embeddings": files.architecture.context,
-        },
+        "config_format": "hf",  # some folders also hold a params.json, which vLLM would prefer
+        "hf_overrides": partial(language_config, files.architecture),
         "skip_tokenizer_init": not reads_text,  # only to find stop texts
         "tokenizer_mode": "hf",
         "generation_config": "vllm",  # the model's own must not change the sampling
@@ -102,6 +107,15 @@ def engine_options(
         "gpu_memory_utilization": 0.05,  # only checked against free memory, once the bytes are given
         "enforce_eager": not device.is_gpu(),
     }
+    if sees:  # vLLM then builds no tower of its own
+        options |= {
+            "limit_mm_per_prompt": {"image": 0, "video": 0},
+            "enable_mm_embeds": True,
+            "mm_processor_cache_gb": 0,
+        }
+        options |= {"hf_overrides": partial(whole_config, files.architecture), "skip_tokenizer_init": False}
+    if files.architecture.experts:
+        options["enable_return_routed_experts"] = True
     if files.architecture.experts and device.is_gpu():
         options["moe_backend"] = "triton"  # the default kernels rearrange expert weights
     if os.environ.get("VLLM_ALLREDUCE_USE_FLASHINFER") == "0":
@@ -113,6 +127,8 @@ def engine_options(
 def overridden(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:
     """The user's options win, key by key at every depth, so that one compiler option does not drop the others."""
     merged = dict(ours)
+    if theirs.get("enable_prefix_caching") is False:  # which vLLM needs to report the experts
+        merged.pop("enable_return_routed_experts", None)
     for name, value in theirs.items():
         nested = isinstance(value, dict) and isinstance(ours.get(name), dict)
         merged[name] = overridden(ours[name], value) if nested else value

@@ -73,8 +73,16 @@ class Sampler:
             self.rules.host.close()
 
 
+class _Row(NamedTuple):
+    length: int
+    chosen: int
+    prompt_ids: list[int] | None  # if they are not the data's
+    prompt_routing: str | None
+    picture_keys: tuple[str, ...]
+
+
 class _Outcome(NamedTuple):
-    rows: list[tuple[int, int, list[int] | None]]  # length, chosen tokens, and a prompt that is not the data's
+    rows: list[_Row]
     status: Status
     turns: int
     calls: dict[str, Any]
@@ -150,17 +158,18 @@ class Crew:
         self.under_way = [sample for sample in self.under_way if sample.status is Status.RUNNING]
 
     def _outcome(self, sample: Sample, distinct: dict[tuple[int, ...], list[int]]) -> _Outcome:
-        rows: list[tuple[int, int, list[int] | None]] = []
+        rows = []
         for row in sample.rows:
             ids = row.prompt.ids
             shared = distinct.setdefault(tuple(ids), ids) if self.rules.settings.makes_own_prompts else None
-            rows.append((row.length, row.chosen, shared))
+            rows.append(_Row(row.length, row.chosen, shared, row.prompt_routing, row.picture_keys))
         return _Outcome(rows, sample.status, sample.turns, sample.calls)
 
 
 def _note(sample: Sample, outcome: _Outcome) -> None:
     sample.turns, sample.calls = outcome.turns, outcome.calls
     sample.later_rows = [Sample(sample.key, sample.prompt, sample.holder) for _ in outcome.rows[1:]]
-    for row, (length, chosen, ids) in zip(sample.rows, outcome.rows, strict=True):
-        row.length, row.chosen, row.status = length, chosen, outcome.status
-        row.prompt = row.prompt if ids is None else replace(row.prompt, ids=ids)
+    for row, told in zip(sample.rows, outcome.rows, strict=True):
+        row.length, row.chosen, row.status = told.length, told.chosen, outcome.status
+        row.prompt = row.prompt if told.prompt_ids is None else replace(row.prompt, ids=told.prompt_ids)
+        row.prompt_routing, row.picture_keys = told.prompt_routing, told.picture_keys

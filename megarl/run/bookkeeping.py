@@ -6,6 +6,7 @@ from megarl.planning.estimate import GIB
 from megarl.planning.timing import Timing
 from megarl.planning.workload import Workload
 from megarl.roles import POLICY
+from megarl.run import best
 from megarl.run.carry import Carrier
 from megarl.run.evaluate import evaluate
 from megarl.run.job import Job
@@ -18,6 +19,8 @@ def before_the_first_step(job: Job) -> None:
     job.deadline.note(job.phases.collect())  # start-up is not part of the first step
     if baseline:
         job.reporter.log(0, job.prepared.total_steps, baseline)
+        if best.is_held_out(job.config.keep_best):
+            best.check_is_known(job.config.keep_best, baseline)
 
 
 def after_a_step(job: Job, carrier: Carrier | None, samples: list[Sample], metrics: dict[str, float]) -> bool:
@@ -32,8 +35,14 @@ def after_a_step(job: Job, carrier: Carrier | None, samples: list[Sample], metri
     job.reporter.keep(step, samples, metrics["groups/tied"])
     _check_it_learns(job)
     out_of_time = job.deadline.is_near()
-    if finished or out_of_time or _due(step, job.config.save_every):
+    watched, metrics = job.config.keep_best, metrics | costs
+    is_best = bool(watched) and best.note(watched, metrics, job.progress)
+    could_be_known = "eval/length/mean" in metrics or not best.is_held_out(watched)
+    never_seen = bool(watched) and could_be_known and not job.progress.best
+    if finished or out_of_time or is_best or never_seen or _due(step, job.config.save_every):
         job.store.save(job.progress, carrier.stored() if carrier and carrier.groups else "")
+    if never_seen:  # after the save, so that the step is not lost
+        best.check_is_known(watched, metrics)
     return not out_of_time
 
 

@@ -1,11 +1,15 @@
 """Start the engine, load the models, and wire a job together."""
 
+from collections.abc import Collection
+
 from megarl import console
+from megarl.config.grid import Grid
 from megarl.config.settings import Settled
 from megarl.data.dialogue import Dialogue
 from megarl.environments.host import Host
 from megarl.families.catalog import catalog, shapes
 from megarl.models.sharded import ShardedModel
+from megarl.pictures import FROZEN
 from megarl.planning.cards import of_this_job
 from megarl.planning.estimate import item_size
 from megarl.planning.sizes import elements
@@ -19,6 +23,7 @@ from megarl.rollout.episode import Rules
 from megarl.rollout.sampler import Sampler
 from megarl.run.deadline import Deadline, allocation_end
 from megarl.run.job import Job
+from megarl.run.preflight import Inputs
 from megarl.run.preparation import Prepared
 from megarl.run.store import Store
 from megarl.runtime import device, world
@@ -34,28 +39,22 @@ from megarl.weights.sources import Fresh, Source
 def build_job(prepared: Prepared) -> Job:
     """Collective."""
     config, inputs, progress, grid = prepared.config, prepared.inputs, prepared.progress, prepared.estimate.grid
-    models, phases, checkpoint_bytes = inputs.models, Phases(), prepared.estimate.checkpoint_bytes
+    phases, checkpoint_bytes = Phases(), prepared.estimate.checkpoint_bytes
     residency = Residency(config.weight_offload, phases)
-    specs = dict(enumerate(specs_of(config, config.swift_arguments)))
-    unsharded = {index: spec for index, spec in specs.items() if reward_role(index) not in models.files}
-    scorer = Scorer(config, inputs.rewards, unsharded, inputs.template.tokenizer, grid.engines, _episodes(config))
+    scorer = build_scorer(config, inputs, grid)
     with phases.guard("loading"):
         # First, while the GPU is empty: vLLM checks free memory when it starts.
-        limits = config.engine_limits(grid.engines)
-        reads_text = bool(config.stop or config.agent)
-        engine = Engine(models.files[POLICY], config, config, limits, grid.rollout_tp, inputs.end_tokens, reads_text)
-        device.share_cores(world.local_size())
+        sampler = build_sampler(config, inputs, grid)
         speeds = of_this_job(item_size(config) * elements(prepared.estimate.models[POLICY], grid, 0)[0])
         world.split(grid)
         trainer = _build_trainer(prepared, residency)
-        bridge = connect_engine(engine, trainer.policy.model, residency, config.bucket_mib)
-    for role, model in trainer.frozen.items():
-        if role.reward_index is not None:
-            reward = ShardedReward(role, model, models.rewards[role.reward_index], residency, config.micro_batch_tokens)
-            scorer.sharded[role.reward_index] = reward
+        bridge = connect_engine(
+            sampler.engine, trainer.policy.model, residency, config.bucket_mib, prepared.sources[POLICY]
+        )
+    attach_reward_models(scorer, trainer.frozen, inputs, residency, config.micro_batch_tokens)
     store = Store(prepared, trainer)
-    if progress.step:
-        store.restore_optimizers(progress)
+    if prepared.checkpoint:
+        store.restore_optimizers(prepared.checkpoint, progress)
     reporter = Reporter(
         prepared.folder.path,
         progress.step,
@@ -64,10 +63,50 @@ def build_job(prepared: Prepared) -> Job:
         algorithm=config,
         rewards=config,
         recorded=config.plain(),
+        has_teacher=bool(config.teacher_model),
     )
     deadline = Deadline(config.deadline or world.on_first(allocation_end), progress, checkpoint_bytes)
-    sampler = Sampler(engine, grid, _rules(prepared))
     return Job(prepared, phases, residency, sampler, scorer, trainer, bridge, store, reporter, deadline, speeds)
+
+
+def build_scorer(config: Settled, inputs: Inputs, grid: Grid) -> Scorer:
+    specs = dict(enumerate(specs_of(config, config.swift_arguments)))
+    unsharded = {index: spec for index, spec in specs.items() if reward_role(index) not in inputs.models.files}
+    return Scorer(config, inputs.rewards, unsharded, inputs.template.tokenizer, grid.engines, _episodes(config))
+
+
+def build_sampler(config: Settled, inputs: Inputs, grid: Grid) -> Sampler:
+    files, limits, reads_text = (
+        inputs.models.files[POLICY],
+        config.engine_limits(grid.engines),
+        bool(config.stop or config.agent),
+    )
+    engine = Engine(files, config, config, limits, grid.rollout_tp, inputs.end_tokens, reads_text, inputs.eyes)
+    device.share_cores(world.local_size())
+    return Sampler(engine, grid, _rules(config, inputs, grid))
+
+
+def attach_reward_models(
+    scorer: Scorer, frozen: dict[Role, ShardedModel], inputs: Inputs, residency: Residency, budget: int
+) -> None:
+    for role, model in frozen.items():
+        if (index := role.reward_index) is not None:
+            scorer.sharded[index] = ShardedReward(role, model, inputs.models.rewards[index], residency, budget)
+
+
+def give_eyes(role: Role, model: ShardedModel, inputs: Inputs) -> None:
+    if inputs.eyes and model.arch.vision:
+        files, model.eyes = inputs.models.files, inputs.eyes.through(model.arch.vision)
+        model.tower_name = FROZEN if files[role] == files[POLICY] else role.name
+
+
+def as_stored(role: Role, inputs: Inputs, source: Source, seed: int, without: Collection[str] = ()) -> Source:
+    """With the adapters and the head that a first start adds."""
+    wanted = {
+        key: shape for key, shape in shapes(catalog(inputs.models.architectures[role])).items() if key not in without
+    }
+    label = -1 if role.reward_index is None else inputs.models.rewards[role.reward_index].label
+    return Fresh(source, wanted, seed, label)
 
 
 def _episodes(config: Settled) -> Description | None:
@@ -75,9 +114,8 @@ def _episodes(config: Settled) -> Description | None:
     return Description(names[0]) if names else None
 
 
-def _rules(prepared: Prepared) -> Rules:
-    config, inputs = prepared.config, prepared.inputs
-    leads = world.rank() % prepared.estimate.grid.rollout_tp == 0
+def _rules(config: Settled, inputs: Inputs, grid: Grid) -> Rules:
+    leads = world.rank() % grid.rollout_tp == 0
     return Rules(
         config,
         Dialogue(inputs.template, inputs.end_tokens),
@@ -86,6 +124,7 @@ def _rules(prepared: Prepared) -> Rules:
         config.max_new_tokens,
         copies_environments=any(reward.needs_environments for reward in inputs.rewards),
         host=Host(config) if leads and config.has_episodes else None,
+        replays_routing=config.routing_replay,
     )
 
 
@@ -95,12 +134,13 @@ def _build_trainer(prepared: Prepared, residency: Residency) -> Trainer:
 
     def load(role: Role, model: ShardedModel) -> None:
         twin = None
-        if role != POLICY and not prepared.progress.step and files[role].folder == files[POLICY].folder:
+        if role != POLICY and not prepared.progress.step and files[role] == files[POLICY]:
             twin = loaded[POLICY]  # each weight is read from disk once
             residency.bring_weights(POLICY)
         with console.progress(f"loading the {role}", len(model.layout.pieces)) as advance:
             for source in _sources(prepared, role):
                 model.load(source, advance, twin)
+        give_eyes(role, model, prepared.inputs)
         loaded[role] = model
         residency.clear()
         world.barrier()  # disks differ in speed, and the next collective has the shorter timeout
@@ -114,16 +154,11 @@ def _build_trainer(prepared: Prepared, residency: Residency) -> Trainer:
         optimizer=config,
         balance_coef=config.moe_balance_coef,
     )
-    return Trainer(config, config, config.micro_batch_tokens, residency, learners, frozen)
+    return Trainer(config, config, config.micro_batch_tokens, residency, learners, frozen, prepared.inputs.functions)
 
 
 def _sources(prepared: Prepared, role: Role) -> list[Source]:
     """What trains comes from the checkpoint, if there is one. All else is always the original model."""
-    models, step = prepared.inputs.models, prepared.progress.step
-    wanted = shapes(catalog(models.architectures[role]))
-    sources: list[Source] = []
-    if step and role.trains:
-        sources.append(DistFiles(prepared.folder.checkpoint(step), f"{role}/"))
-        wanted = {key: shape for key, shape in wanted.items() if key not in sources[0].tensors}
-    label = -1 if role.reward_index is None else models.rewards[role.reward_index].label
-    return [*sources, Fresh(prepared.sources[role], wanted, prepared.config.seed, label)]
+    saved: list[Source] = [DistFiles(prepared.checkpoint, f"{role}/")] if prepared.checkpoint and role.trains else []
+    known = saved[0].tensors if saved else ()
+    return [*saved, as_stored(role, prepared.inputs, prepared.sources[role], prepared.config.seed, without=known)]

@@ -142,8 +142,9 @@ class Carrier:
         return json.dumps(groups)
 
     def _restore(self) -> None:
-        grid = self.crew.grid
-        for stored in json.loads((self.job.prepared.folder.checkpoint(self.progress.step) / CARRIED).read_text()):
+        grid, checkpoint = self.crew.grid, self.job.prepared.checkpoint
+        assert checkpoint
+        for stored in json.loads((checkpoint / CARRIED).read_text()):
             samples, histories = self._samples(stored["position"], len(stored["samples"])), []
             for sample, entry in zip(samples, stored["samples"], strict=True):
                 sample.holder = entry["engine"] % grid.engines * grid.rollout_tp

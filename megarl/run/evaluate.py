@@ -1,25 +1,62 @@
 """Scores on the held-out prompts."""
 
-from megarl.reporting.metrics import eval_metrics
-from megarl.run.collect import WholeRound, reward_context
+from dataclasses import dataclass
+from functools import partial
+
+from megarl.config.settings import Settled
+from megarl.data.prompts import Prompts
+from megarl.models.sharded import ShardedModel
+from megarl.reporting.held_out import eval_metrics
+from megarl.reporting.reporter import Reporter
+from megarl.rewards.items import Context
+from megarl.rewards.scorer import Scorer
+from megarl.roles import TEACHER
+from megarl.rollout.sampler import Sampler
+from megarl.run.collect import reward_context
 from megarl.run.job import Job
+from megarl.runtime.residency import Residency
 from megarl.samples import Key, Sample
+from megarl.training import distillation
+
+
+@dataclass
+class Examiner:
+    """The parts of a job that an evaluation needs."""
+
+    config: Settled
+    residency: Residency
+    sampler: Sampler
+    scorer: Scorer
+    reporter: Reporter
+    teacher: ShardedModel | None
+
+    def examine(self, held_out: Prompts, context: Context) -> dict[str, float]:
+        """Collective. With the same seeds each time, so that a change in the score comes from the weights."""
+        config, phases, divergences = self.config, self.residency.phases, None
+        samples = [
+            Sample(Key(group=group, row=prompt.row, number=number, held_out=True), prompt)
+            for group, prompt in enumerate(held_out)
+            for number in range(config.eval_samples)
+        ]
+        temperature = config.temperature if config.eval_samples > 1 else 0.0
+        with phases.timed("eval"), phases.untimed():
+            self.residency.hand_to_engine()
+            with phases.phase("rollout"):
+                self.sampler.draw(samples, temperature, context.step, partial(self.scorer.begin, context=context))
+            self.scorer.finish(samples, context)
+            if self.teacher:
+                with self.residency.using(TEACHER):
+                    divergences = distillation.divergences(
+                        self.teacher, samples, config.micro_batch_tokens, temperature or 1.0
+                    )
+        self.sampler.collect()  # the engines' figures are those of training
+        self.reporter.keep_held_out(context.step, samples)
+        return eval_metrics(samples, config.eval_samples, config.pass_reward, divergences)
 
 
 def evaluate(job: Job) -> dict[str, float]:
-    """With the same seeds each time, so that a change in the score comes from the weights."""
-    config, held_out = job.config, job.prepared.held_out
-    if held_out is None:
+    if job.prepared.held_out is None:
         return {}
-    samples = [
-        Sample(Key(group=group, row=prompt.row, number=number, held_out=True), prompt)
-        for group, prompt in enumerate(held_out)
-        for number in range(config.eval_samples)
-    ]
-    temperature = config.temperature if config.eval_samples > 1 else 0.0
-    round_ = WholeRound(job, samples, temperature, reward_context(job, "--eval-data", job.prepared.total_steps))
-    with job.phases.timed("eval"), job.phases.untimed():
-        round_.generate()
-        round_.score()
-    job.sampler.collect()  # the engines' figures are those of training
-    return eval_metrics(samples, config.eval_samples, config.pass_reward)
+    teacher = job.trainer.frozen.get(TEACHER)
+    examiner = Examiner(job.config, job.residency, job.sampler, job.scorer, job.reporter, teacher)
+    return examiner.examine(job.prepared.held_out, reward_context(job, "--eval-data", job.prepared.total_steps))

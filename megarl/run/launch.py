@@ -12,7 +12,7 @@ from megarl.checkpoint.folder import RunFolder, write_whole
 from megarl.config.credentials import kept_secret
 from megarl.config.resolve import resolve
 from megarl.reporting import records
-from megarl.run import preflight
+from megarl.run import branch, preflight
 from megarl.run.overview import overview
 from megarl.run.preparation import Prepared, plan_memory, prepare
 from megarl.run.surprises import surprises
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 def launch(given: dict[str, Any], watch: Callable[["Job"], None] = lambda job: None) -> Path:
     """`watch` is given the job once it is built, before its first step. The doctor and the benchmarks use it."""
-    config, problems = resolve(given, required=("model", "data", "reward", "out"))
+    config, problems = resolve(branch.with_inherited_settings(given), required=("model", "data", "reward", "out"))
     folder = RunFolder(Path(config.out).expanduser())
     with kept_secret(dict(config)), console.diverted() as log_to, ExitStack() as cleanup:
         cleanup.enter_context(failure.ending_with_the_launcher())
@@ -32,6 +32,8 @@ def launch(given: dict[str, Any], watch: Callable[["Job"], None] = lambda job: N
         device.select(world.local_rank())
         inputs = preflight.check(config, problems)
         estimate = plan_memory(config, inputs)
+        if config.resume_from and not folder.steps():  # before --out is made, which might be inside the other run
+            world.on_first(lambda: branch.origin(config.resume_from, folder.path))
         world.on_first(folder.lock)
         cleanup.callback(folder.unlock)
         _check_shared(folder)
@@ -79,4 +81,6 @@ def _train(prepared: Prepared, warnings: list[str], cleanup: ExitStack, watch: C
     ]
     if len(scores) > 1:
         console.say(f"Held-out reward: {scores[0]:.3f} before, {scores[-1]:.3f} after.")
+    if best := progress.best:
+        console.say(f"The best {best['metric']}, {best['value']:.4g}, is in {folder.checkpoint(best['step'])}.")
     console.say(f"Finished. The model is in {' and '.join(map(str, written))}.")

@@ -32,6 +32,7 @@ def learn(trainer: Trainer, samples: list[Sample], rates: Rates, version: int = 
     """A pass that the algorithm has no use for does nothing."""
     lesson = trainer.pack(samples, version)
     trainer.reference_logprobs(lesson)
+    trainer.teacher_logprobs(lesson)
     trainer.old_logprobs(lesson)
     trainer.critic_values(lesson)
     metrics = trainer.advantages(lesson)

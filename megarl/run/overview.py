@@ -31,6 +31,8 @@ def overview(job: Prepared) -> str:
     terms = [reward.name if weight == 1 else f"{weight:g} x {reward.name}" for reward, weight in rewards]
     if config.makes_own_prompts:
         terms.append("the agent's own" if config.agent else "the environment's own")
+    if config.teacher_model:
+        terms.append(f"{config.teacher_coef:g} x the log-probs of {config.teacher_model}")
     offloads = []
     if config.optimizer_offload == "on":
         offloads.append("optimizer on the host")

@@ -6,8 +6,10 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from megarl.algorithms.users import UserFunction
 from megarl.checkpoint.folder import RunFolder
 from megarl.config.data import GivenRows
+from megarl.config.fields import flag
 from megarl.config.grid import ranks_needed
 from megarl.config.settings import Config
 from megarl.data.dialogue import Dialogue
@@ -17,25 +19,15 @@ from megarl.data.template import IGNORES_TOOLS, Schema, Template
 from megarl.data.turns import end_of_turn
 from megarl.environments import host
 from megarl.errors import UsageError, collecting
-from megarl.families.architecture import Architecture
-from megarl.families.splitting import layout_problems
 from megarl.rewards import checks as reward_checks
 from megarl.rewards.items import Description
-from megarl.rewards.kinds import is_model
-from megarl.rewards.models import RewardModel
-from megarl.roles import CRITIC, POLICY, REFERENCE, Role, reward_role
+from megarl.roles import POLICY
 from megarl.rollout.options import option_problems
+from megarl.run.cast import Models, check_tokenizers, find_models, open_eyes
+from megarl.run.functions import load_functions
 from megarl.runtime import device, extensions, world
+from megarl.weights.eyes import Eyes
 from megarl.weights.model_files import ModelFiles
-
-
-@dataclass
-class Models:
-    """Those with a role run on Megatron. `rewards` has every reward model, by its place in --reward."""
-
-    files: dict[Role, ModelFiles] = field(default_factory=dict)
-    architectures: dict[Role, Architecture] = field(default_factory=dict)
-    rewards: dict[int, RewardModel] = field(default_factory=dict)
 
 
 @dataclass
@@ -45,6 +37,8 @@ class Inputs:
     data: dict[str, tuple[DataSet, Survey]]  # by flag
     rewards: list[Description]
     end_tokens: list[int]  # each ends a response, in training and in the export
+    eyes: Eyes | None = None  # in a job with pictures
+    functions: dict[str, UserFunction] = field(default_factory=dict)
 
 
 def world_problems(config: Config, ranks: int, ranks_per_node: int, command: str = "") -> list[str]:
@@ -68,46 +62,7 @@ def world_problems(config: Config, ranks: int, ranks_per_node: int, command: str
     return [f"{problem} Run: torchrun {nodes}--nproc-per-node {per_node} {command}"]
 
 
-def find_models(config: Config) -> Models:
-    """Reads configs only."""
-    models, problems = Models(), []
-
-    def add(role: Role, files: ModelFiles) -> None:
-        arch = files.architecture.with_value_head() if role.gives_values else files.architecture
-        problems.extend(layout_problems(arch, config, files.name, policy=role == POLICY))
-        if config.max_tokens > arch.context and role.trains:
-            problems.append(
-                f"--max-prompt-tokens {config.max_prompt_tokens} and --max-new-tokens {config.max_new_tokens} add up "
-                f"to more than {files.name}'s context of {arch.context}. Lower them."
-            )
-        models.files[role] = files
-        models.architectures[role] = arch.with_lora(config) if role.trains else arch
-
-    with collecting(problems):
-        policy = ModelFiles.find(config.model)
-        add(POLICY, policy)
-        if policy.is_classifier:
-            problems.append(f"--model {config.model} is a classifier. The policy must be a language model.")
-        if config.moe_balance_coef and not policy.architecture.experts:
-            problems.append(f"--moe-balance-coef needs an MoE model, and {config.model} has no experts.")
-        if config.has_critic:
-            add(CRITIC, ModelFiles.find(config.critic_model, "--critic-model", CRITIC))
-            if models.architectures[CRITIC].vocab < policy.architecture.vocab and not problems:
-                problems.append("--critic-model has a smaller vocabulary than --model, whose tokens it must read.")
-        if config.kl_coef and not config.lora_rank:
-            models.files[REFERENCE], models.architectures[REFERENCE] = policy, policy.architecture
-    with collecting(problems):
-        specs = enumerate(reward_checks.specs_of(config, config.swift_arguments))
-        models.rewards = {index: RewardModel.find(spec) for index, spec in specs if is_model(spec)}
-        for index, model in models.rewards.items():
-            if model.sharded:
-                add(reward_role(index), model.files)
-    if problems:
-        raise UsageError(*dict.fromkeys(problems))
-    return models
-
-
-def check(config: Config, problems: list[str]) -> Inputs:
+def check(config: Config, problems: list[str], trains: bool = True) -> Inputs:
     """Collective. `problems` are those found in the settings themselves."""
     main = sys.modules["__main__"]
     script = ["-m", "megarl"] if getattr(main.__spec__, "name", "") == "megarl.__main__" else sys.argv[:1]
@@ -122,11 +77,13 @@ def check(config: Config, problems: list[str]) -> Inputs:
     models = Models()
     with collecting(problems):
         if config.model:
-            models = find_models(config)
-            template = Template(config, models.files[POLICY].tokenizer)
-            _check_tokenizers(config, models)
+            models = find_models(config, sees=False)
+            template = Template(config, models.files[POLICY].chat_tokenizer)
+            check_tokenizers(config, models)
 
-    descriptions, data = [], {}
+    descriptions, data, functions = [], {}, {}
+    with collecting(problems):
+        functions = load_functions(config)
     problems += reward_checks.kwargs_problems(config)
     with collecting(problems):
         specs = reward_checks.specs_of(config, config.swift_arguments)
@@ -140,7 +97,7 @@ def check(config: Config, problems: list[str]) -> Inputs:
     # An environment or an agent may make every prompt itself.
     blank: list[str | GivenRows] = [GivenRows([{"prompt": ""}] * config.prompts_per_step)]
     for setting, names, split in (
-        ("--data", config.data or (blank if config.makes_own_prompts else []), config.data_split),
+        ("--data", config.data or (blank if config.makes_own_prompts and trains else []), config.data_split),
         ("--eval-data", config.eval_data, config.eval_split),
     ):
         with collecting(problems):
@@ -150,7 +107,10 @@ def check(config: Config, problems: list[str]) -> Inputs:
                 problems += reward_checks.missing_columns(descriptions, data[setting][1], setting)
     world.agree(problems)
     template.tools = tools
-    inputs = Inputs(models, template, data, descriptions, _end_tokens(config, models.files[POLICY], template))
+    template.sight = eyes = open_eyes(config, models, [survey for _, survey in data.values()])
+    inputs = Inputs(
+        models, template, data, descriptions, _end_tokens(config, models.files[POLICY], template), eyes, functions
+    )
     if any(tools.values()):
         if not template.shows_tools:
             raise UsageError(f"The model is to call tools, but {IGNORES_TOOLS}")
@@ -161,7 +121,7 @@ def check(config: Config, problems: list[str]) -> Inputs:
 def _end_tokens(config: Config, policy: ModelFiles, template: Template) -> list[int]:
     """Those that the model declares, the one with which the chat template closes a reply, and the user's."""
     tokens = {*policy.end_tokens, *config.sampling_options.get("stop_token_ids", ())}
-    for next_role in ("user", "tool") if config.has_episodes else ("user",):  # GLM ends a turn by opening the next
+    for next_role in ("user", "tool") if config.has_episodes else ("user",):  # some end a turn by opening the next
         if (closing := end_of_turn(template, next_role)) is not None and closing < policy.architecture.vocab:
             tokens.add(closing)
     return sorted(tokens)
@@ -171,15 +131,6 @@ def _check_out(config: Config) -> None:
     out = Path(config.out).expanduser()
     if world.rank() == 0:
         RunFolder(out).check()
-    if config.model and Path(config.model).expanduser().resolve().is_relative_to(out.resolve()):
-        raise UsageError(f"--model is inside --out {out}, which this run would overwrite. Choose a new --out.")
-
-
-def _check_tokenizers(config: Config, models: Models) -> None:
-    for model in models.rewards.values():
-        _ = model.files.tokenizer
-    if config.has_critic and config.critic_model != config.model:
-        policy, critic = (models.files[role].tokenizer for role in (POLICY, CRITIC))
-        known, special = critic.get_vocab(), policy.get_added_vocab()
-        if any(known.get(token) != number for token, number in policy.get_vocab().items() if token not in special):
-            raise UsageError("--critic-model has another tokenizer than --model, whose token ids it must read.")
+    for name in ("model", "reference_model", "teacher_model", "resume_from"):
+        if (given := getattr(config, name)) and Path(given).expanduser().resolve().is_relative_to(out.resolve()):
+            raise UsageError(f"{flag(name)} is inside --out {out}, which this run would overwrite. Choose a new --out.")

@@ -4,6 +4,8 @@ import hashlib
 import math
 import shutil
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
 from megarl import console
 from megarl.checkpoint.folder import RunFolder
@@ -15,7 +17,8 @@ from megarl.families.catalog import parameter_count
 from megarl.planning.choose import choose, settled, this_hardware
 from megarl.planning.estimate import Estimate, item_size
 from megarl.planning.layouts import refusal
-from megarl.roles import CRITIC, POLICY, REFERENCE, Role
+from megarl.roles import CRITIC, POLICY, REFERENCE, TEACHER, Role
+from megarl.run import branch
 from megarl.run.preflight import Inputs
 from megarl.run.resume import check_continues
 from megarl.runtime import world
@@ -33,6 +36,7 @@ class Prepared:
     progress: Progress
     prompts: Prompts
     held_out: Prompts | None
+    checkpoint: Path | None = None  # the one that the job begins from
 
     @property
     def prompt_limit(self) -> float:
@@ -65,8 +69,8 @@ def plan_memory(config: Config, inputs: Inputs) -> Estimate:
 def prepare(inputs: Inputs, estimate: Estimate, folder: RunFolder) -> Prepared:
     """Collective, with the folder locked."""
     config, files = settled(estimate), inputs.models.files
-    manifest = world.on_first(folder.latest)
-    sources = _open_weights(inputs, manifest.fingerprints if manifest else {})
+    checkpoint, manifest = world.on_first(lambda: _beginning(config, folder))
+    sources = open_weights(inputs, manifest.fingerprints if manifest else {})
     fingerprints = {"data": inputs.data["--data"][1].fingerprint}
     fingerprints["model"] = world.on_first(lambda: files[POLICY].fingerprint(sources[POLICY]))
     fingerprints["template"] = hashlib.sha256(
@@ -74,7 +78,48 @@ def prepare(inputs: Inputs, estimate: Estimate, folder: RunFolder) -> Prepared:
     ).hexdigest()
     if config.has_critic and config.lora_rank:  # its frozen weights are not in the checkpoint
         fingerprints["critic"] = world.on_first(lambda: files[CRITIC].fingerprint(sources[CRITIC]))
+    for role, given in ((REFERENCE, config.reference_model), (TEACHER, config.teacher_model)):
+        fingerprints[role.name] = world.on_first(partial(files[role].fingerprint, sources[role])) if given else ""
     progress = world.on_first(lambda: _resume_point(config, inputs, folder, manifest, fingerprints))
+    prompts = tokenized(config, inputs, folder)
+    prepared = Prepared(
+        config,
+        inputs,
+        estimate,
+        folder,
+        sources,
+        fingerprints,
+        progress,
+        prompts["--data"],
+        prompts.get("--eval-data"),
+        checkpoint,
+    )
+    progress.schedule_steps = config.schedule_steps or progress.schedule_steps or prepared.total_steps
+    if not prepared.finished:
+        world.on_first(lambda: _check_disk(prepared))
+    if checkpoint and checkpoint.parent != folder.checkpoints:
+        world.on_first(lambda: branch.copy_history(checkpoint, progress.step, folder.path))
+    return prepared
+
+
+def _beginning(config: Config, folder: RunFolder) -> tuple[Path | None, Manifest | None]:
+    """A branch that has saved carries on from its own checkpoint."""
+    if manifest := folder.latest():
+        before = manifest.settings.get("resume_from")
+        if config.resume_from and (not before or Path(before).resolve() != Path(config.resume_from).resolve()):
+            raise UsageError(
+                f"{folder.path} holds a run that was not last started with this --resume-from. "
+                "Choose a new --out for the branch, or leave that flag out to carry on."
+            )
+        return folder.checkpoint(folder.steps()[-1]), manifest
+    if config.resume_from and not folder.result:
+        checkpoint = branch.origin(config.resume_from, folder.path)
+        return checkpoint, Manifest.read(checkpoint)
+    return None, None
+
+
+def tokenized(config: Config, inputs: Inputs, folder: RunFolder) -> dict[str, Prompts]:
+    """Collective. By flag."""
     prompts, vocab = {}, inputs.models.architectures[POLICY].vocab
     for setting, (dataset, survey) in inputs.data.items():
         prompts[setting] = dataset.tokenized(survey, inputs.template, vocab, folder.path / "cache")
@@ -83,16 +128,10 @@ def prepare(inputs: Inputs, estimate: Estimate, folder: RunFolder) -> Prepared:
             console.warn(
                 f"{count:,} of {survey.rows:,} prompts in {setting} exceed --max-prompt-tokens and were {action}."
             )
-    prepared = Prepared(
-        config, inputs, estimate, folder, sources, fingerprints, progress, prompts["--data"], prompts.get("--eval-data")
-    )
-    progress.schedule_steps = config.schedule_steps or progress.schedule_steps or prepared.total_steps
-    if not prepared.finished:
-        world.on_first(lambda: _check_disk(prepared))
-    return prepared
+    return prompts
 
 
-def _open_weights(inputs: Inputs, fingerprints: dict[str, str]) -> dict[Role, Source]:
+def open_weights(inputs: Inputs, fingerprints: dict[str, str]) -> dict[Role, Source]:
     models, sources = inputs.models, {}
     problems: list[str] = []
     with collecting(problems):
@@ -101,12 +140,13 @@ def _open_weights(inputs: Inputs, fingerprints: dict[str, str]) -> dict[Role, So
                 files.download_weights(announce=console.say)
     world.agree(problems)
     with collecting(problems):
+        same = [role for role, files in models.files.items() if role != POLICY and files is models.files[POLICY]]
         for role, name in ((POLICY, "model"), (CRITIC, "critic")):
             if name in fingerprints and role in models.files:
                 models.files[role] = models.files[role].as_first_read(fingerprints[name])
-        sources = {role: files.weights() for role, files in models.files.items() if role != REFERENCE}
+        sources = {role: files.weights() for role, files in models.files.items() if role not in same}
     world.agree(problems)
-    return sources | {REFERENCE: sources[POLICY]}
+    return sources | dict.fromkeys(same, sources[POLICY])
 
 
 def _resume_point(
@@ -122,9 +162,12 @@ def _resume_point(
     stored = manifest.fingerprints.get("data", fingerprints["data"])
     if stored != fingerprints["data"] and inputs.data["--data"][0].had_fingerprint(stored):
         manifest.fingerprints["data"] = fingerprints["data"]
-    if changes := check_continues(config, fingerprints, manifest):
-        console.warn(f"Resuming with changes to {', '.join(changes)}.")
-    return Progress.of(manifest.progress)
+    branches, progress = not folder.steps(), Progress.of(manifest.progress)
+    if changes := check_continues(config, fingerprints, manifest, branches):
+        console.warn(f"{'Branching' if branches else 'Resuming'} with changes to {', '.join(changes)}.")
+    if branches or (config.keep_best and progress.best.get("metric") != config.keep_best):
+        progress.best = {}
+    return progress
 
 
 def _check_disk(job: Prepared) -> None:
@@ -135,6 +178,7 @@ def _check_disk(job: Prepared) -> None:
         at_once += (job.total_steps - 1) // config.save_every - job.progress.step // config.save_every
     if config.keep_checkpoints:
         at_once = min(at_once, max(1, config.keep_checkpoints + 1 - len(job.folder.steps())))
+    at_once += bool(config.keep_best)
     needed = at_once * size
     if not config.lora_rank or config.lora_export == "merged":
         needed += item_size(config) * parameter_count(job.estimate.models[POLICY])

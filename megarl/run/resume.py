@@ -11,12 +11,16 @@ CONTENTS = {
     "data": "the content of --data",
     "model": "the weights of --model",
     "critic": "the weights of --critic-model",
+    "reference": "the weights of --reference-model",
+    "teacher": "the weights of --teacher-model",
     "template": "the text of the system prompt or chat template",
 }
 
 
-def check_continues(config: Config, fingerprints: dict[str, str], manifest: Manifest) -> list[str]:
-    """Returns the changes that --accept-changes let through."""
+def check_continues(
+    config: Config, fingerprints: dict[str, str], manifest: Manifest, branches: bool = False
+) -> list[str]:
+    """Returns the changes that --accept-changes let through. A branch needs no such flag."""
     now = credentials.comparable(config.plain())
     before = credentials.comparable(Config().plain() | manifest.settings)  # a newer setting had its default
     changed = {
@@ -24,20 +28,23 @@ def check_continues(config: Config, fingerprints: dict[str, str], manifest: Mani
         for name in now
         if Config.on_resume(name) != "free" and before[name] != now[name]
     }
+    stored = {"reference": "", "teacher": ""} | manifest.fingerprints
     changed |= {
         name: text
         for name, text in CONTENTS.items()
-        if manifest.fingerprints.get(name, fingerprints.get(name)) != fingerprints.get(name)
+        if name in fingerprints and stored.get(name, fingerprints[name]) != fingerprints[name]
     }
     fixed_settings = [name for name in now if Config.on_resume(name) == "fixed"]
     fixed = [text for name, text in changed.items() if name in (*fixed_settings, "model", "critic")]
     if config.has_critic != (CRITIC.name in manifest.progress["updates"]):
         fixed.append("whether there is a critic")
+    if fixed and branches:
+        raise UsageError(f"A branch cannot differ from {config.resume_from} in {', '.join(fixed)}. Restore that.")
     if fixed:
         raise UsageError(
             f"{config.out} holds a run that differs in {', '.join(fixed)}. Restore that, or choose a new --out."
         )
-    if changed and not config.accept_changes:
+    if changed and not config.accept_changes and not branches:
         raise UsageError(
             f"{config.out} holds a run that differs in {', '.join(changed.values())}. "
             "Restore that, choose a new --out, or pass --accept-changes."

@@ -23,6 +23,7 @@ def prepare_environment() -> None:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for torch's large host buffers
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     local = f"{tempfile.gettempdir()}/megarl-{os.getuid()}"  # by default these are in a home that the nodes share
+    os.environ.setdefault("VLLM_MAX_STOP_STRINGS", "100000")  # its own limit, 4, is meant for a public server
     os.environ.setdefault("VLLM_CACHE_ROOT", f"{local}/vllm")
     os.environ.setdefault("TRITON_CACHE_DIR", f"{local}/triton")
     os.environ.setdefault("FLASHINFER_WORKSPACE_BASE", f"{local}/flashinfer")

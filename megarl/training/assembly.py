@@ -13,6 +13,7 @@ from megarl.roles import Role
 from megarl.runtime.residency import Residency, Sleeper
 from megarl.training.learner import Learner
 from megarl.weights.bridge import Bridge
+from megarl.weights.sources import Source
 
 
 def build_models(
@@ -37,12 +38,16 @@ def build_models(
             model = frozen[role] = ShardedModel(arch, grid, dtype)
             load(role, model)
             buffers = []
-        weights = [parameter for parameter in model.parameters.values() if not parameter.requires_grad]
+        weights = [
+            p for name, p in model.parameters.items() if not (p.requires_grad or model.weights[name].is_constant)
+        ]
         residency.add(role, weights + [b.param_data for b in buffers], [b.grad_data for b in buffers])
     return learners, frozen
 
 
-def connect_engine(engine: Sleeper, policy: ShardedModel, residency: Residency, bucket_mib: float) -> Bridge:
-    bridge = Bridge(policy.arch, policy.grid, policy.dtype, int(bucket_mib * 2**20))
+def connect_engine(
+    engine: Sleeper, policy: ShardedModel, residency: Residency, bucket_mib: float, source: Source | None = None
+) -> Bridge:
+    bridge = Bridge(policy.arch, policy.grid, policy.dtype, int(bucket_mib * 2**20), source)
     residency.connect(engine, lambda parameters: bridge.sync(policy.read, parameters))
     return bridge

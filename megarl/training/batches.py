@@ -11,6 +11,7 @@ from megarl.models.packed_attention import Segments
 from megarl.models.sharded import ShardedModel
 from megarl.runtime import device, world
 from megarl.samples import EVERY_RANK, Sample, Tokens
+from megarl.training import routes, seeing
 from megarl.training.packing import Bundle, pack
 
 PADDING_RUN = 128
@@ -23,31 +24,34 @@ class MicroBatch:
     """
 
     def __init__(self, bundles: list[Bundle]) -> None:
+        self.bundles = bundles
         self.samples = [sample for bundle in bundles for sample in bundle.samples]
         self.lengths = [sample.length for sample in self.samples]
         self.columns: dict[str, torch.Tensor] = {}
         self.query_lengths: list[int] = []
         self.key_lengths: list[int] = []
+        self.prompts: list[int | None] = []  # for each segment, the one that it continues
         self._scored_runs: list[tuple[int, int]] = []
         ids, positions, key_rows, nothing, at = [], [], [], torch.zeros(0, dtype=torch.long), 0
 
-        def add(tokens: torch.Tensor, before: torch.Tensor) -> torch.Tensor:
+        def add(tokens: torch.Tensor, before: torch.Tensor, continues: int | None = None) -> torch.Tensor:
             nonlocal at
             rows, at = torch.arange(at, at + len(tokens)), at + len(tokens)
             if len(tokens):
                 ids.append(tokens)
                 positions.append(torch.arange(len(before), len(before) + len(tokens)))
                 key_rows.extend([before, rows])
+                self.prompts.append(continues)
                 self.query_lengths.append(len(tokens))
                 self.key_lengths.append(len(before) + len(tokens))
             return rows
 
         for bundle in bundles:
             prompt = add(torch.tensor(bundle.samples[0].prompt.ids), nothing)
-            prompts_last = at - 1, at
+            prompts_last, segment = (at - 1, at), len(self.prompts) - 1
             for sample in bundle.samples:
                 self._scored_runs += [prompts_last, (at, at + sample.length - 1)]
-                add(sample.tokens.ids[:-1], prompt)
+                add(sample.tokens.ids[:-1], prompt, segment)
         if not bundles:  # a rank with nothing to do still takes part in every collective
             add(torch.zeros(1, dtype=torch.long), nothing)
         self.ids, self.positions, self.key_rows = torch.cat(ids), torch.cat(positions), torch.cat(key_rows)
@@ -86,6 +90,9 @@ class MicroBatch:
         padding, mine = torch.arange(len(self.ids), padded), context.own_run(padded)
         runs = [len(run) for run in padding.split(PADDING_RUN) if len(run)]
         query_lengths, key_lengths = self.query_lengths + runs, self.key_lengths + runs
+        positions = seeing.positions(self.bundles) if model.arch.vision else None
+        positions = self.positions if positions is None else positions
+        positions = torch.cat([positions, positions.new_zeros(len(padding), *positions.shape[1:])])
         return Segments(
             qkv_format="thd",
             cu_seqlens_q=starts(query_lengths),
@@ -94,12 +101,15 @@ class MicroBatch:
             max_seqlen_kv=max(key_lengths),
             query_lengths=query_lengths,
             key_lengths=key_lengths,
+            prompts=self.prompts + [None] * len(runs),
             key_rows=device.upload(torch.cat([self.key_rows, padding])),
-            rotations=model.rotations(device.upload(torch.cat([self.positions, torch.zeros_like(padding)])[mine])),
+            rotations=model.rotations(device.upload(positions[mine])),
         )
 
 
-def distribute(parts: list[list[Sample]], model: ShardedModel, budget: int) -> list[list[MicroBatch]]:
+def distribute(
+    parts: list[list[Sample]], model: ShardedModel, budget: int, with_pictures: bool = False, with_routes: bool = False
+) -> list[list[MicroBatch]]:
     """Collective. For each part, this rank's micro-batches."""
     grid = model.grid
     packed = [pack(part, budget, grid, model.arch) for part in parts]
@@ -108,7 +118,12 @@ def distribute(parts: list[list[Sample]], model: ShardedModel, budget: int) -> l
         for dp_rank in range(grid.dp)
     ]
     if any(sample.holder != EVERY_RANK for share in shares for sample in share):
-        _deliver([shares[grid.dp_rank(rank)] for rank in range(grid.size)])
+        needed = [shares[grid.dp_rank(rank)] for rank in range(grid.size)]
+        _deliver(needed)
+        if with_pictures and model.arch.vision:
+            seeing.deliver(needed, model)
+        if with_routes:
+            routes.deliver(needed, model)
     return [[MicroBatch(contents) for contents in part[grid.dp_rank(model.rank)]] for part in packed]
 
 

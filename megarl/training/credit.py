@@ -6,9 +6,11 @@ from functools import partial
 import torch
 
 from megarl.algorithms.advantages import discounted_sums, gae, group_advantages, mean_and_variance, moments
+from megarl.algorithms.users import UserFunction
 from megarl.config.algorithm import AlgorithmSettings
+from megarl.errors import RunError
 from megarl.runtime import world
-from megarl.samples import Sample, groups_of, rows_of
+from megarl.samples import Sample, Tokens, groups_of, rows_of
 from megarl.training.batches import MicroBatch
 
 
@@ -25,7 +27,12 @@ def credit_groups(samples: list[Sample], kind: str, penalties: dict[Sample, floa
 
 
 def credit(
-    samples: list[Sample], batches: list[MicroBatch], settings: AlgorithmSettings, kl_coef: float, reports: bool
+    samples: list[Sample],
+    batches: list[MicroBatch],
+    settings: AlgorithmSettings,
+    kl_coef: float,
+    reports: bool,
+    users: UserFunction | None = None,
 ) -> dict[str, float]:
     """Collective. Sets `advantage`, and `return` for a critic, in `batches`: none except on the last stage.
 
@@ -40,14 +47,47 @@ def credit(
         penalties |= batch.by_sample("penalty")
     if is_per_token(settings):
         return _credit_tokens(batches, penalties, settings, reports)
+    totals = None
     if kl_coef:
         rows = rows_of(samples)
         mine = [penalties[row].sum() if reports and row in penalties else torch.zeros(()) for row in rows]
-        totals = world.total(torch.stack(mine)).tolist()
-        credit_groups(samples, settings.advantage, dict(zip(rows, totals, strict=True)))
+        totals = dict(zip(rows, world.total(torch.stack(mine)).tolist(), strict=True))
+    if users:
+        _credit_by(users, samples, totals)
+    elif kl_coef:
+        credit_groups(samples, str(settings.advantage), totals)
     for batch in batches:
-        batch.set_column("advantage", lambda sample: sample.advantage)
+        batch.set_column("advantage", lambda s: s.advantage if s.token_advantages is None else s.token_advantages)
     return {}
+
+
+def _credit_by(users: UserFunction, samples: list[Sample], penalties: dict[Sample, float] | None) -> None:
+    """Collective. The function is called once, on rank 0, with the whole step. A sample's rows lie end to end."""
+    rewards = [s.reward - (sum(penalties[row] for row in s.rows) if penalties else 0.0) for s in samples]
+    lengths = [[row.length for row in sample.rows] for sample in samples]
+    columns = torch.zeros(2, len(samples), max(map(sum, lengths)))
+    for number, sample in enumerate(samples):
+        if max(0, sample.holder) == world.rank() and sample.length:
+            tokens = Tokens.joined([row.tokens for row in sample.rows])
+            columns[:, number, : len(tokens)] = torch.stack([tokens.chosen, tokens.logprobs])
+    mask, logprobs = world.total(columns)
+    tensors = {"rewards": torch.tensor(rewards), "groups": torch.tensor([sample.group for sample in samples])}
+
+    def call() -> torch.Tensor | RunError:
+        try:
+            return users(tensors | {"mask": mask, "engine_logprobs": logprobs}, mask.shape[:1], mask.shape).detach()
+        except RunError as error:
+            return error
+
+    if isinstance(found := world.on_first(call), RunError):
+        raise found
+    by_token = torch.where(mask > 0, found.view(len(samples), -1), 0)
+    if broken := (~by_token.isfinite()).sum().item():
+        unscored = " A sample whose reward failed has the reward NaN." * (not all(s.scored for s in samples))
+        raise users.not_finite(broken, unscored)
+    for sample, own, sizes, whole in zip(samples, by_token, lengths, found, strict=True):
+        for row, values in zip(sample.rows, own[: sum(sizes)].split(sizes), strict=True):
+            row.advantage, row.token_advantages = (0.0, values) if whole.dim() else (whole.item(), None)
 
 
 def _credit_tokens(

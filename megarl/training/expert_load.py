@@ -1,4 +1,4 @@
-"""How evenly the routers spread the tokens."""
+"""How evenly the routers spread the tokens, and how often they would choose otherwise than the engine."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from megarl.families.blocks import Experts
+from megarl.families.feed_forwards import Experts
 from megarl.models.sharded import ShardedModel
 from megarl.runtime import device, world
 
@@ -21,7 +21,12 @@ def expert_load(model: ShardedModel) -> Iterator[dict[str, float]]:
         counts[router.layer_number - 1] += output[1].sum(0)
 
     hooks = [router.register_forward_hook(count) for router in model.routers()]
+    tallies = torch.zeros(len(model.arch.blocks), 2, dtype=torch.long, device=device.current())
+    for router in model.routers():
+        router.tally = tallies[router.layer_number - 1]
     yield metrics
+    for router in model.routers():
+        router.tally = None
     for hook in hooks:
         hook.remove()
     if model.arch.experts:
@@ -29,3 +34,6 @@ def expert_load(model: ShardedModel) -> Iterator[dict[str, float]]:
         load = world.total(counts.cpu())[routed]
         metrics["moe/max_load"] = (load.amax(1) / load.mean(1)).max().item()
         metrics["moe/idle_experts"] = (load == 0).float().mean().item()
+        differing, compared = world.total(tallies.cpu())[routed].unbind(1)
+        if compared.all():  # by layer, since one that is recomputed counts twice
+            metrics["moe/routing_mismatch"] = (differing / compared).mean().item()

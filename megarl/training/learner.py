@@ -52,10 +52,16 @@ class Learner:
                     if max(start, low) < min(stop, high):
                         yield Shard(names[id(parameter)], parameter, max(start, low) - start, min(stop, high) - start)
 
-    def backward(self, batches: list[MicroBatch], finish: pipeline.Finish, temperature: float = 1.0) -> list[Any]:
+    def backward(
+        self,
+        batches: list[MicroBatch],
+        finish: pipeline.Finish,
+        temperature: float = 1.0,
+        routing: pipeline.Routing = "own",
+    ) -> list[Any]:
         for chunk in self.wrapped:
             chunk.zero_grad_buffer()
-        return pipeline.run(self.model, batches, finish, temperature, self.wrapped)
+        return pipeline.run(self.model, batches, finish, temperature, self.wrapped, routing)
 
     @torch.no_grad()
     def step(self, lr: float) -> float:

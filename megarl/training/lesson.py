@@ -32,16 +32,17 @@ def make_lesson(
     budget: int,
     max_new_tokens: int,
     version: int = 0,
+    has_teacher: bool = False,
 ) -> Lesson:
     """Collective. The cut into updates is the same under every layout."""
     count = min(settings.updates_per_step, len(samples))
     parts = [samples[start:stop] for start, stop in pairwise(i * len(samples) // count for i in range(count + 1))]
-    needed = _needed(samples, settings, balances_experts=bool(model.config.moe_aux_loss_coeff))
+    needed = _needed(samples, settings, has_other_terms=has_teacher or bool(model.config.moe_aux_loss_coeff))
     for sample in samples:
         for row in sample.later_rows:
             row.reward = sample.reward
     rows = [[row for sample in part if sample in needed for row in sample.rows if row.length] for part in parts]
-    updates = distribute(rows, model, budget)
+    updates = distribute(rows, model, budget, with_pictures=True, with_routes=True)
     if model.is_last_stage:
         for part, update in zip(parts, updates, strict=True):
             _set_columns(update, part, settings.aggregation, max_new_tokens)
@@ -69,12 +70,12 @@ def _set_columns(batches: list[MicroBatch], update: list[Sample], aggregation: s
         batch.columns["sample"] = torch.tensor(numbers, dtype=torch.long)
 
 
-def _needed(samples: list[Sample], settings: AlgorithmSettings, balances_experts: bool) -> set[Sample]:
+def _needed(samples: list[Sample], settings: AlgorithmSettings, has_other_terms: bool) -> set[Sample]:
     """A sample with no advantage and no other loss term adds nothing to the gradient, so it skips the pass."""
-    if is_per_token(settings):
+    if is_per_token(settings) or settings.is_users("advantage"):
         return set(samples)
-    credit_groups(samples, settings.advantage)
-    if settings.kl_coef or settings.entropy_coef or balances_experts:
+    credit_groups(samples, str(settings.advantage))
+    if settings.kl_coef or settings.entropy_coef or has_other_terms or settings.is_users("loss"):
         return set(samples)
     # Broken weights give tied rewards, so some samples, from every engine, are compared with it regardless.
     needed = {sample for sample in samples if sample.advantage}

@@ -70,12 +70,12 @@ def pack(samples: list[Sample], budget: int, grid: Grid, arch: Architecture) -> 
 
 
 def _by_prompt(group: list[Sample]) -> list[list[Sample]]:
-    """An environment or an agent may give the episodes of one group different prompts."""
-    if all(sample.prompt is group[0].prompt for sample in group):
+    """An environment or an agent may give the episodes of one group different prompts, and the engine other experts."""
+    if all(sample.prompt is group[0].prompt and not sample.prompt_routing for sample in group):
         return [group]
-    found: dict[tuple[int, ...], list[Sample]] = {}
+    found: dict[tuple[object, ...], list[Sample]] = {}
     for sample in group:
-        found.setdefault(tuple(sample.prompt.ids), []).append(sample)
+        found.setdefault((sample.prompt_routing or "", sample.picture_keys, *sample.prompt.ids), []).append(sample)
     return list(found.values())
 
 

@@ -1,7 +1,7 @@
 """Micro-batches through Megatron's pipeline schedule."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -12,16 +12,24 @@ from megarl.console import progress
 from megarl.models import context
 from megarl.models.sharded import ShardedModel
 from megarl.runtime import device
+from megarl.training import routes, seeing
 from megarl.training.batches import MicroBatch
 from megarl.training.logprobs import sharded_logprobs
 
 # From a micro-batch and the model's outputs for its response tokens (log-probs and entropy, or values)
 # to its share of the update's loss and a record to keep.
 Finish = Callable[..., tuple[torch.Tensor, Any]]
+# Whose experts a pass takes: the model's own, those while noting where the engine's differ, or the engine's.
+Routing = Literal["own", "compared", "replayed"]
 
 
 def run(
-    model: ShardedModel, batches: list[MicroBatch], finish: Finish, temperature: float, wrapped: list[Any] | None = None
+    model: ShardedModel,
+    batches: list[MicroBatch],
+    finish: Finish,
+    temperature: float,
+    wrapped: list[Any] | None = None,
+    routing: Routing = "own",
 ) -> list[Any]:
     """Forward, and backward too if given the chunks `wrapped` in DDP. The last stage gets the records."""
     grid, training = model.grid, wrapped is not None
@@ -38,7 +46,8 @@ def run(
         batch, records = next(remaining), []
         tokens = padded(len(batch.ids))
         mine = context.own_run(tokens)
-        ids = device.upload(F.pad(batch.ids, (0, tokens - len(batch.ids)))[mine])[None]
+        # Another model's vocabulary may have less padding than the policy's, from which a token is rarely drawn.
+        ids = device.upload(F.pad(batch.ids, (0, tokens - len(batch.ids)))[mine].clamp(max=model.arch.vocab - 1))[None]
 
         def head(hidden_states: torch.Tensor, output_layer: Any, output_weight: Any, **_: Any) -> torch.Tensor:
             outputs = _outputs(model, batch, mine, hidden_states, output_layer, output_weight, temperature)
@@ -47,11 +56,16 @@ def run(
             return loss * scale
 
         rows = torch.arange(mine.start, mine.stop, device=ids.device)[None]
+        segments = batch.segments(model, tokens)
+        if model.arch.vision and getattr(module, "module", module).pre_process:
+            segments.seen = seeing.seen(batch.bundles, model, tokens)
+        if routing != "own":
+            segments.routes = routes.of_batch(batch.bundles, model, tokens, replay=routing == "replayed")
         output = module(
             ids,
             None,
             None,
-            packed_seq_params=batch.segments(model, tokens),
+            packed_seq_params=segments,
             padding_mask=rows >= (len(batch.ids) if batch.samples else 0) if model.config.moe_aux_loss_coeff else None,
             output_processor=head,
         )
@@ -87,20 +101,23 @@ def _outputs(
     if model.arch.value_head:  # every TP rank then computes the same loss, so backward must not sum over them
         outputs = (gather(layer(hidden), tensor_parallel_output_grad=False).flatten().index_select(0, rows),)
     else:
-        scored, targets = gather(hidden).squeeze(1).index_select(0, rows), device.upload(batch.targets[places])
+        scored = gather(hidden).squeeze(1).index_select(0, rows)
+        targets = device.upload(batch.targets[places].clamp(max=model.arch.vocab - 1))
         weight, group = layer.weight if tied is None else tied, parallel_state.get_tensor_model_parallel_group()
         divisor = temperature * model.arch.logit_divisor
         outputs = sharded_logprobs(scored, weight, targets, model.arch.vocab, divisor, group)
     return context.joined(outputs, places, len(batch.targets))
 
 
-def infer(model: ShardedModel, batches: list[MicroBatch], column: str, temperature: float = 1.0) -> None:
+def infer(
+    model: ShardedModel, batches: list[MicroBatch], column: str, temperature: float = 1.0, routing: Routing = "own"
+) -> None:
     """Store each response token's log-prob or value as a column, on the last stage."""
 
     def keep(_: MicroBatch, first: torch.Tensor, *rest: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         return first.new_zeros(()), first
 
-    for batch, values in zip(batches, run(model, batches, keep, temperature), strict=False):
+    for batch, values in zip(batches, run(model, batches, keep, temperature, routing=routing), strict=False):
         batch.columns[column] = values.cpu()
 
 

@@ -11,7 +11,6 @@ import torch
 from megarl.errors import UsageError, first_line
 from megarl.families.architecture import Architecture
 from megarl.families.catalog import adapter_key
-from megarl.families.weight import EMBEDDING, HEAD
 from megarl.weights.hf_files import HfFiles
 from megarl.weights.layouts import Box
 from megarl.weights.sources import Source, merge
@@ -41,17 +40,24 @@ def read_config(folder: Path, name: str) -> dict[str, Any]:
     return config
 
 
+def peft_name(arch: Architecture, key: str) -> str:
+    return PEFT_PREFIX + arch.names.in_module(key)
+
+
 class Adapted:
     def __init__(self, base: Source, folder: Path, name: str, arch: Architecture) -> None:
         self.base, self.config = base, read_config(folder, name)
         self.files = HfFiles(folder, arch, "adapter_model")
         # PEFT's names, by those of the plain model.
-        self.stored = {key.removeprefix(PEFT_PREFIX).replace(".base_layer.", "."): key for key in self.files.tensors}
+        self.stored = {
+            arch.names.stored(key.removeprefix(PEFT_PREFIX).replace(".base_layer.", ".")): key
+            for key in self.files.tensors
+        }
         self.tensors = dict(base.tensors)
         placed = set()
         for key, (shape, _) in base.tensors.items():
             pair = [adapter_key(key, "A"), adapter_key(key, "B")]
-            if arch.tied and key in (HEAD, EMBEDDING):
+            if arch.tied and key in (arch.names.head, arch.names.embedding):
                 continue  # PEFT would change one of the two and not the other
             if self._shape(key) == shape:
                 placed.add(key)

@@ -1,20 +1,26 @@
 """The small files that go with a model's weights."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 from typing import Any
 
 from megarl.families.architecture import Architecture
-from megarl.weights.model_files import ASSETS, CONFIGS, ModelFiles
+from megarl.families.family import fp8_block
+from megarl.weights.model_files import ASSETS, CONFIGS, PROCESSOR, ModelFiles
 
 
 def copy_assets(files: ModelFiles, destination: Path) -> None:
     for pattern in ASSETS:
-        source = files.folder if pattern in CONFIGS else files.tokenizer_folder
+        source = files.folder if pattern in (*CONFIGS, *PROCESSOR) else files.tokenizer_folder
         for file in filter(Path.is_file, source.glob(pattern)):
             (destination / file.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, destination / file.relative_to(source))
+    if fp8_block(files.config):  # its weights were read into bfloat16
+        config = json.loads((destination / "config.json").read_bytes())
+        del config["quantization_config"]
+        (destination / "config.json").write_text(json.dumps(config, indent=2))
 
 
 def write_assets(
@@ -23,7 +29,9 @@ def write_assets(
     """The source's own files, brought in line with the trained weights and with what ended a response."""
     copy_assets(files, destination)
     config = json.loads((destination / "config.json").read_bytes())
-    config |= {name: dtype for name in ("dtype", "torch_dtype") if name == "dtype" or name in config}
+    for part in (config, config.get("text_config", {})):
+        part |= {name: dtype for name in ("dtype", "torch_dtype") if name == "dtype" or name in part}
+    config |= dict(arch.engine_config)
     if arch.value_head:
         labels = {"id2label": {"0": "value"}, "label2id": {"value": 0}, "classifier_dropout": 0.0}
         config |= {"architectures": [f"{arch.class_prefix}ForTokenClassification"], **labels}
@@ -56,5 +64,14 @@ def adapter_config(files: ModelFiles, arch: Architecture) -> dict[str, Any]:
         "lora_alpha": arch.lora.alpha,
         "lora_dropout": 0.0,
         "bias": "none",
-        "target_modules": list(arch.lora.targets),
-    }
+        "target_modules": _targets(arch),
+    } | ({"modules_to_save": list(arch.vision.modules)} if arch.vision and arch.vision.trained else {})
+
+
+def _targets(arch: Architecture) -> list[str] | str:
+    """PEFT would also find the plain names in a vision tower, so such a model gets a pattern."""
+    assert arch.lora
+    if not arch.names.modules and arch.names.body == "model.":
+        return list(arch.lora.targets)
+    layers = re.escape(arch.names.in_module(arch.names.body + "layers."))
+    return rf"{layers}\d+\..*\.({'|'.join(arch.lora.targets)})"

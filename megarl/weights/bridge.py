@@ -9,16 +9,22 @@ import torch.distributed as dist
 from megarl.config.grid import Grid
 from megarl.errors import RunError
 from megarl.families.architecture import Architecture
+from megarl.families.catalog import constants
 from megarl.runtime import device, world
-from megarl.weights.layouts import Box, Piece, matrix
+from megarl.weights.layouts import Box, Layout, Piece, engine_layout, matrix
 from megarl.weights.plan import Buckets, Transfer, make_plan
+from megarl.weights.sources import Source, read_whole
 
 Reader = Callable[[Piece, Box], torch.Tensor]
 
 
 class Bridge:
-    def __init__(self, arch: Architecture, grid: Grid, dtype: torch.dtype, bucket_bytes: int) -> None:
+    def __init__(
+        self, arch: Architecture, grid: Grid, dtype: torch.dtype, bucket_bytes: int, source: Source | None = None
+    ) -> None:
+        """`source` has the weights that never change, which every rank keeps whole."""
         self.dtype = dtype
+        self.constants = _constants(arch, source) if source else {}
         self.plan = make_plan(arch, grid, world.rank(), bucket_bytes // dtype.itemsize)
         self.bytes_received = self.plan.elements_received * dtype.itemsize
         self.rounds = max(map(len, [*self.plan.sends.values(), *self.plan.receives.values()]), default=0)
@@ -32,16 +38,12 @@ class Bridge:
 
     @torch.no_grad()
     def sync(self, read: Reader, parameters: dict[str, torch.Tensor]) -> None:
-        targets = self._checked(parameters)
+        targets = _targets(self.plan.target, self.dtype, parameters, self.constants)
         in_flight = self._start(0, read)
         for transfer in self.plan.local:
             targets[transfer.target.parameter][transfer.target.slices(transfer.box)] = read(
                 transfer.source, transfer.box
             )
-        covered = {piece.parameter: piece.first_row + piece.box.rows for piece in self.plan.target.pieces}
-        for name, target in targets.items():
-            if covered.get(name, 0) < len(target):  # vocabulary padding holds whatever was in memory
-                target[covered.get(name, 0) :] = 0
         for index in range(self.rounds):
             arriving, in_flight = in_flight, self._start(index + 1, read)
             for request in arriving:
@@ -75,18 +77,47 @@ class Bridge:
         size = sum(max(map(_size, buckets)) for buckets in peers.values())
         return torch.empty(size, dtype=self.dtype, device=device.current())
 
-    def _checked(self, parameters: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """A parameter that the plan misses, or that a kernel has reshaped, would be silently stale."""
-        plain = {name: p.data for name, p in parameters.items() if p.is_contiguous() and p.dtype == self.dtype}
-        found = {name: tuple(matrix(plain[name]).shape) if name in plain else None for name in parameters}
-        planned = self.plan.target.shapes
-        if wrong := sorted(name for name in found.keys() | planned if found.get(name) != planned.get(name, ())):
-            raise RunError(
-                f"vLLM lays out {len(wrong)} parameters differently from the weight plan, such as {wrong[0]} "
-                f"(engine: {found.get(wrong[0])}, plan: {planned.get(wrong[0])}). "
-                "Check --engine-options, and that `megarl doctor` shows the pinned vLLM."
-            )
-        return {name: matrix(tensor) for name, tensor in plain.items()}
+
+@torch.no_grad()
+def load_engine(
+    arch: Architecture, tp: int, dtype: torch.dtype, source: Source, parameters: dict[str, torch.Tensor]
+) -> None:
+    """Where there is no trainer, each rank reads its own pieces."""
+    layout = engine_layout(arch, tp, world.rank() % tp)
+    targets = _targets(layout, dtype, parameters, _constants(arch, source))
+    for piece in layout.pieces:
+        targets[piece.parameter][piece.slices()].copy_(source.read(piece.box).to(dtype))
+    world.barrier()  # disks differ in speed, and the next collective has the shorter timeout
+
+
+def _constants(arch: Architecture, source: Source) -> dict[str, torch.Tensor]:
+    values = {weight.engine_name: read_whole(source, key) for key, weight in constants(arch).items()}
+    return {name: tensor.to(device.current(), torch.float32, copy=True) for name, tensor in values.items()}
+
+
+def _targets(
+    layout: Layout, dtype: torch.dtype, parameters: dict[str, torch.Tensor], fixed: dict[str, torch.Tensor]
+) -> dict[str, torch.Tensor]:
+    """The engine's parameters as matrices, with all written that no piece covers.
+
+    A parameter that the layout misses, or that a kernel has reshaped, would be silently stale.
+    """
+    exact, planned = (dtype, torch.float32), layout.shapes  # vLLM keeps a few small weights in float32
+    plain = {name: matrix(p.data) for name, p in parameters.items() if p.is_contiguous() and p.dtype in exact}
+    found = {name: tuple(plain[name].shape) if name in plain else None for name in parameters.keys() - fixed.keys()}
+    if wrong := sorted(name for name in found.keys() | planned if found.get(name) != planned.get(name, ())):
+        raise RunError(
+            f"vLLM lays out {len(wrong)} parameters differently from the weight plan, such as {wrong[0]} "
+            f"(engine: {found.get(wrong[0])}, plan: {planned.get(wrong[0])}). "
+            "Check --engine-options, and that `megarl doctor` shows the pinned vLLM."
+        )
+    for name, values in fixed.items():
+        parameters[name].copy_(values)
+    covered = {piece.parameter: piece.first_row + piece.box.rows for piece in layout.pieces}
+    for name in planned:
+        if covered.get(name, 0) < len(plain[name]):  # vocabulary padding holds whatever was in memory
+            plain[name][covered.get(name, 0) :] = 0
+    return plain
 
 
 def _size(bucket: list[Transfer]) -> int:

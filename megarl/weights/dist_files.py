@@ -74,7 +74,7 @@ def save(
     state = {}
     for index, (box, values) in enumerate(slabs):
         shape = shapes[box.key]
-        data, offset = values if len(shape) > 1 else values[:, 0], (box.row, box.col)[: len(shape)]
+        data, offset = _shaped(box, values, shape)
         state[str(index)] = dist_checkpointing.ShardedTensor(box.key, data, data.dtype, data.shape, shape, offset, None)
     try:  # torch's planner checks that the slabs tile each tensor, so Megatron need not
         dist_checkpointing.save(state, str(folder), Strategy(), validate_access_integrity=False)
@@ -83,6 +83,13 @@ def save(
         if isinstance(cause, Damaged):  # from `fetch`
             raise cause from None
         raise RunError(f"Rank {rank} could not write to {folder}: {first_line(cause)}.") from error
+
+
+def _shaped(box: Box, values: torch.Tensor, shape: tuple[int, ...]) -> tuple[torch.Tensor, tuple[int, ...]]:
+    """A box in its tensor's own dimensions, and its offset. Of a tensor with more than two, it is the whole."""
+    if len(shape) in (1, 2):
+        return values if len(shape) > 1 else values[:, 0], (box.row, box.col)[: len(shape)]
+    return values.reshape(shape), (0,) * len(shape)
 
 
 class DistFiles:
@@ -100,7 +107,7 @@ class DistFiles:
     def read(self, box: Box) -> torch.Tensor:
         key, values = self.prefix + box.key, torch.empty(box.rows, box.cols, dtype=self.tensors[box.key].dtype)
         for chunk in self.metadata.state_dict_metadata[key].chunks:
-            row, col = (*chunk.offsets, 0)[:2]
+            row, col = (*chunk.offsets, 0, 0)[:2]
             held = whole(box.key, chunk.sizes)._replace(row=row, col=col)
             if overlap := held.overlap(box):
                 stored = self._load(self.metadata.storage_data[MetadataIndex(key, chunk.offsets)])

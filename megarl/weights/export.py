@@ -1,7 +1,7 @@
 """Hugging Face folders, written by one process, one tensor at a time."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 from megarl import console
 from megarl.checkpoint.manifest import Manifest
 from megarl.errors import UsageError
-from megarl.families.weight import HEAD, SCORE, SCORE_BIAS
+from megarl.families.weight import SCORE, SCORE_BIAS
 from megarl.weights import adapters
 from megarl.weights.assets import copy_assets
 from megarl.weights.hf_files import SafetensorsWriter
@@ -22,19 +22,21 @@ def wanted_tensors(files: ModelFiles, source: Source) -> dict[str, Stored]:
     """Leaves out what Transformers rebuilds, and the head that the model's kind does not use."""
     unused = [] if files.is_classifier else [SCORE, SCORE_BIAS]
     if files.is_classifier or files.architecture.tied:
-        unused.append(HEAD)
+        unused.append(files.architecture.names.head)
     return {key: stored for key, stored in source.tensors.items() if key not in unused and not key.endswith("inv_freq")}
 
 
-def write_model(files: ModelFiles, source: Source, folder: Path, stem: str = "model", prefix: str = "") -> None:
+def write_model(
+    files: ModelFiles, source: Source, folder: Path, stem: str = "model", rename: Callable[[str], str] = str
+) -> None:
     tensors = wanted_tensors(files, source)
-    writer = SafetensorsWriter(folder, {prefix + key: stored for key, stored in tensors.items()}, stem)
+    writer = SafetensorsWriter(folder, {rename(key): stored for key, stored in tensors.items()}, stem)
     writer.create()
     with console.progress("converting", len(tensors)) as advance:
 
         def slabs() -> Iterator[Slab]:
             for key, stored in tensors.items():
-                yield whole(prefix + key, stored.shape), source.read(whole(key, stored.shape))
+                yield whole(rename(key), stored.shape), source.read(whole(key, stored.shape))
                 advance(1)
 
         writer.write(slabs())

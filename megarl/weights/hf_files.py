@@ -15,10 +15,11 @@ from safetensors import SafetensorError, safe_open
 
 from megarl.errors import UsageError, first_line
 from megarl.families.architecture import Architecture
-from megarl.weights.layouts import Box, whole
+from megarl.weights.layouts import Box, matrix, whole
 from megarl.weights.sources import Slab, Stored
 
 DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F64": torch.float64}
+DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "I64": torch.int64}
 SHARD_BYTES = 5 * 10**9
 
 
@@ -49,9 +50,9 @@ class HfFiles:
 
     def _add(self, file: Path, name: str, stored: Stored, arch: Architecture) -> None:
         names = arch.expert_blocks[0] if arch.experts else None
-        key = name.replace(".mlp.", f".{names.module}.") if names else name
+        key = arch.names.stored(name.replace(".mlp.", f".{names.module}.") if names else name)
         block, _, stack = key.rpartition(".")
-        if not names or stack not in ("gate_up_proj", "down_proj"):
+        if not names or stack not in ("gate_up_proj", "down_proj") or arch.names.is_untrained(key):
             self.tensors[key], self.places[key] = stored, (file, name, (), 0)
             return
         projections = names.projections[:2] if stack == "gate_up_proj" else names.projections[2:]
@@ -68,13 +69,13 @@ class HfFiles:
 
     def read(self, box: Box) -> torch.Tensor:
         (file, name, expert, first_row), shape = self.places[box.key], self.tensors[box.key].shape
-        index: Any = (*expert, *box.within(whole(box.key, shape), first_row)[: len(shape)])
+        index = box.within(whole(box.key, shape), first_row)
         if file.suffix == ".bin":
-            return _unpickle(file)[name][index].reshape(box.rows, box.cols)
+            return matrix(_unpickle(file)[name][expert].contiguous())[index]
         # Not through safe_open, which would parse the header again: a file of experts lists thousands of tensors.
         stored, offset = self.contents[file][name]
         mapped = torch.from_numpy(np.memmap(file, np.uint8, "c", offset, stored.bytes))
-        return mapped.view(stored.dtype).view(stored.shape)[index].reshape(box.rows, box.cols)
+        return matrix(mapped.view(stored.dtype).view(stored.shape)[expert])[index]
 
 
 def _contents(file: Path) -> dict[str, tuple[Stored, int]]:

@@ -3,7 +3,9 @@
 Every tensor is seen as a matrix. A vector is one column, and stacked experts lie one below the other.
 """
 
+import math
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -71,7 +73,7 @@ def matrix(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def whole(key: str, shape: tuple[int, ...]) -> Box:
-    return Box(key, 0, 0, shape[0], shape[1] if len(shape) > 1 else 1)
+    return Box(key, 0, 0, math.prod(shape[:-1]), shape[-1]) if len(shape) > 1 else Box(key, 0, 0, math.prod(shape), 1)
 
 
 def trainer_vocab(arch: Architecture, tp: int) -> int:
@@ -103,7 +105,7 @@ def trainer_layout(arch: Architecture, grid: Grid, rank: int) -> Layout:
 def engine_layout(arch: Architecture, tp: int, tp_rank: int) -> Layout:
     layout = Layout()
     for weight in catalog(arch):
-        if weight.engine_name:
+        if weight.engine_name and not weight.is_constant:
             spans = _spans(weight, arch.engine_vocab, tp, tp_rank)
             if weight.cut == "qkv" and tp > weight.kv_heads:  # vLLM repeats a KV head on several ranks
                 head, head_size = tp_rank // (tp // weight.kv_heads), weight.parts[1][1] // weight.kv_heads
@@ -118,19 +120,26 @@ def _spans(weight: Weight, padded_vocab: int, tp: int, tp_rank: int) -> list[tup
         real = min(share, max(0, vocab - tp_rank * share))
         return [(key, tp_rank * share, real), ("", 0, share - real)]
     if weight.cut in ("rows", "qkv"):
-        return [(key, tp_rank * (rows // tp), rows // tp) for key, rows in weight.parts]
+        runs = [(key, 0, rows) for key, rows in weight.parts]
+        if weight.sections:
+            starts = accumulate(weight.sections, initial=0)
+            runs[:1] = [(runs[0][0], start, rows) for start, rows in zip(starts, weight.sections, strict=False)]
+        return [(key, start + tp_rank * (rows // tp), rows // tp) for key, start, rows in runs]
     return [(key, 0, rows) for key, rows in weight.parts]
 
 
 def _interleaved_qkv(weight: Weight, tp: int, tp_rank: int) -> list[tuple[str, int, int]]:
-    """Megatron orders rows by KV head (its queries, its key, its value) and cuts that evenly, even inside a head."""
+    """Megatron orders rows by KV head (its queries, gates, key and value) and cuts that evenly, even inside a head."""
     share = sum(rows for _, rows in weight.parts) // tp
     spans, at = [], -tp_rank * share
     for head in range(weight.kv_heads):
-        for key, total in weight.parts:
-            rows = total // weight.kv_heads
+        runs = [(key, head * total // weight.kv_heads, total // weight.kv_heads) for key, total in weight.parts]
+        if weight.gated:
+            (key, first, rows), size = runs[0], runs[1][2]
+            runs[:1] = [(key, row + gate, size) for gate in (0, size) for row in range(first, first + rows, 2 * size)]
+        for key, first, rows in runs:
             start, stop = max(at, 0), min(at + rows, share)
             if start < stop:
-                spans.append((key, head * rows + start - at, stop - start))
+                spans.append((key, first + start - at, stop - start))
             at += rows
     return spans

@@ -7,26 +7,28 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from megarl.checkpoint.manifest import Manifest, is_checkpoint
 from megarl.errors import UsageError, first_line
 from megarl.families.architecture import Architecture
 from megarl.families.catalog import catalog, shapes
-from megarl.families.registry import describe
-from megarl.families.weight import EMBEDDING, HEAD, SCORE, SCORE_BIAS
+from megarl.families.family import fp8_block
+from megarl.families.registry import TOKENIZER_OPTIONS, describe, read_config
+from megarl.families.weight import SCORE
 from megarl.roles import CRITIC, POLICY, Role
 from megarl.weights import adapters, hub
+from megarl.weights.agreement import check_tensors
 from megarl.weights.dist_files import DistFiles
+from megarl.weights.fp8 import Dequantised
 from megarl.weights.hf_files import HfFiles, weight_files
-from megarl.weights.layouts import whole
 from megarl.weights.sources import Merged, Source, fingerprint_of
 
 CONFIGS = ("config.json", "generation_config.json")
+PROCESSOR = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 # Those, the tokenizer and its chat templates.
 ASSETS = (
     *(*CONFIGS, "tokenizer*", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.*", "merges.txt", "*.model", "tekken.json", "chat_template.*", "additional_chat_templates/*"),
+    *PROCESSOR,
 )
 
 
@@ -92,10 +94,8 @@ class ModelFiles:
 
     @cached_property
     def config(self) -> Any:
-        from transformers import AutoConfig
-
         try:
-            return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+            return read_config(self.folder)
         except Exception as error:  # Transformers raises many kinds
             raise UsageError(f"{self.name}: cannot use its config.json: {first_line(error)}") from None
 
@@ -120,19 +120,41 @@ class ModelFiles:
         if not _has_tokenizer(self.tokenizer_folder):
             raise UsageError(f"{self.name} has no tokenizer. Copy its tokenizer files into the folder.")
         try:
-            # Given a tekken.json, as Mistral's own folders hold, it would take another library and give other ids.
-            return AutoTokenizer.from_pretrained(self.tokenizer_folder, trust_remote_code=False, mistral_format=False)
+            return AutoTokenizer.from_pretrained(self.tokenizer_folder, trust_remote_code=False, **TOKENIZER_OPTIONS)
         except Exception as error:
             raise UsageError(f"{self.name}: cannot load its tokenizer: {first_line(error)}") from None
+
+    @property
+    def chat_tokenizer(self) -> Any:
+        """A vision model's chat template may be its processor's alone."""
+        if self.architecture.vision and self.has_processor and isinstance(self.processor.chat_template, str):
+            self.tokenizer.chat_template = self.processor.chat_template
+        return self.tokenizer
+
+    @property
+    def has_processor(self) -> bool:
+        return any((self.folder / name).exists() for name in PROCESSOR)
+
+    @cached_property
+    def processor(self) -> Any:
+        from transformers import AutoProcessor
+
+        if not self.has_processor:
+            raise UsageError(f"{self.name} has no {PROCESSOR[0]}. Copy its processor's files into the folder.")
+        try:
+            return AutoProcessor.from_pretrained(self.folder, trust_remote_code=False)
+        except Exception as error:
+            raise UsageError(f"{self.name}: cannot load its processor: {first_line(error)}") from None
 
     @property
     def end_tokens(self) -> list[int]:
         """Every id that the tokenizer, the config or the generation config declares as an end."""
         generation = self.folder / "generation_config.json"
         declared = [self.tokenizer.eos_token_id, getattr(self.config, "eos_token_id", None)]
+        declared.append(getattr(text := self.config.get_text_config(), "eos_token_id", None))
         declared.append(json.loads(generation.read_text()).get("eos_token_id") if generation.exists() else None)
         ids = {token for entry in declared for token in (entry if isinstance(entry, list) else [entry])}
-        return sorted(token for token in ids if token is not None and token < self.config.vocab_size)
+        return sorted(token for token in ids if token is not None and token < text.vocab_size)
 
     def download_weights(self, announce: Callable[[str], None] = lambda text: None) -> None:
         if self.base:
@@ -154,7 +176,7 @@ class ModelFiles:
         source = self._stored()
         if self.adapter:
             source = adapters.Adapted(source, self.adapter, self.name, self.architecture)
-        self._check(source)
+        check_tensors(source, self.architecture, self.name, self.is_classifier)
         return source
 
     def _stored(self) -> Source:
@@ -163,12 +185,23 @@ class ModelFiles:
         if self.checkpoint is None:
             files = HfFiles(self.folder, self.architecture)
             files.rename(f"{getattr(self.config, 'value_head_prefix', 'score')}.weight", SCORE)
-            return files
+            return Dequantised(files, block) if (block := fp8_block(self.config)) else files
         role = CRITIC if self.folder.name == CRITIC.name else POLICY
-        source, manifest = DistFiles(self.checkpoint, f"{role}/"), Manifest.read(self.checkpoint)
+        source, manifest = self.trained(role), Manifest.read(self.checkpoint)
         if not (adapter := manifest.adapters.get(role.name)):
             return source
-        return Merged(self.adapters_base(role).weights(), source, adapter["lora_alpha"] / adapter["r"])
+        return Merged(
+            self.adapters_base(role).weights(), source, adapter["lora_alpha"] / adapter["r"], self.architecture
+        )
+
+    def trained(self, role: Role) -> Source:
+        """What a checkpoint holds. It stores a trained tensor of many dimensions as a matrix."""
+        assert self.checkpoint
+        source = DistFiles(self.checkpoint, f"{role}/")
+        for key, shape in shapes([weight for weight in catalog(self.architecture) if weight.middle]).items():
+            if key in source.tensors:
+                source.tensors[key] = source.tensors[key]._replace(shape=shape)
+        return source
 
     def adapters_base(self, role: Role) -> "ModelFiles":
         """For the checkpoint of a LoRA run, the model that it began from."""
@@ -189,31 +222,6 @@ class ModelFiles:
         """Release 0.1.0 ignored an adapter beside the weights. A run that it began keeps the bare base."""
         bare = replace(self, adapter=None)
         return bare if self.adapter and not self.base and fingerprint == bare.fingerprint() else self
-
-    def _check(self, source: Source) -> None:
-        arch, stored = self.architecture, source.tensors
-        wanted = shapes(catalog(arch.with_value_head() if self.is_classifier else arch))
-        wanted.pop(SCORE_BIAS, None)
-        spare = (HEAD, SCORE, SCORE_BIAS, "inv_freq")
-        findings = {
-            "lacks": [key for key in wanted if key not in stored],
-            "has the wrong shape for": [
-                k for k in wanted if k in stored and k != SCORE and stored[k].shape != wanted[k]
-            ],
-            "is quantised in": [key for key in wanted if key in stored and not stored[key].dtype.is_floating_point],
-            "has no place for": [key for key in stored if key not in wanted and not key.endswith(spare)],
-        }
-        for finding, keys in findings.items():
-            if keys:
-                more = f" and {len(keys) - 1} more" if keys[1:] else ""
-                raise UsageError(f"{self.name} {finding} {keys[0]}{more}. Its weights do not match its config.json.")
-        if arch.tied and HEAD in stored and not self.is_classifier:
-            head, embedding = (source.read(whole(key, wanted[EMBEDDING])) for key in (HEAD, EMBEDDING))
-            if not torch.equal(head, embedding):
-                raise UsageError(
-                    f"{self.name} says that its embeddings are tied, but stores a different {HEAD}. "
-                    "Set tie_word_embeddings to false in its config.json."
-                )
 
 
 def _has_tokenizer(folder: Path) -> bool:

@@ -8,7 +8,8 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from megarl.families.catalog import adapter_key
+from megarl.families.architecture import Architecture
+from megarl.families.catalog import adapter_key, is_handed_on
 from megarl.families.weight import SCORE, SCORE_BIAS
 from megarl.weights.layouts import Box, matrix, whole
 
@@ -55,6 +56,10 @@ def fingerprint_of(source: Source, keys: list[str] | None = None) -> str:
     return digest.hexdigest()
 
 
+def handed_on(arch: Architecture, source: Source) -> dict[str, Stored]:
+    return {key: stored for key, stored in source.tensors.items() if is_handed_on(arch, key)}
+
+
 class Fresh:
     """A source plus what a first start adds: adapters and a value head, the same under every layout."""
 
@@ -78,16 +83,20 @@ class Fresh:
 class Merged:
     """A base model with what a LoRA run trained folded in."""
 
-    def __init__(self, base: Source, trained: Source, scale: float) -> None:
+    def __init__(self, base: Source, trained: Source, scale: float, arch: Architecture) -> None:
         self.base, self.trained, self.scale = base, trained, scale
         self.dtype = next(iter(trained.tensors.values())).dtype
-        self.tensors = {key: stored._replace(dtype=self.dtype) for key, stored in base.tensors.items()}
+        self.tensors = {
+            key: stored if is_handed_on(arch, key) else stored._replace(dtype=self.dtype)
+            for key, stored in base.tensors.items()
+        }
         self.tensors |= {key: stored for key, stored in trained.tensors.items() if ".lora_" not in key}
 
     def read(self, box: Box) -> torch.Tensor:
         if box.key in self.trained.tensors:
             return self.trained.read(box)
-        values, down, up = self.base.read(box).to(self.dtype), adapter_key(box.key, "A"), adapter_key(box.key, "B")
+        values = self.base.read(box).to(self.tensors[box.key].dtype)
+        down, up = adapter_key(box.key, "A"), adapter_key(box.key, "B")
         if down not in self.trained.tensors:
             return values
         rank = self.trained.tensors[down].shape[0]

@@ -13,6 +13,8 @@ from typing import Any
 from megarl.errors import UsageError, suggest
 from megarl.workers import peers
 
+SEARCHED: list[str] = []  # the folders that were added to the path for the user's code
+
 
 def split_spec(spec: str) -> tuple[str, str]:
     """The file or module, and the name in it. Either may be empty."""
@@ -88,6 +90,7 @@ def _search(folder: Path) -> None:
         own = [at for at, entry in enumerate(sys.path) if Path(entry).name == "lib-dynload"]
         own += [at for at, entry in enumerate(sys.path) if entry == sysconfig.get_path("stdlib")]
         sys.path.insert(max(own, default=len(sys.path)) + 1, str(folder))
+        SEARCHED.append(f"{folder}/")
 
 
 def _is_found_in(package: str, root: Path) -> bool:

@@ -22,6 +22,7 @@ def flip(file, at):
     file.write_bytes(data)
 
 
+@pytest.mark.slow
 def test_one_changed_byte_in_each_file(job, model, tmp_path):
     settings = job(model=str(model(num_hidden_layers=1)), algo="ppo", steps=1)
     source, rng = Run(2, settings), random.Random(0)

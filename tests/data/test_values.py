@@ -137,7 +137,7 @@ def test_row_forms(row, content, answer):
     ("name", "content", "message"),
     [
         ("a.jsonl", json.dumps({"prompt": user(" ")}), "line 1 has an empty user message"),
-        ("a.jsonl", '{"prompt": "q", "images": ["a.png"]}', "fills the column images"),
+        ("a.jsonl", '{"prompt": "q", "videos": ["a.mp4"]}', "fills the column videos"),
         ("a.jsonl", '{"prompt": "q", "chat_template_kwargs": {"enable_thinking": "maybe"}}', "true or false"),
         ("a.csv", "id,text,target\n1,a,b\n2,question,c\n3,d,e", "line 3 names a prompt column.*--prompt-column"),
         ("a.tsv", 'question\tanswer\n"Hello" she said.\t1', "line 2 .* double those inside it"),

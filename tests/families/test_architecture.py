@@ -1,13 +1,16 @@
 import json
+import re
 
 import pytest
 import torch
 
 from megarl.config.resolve import resolve
 from megarl.errors import UsageError
+from megarl.families.registry import FAMILIES
 from megarl.roles import POLICY
-from megarl.run.preflight import find_models
+from megarl.run.cast import find_models
 from tests.support import tiny
+from tests.support.ranks import ROOT
 
 
 def find(tmp_path, family="llama", config=None, **settings):
@@ -73,3 +76,12 @@ def test_transformer_engines_names_map_to_the_plain_ones():
         "1.mlp.experts.linear_fc2.weight12": "11.mlp.experts.local_experts.44.linear_fc2.weight",
     }.items():
         assert catalog_name(f"decoder.layers.{fused}", 10, 32) == f"decoder.layers.{plain}"
+
+
+def test_only_three_folders_name_a_family():
+    own = tuple(f"{folder}/" for folder in ("families", "models", "runtime/cpu"))
+    files = {str(path.relative_to(ROOT / "megarl")): path.read_text() for path in ROOT.glob("megarl/**/*.py")}
+    names = "|".join({re.match("[a-z]+", name)[0] for name in FAMILIES})
+    assert not [
+        name for name, text in files.items() if not name.startswith(own) and re.search(names, text, re.IGNORECASE)
+    ]

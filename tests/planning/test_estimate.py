@@ -11,7 +11,7 @@ from megarl.config.resolve import resolve
 from megarl.planning.choose import choose
 from megarl.planning.estimate import GIB, Estimate, Hardware
 from megarl.roles import POLICY
-from megarl.run.preflight import find_models
+from megarl.run.cast import find_models
 from tests.support.ranks import ROOT
 
 SHAPE = ROOT / "tests" / "fixtures" / "shapes" / "Qwen2.5-7B"

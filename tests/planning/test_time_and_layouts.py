@@ -35,6 +35,7 @@ def test_pairs_of_queries_and_keys_against_a_count(prompt, length, window):
     assert work.pairs(window) == pytest.approx(2 * counted(range(prompt)) + 6 * counted(range(prompt, prompt + length)))
 
 
+@pytest.mark.slow
 def test_four_context_ranks_keep_under_three_tenths_of_the_activations(model):
     folder = model(
         "qwen2", num_key_value_heads=4, hidden_size=256, intermediate_size=1024, max_position_embeddings=2**14

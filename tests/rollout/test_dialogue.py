@@ -9,11 +9,11 @@ import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from megarl.config.settings import Config
-from megarl.data import calls
 from megarl.data.dialogue import Dialogue
 from megarl.data.template import Template
 from megarl.environments import host
 from megarl.errors import UsageError
+from megarl.families import call_formats as calls
 from megarl.rollout.conversation import converse
 from megarl.rollout.episode import Drawn, Episode, Rules
 from megarl.samples import Key, Prompt, Sample, Status, Tokens

@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megarl.rollout.engine import Reply
+from megarl.rollout.episode import Turn
 from megarl.rollout.history import PastTurn
 from megarl.run.carry import Group, choose
 from megarl.samples import Status, Tokens
@@ -97,6 +98,7 @@ def test_episodes_are_carried_in_mid_turn_and_resumed_in_another_layout(carrying
     assert any(min(row["versions"]) < 2 <= max(row["versions"]) for step in (3, 4) for row in run.rollouts(step))
 
 
+@pytest.mark.slow
 def test_carrying_saves_engine_steps_and_changes_no_sample(carrying, tmp_path):
     """With weights that stand still, whatever is interrupted must go on just as it would have."""
     settings = carrying | {"lr": 0, "steps": None, "epochs": 3, "max_staleness": 4, "sampling_options": {"top_k": 120}}
@@ -151,8 +153,8 @@ def test_no_group_is_ever_late_or_dropped(count, staleness, random):
 
 def test_a_stop_text_that_spans_two_steps_ends_the_turn():
     letters = SimpleNamespace(decode=lambda ids: bytes(ids).decode())
-    past = PastTurn("", Tokens.drawn(list(b"go </s"), [0.0] * 6))
-    past.extend(Reply(0, list(b"e"), [0.0], Status.RUNNING), 1, ["</se>"], letters)
-    past.extend(Reply(0, list(b"> and on"), [0.0] * 8, Status.TRUNCATED), 2, ["</se>"], letters)
+    past, turn = PastTurn("", Tokens.drawn(list(b"go </s"), [0.0] * 6)), Turn([], 0, 20, ["</se>"])
+    past.extend(Reply(0, list(b"e"), [0.0], Status.RUNNING), 1, turn, letters)
+    past.extend(Reply(0, list(b"> and on"), [0.0] * 8, Status.TRUNCATED), 2, turn, letters)
     assert (bytes(past.tokens.ids.tolist()), past.status) == (b"go </se>", Status.STOPPED)
     assert past.tokens.versions.tolist() == [0] * 6 + [1, 2]

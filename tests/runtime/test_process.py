@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.support.ranks import ROOT
+from tests.support.ranks import ROOT, Ranks
 
 CALLER = """
 import json, os, random, resource, signal, sys
@@ -49,3 +49,8 @@ def test_train_gives_the_process_back_and_can_be_called_again(job):
     assert done.stdout.count("changed: []") == 3, done.stdout + done.stderr
     assert "made on meta" in done.stdout
     assert done.stdout.count("refused") == 1 and done.stdout.count("Finished") == 2 and "step 2/2" in done.stdout
+
+
+def test_the_ranks_of_tests_begin_with_the_libraries_loaded():
+    """The fork server ignores an import that fails, and every test would only take longer."""
+    assert Ranks(1, lambda: "tests.support.preload" in sys.modules).results() == [True]

@@ -45,7 +45,8 @@ def build(size, settings, overrides=None):
     from megarl.config.grid import Grid
     from megarl.config.resolve import resolve
     from megarl.families.catalog import catalog, shapes
-    from megarl.run.preflight import find_models
+    from megarl.run.cast import find_models
+    from megarl.run.functions import load_functions
     from megarl.runtime import world
     from megarl.runtime.phases import Phases
     from megarl.runtime.residency import Residency
@@ -80,7 +81,7 @@ def build(size, settings, overrides=None):
     built = build_models(
         models.architectures, grid, residency, load, memory=config, optimizer=config, balance_coef=balance
     )
-    return Trainer(config, config, config.micro_batch_tokens, residency, *built)
+    return Trainer(config, config, config.micro_batch_tokens, residency, *built, load_functions(config))
 
 
 def take_step(trainer, rows, step=1, steps=1):

@@ -11,9 +11,9 @@ import transformers
 
 
 def load(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, experts_implementation="eager"
-    )
+    has_tower = hasattr(transformers.AutoConfig.from_pretrained(folder), "vision_config")
+    kind = transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
+    return kind.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
 
 
 def load_critic(folder):
@@ -29,7 +29,21 @@ def load_critic(folder):
 def logits(model, sample):
     """[response tokens, outputs], each from the position before its token."""
     ids = torch.tensor([sample["prompt_ids"] + sample["response_ids"]])
-    return model(input_ids=ids).logits[0, len(sample["prompt_ids"]) - 1 : -1]
+    outputs = _with_pictures(model, ids, sample) if "pixels" in sample else model(input_ids=ids)
+    return outputs.logits[0, len(sample["prompt_ids"]) - 1 : -1]
+
+
+def _with_pictures(model, ids, sample):
+    """`pixels` is the processor's output. A placeholder that the policy drew is a token like any other."""
+    token, embedding = model.config.image_token_id, model.get_input_embeddings()
+    drawn = (ids == token) & torch.tensor([[0] * len(sample["prompt_ids"]) + sample["loss_mask"]], dtype=torch.bool)
+    ids = ids.masked_fill(drawn, 0)
+    kinds = {"mm_token_type_ids": (ids == token).int()} if "image_grid_thw" in sample["pixels"] else {}
+    model.base_model.rope_deltas = None  # or a row without pictures would take the last row's
+    with embedding.register_forward_hook(
+        lambda _, __, out: torch.where(drawn[..., None], embedding.weight[token], out)
+    ):
+        return model(input_ids=ids, **sample["pixels"], **kinds)
 
 
 def chosen(sample, values):
@@ -74,10 +88,11 @@ def assert_close(got, wanted, tolerance=1e-4):
 
 
 class Oracle:
-    def __init__(self, policy, critic=None, reference=None, **settings):
+    def __init__(self, policy, critic=None, reference=None, teacher=None, **settings):
         defaults = {"algo": "grpo", "temperature": 1.0, "kl_coef": 0.0, "entropy_coef": 0.0, "tis_cap": 0.0}
         defaults |= {"lr": 1e-6, "critic_lr": 1e-5, "weight_decay": 0.0, "grad_clip": 1.0, "gamma": 1.0}
         defaults |= {"gae_lambda": 0.95, "value_clip": 0.2, "updates_per_step": 1, "passes_per_step": 1}
+        defaults |= {"teacher_coef": 1.0, "teacher": teacher, "epsilon": 1e-8}
         vars(self).update(defaults | settings)
         self.kl_in = settings.get("kl_in", "reward" if self.algo in ("ppo", "rloo", "reinforce_pp") else "loss")
         by_paper = {"gspo": "sequence_mean", "rloo": "sequence_sum", "dr_grpo": "constant"}
@@ -92,7 +107,7 @@ class Oracle:
         trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         matrices, vectors = ([p for p in trained.values() if (p.dim() > 1) == kind] for kind in (True, False))
         groups = [{"params": matrices, "weight_decay": self.weight_decay}, {"params": vectors, "weight_decay": 0.0}]
-        return torch.optim.AdamW(groups, lr=lr, betas=(0.9, 0.999), eps=1e-8)
+        return torch.optim.AdamW(groups, lr=lr, betas=(0.9, 0.999), eps=self.epsilon)
 
     def logprobs(self, model, sample):
         everything = (logits(model, sample) / self.temperature).log_softmax(-1)
@@ -150,6 +165,8 @@ class Oracle:
         losses = []
         for s in samples:
             (new, entropy), A = self.logprobs(self.policy, s), s["A"]
+            if self.teacher:  # Lu et al. 2025, "On-policy distillation"
+                A = A + self.teacher_coef * (self.logprobs(self.teacher, s)[0].detach() - s["old"])
             ratio = (new - s["old"]).exp()
             if self.algo == "cispo":  # MiniMax-M1, 2025
                 objective = ratio.clamp(max=5.0).detach() * A * new

@@ -18,7 +18,9 @@ modules = [
     "megarl.commands.convert",
     "transformers.models.auto.tokenization_auto",
 ]
-modules += [f"transformers.models.{family}.modeling_{family}" for family in FAMILIES]
+folders = {family.model_type.removesuffix("_text") for family in FAMILIES.values()}
+modules += [f"transformers.models.{name}.modeling_{name}" for name in sorted(folders)]
+modules += ["megarl.run.build", "megarl.run.exam", "transformers.models.auto.processing_auto"]
 modules += ["megatron.core.models.gpt.experimental_attention_variant_module_specs", "megatron.core.models.mimo"]
 if importlib.util.find_spec("vllm"):
     modules += ["vllm.engine.llm_engine", "vllm.v1.worker.cpu.standalone_model_runner", "megarl.runtime.cpu.worker"]
@@ -26,7 +28,9 @@ if importlib.util.find_spec("vllm"):
         f"vllm.model_executor.models.{name}"
         for name in ("transformers", "granite", "mistral", "mixtral", "qwen3", "qwen3_moe")
     ]
-    modules += ["vllm.model_executor.layers.quantization.online.base"]
+    modules += [f"vllm.model_executor.models.{name}" for name in ("deepseek_v2", "gemma3", "glm4_moe", "idefics3")]
+    modules += ["vllm.model_executor.models.qwen3_vl", "vllm.models.qwen3_5", "vllm.model_executor.models.qwen3_5"]
+    modules += ["vllm.model_executor.layers.quantization.online.base", "vllm.renderers.hf"]
     # On a cold cache each rank would start an interpreter to look at a model class that is imported already.
     importlib.import_module("vllm.model_executor.models.registry")._run_in_subprocess = lambda inspect: inspect()
 for name in modules:

@@ -48,10 +48,12 @@ class Run:
         files = DistFiles(self.path / "checkpoints" / f"step_{step:06d}", "")
         return {key: read_whole(files, key) for key in files.tensors}
 
-    def assert_matches_the_oracle(self):
+    def assert_matches_the_oracle(self, **changes):
         """Replays the saved samples through a plain model, and compares each step and the result."""
         critic = oracle.load_critic(self.settings["model"]) if self.settings.get("algo") == "ppo" else None
-        plain, before = oracle.Oracle(oracle.load(self.settings["model"]), critic, **self.settings), None
+        others = [self.settings.get(name) for name in ("reference_model", "teacher_model")]
+        others = [folder and oracle.load(folder) for folder in others]
+        plain = oracle.Oracle(oracle.load(self.settings["model"]), critic, *others, **self.settings, **changes)
         before = oracle.tensors(plain.policy)
         for row in (row for row in self.metrics if row["step"]):
             plain.norms["policy"].clear()

@@ -5,6 +5,7 @@ import string
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 
 TEMPLATE = (
@@ -14,7 +15,44 @@ TEMPLATE = (
 )
 LLAMA3 = {"rope_type": "llama3", "factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32, "rope_theta": 1000.0}
+BIASED = {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 16, "first_k_dense_replace": 1}
+BIASED |= {"n_shared_experts": 2, "routed_scaling_factor": 1.7, "rms_norm_eps": 1e-3}
+LATENT = {"q_lora_rank": 20, "kv_lora_rank": 12, "qk_rope_head_dim": 8, "qk_nope_head_dim": 10, "v_head_dim": 14}
+DELTA = {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "linear_key_head_dim": 6, "linear_value_head_dim": 10}
+DELTA["layer_types"] = ["linear_attention", "full_attention", "linear_attention", "linear_attention"]
+DELTA["rope_parameters"] = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5}
 VARIANTS = {
+    "gemma3": (
+        "Gemma3",
+        {
+            "layer_types": ["sliding_attention", "sliding_attention", "full_attention", "sliding_attention"],
+            "sliding_window": 5,
+            "query_pre_attn_scalar": 7,
+            "rope_parameters": {
+                "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+                "full_attention": {"rope_type": "linear", "factor": 4.0, "rope_theta": 900.0},
+            },
+        },
+    ),
+    "glm4_moe": ("Glm4Moe", BIASED | {"attention_bias": True, "use_qk_norm": True}),
+    "deepseek_v3": (
+        "DeepseekV3",
+        BIASED
+        | LATENT
+        | {"n_group": 4, "topk_group": 2, "num_key_value_heads": 8, "head_dim": 8}
+        | {"rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 1.2}},
+    ),
+    "qwen3_5": ("Qwen3_5", DELTA | {"tie_word_embeddings": True}),
+    "qwen3_5_moe": (
+        "Qwen3_5Moe",
+        DELTA
+        | {
+            "num_experts": 4,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 16,
+            "shared_expert_intermediate_size": 24,
+        },
+    ),
     "llama": (
         "Llama",
         {
@@ -39,6 +77,7 @@ VARIANTS = {
     "mixtral": ("Mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2}),
 }
 DENSE = ("llama", "mistral", "qwen2", "qwen3")
+NEWER = ("gemma3", "glm4_moe", "deepseek_v3", "qwen3_5", "qwen3_5_moe")
 
 
 def tokenizer(template=TEMPLATE):
@@ -56,20 +95,52 @@ def config(family, **changes):
     shape = {"vocab_size": 131, "hidden_size": 48, "intermediate_size": 64, "num_hidden_layers": 4, "head_dim": 16}
     shape |= {"num_attention_heads": 8, "num_key_value_heads": 2, "max_position_embeddings": 128, "pad_token_id": None}
     shape |= {"initializer_range": 0.1, "bos_token_id": 1, "eos_token_id": 2}
-    return getattr(transformers, f"{name}Config")(**json.loads(json.dumps(shape | options | changes)))
+    return getattr(transformers, f"{name}ForCausalLM").config_class(**json.loads(json.dumps(shape | options | changes)))
 
 
 def save(folder, family, head="CausalLM", seed=0, **changes):
     torch.manual_seed(seed)
     model = getattr(transformers, f"{VARIANTS[family][0]}For{head}")(config(family, **changes))
+    return keep(model, folder)
+
+
+def keep(model, folder):
     for name, weight in model.named_parameters():
         if "norm" in name or "bias" in name:
             weight.data += 0.3 * torch.randn_like(weight)
+        if "A_log" in name:  # states that last
+            weight.data -= 4
+    for name, bias in model.named_buffers():
+        if "correction_bias" in name:  # as in real models, too large for bfloat16 to keep their differences
+            bias += 9 + 0.1 * torch.randn_like(bias)
     model.save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     # A second end token, and sampling settings that must have no effect.
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, 3], "do_sample": True, "top_k": 2}))
     return folder
+
+
+def with_tower(folder, family):
+    """The family's checkpoint with a vision tower, and for Qwen3.5 a head for several tokens, as they are released."""
+    text, name = config(family), VARIANTS[family][0]
+    vision = {"hidden_size": 16, "intermediate_size": 24, "patch_size": 2}
+    if family == "gemma3":
+        vision |= {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 4}
+    else:
+        vision |= {"depth": 1, "num_heads": 2, "out_hidden_size": 48, "num_position_embeddings": 16}
+    kind = getattr(transformers, f"{name}ForConditionalGeneration")
+    whole = kind.config_class(text_config=text, vision_config=vision, tie_word_embeddings=text.tie_word_embeddings)
+    torch.manual_seed(0)
+    keep(kind(whole), folder)
+    if family != "gemma3":
+        add_tensors(
+            folder, {"mtp.fc.weight": torch.randn(5, 3).bfloat16(), "mtp.experts.down_proj": torch.randn(2, 3, 4)}
+        )
+    return folder
+
+
+def add_tensors(folder, tensors):
+    save_file(load_file(folder / "model.safetensors") | tensors, folder / "model.safetensors", {"format": "pt"})
 
 
 def write_rows(path, rows):

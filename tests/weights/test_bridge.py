@@ -26,6 +26,11 @@ from tests.support.runs import Run, assert_identical
         ("qwen3", {"tp": 4, "rollout_tp": 4, "dtype": "bfloat16"}),
         ("mistral", {"tp": 4, "rollout_tp": 2, "lora_rank": 2}),
         ("mixtral", {"pp": 2, "ep": 2, "rollout_tp": 2}),
+        ("gemma3", {"tp": 4, "rollout_tp": 2}),
+        ("glm4_moe", {"pp": 2, "ep": 2, "rollout_tp": 2}),
+        ("deepseek_v3", {"tp": 2, "ep": 2, "rollout_tp": 4}),
+        ("qwen3_5", {"tp": 4, "rollout_tp": 2}),
+        ("qwen3_5_moe", {"tp": 2, "pp": 2, "rollout_tp": 4}),
     ],
 )
 def test_the_engine_holds_what_its_own_loader_would(job, model, tmp_path, family, layout):

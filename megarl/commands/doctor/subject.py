@@ -18,6 +18,8 @@ def write_subject(layout: Config, folder: Path) -> None:
     import transformers
     from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
+    from megarl.families.registry import SAMPLE_DENSE, SAMPLE_WITH_EXPERTS
+
     ranks = math.lcm(layout.tp, layout.rollout_tp)
     # Grouped heads, fewer of them than ranks where that can be, an odd vocabulary and uneven stages.
     shape: dict[str, Any] = {
@@ -30,9 +32,10 @@ def write_subject(layout: Config, folder: Path) -> None:
     torch.manual_seed(0)
     if layout.ep > 1:
         experts = {"num_experts": 2 * layout.ep, "num_experts_per_tok": 2, "moe_intermediate_size": 64 * ranks}
-        model = transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(**shape, **experts))
+        config = transformers.AutoConfig.for_model(SAMPLE_WITH_EXPERTS, **shape, **experts)
     else:
-        model = transformers.Qwen2ForCausalLM(transformers.Qwen2Config(**shape))
+        config = transformers.AutoConfig.for_model(SAMPLE_DENSE, **shape)
+    model = transformers.AutoModelForCausalLM.from_config(config)
     for name, weight in model.named_parameters():
         if "norm" in name or "bias" in name:
             weight.data += 0.2 * torch.randn_like(weight)

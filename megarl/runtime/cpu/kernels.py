@@ -106,3 +106,19 @@ def cpu_fused_moe(
         result = F.linear(F.silu(gate) * up, w2[expert]) * weights[token, choice, None]
         total.index_add_(0, token, result.to(total.dtype))
     out.copy_(total)
+
+
+def prepare_mrope_positions_cpu(
+    positions: Tensor,
+    stored: Tensor,
+    shifts: Tensor,
+    state: Tensor,
+    starts: Tensor,
+    prefill_len: Tensor,
+    computed: Tensor,
+) -> None:
+    owner, offset = _unpack(starts, len(state))
+    row = state.long()[owner]
+    at = computed[row] + offset
+    of_prompt = stored.view(-1, len(positions), stored.shape[1])[row, :, at.clamp(max=stored.shape[1] - 1)].T
+    positions[:, : len(owner)] = torch.where(at < prefill_len[row], of_prompt, at + shifts[row])

@@ -1,5 +1,6 @@
 """A vLLM platform that runs the official CUDA wheel on the CPU, with torch in place of its compiled kernels."""
 
+from functools import partial
 from typing import Any
 
 from vllm.platforms.cpu import CpuPlatform
@@ -21,12 +22,15 @@ class TorchCpuPlatform(CpuPlatform):
         return True
 
     @classmethod
-    def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
-        return "megarl.runtime.cpu.attention.Backend"
+    def get_attn_backend_cls(cls, selected_backend: Any, attn_selector_config: Any, **kwargs: Any) -> str:
+        module = "latent_attention" if attn_selector_config.use_mla else "attention"
+        return f"megarl.runtime.cpu.{module}.Backend"
 
     @classmethod
     def update_block_size_for_backend(cls, config: Any) -> None:
         config.cache_config.block_size = BLOCK_TOKENS
+        if config.model_config.is_hybrid:  # a page of attention's must be as large as a recurrent state
+            cls._align_hybrid_block_size(config, cls._find_non_ssm_backends(config)[0])
 
     @classmethod
     def check_and_update_config(cls, config: Any) -> None:
@@ -35,3 +39,10 @@ class TorchCpuPlatform(CpuPlatform):
         config.compilation_config.cudagraph_capture_sizes = []
         config.compilation_config.custom_ops = ["none"]
         config.kernel_config.enable_jit_warmup = False
+        config._get_standalone_cpu_model_runner_unsupported_features = partial(_unsupported, config)
+
+
+def _unsupported(config: Any) -> list[str]:
+    """megarl's worker reports the experts, which vLLM's own CPU runner cannot."""
+    features = type(config)._get_standalone_cpu_model_runner_unsupported_features(config)
+    return [feature for feature in features if feature != "routed-expert auxiliary outputs"]

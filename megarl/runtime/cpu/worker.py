@@ -2,26 +2,32 @@
 
 from typing import Any
 
+import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 from vllm import _cpu_ops
+from vllm.distributed.aux_output_connector.worker import get_aux_output_connector
 from vllm.model_executor.layers import utils as layer_utils
 from vllm.model_executor.layers.fused_moe.experts import cpu_moe
+from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from megarl.runtime.cpu import kernels
+from megarl.runtime.cpu import delta_net, kernels
 from megarl.runtime.cpu.megatron import redirect_streams
 
-# Finite, because attention multiplies masked cache entries by zero.
-CACHE_POISON = 1e4
+# In every byte, this gives about 1e4. It is finite, because attention multiplies masked cache entries by zero.
+CACHE_POISON = 0x46
 
 for _name in dir(kernels):
     if "cpu" in _name:
         setattr(_cpu_ops, _name, getattr(kernels, _name))
 cpu_moe.cpu_fused_moe = kernels.cpu_fused_moe
+gdn_attention.cpu_gdn_attention_core = delta_net.core
 # The bridge writes into plain weights, so nothing may repack them or ask for the packed kernels' alignment.
 cpu_moe.CPUUnquantizedExperts.process_weights_after_loading = lambda *args: None
 cpu_moe.CPUUnquantizedExperts.output_alignment = 1
+vars(_cpu_ops).pop("causal_conv1d_weight_pack", None)
 layer_utils.check_cpu_sgl_kernel = lambda *args: False
 topk_topp_sampler.HAS_TRITON = False  # vLLM takes an empty CUDA_VISIBLE_DEVICES to mean that a GPU will come
 topk_topp_sampler.apply_top_k_top_p_cpu = topk_topp_sampler.apply_top_k_top_p_pytorch  # chosen on ARM
@@ -34,13 +40,21 @@ class Worker(CPUWorker):
 
     def init_device(self) -> None:
         self._sizes: dict[str, list[tuple[Any, int]]] = {}  # of what is asleep
+        self._experts: Any = None
         set_num_threads = torch.set_num_threads
         super().init_device()
         torch.set_num_threads = set_num_threads  # vLLM disables it for its own thread binding, which is not used
 
     def _tensors(self, tag: str) -> list[torch.Tensor]:
         runner = self.model_runner
-        return list(runner.model.parameters() if tag == "weights" else runner.kv_caches)
+        return list(runner.model.parameters()) if tag == "weights" else tree_leaves(runner.kv_caches)
+
+    def initialize_from_config(self, kv_cache_config: Any) -> None:
+        """The experts are reported by vLLM's own connector, called as its GPU runner calls it."""
+        super().initialize_from_config(kv_cache_config)
+        if self.vllm_config.aux_output_config.enabled:
+            self._experts = get_aux_output_connector(self.model_runner.model, self.vllm_config)
+            self._experts.initialize_output_storage(kv_cache_config)
 
     def sleep(self, level: int = 2) -> None:
         if level != 2:
@@ -56,9 +70,29 @@ class Worker(CPUWorker):
                 if not storage.nbytes():
                     storage.resize_(size)
             for tensor in self._tensors(tag):
-                tensor.data.fill_(torch.nan if tag == "weights" else CACHE_POISON)
+                if tag == "weights":
+                    tensor.data.fill_(torch.nan)
+                else:
+                    tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).fill_(CACHE_POISON)
 
-    def execute_model(self, *args: Any, **kwargs: Any) -> Any:
+    def execute_model(self, scheduler_output: Any) -> Any:
         if self._sizes:
             raise RuntimeError(f"the engine ran while its {' and '.join(self._sizes)} slept")
-        return super().execute_model(*args, **kwargs)
+        if self._experts:
+            self._experts.begin_step(scheduler_output.aux_output_connector_metadata)
+        return super().execute_model(scheduler_output)
+
+    def sample_tokens(self, grammar_output: Any) -> Any:
+        state = self.model_runner.execute_model_state
+        pending = self._experts.prepare_output(state.input_batch) if self._experts and state else None
+        output = super().sample_tokens(grammar_output)
+        if pending:
+            sampled = np.array([len(ids) for ids in output.sampled_token_ids])
+            pending.enqueue_cpu_copy(sampled, np.zeros_like(sampled))
+            output.aux_output_connector_output = pending.process_output()
+        return output
+
+    def shutdown(self) -> None:
+        if getattr(self, "_experts", None):
+            self._experts.close()
+        super().shutdown()

@@ -1,0 +1,43 @@
+"""DeepSeek's plan of experts, which other families share: dense layers first, a shared MLP, and biased routing."""
+
+from megarl.families.blocks import Block
+from megarl.families.family import Family
+from megarl.families.feed_forwards import Experts
+from megarl.families.names import Names
+
+
+class BiasedExperts(Family):
+    def names(self) -> Names:
+        """The heads that predict several tokens are stored as further layers."""
+        first, count = self.config.num_hidden_layers, max(1, self.get("num_mtp_layers") or 0)
+        return Names(untrained=rf"model\.layers\.({'|'.join(map(str, range(first, first + count)))})\.")
+
+    def feed_forward(self, layer: int) -> Block:
+        config = self.config
+        if layer < config.first_k_dense_replace:
+            return super().feed_forward(layer)
+        return Experts(
+            layer=layer,
+            hidden=config.hidden_size,
+            width=config.moe_intermediate_size,
+            count=config.n_routed_experts,
+            per_token=config.num_experts_per_tok,
+            renormalize=bool(config.norm_topk_prob),
+            sigmoid=True,
+            groups=config.n_group,
+            groups_per_token=config.topk_group,
+            routed_scale=config.routed_scaling_factor,
+            shared_width=config.moe_intermediate_size * config.n_shared_experts,
+        )
+
+    def refusals(self) -> list[str]:
+        config = self.config
+        found = super().refusals() + self.only(scoring_func="sigmoid", topk_method="noaux_tc", moe_layer_freq=1)
+        if not config.n_shared_experts:
+            found.append("n_shared_experts must be at least 1.")
+        groups, kept, experts = config.n_group or 0, config.topk_group or 0, config.n_routed_experts
+        if not 0 < kept <= groups <= experts / 2 or experts % groups:
+            found.append("n_group must cut n_routed_experts into groups of 2 or more, of which topk_group are kept.")
+        elif kept * experts // groups < config.num_experts_per_tok:
+            found.append("the topk_group groups that are kept hold fewer experts than num_experts_per_tok.")
+        return found

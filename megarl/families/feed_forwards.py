@@ -1,0 +1,109 @@
+"""The blocks that work on each token alone."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from megarl.families.blocks import Block
+from megarl.families.weight import Weight
+
+
+@dataclass(frozen=True, kw_only=True)
+class FeedForward(Block):
+    width: int
+    input_norm: str = "post_attention_layernorm"
+
+    @property
+    def shape(self) -> str:
+        return f"MLP width {self.width}"
+
+    def splits_over(self, tp: int, engine: bool) -> bool:
+        return self.width % tp == 0
+
+    def _norm(self) -> Weight:
+        return self._weight("pre_mlp_layernorm", {self.input_norm: self.hidden}, 0, "whole")
+
+    def _mlp(self, name: str, stored: str, width: int) -> Iterator[Weight]:
+        gate_up = {f"{stored}.gate_proj": width, f"{stored}.up_proj": width}
+        yield self._weight(f"{name}.linear_fc1", gate_up, self.hidden, "rows", f"{stored}.gate_up_proj")
+        yield self._weight(f"{name}.linear_fc2", {f"{stored}.down_proj": self.hidden}, width, "cols")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mlp(FeedForward):
+    activation: Literal["silu", "gelu_tanh"] = "silu"
+
+    @property
+    def lora_targets(self) -> tuple[str, ...]:
+        return "gate_proj", "up_proj", "down_proj"
+
+    def weights(self) -> Iterator[Weight]:
+        yield self._norm()
+        yield from self._mlp("mlp", "mlp", self.width)
+        yield from self._output_norm("mlp_bda")
+
+    @property
+    def multiplies(self) -> int:
+        return 3 * self.hidden * self.width
+
+    def activations(self, tp: int) -> float:
+        return 3 * self.width / tp
+
+    def engine_activations(self, tp: int) -> float:
+        return 3 * self.width / tp + self.hidden
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experts(FeedForward):
+    """`width` is one expert's. Sizes assume that the experts are evenly loaded."""
+
+    count: int
+    per_token: int
+    renormalize: bool = True  # the chosen experts' probabilities
+    module: str = "mlp"  # the block's attribute in checkpoints and in vLLM
+    projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    sigmoid: bool = False  # in place of softmax. The choice, but not the weighting, then adds a stored bias
+    groups: int = 1  # of neighbouring experts
+    groups_per_token: int = 1
+    routed_scale: float = 1.0
+    shared_width: int = 0  # of an MLP that every token passes through
+    shared_module: str = "shared_experts"
+    shared_gate: bool = False
+
+    @property
+    def shape(self) -> str:
+        return super().shape + (f", shared width {self.shared_width}" if self.shared_width else "")
+
+    def splits_over(self, tp: int, engine: bool) -> bool:
+        return self.width % tp == self.shared_width % tp == 0
+
+    def weights(self) -> Iterator[Weight]:
+        router, shared = {f"{self.module}.gate": self.count}, f"{self.module}.{self.shared_module}"
+        yield self._norm()
+        yield self._weight("mlp.router", router, self.hidden, "whole")
+        if self.sigmoid:
+            bias = self._weight("mlp.router", router, 0, "whole", kind="e_score_correction_bias")
+            yield replace(bias, name="mlp.router.expert_bias", trained=False, is_constant=True)
+        if self.shared_width:
+            yield from self._mlp("mlp.shared_experts", shared, self.shared_width)
+        if self.shared_gate:
+            gate_row = self._weight("", {f"{shared}_gate": 1}, self.hidden, "whole")
+            yield replace(gate_row, name="mlp.shared_experts.gate_weight")
+        stacked = f"model.layers.{self.layer}.{self.module}.experts.routed_experts."
+        for expert in range(self.count):
+            gate, up, down = (f"{self.module}.experts.{expert}.{name}" for name in self.projections)
+            mlp = f"mlp.experts.local_experts.{expert}."
+            first = self._weight(mlp + "linear_fc1", {gate: self.width, up: self.width}, self.hidden, "rows")
+            second = self._weight(mlp + "linear_fc2", {down: self.hidden}, self.width, "cols")
+            yield replace(first, engine_name=stacked + "w13_weight", expert=expert)
+            yield replace(second, engine_name=stacked + "w2_weight", expert=expert)
+
+    @property
+    def multiplies(self) -> int:
+        return 3 * self.hidden * (self.width * self.per_token + self.shared_width)
+
+    def activations(self, tp: int) -> float:
+        return self.per_token * (3 * self.width / tp + 4 * self.hidden) + 4 * self.count + 3 * self.shared_width / tp
+
+    def engine_activations(self, tp: int) -> float:
+        return self.per_token * (3 * self.width / tp + self.hidden) + 3 * self.shared_width / tp

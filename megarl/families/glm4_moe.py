@@ -1,0 +1,15 @@
+"""GLM-4.5: biased experts, and rope on part of each head."""
+
+from dataclasses import replace
+
+from megarl.families.biased_experts import BiasedExperts
+from megarl.families.mixers import Attention
+
+
+class Glm4Moe(BiasedExperts):
+    model_type, class_prefix = "glm4_moe", "Glm4Moe"
+    partial_rope = True
+
+    def attention(self, layer: int) -> Attention:
+        plain = super().attention(layer)
+        return replace(plain, qkv_bias=self.config.attention_bias, qk_norm=self.config.use_qk_norm, window=None)

@@ -1,0 +1,42 @@
+"""SmolVLM and Idefics3: a Llama that reads each picture as square tiles."""
+
+import math
+from typing import Any
+
+import torch
+
+from megarl.families.llama import Llama
+from megarl.families.names import Names
+from megarl.families.vision import Vision
+
+
+class Tiles(Vision):
+    modules, language_module = ("vision_model", "connector"), "text_model"
+    engine_body, engine_head = "model.text_model.", "lm_head.weight"
+
+    @property
+    def patches_a_token(self) -> int:
+        return self.config.scale_factor**2
+
+    @property
+    def depth(self) -> int:
+        return self.config.vision_config.num_hidden_layers
+
+    def processing(self, image_processor: Any, max_pixels: int) -> dict[str, Any]:
+        """The processor scales every picture, up or down, to whole tiles, of which there is at least one."""
+        tile = image_processor.max_image_size["longest_edge"]
+        edge = min(image_processor.size["longest_edge"], max(1, math.isqrt(max_pixels) // tile) * tile)
+        return {"size": {"longest_edge": edge}}
+
+    def features(self, model: Any, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
+        return model.get_image_features(inputs["pixel_values"], inputs.get("pixel_attention_mask")).pooler_output[0]
+
+
+class Idefics3(Llama):
+    model_type, vision = "idefics3", Tiles
+
+    def names(self) -> Names:
+        return Names("model.text_model.", untrained=r"model\.(vision_model|connector)\.")
+
+    def refusals(self) -> list[str]:
+        return super().refusals() + self.only(model_type="llama")

@@ -1,0 +1,235 @@
+"""The blocks that mix tokens."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from megarl.families.blocks import Block
+from megarl.families.rope import Rope
+from megarl.families.weight import Cut, Weight
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention(Block):
+    heads: int
+    kv_heads: int
+    head_size: int
+    rope: Rope
+    window: int | None = None
+    scale: float | None = None  # on the scores; by default one over the root of the head size
+    qkv_bias: bool = False
+    qk_norm: bool = False
+    gated: bool = False  # q_proj also gives a gate on each head's output
+
+    @property
+    def lora_targets(self) -> tuple[str, ...]:
+        return "q_proj", "k_proj", "v_proj", "o_proj"
+
+    @property
+    def projected_heads(self) -> int:
+        return self.heads * (2 if self.gated else 1) + 2 * self.kv_heads
+
+    def weights(self) -> Iterator[Weight]:
+        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
+        parts = {
+            "self_attn.q_proj": queries * (2 if self.gated else 1),
+            "self_attn.k_proj": keys,
+            "self_attn.v_proj": keys,
+        }
+
+        def qkv(kind: str, cols: int) -> Weight:
+            weight = self._weight("self_attention.linear_qkv", parts, cols, "qkv", "self_attn.qkv_proj", kind)
+            return replace(weight, kv_heads=self.kv_heads, gated=self.gated)
+
+        yield self._weight("input_layernorm", {"input_layernorm": self.hidden}, 0, "whole")
+        yield qkv("weight", self.hidden)
+        if self.qkv_bias:
+            yield qkv("bias", 0)
+        if self.qk_norm:
+            yield self._weight("self_attention.q_layernorm", {"self_attn.q_norm": self.head_size}, 0, "whole")
+            yield self._weight("self_attention.k_layernorm", {"self_attn.k_norm": self.head_size}, 0, "whole")
+        yield self._weight("self_attention.linear_proj", {"self_attn.o_proj": self.hidden}, queries, "cols")
+        yield from self._output_norm("self_attn_bda")
+
+    @property
+    def shape(self) -> str:
+        return f"{self.heads} heads, {self.kv_heads} KV heads"
+
+    def splits_over(self, tp: int, engine: bool) -> bool:
+        """Beyond the number of KV heads, Megatron cuts the QKV rows evenly and vLLM repeats heads."""
+        if self.heads % tp or (self.kv_heads % tp and tp % self.kv_heads):
+            return False
+        return engine or self.projected_heads * self.head_size % tp == 0
+
+    def splits_tokens_over(self, tp: int, cp: int) -> bool:
+        return self.heads % (tp * cp) == 0
+
+    @property
+    def multiplies(self) -> int:
+        return self.hidden * (self.projected_heads + self.heads) * self.head_size
+
+    @property
+    def pair_multiplies(self) -> int:
+        return 2 * self.heads * self.head_size
+
+    def activations(self, tp: int) -> float:
+        return (7 if self.gated else 4) * self.heads * self.head_size / tp + 2 * self.cache(tp)
+
+    def exchanged(self, tp: int, cp: int) -> float:
+        return 2 * self.heads * self.head_size / tp + cp * self.cache(tp, cp)
+
+    def cache(self, tp: int, cp: int = 1) -> int:
+        return 2 * math.lcm(max(1, self.kv_heads // tp), cp) // cp * self.head_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentAttention(Block):
+    """Keys and values are unfolded from one narrow vector a token, beside one rotated key that all heads share."""
+
+    engine_derives = ("W_UV", "W_UK_T")
+
+    heads: int
+    query_rank: int | None  # queries may pass through a narrow vector too
+    latent: int
+    plain_size: int  # the part of a query or key that is not rotated
+    value_size: int
+    rope: Rope
+    scale: float
+    latent_eps: float
+    window: None = None
+
+    @property
+    def head_size(self) -> int:
+        return self.rope.size + self.plain_size
+
+    @property
+    def lora_targets(self) -> tuple[str, ...]:
+        queries = ("q_a_proj", "q_b_proj") if self.query_rank else ("q_proj",)
+        return *queries, "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"
+
+    @property
+    def engine_attributes(self) -> dict[str, dict[str, Any]]:
+        return {norm: {"variance_epsilon": self.latent_eps} for norm in ("q_a_layernorm", "kv_a_layernorm")}
+
+    def weights(self) -> Iterator[Weight]:
+        def own(name: str, stored: str, rows: int, cols: int, cut: Cut) -> Weight:
+            return self._weight(f"self_attention.{name}", {f"self_attn.{stored}": rows}, cols, cut)
+
+        queries, narrow = self.heads * self.head_size, self.latent + self.rope.size
+        yield self._weight("input_layernorm", {"input_layernorm": self.hidden}, 0, "whole")
+        if self.query_rank:
+            parts = {"self_attn.q_a_proj": self.query_rank, "self_attn.kv_a_proj_with_mqa": narrow}
+            yield self._weight("self_attention.fold", parts, self.hidden, "whole", "self_attn.fused_qkv_a_proj")
+            yield own("query_norm", "q_a_layernorm", self.query_rank, 0, "whole")
+            yield own("queries", "q_b_proj", queries, self.query_rank, "rows")
+        else:
+            yield own("fold", "kv_a_proj_with_mqa", narrow, self.hidden, "whole")
+            yield own("queries", "q_proj", queries, self.hidden, "rows")
+        yield own("latent_norm", "kv_a_layernorm", self.latent, 0, "whole")
+        yield own("unfold", "kv_b_proj", self.heads * (self.plain_size + self.value_size), self.latent, "rows")
+        yield own("output", "o_proj", self.hidden, self.heads * self.value_size, "cols")
+
+    @property
+    def shape(self) -> str:
+        return f"{self.heads} heads"
+
+    def splits_over(self, tp: int, engine: bool) -> bool:
+        return self.heads % tp == 0
+
+    def splits_tokens_over(self, tp: int, cp: int) -> bool:
+        return self.heads % (tp * cp) == 0
+
+    @cached_property
+    def multiplies(self) -> int:
+        return sum(weight.cols * rows for weight in self.weights() for _, rows in weight.parts)
+
+    @property
+    def pair_multiplies(self) -> int:
+        return 2 * self.heads * self.head_size
+
+    def activations(self, tp: int) -> float:
+        return (3 * self.heads * self.head_size + 3 * (self.latent + (self.query_rank or 0))) / tp + self.cache(tp)
+
+    def exchanged(self, tp: int, cp: int) -> float:
+        return 2 * self.cache(tp)
+
+    def cache(self, tp: int, cp: int = 1) -> int:
+        """Flash attention takes one size for keys and values, so the narrower is padded."""
+        return 2 * self.heads // (tp * cp) * max(self.head_size, self.value_size)
+
+    def engine_cache(self, tp: int) -> int:
+        return self.latent + self.rope.size
+
+    def engine_activations(self, tp: int) -> float:
+        return 2 * self.cache(tp)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaNet(Block):
+    """Gated DeltaNet: a short convolution, then a matrix for each head that every token decays and corrects."""
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int  # of the convolution
+
+    @property
+    def lora_targets(self) -> tuple[str, ...]:
+        return "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj"
+
+    @property
+    def keys(self) -> int:
+        return self.key_heads * self.key_size
+
+    @property
+    def values(self) -> int:
+        return self.value_heads * self.value_size
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.keys + self.values
+
+    def weights(self) -> Iterator[Weight]:
+        own, sections = "self_attention.", (self.keys, self.keys, self.values)
+        wide = {"linear_attn.in_proj_qkv": self.channels, "linear_attn.in_proj_z": self.values}
+        rates = {"linear_attn.in_proj_b": self.value_heads, "linear_attn.in_proj_a": self.value_heads}
+        inputs = self._weight(own + "inputs", wide, self.hidden, "rows", "linear_attn.in_proj_qkvz")
+        taps = self._weight(own + "taps", {"linear_attn.conv1d": self.channels}, self.taps, "rows")
+        yield self._weight("input_layernorm", {"input_layernorm": self.hidden}, 0, "whole")
+        yield replace(inputs, sections=sections)
+        yield self._weight(own + "rates", rates, self.hidden, "rows", "linear_attn.in_proj_ba")
+        yield replace(taps, name=own + "taps", sections=sections, middle=(1,))
+        for vector in ("A_log", "dt_bias"):
+            yield self._weight("self_attention", {"linear_attn": self.value_heads}, 0, "rows", kind=vector)
+        yield self._weight(own + "norm", {"linear_attn.norm": self.value_size}, 0, "whole")
+        yield self._weight(own + "output", {"linear_attn.out_proj": self.hidden}, self.values, "cols")
+
+    @property
+    def shape(self) -> str:
+        return f"{self.key_heads} DeltaNet key heads"
+
+    def splits_over(self, tp: int, engine: bool) -> bool:
+        return self.key_heads % tp == 0
+
+    def splits_tokens_over(self, tp: int, cp: int) -> bool:
+        return self.key_heads % (tp * cp) == 0
+
+    @property
+    def multiplies(self) -> int:
+        projections = self.hidden * (self.channels + 2 * self.values + 2 * self.value_heads)
+        return projections + 4 * self.values * self.key_size
+
+    def activations(self, tp: int) -> float:
+        return (4 * self.channels + 4 * self.values) / tp
+
+    def exchanged(self, tp: int, cp: int) -> float:
+        return (self.channels + self.values) / tp
+
+    def engine_activations(self, tp: int) -> float:
+        return (2 * self.channels + 3 * self.values) / tp
+
+    def state(self, tp: int) -> int:
+        return (self.values * self.key_size + self.channels * (self.taps - 1)) // tp

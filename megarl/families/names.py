@@ -1,0 +1,38 @@
+"""Where a checkpoint keeps its language model, and what else it holds."""
+
+import re
+from dataclasses import dataclass
+
+from megarl.families.weight import EMBEDDING, HEAD
+
+
+@dataclass(frozen=True)
+class Names:
+    body: str = "model."  # the prefix of the embedding, the layers and the last norm
+    head: str = HEAD
+    # Pairs of prefixes, where Transformers' module has another path than the model's release stores. The first counts.
+    modules: tuple[tuple[str, str], ...] = ()
+    saved_as: tuple[tuple[str, str], ...] = ()  # other prefixes that are found in files, each with the one it means
+    untrained: str = ""  # a pattern for tensors that no block uses, which are handed on unchanged
+
+    @property
+    def embedding(self) -> str:
+        return self.placed(EMBEDDING)
+
+    def placed(self, key: str) -> str:
+        """The stored name of a tensor that a plain language model calls `key`."""
+        if key == HEAD:
+            return self.head
+        return self.body + key.removeprefix("model.") if key.startswith("model.") else key
+
+    def stored(self, key: str) -> str:
+        """From any spelling."""
+        return next(
+            (new + key.removeprefix(old) for old, new in self.modules + self.saved_as if key.startswith(old)), key
+        )
+
+    def in_module(self, key: str) -> str:
+        return next((old + key.removeprefix(new) for old, new in self.modules if key.startswith(new)), key)
+
+    def is_untrained(self, key: str) -> bool:
+        return bool(self.untrained and re.match(self.untrained, key))

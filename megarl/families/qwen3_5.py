@@ -1,0 +1,74 @@
+"""Qwen3.5 and its successors, dense and with experts: Gated DeltaNet layers between layers of gated attention."""
+
+from dataclasses import replace
+
+from megarl.families.architecture import Architecture
+from megarl.families.blocks import Block
+from megarl.families.family import Family
+from megarl.families.feed_forwards import Experts
+from megarl.families.mixers import DeltaNet
+from megarl.families.names import Names
+from megarl.families.qwen_vl import Patches, interleaved_axes
+
+
+class Qwen35(Family):
+    model_type, class_prefix, other_types = "qwen3_5_text", "Qwen3_5", ("qwen3_5",)
+    layer_types = ("linear_attention", "full_attention")
+    partial_rope, vision = True, Patches
+
+    def architecture(self) -> Architecture:
+        return replace(super().architecture(), offset_norms=True)
+
+    def names(self) -> Names:
+        untrained = r"mtp\.|model\.visual\."
+        if self.has_tower:
+            return Names("model.language_model.", untrained=untrained)
+        return Names(saved_as=(("model.language_model.", "model."),), untrained=untrained)
+
+    def rope_axes(self, count: int) -> tuple[int, ...]:
+        return interleaved_axes(self.config.rope_parameters.get("mrope_section", [11, 11, 10]), count)
+
+    def mixer(self, layer: int) -> Block:
+        config = self.config
+        if config.layer_types[layer] == "full_attention":
+            return replace(self.attention(layer), qk_norm=True, gated=True)
+        return DeltaNet(
+            layer=layer,
+            hidden=config.hidden_size,
+            key_heads=config.linear_num_key_heads,
+            value_heads=config.linear_num_value_heads,
+            key_size=config.linear_key_head_dim,
+            value_size=config.linear_value_head_dim,
+            taps=config.linear_conv_kernel_dim,
+        )
+
+    def refusals(self) -> list[str]:
+        """vLLM follows several fields that Transformers ignores."""
+        config = self.config
+        found = super().refusals() + self.only(
+            attn_output_gate=True, qkv_bias=False, layer_scale=False, linear_allow_neg_eigval=False, norm_topk_prob=True
+        )
+        if self.get("output_gate_type") != "swish":
+            found += self.only(output_gate_type="silu")
+        if "full_attention" not in config.layer_types:
+            found.append("layer_types needs at least one full_attention layer.")
+        if config.linear_num_value_heads % config.linear_num_key_heads:
+            found.append("linear_num_key_heads must divide linear_num_value_heads.")
+        return found
+
+
+class Qwen35Moe(Qwen35):
+    model_type, class_prefix, other_types = "qwen3_5_moe_text", "Qwen3_5Moe", ("qwen3_5_moe",)
+
+    def feed_forward(self, layer: int) -> Experts:
+        config = self.config
+        return Experts(
+            layer=layer,
+            hidden=config.hidden_size,
+            width=config.moe_intermediate_size,
+            count=config.num_experts,
+            per_token=config.num_experts_per_tok,
+            shared_width=config.shared_expert_intermediate_size,
+            shared_module="shared_expert",
+            shared_gate=True,
+        )

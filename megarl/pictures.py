@@ -1,0 +1,143 @@
+"""Pictures: where one is, how it is decoded, and where it stands among a sequence's tokens. No torch."""
+
+import base64
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from megarl.errors import PastLimit, UsageError, first_line
+
+MARK = "<image>"  # in a row's text, as verl and ms-swift write it
+MAX_PIXELS, MAX_BYTES = 64_000_000, 256 << 20
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  # Pillow hands some others to other programs
+THUMBNAIL = 160
+FROZEN = "frozen"  # the name of the policy's tower as the run found it
+
+Source = str | bytes  # a file's path, or its content
+
+
+@dataclass(frozen=True, eq=False)
+class Picture:
+    source: Source
+    key: str  # a digest of the content
+    start: int  # of its tokens, which a processor may interleave with others that frame it
+    ids: tuple[int, ...]
+    grid: tuple[int, int] | None = None  # its tokens' rows and columns, in models whose rope knows them
+    features: dict[str, Any] = field(default_factory=dict)  # [tokens, width] on the host, by the tower that made them
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.ids)
+
+    def moved(self, by: int) -> "Picture":
+        return replace(self, start=self.start + by)
+
+    def read(self) -> Any:
+        content = content_of(self.source)
+        if digest(content) != self.key:
+            raise UsageError(f"The picture {self.source!s:.200} has changed since the run began. Start the run again.")
+        return decode(content)
+
+
+def digest(content: bytes) -> str:
+    return xxhash.xxh3_128_hexdigest(content)
+
+
+def content_of(source: Source) -> bytes:
+    """A problem here or in `decode` is the rest of a sentence that starts with a row's place."""
+    if isinstance(source, bytes):
+        return source
+    with _named(source):
+        return _checked(source).read_bytes()
+
+
+def check(source: Source) -> None:
+    """Reads the header only."""
+    with _opened(source):
+        pass
+
+
+def decode(source: Source) -> Any:
+    """Upright and in RGB, with white behind whatever is transparent."""
+    from PIL import Image, ImageOps
+
+    with _opened(source) as stored:
+        image = ImageOps.exif_transpose(stored)
+        if image.mode.startswith("I;16"):  # converting would clip it
+            image = image.convert("I").point(lambda value: value / 257)
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        return image.convert("RGB")
+
+
+def is_image(value: Any) -> bool:
+    """Whether it is Pillow's, without importing that."""
+    return hasattr(value, "getexif") and hasattr(value, "save")
+
+
+def encode(image: Any) -> bytes:
+    from PIL import ImageOps
+
+    if image.width * image.height > MAX_PIXELS:
+        raise _too_large()
+    upright, file = ImageOps.exif_transpose(image), io.BytesIO()
+    (upright if upright.mode in ("L", "LA", "P", "RGBA", "I;16") else upright.convert("RGB")).save(file, "PNG")
+    return file.getvalue()
+
+
+def thumbnail(source: Source) -> str:
+    """A small copy, as a data URI."""
+    image, file = decode(source), io.BytesIO()
+    image.thumbnail((THUMBNAIL, THUMBNAIL))
+    image.save(file, "JPEG", quality=80)
+    return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
+
+
+def _checked(path: str) -> Path:
+    if not Path(path).is_file():
+        raise UsageError(f"names the picture {path:.200}, which is no file. Paths are relative to the data file.")
+    if Path(path).stat().st_size > MAX_BYTES:
+        raise PastLimit(f"names the picture {path:.200}, which has more than {MAX_BYTES >> 20} MiB. Scale it down.")
+    return Path(path)
+
+
+@contextmanager
+def _opened(source: Source) -> Iterator[Any]:
+    from PIL import Image
+
+    with _named(source):
+        file = io.BytesIO(source) if isinstance(source, bytes) else _checked(source)
+        try:
+            with Image.open(file, formats=FORMATS) as image:
+                if image.width * image.height > MAX_PIXELS:
+                    raise _too_large()
+                yield image
+        except Image.DecompressionBombError:
+            raise _too_large() from None
+        except Image.UnidentifiedImageError:
+            raise ValueError(f"it is none of {', '.join(FORMATS)}") from None
+
+
+@contextmanager
+def _named(source: Source) -> Iterator[None]:
+    try:
+        yield
+    except UsageError:
+        raise
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        name = "a picture" if isinstance(source, bytes) else f"the picture {source:.200},"
+        raise UsageError(f"has {name} which cannot be read: {first_line(error):.200}. Replace it.") from None
+
+
+def _too_large() -> PastLimit:
+    return PastLimit(f"has a picture of more than {MAX_PIXELS:,} pixels. Scale it down.")
+
+
+def with_marks(content: Any, mark: str = MARK) -> str:
+    """A message's content as text."""
+    return content if isinstance(content, str) else "".join(part.get("text", mark) for part in content)

@@ -1,0 +1,55 @@
+"""Figures of an evaluation, each mean with its standard error."""
+
+import math
+from collections import defaultdict
+
+from megarl.reporting.metrics import by_source, reward_metrics
+from megarl.samples import Sample, Status, groups_of
+
+# A figure as a ratio of two sums, with both sums' terms for each prompt.
+Ratios = dict[str, dict[int, tuple[float, float]]]
+
+
+def pass_at(k: int, samples: int, passes: int) -> float:
+    """The unbiased estimate of Chen et al. (2021)."""
+    return 1 - math.comb(samples - passes, k) / math.comb(samples, k)
+
+
+def eval_metrics(
+    samples: list[Sample], count: int, pass_reward: float, divergences: dict[Sample, float] | None = None
+) -> dict[str, float]:
+    """`divergences` are each sample's sum of log-probs less its teacher's."""
+    ratios: Ratios = defaultdict(dict)
+
+    def add(name: str, sample: Sample, value: float, weight: float = 1) -> None:
+        if not math.isnan(value):
+            total, weights = ratios[name].get(sample.group, (0.0, 0.0))
+            ratios[name][sample.group] = total + value, weights + weight
+
+    sizes = sorted({count, *(2**power for power in range(count.bit_length()))})
+    for prefix, part in {"": samples, **{f"source/{name}/": own for name, own in by_source(samples).items()}}.items():
+        for group in groups_of(part):
+            passes = sum(sample.reward >= pass_reward for sample in group)
+            for k in sizes:
+                add(f"{prefix}pass@{k}", group[0], pass_at(k, count, passes))
+            for sample in group:
+                add(f"{prefix}reward/mean", sample, sample.reward)
+    for sample in samples:
+        figures = {f"reward/{name}": value for name, value in sample.scores.items() if not name.endswith("/failed")}
+        figures |= {"length/mean": sample.chosen_in_all, "turns/mean": sample.turns}
+        for name, value in (figures | {"length/truncated": sample.status is Status.TRUNCATED}).items():
+            add(name, sample, value)
+        if divergences and sample.chosen_in_all:
+            add("teacher/kl", sample, divergences[sample], sample.chosen_in_all)
+    metrics = {}
+    for name, by_prompt in ratios.items():
+        metrics[name], metrics[f"{name}/stderr"] = _with_error(list(by_prompt.values()))
+    return {f"eval/{name}": value for name, value in (metrics | reward_metrics(samples)).items()}
+
+
+def _with_error(terms: list[tuple[float, float]]) -> tuple[float, float]:
+    """Over prompts, since the responses to one prompt are not independent."""
+    count, weights = len(terms), math.fsum(weight for _, weight in terms)
+    ratio = math.fsum(total for total, _ in terms) / weights
+    squares = math.fsum((total - ratio * weight) ** 2 for total, weight in terms)
+    return ratio, math.sqrt(squares * count / (count - 1)) / weights if count > 1 else math.nan

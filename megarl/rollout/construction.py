@@ -1,0 +1,61 @@
+"""What must be in place while vLLM builds a model, since it compiles the model at once."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from megarl.families.architecture import Architecture
+
+
+def language_config(arch: Architecture, config: Any) -> Any:
+    """vLLM's `hf_overrides`: the language model alone, with plain weights."""
+    from transformers import CONFIG_MAPPING
+
+    text = _plain(arch, config).get_text_config()
+    text.update({"architectures": [f"{arch.class_prefix}ForCausalLM"], "tie_word_embeddings": arch.tied})
+    for name in ("mrope_section", "mrope_interleaved"):  # text has the same position on every axis
+        (getattr(text, "rope_parameters", None) or {}).pop(name, None)
+    if text is not config and arch.text_type:  # vLLM picks some of its code by the config's class
+        return CONFIG_MAPPING[arch.text_type].from_dict(text.to_dict() | {"model_type": arch.text_type})
+    return text
+
+
+def whole_config(arch: Architecture, config: Any) -> Any:
+    """The same, for a job with pictures."""
+    assert arch.vision
+    config.update({"architectures": [type(arch.vision.config).__name__.replace("Config", "ForConditionalGeneration")]})
+    config.get_text_config().update({"tie_word_embeddings": arch.tied})
+    return _plain(arch, config)
+
+
+def _plain(arch: Architecture, config: Any) -> Any:
+    # vLLM takes the length to include YaRN's factor, and some model cards leave it without.
+    config.get_text_config().update({"max_position_embeddings": arch.context} | dict(arch.engine_config))
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
+    return config
+
+
+@contextmanager
+def constructing(arch: Architecture) -> Iterator[None]:
+    from vllm.distributed.aux_output_connector import worker
+
+    attributes = {name: values for block in arch.blocks for name, values in block.engine_attributes.items()}
+
+    def adjust(_: Any, name: str, module: Any) -> None:
+        if module is not None:
+            vars(module).update(attributes.get(name, {}))
+
+    # vLLM keeps the experts' record on an engine's first rank. Here every rank has a scheduler, which asks for it.
+    real, worker.get_tp_group = worker.get_tp_group, lambda: SimpleNamespace(is_first_rank=True)
+    try:
+        with (
+            torch.nn.modules.module.register_module_module_registration_hook(adjust),
+            arch.vision.building_engine() if arch.vision else nullcontext(),
+        ):
+            yield
+    finally:
+        worker.get_tp_group = real

@@ -1,0 +1,55 @@
+"""--resume-from: a new run that begins at another's checkpoint. The other is only ever read."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from megarl.checkpoint.folder import RunFolder, write_whole
+from megarl.checkpoint.manifest import Manifest, is_checkpoint
+from megarl.config.recipe import read_recipe, setting_name
+from megarl.errors import UsageError
+from megarl.reporting import records
+
+_OF_ONE_START = ("out", "resume_from", "deadline", "accept_changes")
+
+
+def origin(name: str, out: Path) -> Path:
+    """The checkpoint that --resume-from means."""
+    path = Path(name).expanduser().resolve()
+    if not is_checkpoint(path) and (steps := RunFolder(path).steps()):
+        path = RunFolder(path).checkpoint(steps[-1])
+    if not is_checkpoint(path):
+        raise UsageError(f"--resume-from {name} is neither a checkpoint nor a run folder that has one.")
+    if not Manifest.read(path).progress:
+        raise UsageError(f"--resume-from {name} is a converted model, with no run to carry on. Give it as --model.")
+    if out.resolve().is_relative_to(_run_of(path) or path):
+        raise UsageError(f"--out {out} is inside the run that it branches from. Choose a folder beside it.")
+    return path
+
+
+def with_inherited_settings(given: dict[str, Any]) -> dict[str, Any]:
+    """Without a model or a recipe, the other run's settings are the recipe, and later the branch's own."""
+    named = {setting_name(name): value for name, value in given.items()}
+    if not named.get("resume_from") or named.get("model") or named.get("config"):
+        return given
+    out = RunFolder(Path(named.get("out") or "").expanduser())
+    if named.get("out") and out.steps():
+        stored = read_recipe(out.path / "config.yaml")
+    else:
+        stored = Manifest.read(origin(str(named["resume_from"]), out.path)).settings
+    return given | {"config": {name: value for name, value in stored.items() if name not in _OF_ONE_START}}
+
+
+def copy_history(checkpoint: Path, step: int, folder: Path) -> None:
+    """So that the branch's report begins where the other run began."""
+    if run := _run_of(checkpoint):
+        for name in ("metrics.jsonl", "samples.jsonl"):
+            write_whole(folder / name, records.to_lines(row for row in records.read(run / name) if row["step"] <= step))
+        for number, file in records.by_step(run / "eval").items():
+            if number <= step:
+                (folder / "eval").mkdir(exist_ok=True)
+                shutil.copyfile(file, folder / "eval" / file.name)
+
+
+def _run_of(checkpoint: Path) -> Path | None:
+    return checkpoint.parents[1] if checkpoint.parent.name == "checkpoints" else None

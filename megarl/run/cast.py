@@ -1,0 +1,153 @@
+"""A job's models, by role: finding each, and checking that they suit the layout and each other."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from megarl.config.fields import flag
+from megarl.config.settings import Config
+from megarl.data.survey import Survey
+from megarl.errors import UsageError, collecting
+from megarl.families.architecture import Architecture
+from megarl.families.registry import FAMILIES, FIRST_FAMILIES
+from megarl.families.splitting import layout_problems
+from megarl.pictures import MARK
+from megarl.rewards import checks as reward_checks
+from megarl.rewards.kinds import is_model
+from megarl.rewards.models import RewardModel
+from megarl.roles import CRITIC, POLICY, REFERENCE, TEACHER, Role, reward_role
+from megarl.weights.eyes import Eyes
+from megarl.weights.model_files import ModelFiles
+
+_VISION_MODELS = ", ".join(name for name, family in FAMILIES.items() if family.vision and not name.endswith("_text"))
+
+
+@dataclass
+class Models:
+    """Those with a role run on Megatron. `rewards` has every reward model, by its place in --reward."""
+
+    files: dict[Role, ModelFiles] = field(default_factory=dict)
+    architectures: dict[Role, Architecture] = field(default_factory=dict)
+    rewards: dict[int, RewardModel] = field(default_factory=dict)
+
+
+def find_models(config: Config, sees: bool = True) -> Models:
+    """Reads configs only. Unless the job `sees` pictures, no model has a tower."""
+    models, problems = Models(), []
+
+    def add(role: Role, files: ModelFiles) -> None:
+        arch = files.architecture.with_value_head() if role.gives_values else files.architecture
+        if not sees or role.reward_index is not None or not models.architectures.get(POLICY, arch).vision:
+            arch = arch.text_only()
+        elif config.train_vision and role.trains:
+            arch = arch.with_trained_tower()
+        problems.extend(layout_problems(arch, config, files.name, policy=role == POLICY))
+        if config.max_tokens > arch.context and role.reward_index is None:
+            problems.append(
+                f"--max-prompt-tokens {config.max_prompt_tokens} and --max-new-tokens {config.max_new_tokens} add up "
+                f"to more than {files.name}'s context of {arch.context}. Lower them."
+            )
+        if files.is_classifier and not role.gives_values and (role == POLICY or files is not models.files[POLICY]):
+            setting = "--model" if role == POLICY else f"--{role}-model"
+            problems.append(f"{setting} {files.name} is a classifier. The {role} must be a language model.")
+        models.files[role] = files
+        models.architectures[role] = arch.with_lora(config) if role.trains else arch
+
+    with collecting(problems):
+        policy = ModelFiles.find(config.model)
+        add(POLICY, policy)
+        for name in ("moe_balance_coef", "routing_replay"):
+            if getattr(config, name) and not policy.architecture.experts:
+                problems.append(f"{flag(name)} needs an MoE model, and {config.model} has no experts.")
+        for name in ("enable_prefix_caching", "enable_return_routed_experts"):
+            if config.routing_replay and config.engine_options.get(name) is False:
+                problems.append(f"--routing-replay needs {name}, which --engine-options turns off.")
+        if config.has_critic:
+            add(CRITIC, ModelFiles.find(config.critic_model, "--critic-model", CRITIC))
+            if models.architectures[CRITIC].vocab < policy.architecture.vocab and not problems:
+                problems.append("--critic-model has a smaller vocabulary than --model, whose tokens it must read.")
+        if config.has_own_reference:
+            add(
+                REFERENCE,
+                ModelFiles.find(config.reference_model, "--reference-model") if config.reference_model else policy,
+            )
+        if config.teacher_model:
+            add(TEACHER, ModelFiles.find(config.teacher_model, "--teacher-model"))
+        if config.train_vision and not policy.architecture.vision:
+            problems.append(f"--train-vision needs a model that reads pictures: {_VISION_MODELS}.")
+    with collecting(problems):
+        specs = enumerate(reward_checks.specs_of(config, config.swift_arguments))
+        models.rewards = {index: RewardModel.find(spec) for index, spec in specs if is_model(spec)}
+        for index, model in models.rewards.items():
+            model.sharded = _can_shard(model.files, config)
+            if model.sharded:
+                add(reward_role(index), model.files)
+    if problems:
+        raise UsageError(*dict.fromkeys(problems))
+    return models
+
+
+def _can_shard(files: ModelFiles, config: Config) -> bool:
+    """A reward model that cannot be sharded runs through Transformers, unless its family has always been refused so."""
+    if files.config.model_type in FIRST_FAMILIES or files.is_openrlhf_reward:
+        return True
+    try:
+        return not layout_problems(files.architecture.text_only(), config, files.name, policy=False)
+    except UsageError:
+        return False
+
+
+def open_eyes(config: Config, models: Models, surveys: list[Survey]) -> Eyes | None:
+    """Gives the models their towers, if the data has pictures or if tools could bring some."""
+    policy, place = models.files[POLICY], next(filter(None, (survey.first_with_pictures for survey in surveys)), "")
+    if place and not policy.architecture.vision:
+        raise UsageError(
+            f"{place} has a picture, and {policy.name} cannot be shown any. Use one of {_VISION_MODELS}, "
+            "or rename the column if only a reward needs it."
+        )
+    for survey in surveys if policy.architecture.vision else ():
+        # Among rows of text alone, a few marks are more likely to be markup than a column that was not found.
+        if survey.lacking and (place or 2 * survey.lacking > survey.rows):
+            raise UsageError(
+                f"{survey.first_lacking} marks a picture with {MARK} and has none ({survey.lacking:,} such rows). "
+                "Give it one, name the pictures' --image-column, or remove the mark."
+            )
+    if place and config.agent:
+        raise UsageError(f"{place} has a picture, and an --agent's endpoint takes text only. Use an --environment.")
+    may_get_some = (config.tools or config.environment) and policy.architecture.vision and policy.has_processor
+    if not place and not may_get_some:
+        if config.train_vision:
+            raise UsageError("--train-vision needs pictures, and the data has none. Name their --image-column.")
+        return None
+    models.architectures = find_models(config).architectures
+    vision = models.architectures[POLICY].vision
+    assert vision
+    for role, arch in models.architectures.items():
+        if role.reward_index is None and (not arch.vision or arch.vision.tokenization != vision.tokenization):
+            raise UsageError(
+                f"The {role}, {models.files[role].name}, must read pictures as --model does. Use a model of its family."
+            )
+    return Eyes(vision, policy.processor, config.max_pixels)
+
+
+def check_tokenizers(config: Config, models: Models) -> None:
+    for model in models.rewards.values():
+        _ = model.files.tokenizer
+    if config.has_critic and config.critic_model != config.model:
+        policy, critic = (models.files[role].tokenizer for role in (POLICY, CRITIC))
+        known, special = critic.get_vocab(), policy.get_added_vocab()
+        if any(known.get(token) != number for token, number in policy.get_vocab().items() if token not in special):
+            raise UsageError("--critic-model has another tokenizer than --model, whose token ids it must read.")
+    for role in (REFERENCE, TEACHER):
+        if (files := models.files.get(role)) and files is not models.files[POLICY]:
+            _check_same_tokens(f"--{role}-model {files.name}", files.tokenizer, models.files[POLICY].tokenizer)
+
+
+def _check_same_tokens(name: str, theirs: Any, ours: Any) -> None:
+    """Either may have added tokens with ids that the other leaves unused."""
+    known, added = {number: token for token, number in theirs.get_vocab().items()}, ours.get_added_vocab()
+    for token, number in sorted(ours.get_vocab().items(), key=lambda item: item[1]):
+        if known.get(number, token if token in added else None) != token:
+            raise UsageError(
+                f"{name} has another tokenizer than --model, whose token ids it must read: id {number} is "
+                f"{known.get(number)!r} there, and {token!r} here. Use a model with the same tokenizer."
+            )

@@ -1,0 +1,43 @@
+"""Whether a model's stored tensors are those that its config describes."""
+
+import torch
+
+from megarl.errors import UsageError
+from megarl.families.architecture import Architecture
+from megarl.families.catalog import catalog, shapes
+from megarl.families.weight import SCORE, SCORE_BIAS
+from megarl.weights.layouts import whole
+from megarl.weights.sources import Source
+
+
+def check_tensors(source: Source, arch: Architecture, name: str, is_classifier: bool) -> None:
+    stored = source.tensors
+    wanted = shapes(catalog(arch.with_value_head() if is_classifier else arch))
+    if is_classifier:  # which may have been saved without its tower
+        wanted = {key: shape for key, shape in wanted.items() if key in stored or not arch.names.is_untrained(key)}
+    wanted.pop(SCORE_BIAS, None)
+    head_key, embedding_key = arch.names.head, arch.names.embedding
+    spare = (head_key, SCORE, SCORE_BIAS, "inv_freq")
+    findings = {
+        "lacks": [key for key in wanted if key not in stored],
+        "has the wrong shape for": [k for k in wanted if k in stored and k != SCORE and stored[k].shape != wanted[k]],
+        "is quantised in": [
+            key
+            for key, (_, dtype) in stored.items()
+            if dtype.itemsize == 1 or (key in wanted and not dtype.is_floating_point)
+        ],
+        "has no place for": [
+            key for key in stored if not (key in wanted or key.endswith(spare) or arch.names.is_untrained(key))
+        ],
+    }
+    for finding, keys in findings.items():
+        if keys:
+            more = f" and {len(keys) - 1} more" if keys[1:] else ""
+            raise UsageError(f"{name} {finding} {keys[0]}{more}. Its weights do not match its config.json.")
+    if arch.tied and head_key in stored and not is_classifier:
+        head, embedding = (source.read(whole(key, wanted[embedding_key])) for key in (head_key, embedding_key))
+        if not torch.equal(head, embedding):
+            raise UsageError(
+                f"{name} says that its embeddings are tied, but stores a different {head_key}. "
+                "Set tie_word_embeddings to false in its config.json."
+            )

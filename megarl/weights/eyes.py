@@ -1,0 +1,50 @@
+"""A model's processor and its tower: from a picture to its tokens, and to the features that stand for them."""
+
+import copy
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from megarl.errors import UsageError, first_line
+from megarl.families.vision import Vision
+from megarl.pictures import Picture
+from megarl.runtime import device
+
+
+class Eyes:
+    """One processing for every model of a job, the engine's included."""
+
+    def __init__(self, vision: Vision, processor: Any, max_pixels: int) -> None:
+        self.vision, self.processor, self.token = vision, processor, vision.token
+        self.options = vision.processing(processor.image_processor, max_pixels) if max_pixels else {}
+        self.tokens = lru_cache(4096)(self._tokens)
+
+    def through(self, vision: Vision) -> "Eyes":
+        """For another model's tower."""
+        other = copy.copy(self)
+        other.vision = vision
+        return other
+
+    @property
+    def recipe(self) -> str:
+        """All that decides a picture's tokens."""
+        return repr((self.processor.image_processor.to_json_string(), self.options, self.vision.tokenization[1:]))
+
+    def _tokens(self, width: int, height: int) -> tuple[tuple[int, ...], tuple[int, int] | None]:
+        """What stands in place of the placeholder for a picture of this size, and its grid."""
+        from PIL import Image
+
+        try:
+            inputs = self._processed(Image.new("RGB", (width, height)))
+        except ValueError as error:
+            raise UsageError(f"has a picture that the processor refuses: {first_line(error)}") from None
+        return tuple(inputs["input_ids"][0].tolist()), self.vision.grid(inputs)
+
+    def features(self, tower: Any, picture: Picture) -> torch.Tensor:
+        inputs = {name: device.upload(values) for name, values in self._processed(picture.read()).items()}
+        return self.vision.features(tower, inputs)
+
+    def _processed(self, image: Any) -> Any:
+        options = {"add_special_tokens": False, "return_tensors": "pt"} | self.options
+        return self.processor(text=[self.processor.image_token], images=[[image]], **options)
