@@ -36,7 +36,9 @@ def plan_flags(recipe: Path) -> list[str]:
     settings, shapes = yaml.safe_load(recipe.read_text()), ROOT / "tests" / "fixtures" / "shapes"
     flags = ["--config", str(recipe), *recipe.read_text().splitlines()[0].removeprefix("# Hardware:").split()]
     flags += ["--model", str(shapes / Path(settings["model"]).name.removesuffix("-Instruct"))]
-    if str(settings["reward"]).startswith("model:"):
+    if teacher := settings.get("teacher_model"):
+        flags += ["--teacher-model", str(shapes / Path(teacher).name.removesuffix("-Instruct"))]
+    if str(settings.get("reward")).startswith("model:"):
         flags += ["--reward", f"model:{shapes / Path(settings['reward']).name}"]
     return flags
 
