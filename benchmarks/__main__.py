@@ -22,7 +22,20 @@ from megarl.data.prompts import DataSet
 from megarl.weights.model_files import ModelFiles
 from megarl.weights.plan import make_plan
 
-PARTS = ("short", "long", "tail", "pass", "scaling", "optimizer", "bridge", "judge", "episodes", "launches", "plan")
+PARTS = (
+    "short",
+    "long",
+    "tail",
+    "pass",
+    "scaling",
+    "optimizer",
+    "bridge",
+    "judge",
+    "episodes",
+    "launches",
+    "plan",
+    "pictures",
+)
 
 
 def step(scratch: Path, name: str, **arguments: Any) -> dict[str, Any]:
@@ -84,10 +97,16 @@ def bridge(scratch: Path) -> None:
             f"{spread(run['bridge'])} | {spread(run['gather'])} | {median(run['gather']) / median(run['bridge']):.1f}"
         )
         print(f"| TP{tp} x PP2 | {times} | {sum(run['received']):,} | {sum(run['lower_bound']):,} |", flush=True)
-    arch = ModelFiles.find("tests/fixtures/shapes/Qwen2.5-72B").architecture
-    started = time.perf_counter()
-    make_plan(arch, Grid(tp=8, pp=8, dp=16, rollout_tp=8), 1023, 32 << 20)
-    print(f"\nA rank's plan for 72B on 1,024 ranks (TP8 x PP8 x DP16): {time.perf_counter() - started:.2f} s.")
+
+
+def bridge_plans() -> None:
+    for name, grid in (
+        ("Qwen2.5-72B", Grid(tp=8, pp=8, dp=16, rollout_tp=8)),
+        ("DeepSeek-V3", Grid(tp=2, pp=3, dp=4, ep=16, rollout_tp=32, cp=4)),
+    ):
+        arch, started = ModelFiles.find(f"tests/fixtures/shapes/{name}").architecture, time.perf_counter()
+        make_plan(arch, grid, grid.size - 1, 32 << 20)
+        print(f"\nA rank's plan for {name} on {grid.size:,} ranks: {time.perf_counter() - started:.3g} s.")
 
 
 def main() -> None:
@@ -138,6 +157,7 @@ def main() -> None:
             )
         if "bridge" in args.only:
             bridge(scratch)
+            bridge_plans()
         if "judge" in args.only:
             seconds = child(scratch, ["benchmarks.judge"])["seconds"]
             print(f"\n256 samples are scored in {spread(seconds)} s by a judge that takes 1 s a call.")
@@ -146,6 +166,12 @@ def main() -> None:
                 found = child(scratch, ["benchmarks.launches"], json.dumps(changes))
                 kernels, waits = (sum(found[kind].values()) for kind in ("kernels", "waits"))
                 print(f"\nA 72B micro-batch, {name}: {kernels:,.0f} launches and {waits:g} waits (traced).")
+        if "pictures" in args.only:
+            print("\n| Pictures | step, s | generation | training | peak memory, GiB |\n|---|---|---|---|---|")
+            for label in ("megarl", "TRL"):
+                run = child(scratch, ["benchmarks.pictures", f"with_{label.lower()}"], str(args.steps + 1))
+                phases = " | ".join(f"{median(run[phase]):.1f}" for phase in ("rollout", "train"))
+                print(f"| {label} | {spread(run['step'])} | {phases} | {run['peak_bytes'] / 2**30:.2f} |", flush=True)
         if "episodes" in args.only:
             print("\n| 64 episodes | step, s | generation and tools | calls |\n|---|---|---|---|")
             for label in ("megarl", "TRL"):

@@ -8,7 +8,7 @@ from megarl.config.resolve import resolve
 from megarl.planning.choose import choose
 from megarl.planning.estimate import GIB, Hardware
 from megarl.planning.launches import count
-from megarl.run.preflight import find_models
+from megarl.run.cast import find_models
 
 JOB = {"config": "examples/recipes/qwen2.5-72b-grpo.yaml", "model": "tests/fixtures/shapes/Qwen2.5-72B"}
 
