@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import subprocess
 from html.parser import HTMLParser
@@ -61,6 +62,52 @@ def test_comparing_runs(tmp_path):
     page = Page((tmp_path / "all.html").read_text())
     assert "\nlr\n" in page.text and "\nseed\n" not in page.text and page.tags.count("polyline") == 10
     assert main(["report", str(tmp_path)]) == 2
+
+
+def test_settings_that_differ_are_written_as_in_a_recipe(tmp_path):
+    folders = run_folder(tmp_path / "a"), run_folder(tmp_path / "b")
+    with (tmp_path / "b/config.yaml").open("a") as file:
+        file.write("\nshuffle: false\nstop: [fin, 完]")
+    main(["report", *folders, "--output", str(tmp_path / "all.html")])
+    text = Page((tmp_path / "all.html").read_text()).text
+    assert "\nshuffle\nnull\nfalse\n" in text and '\n["fin", "完"]\n' in text
+
+
+def test_a_run_keeps_its_colour_in_a_chart_that_another_run_lacks(tmp_path):
+    figures = {"a": {"loss": 1}, "b": {"loss": 2, "lr": 1e-6, "grad_norm": 1, "critic/grad_norm": 2}}
+    for name, row in figures.items():
+        (tmp_path / name).mkdir()
+        tiny.write_rows(tmp_path / name / "metrics.jsonl", [{"step": 1} | row])
+    main(["report", *(str(tmp_path / name) for name in figures), "--output", str(tmp_path / "all.html")])
+    charts = re.findall(r"<figcaption>(.*?)</figcaption>(.*?)</figure>", (tmp_path / "all.html").read_text(), re.S)
+    colours = {title: re.findall(r'<g class="c(\d)', body) for title, body in charts}
+    assert colours == {"Loss": ["0", "1"], "Learning rate": ["1"], "Gradient norm": ["1", "1"]}
+
+
+def test_prompts_that_changed_between_the_first_evaluation_and_the_last(tmp_path):
+    """Row 0 is gained and row 1 lost. Row 2 stays right by its majority, and row 3 has no reward at the end."""
+    passes = {
+        0: [[0, 0, 1], [1, 1, 1], [1, 1, 0], [1]],
+        2: [[0], [1], [0], [0]],
+        10: [[1, 0, 1], [0], [0, 1, 1], [None]],
+    }
+    folder = run_folder(tmp_path / "a")
+    (tmp_path / "a/eval").mkdir()
+    for step, groups in passes.items():
+        saved = [
+            {"row": row, "prompt": HOSTILE, "answer": None, "response": f"{row} at {step}: {reward}"}
+            | {"step": step, "reward": reward, "passed": reward == 1}
+            for row, group in enumerate(groups)
+            for reward in group
+        ]
+        tiny.write_rows(tmp_path / "a/eval" / f"step_{step}.jsonl", saved)
+    main(["report", folder])
+    page = Page((tmp_path / "a/report.html").read_text())
+    assert "Step 0 to 10, of 3 prompts" in page.text and not {"script", "img"} & set(page.tags)
+    assert re.findall(r"From \w+ to \w+: \d+|\d at \d+: \d", page.text) == [
+        *("From wrong to right: 1", "0 at 0: 0", "0 at 10: 1"),
+        *("From right to wrong: 1", "1 at 0: 1", "1 at 10: 0"),
+    ]
 
 
 @pytest.mark.slow
