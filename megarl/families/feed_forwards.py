@@ -92,11 +92,10 @@ class Experts(FeedForward):
         stacked = f"model.layers.{self.layer}.{self.module}.experts.routed_experts."
         for expert in range(self.count):
             gate, up, down = (f"{self.module}.experts.{expert}.{name}" for name in self.projections)
-            mlp = f"mlp.experts.local_experts.{expert}."
-            first = self._weight(mlp + "linear_fc1", {gate: self.width, up: self.width}, self.hidden, "rows")
-            second = self._weight(mlp + "linear_fc2", {down: self.hidden}, self.width, "cols")
-            yield replace(first, engine_name=stacked + "w13_weight", expert=expert)
-            yield replace(second, engine_name=stacked + "w2_weight", expert=expert)
+            first = self._weight("", {gate: self.width, up: self.width}, self.hidden, "rows")
+            second = self._weight("", {down: self.hidden}, self.width, "cols")
+            yield replace(first, name="mlp.experts.gate_up", engine_name=stacked + "w13_weight", expert=expert)
+            yield replace(second, name="mlp.experts.down", engine_name=stacked + "w2_weight", expert=expert)
 
     @property
     def multiplies(self) -> int:

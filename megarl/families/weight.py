@@ -13,7 +13,7 @@ Cut = Literal["whole", "rows", "cols", "vocab", "qkv"]
 
 @dataclass(frozen=True)
 class Weight:
-    name: str  # Megatron's, with the block and the expert counted over the whole model
+    name: str  # Megatron's, with the block counted over the whole model. A block's experts share theirs
     engine_name: str  # vLLM's, or "" if it has none
     parts: tuple[tuple[str, int], ...]  # Hugging Face tensors and their rows; an unnamed part is unused
     cols: int  # 0 for a vector

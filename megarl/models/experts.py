@@ -1,18 +1,25 @@
 """A block of experts in Megatron."""
 
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from megatron.core.fusions.fused_bias_swiglu import weighted_bias_swiglu_impl
 from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
-from megatron.core.transformer import ModuleSpec, TransformerLayerSubmodules
+from megatron.core.transformer import ModuleSpec, TransformerConfig, TransformerLayerSubmodules
+from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.transformer_layer import MoETransformerLayer
 
 from megarl.families.feed_forwards import Experts
+from megarl.models.dispatch import through_experts
 from megarl.models.parts import Linears, Norm, ResidualAdd, new_parameter, sum_over_tp
 from megarl.models.router import Router
-from megarl.runtime import device, extensions
+from megarl.runtime import device
 
 SYMBOL, SLOT = "E", "moe_layer"
+ALIGNMENT = 8  # grouped_mm takes rows of whole multiples of 16 bytes
 
 
 def options(block: Experts) -> dict[str, Any]:
@@ -26,16 +33,13 @@ def options(block: Experts) -> dict[str, Any]:
         "moe_shared_expert_intermediate_size": block.shared_width or None,
         "moe_shared_expert_gate": block.shared_gate,
         "moe_router_dtype": "fp32",
-        "moe_token_dispatcher_type": "alltoall",
-        "moe_grouped_gemm": extensions.active(extensions.TRANSFORMER_ENGINE),
     }
 
 
 def spec(block: Experts, linears: Linears) -> ModuleSpec:
     """The router reads the norm's output too, so the norm is never fused."""
-    grouped = extensions.active(extensions.TRANSFORMER_ENGINE)
-    experts = get_moe_module_spec(grouped, block.count, moe_grouped_gemm=grouped)
-    experts.keywords["submodules"].router = Router
+    plain = get_moe_module_spec(use_te=False, num_experts=block.count, moe_grouped_gemm=False).keywords["submodules"]
+    experts = partial(ExpertLayer, submodules=replace(plain, router=Router, experts=GroupedExperts))
     return ModuleSpec(MoETransformerLayer, submodules=TransformerLayerSubmodules(pre_mlp_layernorm=Norm, mlp=experts))
 
 
@@ -49,3 +53,47 @@ def finish(layer: Any, block: Experts) -> None:
         router.register_buffer("expert_bias", torch.zeros(block.count, device=device.current()))
     if block.shared_gate:
         layer.mlp.shared_experts.gate_weight = sum_over_tp(new_parameter(layer.config.params_dtype, 1, block.hidden))
+
+
+class ExpertLayer(MoELayer):
+    """Megatron's router and shared experts, with dispatch.py in place of its dispatcher."""
+
+    def forward(
+        self, hidden: torch.Tensor, padding_mask: Any = None, packed_seq_params: Any = None, **_: Any
+    ) -> tuple[torch.Tensor, None]:
+        """hidden is [this rank's tokens, 1, width]."""
+        weights, is_routed = self.route(hidden, padding_mask, packed_seq_params=packed_seq_params)
+        count = self.config.num_moe_experts
+        # In the order of their numbers, so that every pass adds a token's experts in the same order.
+        experts = (is_routed * torch.arange(count, 0, -1, device=hidden.device)).topk(self.router.topk).indices
+        output = through_experts(
+            hidden.squeeze(1), experts, weights.gather(1, experts), count, self.experts, self.tp_group, self.ep_group
+        )[:, None]
+        return (output + self.shared_experts(hidden) if self.use_shared_expert else output), None
+
+
+class GroupedExperts(torch.nn.Module):
+    """This rank's experts, stacked as in vLLM. Tensor parallelism cuts their width."""
+
+    def __init__(self, count: int, config: TransformerConfig, **_: Any) -> None:
+        super().__init__()
+        width = config.moe_ffn_hidden_size // config.tensor_model_parallel_size
+        self.gate_up = new_parameter(config.params_dtype, count, 2 * width, config.hidden_size)
+        self.down = new_parameter(config.params_dtype, count, config.hidden_size, width)
+        for weight in self.parameters():  # DDP sums the others' gradients among the ranks with the same experts
+            weight.allreduce = config.expert_model_parallel_size == 1  # type: ignore[attr-defined]
+
+    def forward(self, rows: torch.Tensor, weights: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+        activated = weighted_bias_swiglu_impl(grouped_linear(rows, self.gate_up, ends), None, weights)
+        return grouped_linear(activated, self.down, ends)
+
+
+def grouped_linear(rows: torch.Tensor, weight: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    """Multiplies each run of `rows`, up to its entry of `ends`, by its own matrix of [runs, outputs, inputs]."""
+    if not len(rows):  # no token chose an expert of this rank, whose weights still need a gradient
+        return F.linear(rows, weight[0])
+    outputs, inputs = weight.shape[1:]
+    if outputs % ALIGNMENT or inputs % ALIGNMENT:
+        padded = F.pad(weight, (0, -inputs % ALIGNMENT, 0, -outputs % ALIGNMENT))
+        return grouped_linear(F.pad(rows, (0, -inputs % ALIGNMENT)), padded, ends)[:, :outputs].contiguous()
+    return F.grouped_mm(rows, weight.mT, offs=ends)

@@ -38,9 +38,10 @@ class _Choice(NamedTuple):
     router: Router
     routes: Routes | None
 
-    def get_replay_topk(self, scores: torch.Tensor, count: int, _: Any, __: Any, top: Any) -> Any:
+    def get_replay_topk(self, scores: torch.Tensor, count: int, *_: Any) -> Any:
         block = self.router.block
-        values, experts = top(_within_best_groups(scores, block), count)
+        # Always sorted. Megatron sorts only in a pass with gradients, whose softmax would then round differently.
+        values, experts = _within_best_groups(scores, block).topk(count)
         if self.routes is None:
             return values, experts
         engines = self.routes.by_layer[block.layer].long()

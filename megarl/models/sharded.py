@@ -19,19 +19,17 @@ from megarl.weights.eyes import Eyes
 from megarl.weights.layouts import Box, Piece, held_by, matrix, trainer_layout
 from megarl.weights.sources import Slab, Source, merge
 
-# Transformer Engine's fused layers hold the norm before them, and its grouped experts number their weights.
+# Transformer Engine's fused layers hold the norm before them.
 _PLAIN_NAMES = (
     (r"self_attention\.linear_qkv\.layer_norm_weight", "input_layernorm.weight"),
     (r"mlp\.linear_fc1\.layer_norm_weight", "pre_mlp_layernorm.weight"),
-    (r"experts\.(linear_fc\d)\.weight(\d+)", r"experts.local_experts.\2.\1.weight"),
 )
 
 
-def catalog_name(name: str, first_layer: int, first_expert: int) -> str:
+def catalog_name(name: str, first_layer: int) -> str:
     for pattern, plain in _PLAIN_NAMES:
         name = re.sub(pattern, plain, name)
-    name = re.sub(r"(?<=decoder\.layers\.)\d+", lambda match: str(int(match[0]) + first_layer), name)
-    return re.sub(r"(?<=local_experts\.)\d+", lambda match: str(int(match[0]) + first_expert), name)
+    return re.sub(r"(?<=decoder\.layers\.)\d+", lambda match: str(int(match[0]) + first_layer), name)
 
 
 class ShardedModel:
@@ -82,9 +80,8 @@ class ShardedModel:
         return self.is_last_stage and self.grid.tp_rank(self.rank) == self.grid.cp_rank(self.rank) == 0
 
     def _by_catalog_name(self, method: str) -> dict[str, Any]:
-        first_expert = self.grid.ep_rank(self.rank) * self.arch.experts // self.grid.ep
         return {
-            catalog_name(name, chunk.decoder.layers[0].layer_number - 1, first_expert): item
+            catalog_name(name, chunk.decoder.layers[0].layer_number - 1): item
             for chunk in self.chunks
             for name, item in getattr(chunk, method)()
         }

@@ -73,9 +73,8 @@ def test_transformer_engines_names_map_to_the_plain_ones():
     for fused, plain in {
         "0.self_attention.linear_qkv.layer_norm_weight": "10.input_layernorm.weight",
         "1.mlp.linear_fc1.layer_norm_weight": "11.pre_mlp_layernorm.weight",
-        "1.mlp.experts.linear_fc2.weight12": "11.mlp.experts.local_experts.44.linear_fc2.weight",
     }.items():
-        assert catalog_name(f"decoder.layers.{fused}", 10, 32) == f"decoder.layers.{plain}"
+        assert catalog_name(f"decoder.layers.{fused}", 10) == f"decoder.layers.{plain}"
 
 
 def test_only_three_folders_name_a_family():

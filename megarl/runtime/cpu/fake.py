@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch._meta_registrations
 import torch.distributed as dist
 from torch._C._distributed_c10d import FakeWork
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -21,5 +22,11 @@ def join_fake_world(rank: int, size: int) -> None:
     dist.all_gather_object = all_gather_object  # type: ignore[assignment]
     # Adding a storage-free zero works out its shape on `meta`, which would count as device memory.
     torch._efficientzerotensor = lambda shape, **options: torch.zeros((), **options).expand(shape)  # type: ignore[assignment]
+    torch._meta_registrations._meta_grouped_mm_common = _grouped_product  # torch's own refuses float32
     # The batched form asks for the device's backend, and `meta` has none.
     dist.batch_isend_irecv = lambda ops: [op.op(op.tensor, op.peer, op.group) for op in ops]  # type: ignore[assignment,misc]
+
+
+def _grouped_product(left: torch.Tensor, right: torch.Tensor, *_: Any, offs: torch.Tensor, **__: Any) -> torch.Tensor:
+    runs = (len(offs),) if right.dim() == 2 else ()  # a weight's gradient has a matrix for each
+    return left.new_empty(*runs, len(left), right.shape[-1])

@@ -36,7 +36,7 @@ class _Stream:
     record = wait = wait_event = wait_stream = synchronize = _nothing
 
 
-_ONLY_STREAM = _Stream()  # the MoE dispatcher compares streams by identity
+_ONLY_STREAM = _Stream()
 
 
 def redirect_streams() -> None:
@@ -55,7 +55,6 @@ def redirect_cuda(device: str) -> None:
     # Imported before the patches, because their annotations evaluate `torch.cuda.Stream | None`.
     from megatron.core.distributed import param_and_grad_buffer
     from megatron.core.tensor_parallel import random
-    from megatron.core.transformer.moe import token_dispatcher
 
     fusions.install()
     redirect_streams()
@@ -84,10 +83,6 @@ def redirect_cuda(device: str) -> None:
     torch.distributed.all_gather = _uneven(torch.distributed.all_gather)
     for name in ("dist_reduce_scatter_func", "dist_all_gather_func"):
         setattr(param_and_grad_buffer, name, _unless_alone(getattr(param_and_grad_buffer, name)))
-    # The dispatcher turns split sizes into numpy only if they are on a GPU.
-    token_dispatcher.maybe_move_tensor_to_cpu = lambda value, as_numpy=False, record_stream=False: (
-        value.numpy() if as_numpy and torch.is_tensor(value) else value
-    )
 
 
 def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
