@@ -63,6 +63,7 @@ class Engine:
         self.derived = tuple({name for block in files.architecture.blocks for name in block.engine_derives})
         self.expert_layers = [block.layer for block in files.architecture.expert_blocks]
         self.limits, self.host_group = limits, get_tp_group().cpu_group
+        self.block_tokens = self.llm.vllm_config.cache_config.block_size  # a prompt is reused in whole blocks only
         self.model = self.llm.apply_model(lambda model: model)[0]
         self.tower = Tower(eyes, getattr(torch, memory.dtype)) if eyes else None
         getattr(self.model, "language_model", self.model).logits_processor.register_forward_hook(
@@ -114,7 +115,7 @@ class Engine:
         self.llm.add_request(str(request.number), prompt, sampling)
 
     def step(self) -> list[Reply]:
-        """One forward pass over the running requests. Returns those that it finished."""
+        """Starts a forward pass over the running requests. Returns those that the pass before it finished."""
         self.drawn = 0
         return [self._reply(result) for result in self.llm.step()]
 
@@ -153,7 +154,17 @@ class Engine:
                 self.llm.wake_up()
         self.llm.engine_core.shutdown()
 
+    def _drain(self) -> None:
+        """Collects the batch that is in flight.
+
+        vLLM schedules a step ahead, so one is left when the last request ends on an end token or is aborted. Its own
+        sleep leaves that queued (`pause_scheduler` in v1/engine/core.py), to be read against the next wake's cache.
+        """
+        while self.llm.engine_core.engine_core.batch_queue:
+            self.llm.step()
+
     def sleep(self) -> None:
+        self._drain()
         self.llm.sleep(level=2)  # discards weights and cache, and keeps buffers such as rope tables
         if self.tower:
             self.tower.memory.leave()

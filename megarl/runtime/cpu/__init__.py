@@ -11,6 +11,9 @@ SAMPLING_OPTIONS = ("top_p", "top_k", "min_p", "stop_token_ids", "ignore_eos")
 # The log-prob head's chunk, which stays in a core's cache. Rows a power of two apart would compete for its lines.
 CHUNK_ENTRIES = 2048 + 64
 
+# Of vLLM's cache. A group shares its prompt in whole blocks only, and the torch kernels are no slower with small ones.
+BLOCK_TOKENS = 4
+
 _COMPILED = ("transformer_engine", "apex", "amp_C", "fused_weight_gradient_mlp_cuda")
 _active = False
 

@@ -5,8 +5,7 @@ from typing import Any
 
 from vllm.platforms.cpu import CpuPlatform
 
-# A group shares its prompt in whole blocks only, and these kernels are no slower with small ones.
-BLOCK_TOKENS = 4
+from megarl.runtime.cpu import BLOCK_TOKENS
 
 
 class TorchCpuPlatform(CpuPlatform):
@@ -28,13 +27,13 @@ class TorchCpuPlatform(CpuPlatform):
 
     @classmethod
     def update_block_size_for_backend(cls, config: Any) -> None:
-        config.cache_config.block_size = BLOCK_TOKENS
+        if not config.cache_config.user_specified_block_size:
+            config.cache_config.block_size = BLOCK_TOKENS
         if config.model_config.is_hybrid:  # a page of attention's must be as large as a recurrent state
             cls._align_hybrid_block_size(config, cls._find_non_ssm_backends(config)[0])
 
     @classmethod
     def check_and_update_config(cls, config: Any) -> None:
-        config.scheduler_config.async_scheduling = False
         config.parallel_config.worker_cls = "megarl.runtime.cpu.worker.Worker"
         config.compilation_config.cudagraph_capture_sizes = []
         config.compilation_config.custom_ops = ["none"]
