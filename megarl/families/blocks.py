@@ -74,8 +74,8 @@ class Block(ABC):
     def engine_cache(self, tp: int) -> int:
         return self.cache(tp)
 
-    def state(self, tp: int) -> int:
-        """What the engine keeps for each sequence, whatever its length, in float32."""
+    def state_bytes(self, tp: int, item_size: int) -> int:
+        """What the engine keeps for each sequence, whatever its length."""
         return 0
 
     def _output_norm(self, adder: str) -> Iterator[Weight]:

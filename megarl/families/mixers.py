@@ -231,5 +231,6 @@ class DeltaNet(Block):
     def engine_activations(self, tp: int) -> float:
         return (2 * self.channels + 3 * self.values) / tp
 
-    def state(self, tp: int) -> int:
-        return (self.values * self.key_size + self.channels * (self.taps - 1)) // tp
+    def state_bytes(self, tp: int, item_size: int) -> int:
+        """The matrices, in float32, and the convolution's last inputs."""
+        return (4 * self.values * self.key_size + item_size * self.channels * (self.taps - 1)) // tp

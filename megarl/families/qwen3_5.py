@@ -17,7 +17,8 @@ class Qwen35(Family):
     partial_rope, vision = True, Patches
 
     def architecture(self) -> Architecture:
-        return replace(super().architecture(), offset_norms=True)
+        state = ("mamba_ssm_dtype", "float32")  # as in the trainer. Without this field vLLM would round it every token
+        return replace(super().architecture(), offset_norms=True, engine_config=(state,))
 
     def names(self) -> Names:
         untrained = r"mtp\.|model\.visual\."

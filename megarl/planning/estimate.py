@@ -8,8 +8,18 @@ from megarl.config.grid import Grid
 from megarl.config.settings import Settled
 from megarl.families.architecture import Architecture
 from megarl.families.catalog import parameter_count
-from megarl.planning.sizes import elements, engine_elements, engine_state, engine_token, layer_tokens, widest_in_a_block
+from megarl.planning.sizes import (
+    GPU_BLOCK_TOKENS,
+    cache_block_tokens,
+    elements,
+    engine_activations,
+    engine_elements,
+    layer_tokens,
+    sequence_cache_bytes,
+    widest_in_a_block,
+)
 from megarl.roles import POLICY, Role
+from megarl.runtime import cpu
 from megarl.runtime.residency import parks
 from megarl.training.logprobs import KEPT_LOGITS, chunk_entries
 from megarl.training.packing import KEYS_PER_BUDGET_TOKEN
@@ -20,7 +30,6 @@ FRAGMENTATION = 0.04  # of all that the allocators hold in a phase
 HEADROOM = 0.04  # of the card, which the KV cache leaves free
 TIGHT = 0.05  # of the card. A plan that leaves less gets a warning
 IMBALANCE = 1.5  # the tokens that the busiest expert-parallel rank gets, over its even share
-STATE_COPIES = 4  # vLLM keeps two recurrent states a sequence, and grows its attention pages to their size
 HOST_PROCESS = 4 * GIB  # Python, the libraries, staging buffers and reward workers, for each rank
 CPU_PROCESS = 0.9 * GIB  # the same without CUDA
 
@@ -97,11 +106,16 @@ class Estimate:
         return self.peak(phase) + cache + (0 if self.hardware.gpu_bytes else CPU_PROCESS)
 
     @property
+    def block_tokens(self) -> int:
+        """In a block of vLLM's cache."""
+        default = GPU_BLOCK_TOKENS if self.hardware.gpu_bytes else cpu.BLOCK_TOKENS
+        base = self.config.engine_options.get("block_size") or default
+        return cache_block_tokens(self.models[POLICY], self.grid.rollout_tp, item_size(self.config), base)
+
+    @property
     def sequence_bytes(self) -> int:
-        a_token = engine_token(self.models[POLICY], self.grid.rollout_tp)[0]
-        pages = 16 * -(-self.config.max_tokens // 16)  # vLLM's hold 16 tokens
-        states = STATE_COPIES * 4 * engine_state(self.models[POLICY], self.grid.rollout_tp)
-        return a_token * item_size(self.config) * pages + states
+        arch, size = self.models[POLICY], item_size(self.config)
+        return sequence_cache_bytes(arch, self.grid.rollout_tp, size, self.block_tokens, self.config.max_tokens)
 
     @property
     def kv_bytes(self) -> float:
@@ -238,7 +252,7 @@ class Estimate:
         """One weight's gradient exists whole before it is added to the buffer; the vocabulary's is the largest."""
         if arch.lora:
             return 0.0
-        size, widest = item_size(self.config), widest_in_a_block(arch)
+        size, widest = item_size(self.config), widest_in_a_block(arch, self.grid.ep)
         vocabulary = arch.vocab * arch.hidden * (4 + size) if stage in (0, self.grid.pp - 1) else 0
         return max(widest * size, vocabulary) / self.grid.tp
 
@@ -260,5 +274,5 @@ class Estimate:
     def _engine_workspace(self) -> float:
         """One layer's activations for a full engine step, and the sampler's float32 copies of the logits."""
         arch, limits = self.models[POLICY], self.config.engine_limits(self.grid.engines)
-        width = 6 * arch.hidden + engine_token(arch, self.grid.rollout_tp)[1]
+        width = 6 * arch.hidden + engine_activations(arch, self.grid.rollout_tp)
         return limits.batched_tokens * width * item_size(self.config) + 6 * 4 * limits.sequences * arch.vocab

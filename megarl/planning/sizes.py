@@ -1,5 +1,6 @@
 """How many elements a rank holds. Ranking layouts asks thousands of times, so each answer is kept."""
 
+import math
 from collections import Counter
 from functools import cache
 
@@ -8,6 +9,9 @@ from megarl.families.architecture import Architecture
 from megarl.families.catalog import catalog
 from megarl.families.feed_forwards import Experts
 from megarl.weights.layouts import engine_layout, trainer_vocab
+
+GPU_BLOCK_TOKENS = 64  # vLLM's CacheConfig.DEFAULT_BLOCK_SIZE
+STATES_A_SEQUENCE = 2  # with prefix caching: the running one, and the one at the last block's end
 
 
 @cache
@@ -38,19 +42,50 @@ def engine_elements(arch: Architecture, tp: int) -> int:
 
 
 @cache
-def widest_in_a_block(arch: Architecture) -> int:
-    return max(w.cols * sum(rows for _, rows in w.parts) for block in arch.blocks for w in block.weights())
+def widest_in_a_block(arch: Architecture, ep: int) -> int:
+    """A rank's experts are stacked into one parameter."""
+    weights = (weight for block in arch.blocks for weight in block.weights() if not weight.expert)
+    return max(w.cols * sum(r for _, r in w.parts) * (1 if w.expert is None else arch.experts // ep) for w in weights)
 
 
 @cache
-def engine_token(arch: Architecture, tp: int) -> tuple[int, float]:
-    """A token's part of the cache, and its activations in the widest block."""
-    return sum(b.engine_cache(tp) for b in arch.blocks), max(b.engine_activations(tp) for b in arch.blocks)
+def engine_activations(arch: Architecture, tp: int) -> float:
+    """A token's, in the widest block."""
+    return max(block.engine_activations(tp) for block in arch.blocks)
 
 
 @cache
-def engine_state(arch: Architecture, tp: int) -> int:
-    return sum(block.state(tp) for block in arch.blocks)
+def cache_block_tokens(arch: Architecture, tp: int, item_size: int, base: int) -> int:
+    """Tokens in a block of vLLM's cache: the least multiple of `base` whose page can hold a layer's recurrent state.
+
+    That is `_align_hybrid_block_size` in vLLM's platforms/interface.py, which needs a built model.
+    """
+    state = max(block.state_bytes(tp, item_size) for block in arch.blocks)
+    return base * max(1, math.ceil(state / (base * _page_token_bytes(arch, tp, item_size))))
+
+
+@cache
+def sequence_cache_bytes(arch: Architecture, tp: int, item_size: int, block_tokens: int, tokens: int) -> int:
+    """What a sequence of so many tokens takes of vLLM's cache, in whole pages.
+
+    Layers of a kind are put in groups of one size, and the last of each kind is padded (v1/core/kv_cache_planning.py).
+    """
+    kinds = Counter(
+        (bool(block.engine_cache(tp)), getattr(block, "window", None))
+        for block in arch.blocks
+        if block.engine_cache(tp) or block.state_bytes(tp, item_size)
+    )
+    fewest, most = min(kinds.values()), max(kinds.values())
+    group = most if most < 1.5 * fewest else fewest
+    pages = sum(
+        math.ceil(layers / group) * group * (math.ceil(tokens / block_tokens) if has_keys else STATES_A_SEQUENCE)
+        for (has_keys, _), layers in kinds.items()
+    )
+    return pages * block_tokens * _page_token_bytes(arch, tp, item_size)
+
+
+def _page_token_bytes(arch: Architecture, tp: int, item_size: int) -> int:
+    return item_size * max(block.engine_cache(tp) for block in arch.blocks)
 
 
 @cache

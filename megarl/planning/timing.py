@@ -19,8 +19,8 @@ from megarl.runtime.residency import parks
 from megarl.training.logprobs import KEPT_LOGITS
 
 # In operations started from Python: a block's forward pass in the trainer and in an eager engine, with the code around
-# them; one expert's part of a block; and vLLM's own work in a step.
-TRAINER_BLOCK, ENGINE_BLOCK, EXPERT, ENGINE_STEP = 60, 60, 8, 300
+# them; what routing and dispatch add to a block of experts; and vLLM's own work in a step.
+TRAINER_BLOCK, ENGINE_BLOCK, ROUTING, ENGINE_STEP = 60, 60, 60, 300
 GRAPHED_BLOCK = 20e-6  # seconds for a block's half a dozen kernels in a CUDA graph, however little they do
 # How often a forward pass reads or writes each activation, each logit of the head, and each logit that is sampled from.
 ACTIVATION_PASSES, HEAD_PASSES, SAMPLER_PASSES = 2, 5, 12
@@ -102,7 +102,9 @@ class Timing:
         """A group's prompt is computed once, but for its last cache block, which each sample computes."""
         work, limits = self.work, self.config.engine_limits(self.grid.engines)
         prompts = math.ceil(work.prompts / self.grid.engines)
-        tokens = prompts * work.prompt_tokens + work.samples / self.grid.engines * min(8.5, work.prompt_tokens)
+        block, others = self.estimate.block_tokens, (work.samples - work.prompts) / self.grid.engines
+        unshared = work.prompt_tokens if work.prompt_tokens <= block else (block + 1) / 2  # on average
+        tokens = prompts * work.prompt_tokens + others * unshared
         steps = math.ceil(tokens / limits.batched_tokens)
         each = np.array([tokens / steps])
         return steps * float(self._engine_step(each, 0 * each, each * work.prompt_tokens / 2, each)[0])
@@ -147,7 +149,7 @@ class Timing:
                 products * block.multiplies * tokens + attention * block.pair_multiplies * pairs / ATTENTION_SHARE
             )
             moved = ACTIVATION_PASSES * tokens / grid.cp * (block.activations(grid.tp) + 2.5 * arch.hidden / grid.tp)
-            each = (TRAINER_BLOCK + EXPERT * getattr(block, "count", 0) / grid.ep) * speeds.operation
+            each = (TRAINER_BLOCK + ROUTING * isinstance(block, Experts)) * speeds.operation
             each += self._exchanges(block, tokens / count / grid.cp)
             body += number * (flops / cut / speeds.matmul + rest * (moved * self.size / speeds.memory + count * each))
         body *= layers * grid.virtual_stages / arch.layers
@@ -165,7 +167,7 @@ class Timing:
     def _exchanges(self, block: Block, tokens: float) -> float:
         """One block's collectives in the forward pass of a micro-batch with so many tokens on this rank."""
         grid, row = self.grid, tokens * self.size
-        copies = block.per_token if isinstance(block, Experts) else 1
+        copies = block.per_token if isinstance(block, Experts) and grid.ep > 1 else 1
         seconds = 2 * self._collective(grid.tp, 1, row * copies * block.hidden)
         if exchanged := block.exchanged(grid.tp, grid.cp):
             seconds += 3 * self._collective(grid.cp, grid.tp, row * exchanged / 3)
