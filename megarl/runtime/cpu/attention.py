@@ -45,7 +45,9 @@ class Builder(AttentionMetadataBuilder):
             blocks = -(-int(lengths.max()) // self.block_tokens)
             positions = (lengths - count)[:, None] + offsets
             distance = positions[:, None, :, None] - torch.arange(blocks * self.block_tokens)
-            table = batch.block_table_tensor[requests, :blocks].long()
+            # Entries past a request's end may name a recurrent state's page, whose bits can be NaN even when masked.
+            own = torch.arange(blocks).minimum((lengths[:, None] - 1) // self.block_tokens)
+            table = batch.block_table_tensor[requests[:, None], own].long()
             cohorts.append(Cohort(starts[requests, None] + offsets, table, distance))
         return Step(cohorts, int(starts[-1]))
 

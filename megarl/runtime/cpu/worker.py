@@ -10,6 +10,7 @@ from vllm.distributed.aux_output_connector.worker import get_aux_output_connecto
 from vllm.model_executor.layers import utils as layer_utils
 from vllm.model_executor.layers.fused_moe.experts import cpu_moe
 from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
+from vllm.v1.outputs import AsyncModelRunnerOutput
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.cpu_worker import CPUWorker
 
@@ -33,6 +34,20 @@ topk_topp_sampler.HAS_TRITON = False  # vLLM takes an empty CUDA_VISIBLE_DEVICES
 topk_topp_sampler.apply_top_k_top_p_cpu = topk_topp_sampler.apply_top_k_top_p_pytorch  # chosen on ARM
 torch.ops._C.init_cpu_memory_env = lambda *args: None  # type: ignore[attr-defined]
 redirect_streams()
+
+
+class _InFlight(AsyncModelRunnerOutput):
+    """As on a GPU (v1/worker/gpu/async_utils.py), a step's experts are stored only when its output is collected."""
+
+    def __init__(self, output: Any, experts: Any) -> None:
+        self.output, self.experts = output, experts
+
+    def get_output(self) -> Any:
+        self.output.aux_output_connector_output = self.experts.process_output()
+        return self.output
+
+    def get_kv_connector_output(self) -> Any:
+        return self.output.kv_connector_output
 
 
 class Worker(CPUWorker):
@@ -86,11 +101,11 @@ class Worker(CPUWorker):
         state = self.model_runner.execute_model_state
         pending = self._experts.prepare_output(state.input_batch) if self._experts and state else None
         output = super().sample_tokens(grammar_output)
-        if pending:
-            sampled = np.array([len(ids) for ids in output.sampled_token_ids])
-            pending.enqueue_cpu_copy(sampled, np.zeros_like(sampled))
-            output.aux_output_connector_output = pending.process_output()
-        return output
+        if not pending:
+            return output
+        sampled = np.array([len(ids) for ids in output.sampled_token_ids])
+        pending.enqueue_cpu_copy(sampled, np.zeros_like(sampled))
+        return _InFlight(output, pending)
 
     def shutdown(self) -> None:
         if getattr(self, "_experts", None):
