@@ -98,7 +98,7 @@ def _silence() -> None:
     os.dup2(quiet, 2)
 
 
-def _trace_stages(estimate: Any) -> dict[int, dict[str, int]]:
+def _trace_stages(estimate: Any) -> dict[int, Any]:
     from megarl.planning.trace import trace
 
     grid, stages = estimate.grid, list(estimate.stages)

@@ -116,5 +116,5 @@ def _from_each(values: Tensor, group: Any) -> Tensor:
     if group.size() == 1:
         return values[None]
     gathered = values.new_empty(group.size() * len(values), *values.shape[1:])
-    dist.all_gather_into_tensor(gathered, values.contiguous(), group=group)
+    dist.all_gather_single(gathered, values.contiguous(), group=group)
     return gathered.view(group.size(), *values.shape)

@@ -88,6 +88,14 @@ def _stack(arch: Architecture) -> ModuleSpec:
     return ModuleSpec(HybridStack, submodules=HybridStackSubmodules(**specs, final_norm=Norm))
 
 
+def _process_groups(grid: Grid) -> ProcessGroupCollection:
+    """A group that only repeats another's ranks would open a communicator of its own."""
+    groups = ProcessGroupCollection.use_mpu_process_groups()
+    if grid.tp == 1 or grid.cp == 1:
+        groups.tp_cp = groups.tp if grid.cp == 1 else groups.cp
+    return groups
+
+
 def build_chunks(arch: Architecture, grid: Grid, stage: int, config: TransformerConfig) -> list[HybridModel]:
     """This stage's parts of the model, with weights that are not yet set."""
     bounds = pairwise(accumulate(grid.chunk_layers(arch.layers), initial=0))
@@ -108,7 +116,7 @@ def build_chunks(arch: Architecture, grid: Grid, stage: int, config: Transformer
             pre_process=position == 0,
             post_process=position == len(contents) - 1,
             share_embeddings_and_output_weights=arch.tied,
-            pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
+            pg_collection=_process_groups(grid),
             vp_stage=virtual if grid.virtual_stages > 1 else None,
         )
         if arch.value_head and chunk.post_process:

@@ -8,6 +8,7 @@ from megarl.config.grid import Grid
 from megarl.config.settings import Settled
 from megarl.families.architecture import Architecture
 from megarl.families.catalog import parameter_count
+from megarl.planning.communicators import communicators
 from megarl.planning.sizes import (
     GPU_BLOCK_TOKENS,
     cache_block_tokens,
@@ -25,8 +26,10 @@ from megarl.training.logprobs import KEPT_LOGITS, chunk_entries
 from megarl.training.packing import KEYS_PER_BUDGET_TOKEN
 
 GIB = 2**30
-CUDA_CONTEXT, NCCL, CUDA_GRAPHS = 0.75 * GIB, 1.5 * GIB, 1.0 * GIB
-FRAGMENTATION = 0.04  # of all that the allocators hold in a phase
+CUDA_CONTEXT, CUDA_GRAPHS = 0.75 * GIB, 1.0 * GIB
+# Reports from H100 nodes: 0.47 GiB each in vLLM (vllm#46234), and 7 to 10 GB for all of a Megatron job's (verl#6266).
+COMMUNICATOR = 0.75 * GIB
+FRAGMENTATION = 0.04  # of all that the allocators hold in a phase, unless a trace finds more
 HEADROOM = 0.04  # of the card, which the KV cache leaves free
 TIGHT = 0.05  # of the card. A plan that leaves less gets a warning
 IMBALANCE = 1.5  # the tokens that the busiest expert-parallel rank gets, over its even share
@@ -34,6 +37,14 @@ HOST_PROCESS = 4 * GIB  # Python, the libraries, staging buffers and reward work
 CPU_PROCESS = 0.9 * GIB  # the same without CUDA
 
 Parts = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Traced:
+    """Peak bytes on one rank, by phase."""
+
+    tensors: dict[str, int]
+    held: dict[str, int]  # those, and the free parts of the allocator's segments that they lie in
 
 
 @dataclass(frozen=True)
@@ -80,7 +91,7 @@ class Estimate:
     grid: Grid
     models: dict[Role, Architecture]
     hardware: Hardware
-    traced: dict[int, dict[str, int]] | None = None  # [stage][phase] -> the peak of torch's tensors
+    traced: dict[int, Traced] | None = None  # by stage
     trains: bool = True
 
     def __post_init__(self) -> None:
@@ -104,6 +115,14 @@ class Estimate:
         """What a run should measure in a phase: the whole card, or without one the whole process."""
         cache = self.kv_bytes if phase == "rollout" else 0
         return self.peak(phase) + cache + (0 if self.hardware.gpu_bytes else CPU_PROCESS)
+
+    @cached_property
+    def communicators(self) -> dict[str, int]:
+        return communicators(self.grid, self.models, bool(self.config.moe_balance_coef))
+
+    @property
+    def nccl_bytes(self) -> float:
+        return COMMUNICATOR * sum(self.communicators.values())
 
     @property
     def block_tokens(self) -> int:
@@ -202,14 +221,15 @@ class Estimate:
                 parts["bridge buffers"] = 4 * min(self.config.bucket_mib * 2**20, engine["engine weights"])
             if self.traced:
                 parts.pop("activations", None)
-                parts["activations"] = max(0, self.traced[stage][phase] - sum(parts.values()))
+                parts["activations"] = max(0, self.traced[stage].tensors[phase] - sum(parts.values()))
             if tower := self._tower_activations(phase, stage):  # a trace shows no pictures
                 parts["tower activations"] = tower
             if phase == "rollout":
                 parts["engine workspace"] = self._engine_workspace()
             if self.hardware.gpu_bytes:
-                parts["fragmentation"] = FRAGMENTATION * sum(parts.values())
-                parts["CUDA, NCCL, graphs"] = CUDA_CONTEXT + CUDA_GRAPHS + (NCCL if self.grid.size > 1 else 0)
+                stuck = self.traced[stage].held[phase] - self.traced[stage].tensors[phase] if self.traced else 0
+                parts["fragmentation"] = max(FRAGMENTATION * sum(parts.values()), stuck)
+                parts["CUDA, NCCL, graphs"] = CUDA_CONTEXT + CUDA_GRAPHS + self.nccl_bytes
         return phases
 
     def _stored(self, stage: int, turn: Role | None = None, training: bool = False) -> Parts:

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from megarl.config.grid import Grid
 from megarl.config.settings import Settled
 from megarl.families.architecture import Architecture
+from megarl.planning.routing import assume_imbalance
 from megarl.planning.trace import rehearse
 from megarl.roles import Role
 from megarl.runtime import device, world
@@ -100,6 +101,7 @@ def _gradients(args: tuple[torch.Tensor, ...]) -> list[torch.Tensor | None]:
 def _watch(launches: Launches) -> None:
     from megatron.core.fusions import fused_bias_swiglu
 
+    from megarl.models import dispatch
     from megarl.runtime.cpu import fusions
     from megarl.training import pipeline
 
@@ -118,6 +120,14 @@ def _watch(launches: Launches) -> None:
             return once(*args)
         return _OneEachWay.apply(once, launches.as_one(_gradients, f"{name} backward"), *args)
 
+    assume_imbalance()
+    read_traffic = dispatch.read_traffic
+
+    def waiting(*args: Any) -> Any:
+        launches.waits["read_traffic"] += launches.is_counting
+        return read_traffic(*args)
+
+    dispatch.read_traffic = waiting
     pipeline.run, Fused.__call__ = counted, fused  # type: ignore[method-assign]
     # What stands in for torch's and Megatron's own GPU kernels. The norm's backward has one for each gradient.
     for owner, name, kernels in (

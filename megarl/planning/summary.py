@@ -35,6 +35,8 @@ def memory_summary(estimate: Estimate) -> dict[str, Any]:
         "host_gib_per_node": gib(estimate.host_bytes),
         "kv_cache_gib": gib(estimate.kv_bytes),
         "kv_sequences": estimate.kv_sequences,
+        "kv_block_tokens": estimate.block_tokens,
+        "communicators": estimate.communicators,
         "checkpoint_gib": gib(estimate.checkpoint_bytes),
         "activations": "traced" if estimate.traced else "formula",
         "expert_imbalance": IMBALANCE if estimate.grid.ep > 1 else None,

@@ -3,66 +3,21 @@
 `meta` plays the GPU, so host and device memory stay apart, and a tensor on the wrong side is an error.
 """
 
-import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
-
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from megarl.config.grid import Grid
 from megarl.config.settings import Settled
 from megarl.families.architecture import Architecture
 from megarl.planning.delta_rule import stand_in_for_the_kernel
-from megarl.planning.estimate import pass_keys, pass_tokens
+from megarl.planning.estimate import Traced, pass_keys, pass_tokens
+from megarl.planning.ledger import Ledger
 from megarl.planning.routing import assume_imbalance
 from megarl.roles import POLICY, Role
 from megarl.runtime import device, world
 from megarl.runtime.phases import Phases
 from megarl.runtime.residency import Allocation, Residency
 from megarl.samples import Key, Prompt, Sample, Tokens
-
-
-class Ledger(TorchDispatchMode, Phases):
-    """Bytes on the device. An operation's results are counted when it returns, until their storage dies."""
-
-    def __init__(self) -> None:
-        TorchDispatchMode.__init__(self)
-        Phases.__init__(self)
-        self.live: dict[int, tuple[Any, int]] = {}
-        self.now = self.peak = 0
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op is torch.ops.aten._local_scalar_dense.default:
-            return 0  # a fake tensor has no value
-        result = op(*args, **(kwargs or {}))
-        for tensor in result if isinstance(result, tuple | list) else (result,):
-            if isinstance(tensor, torch.Tensor) and tensor.device.type == "meta":
-                storage = tensor.untyped_storage()
-                if (key := id(storage)) not in self.live:
-                    self.live[key] = weakref.ref(storage, lambda _, key=key: self._release(key)), storage.nbytes()  # type: ignore[misc]
-                    self.now += storage.nbytes()
-        self.peak = max(self.peak, self.now)
-        return result
-
-    def _release(self, key: int) -> None:
-        self.now -= self.live.pop(key)[1]
-
-    def recount(self) -> None:
-        """The residency resizes storages, which is not an operation."""
-        for key, (reference, size) in list(self.live.items()):
-            if (storage := reference()) is not None and storage.nbytes() != size:
-                self.live[key] = reference, storage.nbytes()
-                self.now += storage.nbytes() - size
-
-    @contextmanager
-    def phase(self, name: str) -> Iterator[None]:
-        self.recount()
-        self.peak = self.now
-        yield
-        self.peaks[name] = max(self.peaks[name], self.peak)
 
 
 class EngineWeights:
@@ -72,7 +27,9 @@ class EngineWeights:
         self.parameters = {
             name: torch.zeros(shape, dtype=dtype, device=device.current()) for name, shape in shapes.items()
         }
-        self.memory, self.phases = Allocation(list(self.parameters.values()), keep_contents=False), phases
+        if isinstance(phases, Ledger):
+            phases.give_to_the_engine(self.parameters.values())
+        self.memory = Allocation(list(self.parameters.values()), keep_contents=False)
         self.sleep()
 
     def sleep(self) -> None:
@@ -80,8 +37,6 @@ class EngineWeights:
 
     def wake_weights(self) -> dict[str, torch.Tensor]:
         self.memory.enter()
-        if isinstance(self.phases, Ledger):
-            self.phases.recount()
         return self.parameters
 
     def wake_cache(self) -> None:
@@ -143,8 +98,8 @@ def rehearse(config: Settled, grid: Grid, models: dict[Role, Architecture], phas
     residency.hand_to_engine()
 
 
-def trace(config: Settled, grid: Grid, models: dict[Role, Architecture], stage: int) -> dict[str, int]:
-    """Peak bytes by phase on one rank of a stage. It takes over the process, so call it in a new one."""
+def trace(config: Settled, grid: Grid, models: dict[Role, Architecture], stage: int) -> Traced:
+    """The peaks of one rank of a stage. It takes over the process, so call it in a new one."""
     from megarl.runtime.cpu.fake import join_fake_world
 
     device.select(stand_in="meta")
@@ -153,6 +108,7 @@ def trace(config: Settled, grid: Grid, models: dict[Role, Architecture], stage: 
     assume_imbalance()
     stand_in_for_the_kernel()
     ledger = Ledger()
+    ledger.watch_torch()
     with FakeTensorMode(allow_non_fake_inputs=True), ledger:
         rehearse(config, grid, models, ledger)
-    return dict(ledger.peaks)
+    return Traced(dict(ledger.peaks), dict(ledger.held))

@@ -81,9 +81,8 @@ def synchronize() -> None:
 
 def release_cache() -> None:
     """Blocks that torch has cached are not available to vLLM."""
-    if is_gpu():
-        torch.cuda.synchronize()
-        torch.cuda.empty_cache()
+    synchronize()
+    torch.cuda.empty_cache()  # which does nothing unless CUDA has started
 
 
 def reset_peak() -> None:

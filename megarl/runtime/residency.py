@@ -124,9 +124,12 @@ class Residency:
             wanted.append(self.parked[role])
         if role and training:
             wanted.append(self.gradients[role])
-        for allocation in [*self.gradients.values(), *self.parked.values()]:
-            if allocation not in wanted:
-                allocation.leave()
+        allocations = [*self.gradients.values(), *self.parked.values()]
+        if any(one.tensors and one.present != (one in wanted) for one in allocations):
+            for allocation in allocations:
+                if allocation not in wanted:
+                    allocation.leave()
+            device.release_cache()  # or the next lasting tensor is cut from a freed block, and keeps all of it
         for allocation in wanted:
             allocation.enter()
             allocation.changed |= training

@@ -29,6 +29,7 @@ class Learner:
             "grad_reduce_in_fp32": True,
             "overlap_grad_reduce": model.grid.copies > 1,
         }
+        device.release_cache()  # lasting tensors must not be cut from freed blocks, which they would keep from vLLM
         self.wrapped = [
             DistributedDataParallel(model.config, DistributedDataParallelConfig(**options), chunk, index > 0)
             for index, chunk in enumerate(model.chunks)
@@ -38,6 +39,7 @@ class Learner:
         model.config.no_sync_func = hold_back if len(hold_back) > 1 else hold_back[0]
         self.buffers = [buffer for chunk in self.wrapped for buffer in chunk.buffers + chunk.expert_parallel_buffers]
         self.shards = list(self._shards())
+        device.release_cache()  # DDP has moved the weights into its buffers
         self.adam = (HostAdam if offload else DeviceAdam)(self.wrapped, self.shards, model.dtype, settings.weight_decay)
 
     def _shards(self) -> Iterator[Shard]:

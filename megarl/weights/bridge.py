@@ -1,7 +1,7 @@
 """Stream the trainer's shards into the engine's parameters, in place."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,6 +19,12 @@ Reader = Callable[[Piece, Box], torch.Tensor]
 
 
 class Bridge:
+    """It uses the world's communicator, which `world.start` has opened on every rank.
+
+    Megatron's pipeline also sends in the world group, but never during a sync, and torch gives sends that are not
+    batched a communicator for each pair (`pointToPoint` in ProcessGroupNCCL.cpp).
+    """
+
     def __init__(
         self, arch: Architecture, grid: Grid, dtype: torch.dtype, bucket_bytes: int, source: Source | None = None
     ) -> None:
@@ -31,10 +37,6 @@ class Bridge:
         # Two of each, so that one round is packed and unpacked while another is on the wire.
         self.outboxes = [self._buffer(self.plan.sends) for _ in range(2)]
         self.inboxes = [self._buffer(self.plan.receives) for _ in range(2)]
-        # Pipeline sends can use the world group, so the bridge has its own. NCCL wants every rank in a
-        # group's first call, and a rank may have nothing to exchange.
-        self.group = cast(dist.ProcessGroup, dist.new_group(timeout=world.timeout()))
-        dist.all_reduce(torch.zeros(1, device=device.current()), group=self.group)
 
     @torch.no_grad()
     def sync(self, read: Reader, parameters: dict[str, torch.Tensor]) -> None:
@@ -55,11 +57,11 @@ class Bridge:
     def _start(self, index: int, read: Reader) -> list[Any]:
         operations = []
         for peer, message, _ in self._messages(self.plan.receives, self.inboxes, index):
-            operations.append(dist.P2POp(dist.irecv, message, peer, self.group))
+            operations.append(dist.P2POp(dist.irecv, message, peer))
         for peer, message, bucket in self._messages(self.plan.sends, self.outboxes, index):
             for transfer, block in _blocks(message, bucket):
                 block.copy_(read(transfer.source, transfer.box))
-            operations.append(dist.P2POp(dist.isend, message, peer, self.group))
+            operations.append(dist.P2POp(dist.isend, message, peer))
         return dist.batch_isend_irecv(operations) if operations else []
 
     @staticmethod

@@ -56,7 +56,7 @@ def test_bytes_for_each_parameter():
 
 def test_the_allowances_are_those_in_the_manual():
     parts = estimate(2).stages[0]["rollout"]
-    assert parts.pop("CUDA, NCCL, graphs") == 3.25 * GIB
+    assert parts.pop("CUDA, NCCL, graphs") == (0.75 + 1 + 2 * 0.75) * GIB  # the sync's communicator and DDP's
     assert parts.pop("fragmentation") == pytest.approx(0.04 * sum(parts.values()))
     assert parts["engine workspace"] > 6 * 4 * 256 * 152064 + 8192 * 3 * 18944 * 2
 

@@ -145,7 +145,7 @@ def traced(config, grid, models):
     from megarl.planning.trace import trace
 
     with CONTEXT.Pool(1, maxtasksperchild=1) as pool:
-        return {stage: pool.apply(trace, (config, grid, models, stage)) for stage in range(grid.pp)}
+        return {stage: pool.apply(trace, (config, grid, models, stage)).tensors for stage in range(grid.pp)}
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 
 def join_fake_world(rank: int, size: int) -> None:
+    from megatron.core.models.common.language_module.language_module import LanguageModule
+
     dist.init_process_group("fake", rank=rank, world_size=size, store=FakeStore())
     # Megatron's DDP uses these two, for which torch has no fake kernel.
     for name in ("reduce_scatter_tensor_coalesced_", "allgather_into_tensor_coalesced_"):
@@ -23,6 +25,8 @@ def join_fake_world(rank: int, size: int) -> None:
     # Adding a storage-free zero works out its shape on `meta`, which would count as device memory.
     torch._efficientzerotensor = lambda shape, **options: torch.zeros((), **options).expand(shape)  # type: ignore[assignment]
     torch._meta_registrations._meta_grouped_mm_common = _grouped_product  # torch's own refuses float32
+    # Megatron takes a tied weight on `meta` to be unallocated, but here that device plays the GPU.
+    LanguageModule._materialize_shared_embedding_weight = lambda self: None
     # The batched form asks for the device's backend, and `meta` has none.
     dist.batch_isend_irecv = lambda ops: [op.op(op.tensor, op.peer, op.group) for op in ops]  # type: ignore[assignment,misc]
 

@@ -1,0 +1,27 @@
+"""The NCCL communicators that a job opens on a rank. Each keeps its buffers on the card for the life of the job.
+
+Torch opens one for a group at its first collective, and one for each pair at a first plain send
+(`initNCCLComm` in ProcessGroupNCCL.cpp), so the many groups that Megatron makes and never uses cost nothing.
+"""
+
+from megarl.config.grid import Grid
+from megarl.families.architecture import Architecture
+from megarl.roles import POLICY, Role
+
+
+def communicators(grid: Grid, models: dict[Role, Architecture], balances_experts: bool) -> dict[str, int]:
+    """How many, by what they are for, on the rank that has the most."""
+    learners = [arch for role, arch in models.items() if role.trains]
+    counts = {
+        "weight sync": grid.size > 1,
+        "tensor": grid.tp > 1,
+        "context": grid.cp > 1,
+        "expert": grid.ep > 1,
+        "data": grid.copies > 1,
+        "experts' data": 1 < grid.ep < grid.copies and any(arch.experts and not arch.lora for arch in learners),
+        "load balancing": balances_experts and grid.tp > 1 and grid.cp > 1,
+        "pipeline": 2 * (grid.pp > 1),  # to each neighbour, or with two stages one each way
+        "tied embeddings": grid.pp > 1 and any(arch.tied for arch in models.values()),
+        "engine": (grid.rollout_tp > 1) * (1 + bool(models[POLICY].experts)),
+    }
+    return {name: int(count) for name, count in counts.items() if count}
