@@ -23,6 +23,7 @@ class Family:
     activation: ClassVar = ("hidden_act", "silu")
     layer_types: ClassVar[tuple[str, ...]] = ()  # those that one model may mix
     partial_rope: ClassVar = False
+    reads_head_size: ClassVar = True  # or Transformers takes it to be the hidden size over the heads
     vision: ClassVar[type[Vision] | None] = None
 
     def __init__(self, config: Any) -> None:
@@ -48,7 +49,7 @@ class Family:
             tied=self.whole.tie_word_embeddings,
             text_type=self.text_type,
             names=self.names(),
-            vision=self.vision(self.whole) if self.vision and self.has_tower else None,
+            vision=self.vision(self.whole, self.image_rope()) if self.vision and self.has_tower else None,
         )
 
     def names(self) -> Names:
@@ -57,6 +58,10 @@ class Family:
     def rope_type(self, layer: int) -> str | None:
         """The key of a layer's rope, where the config has several."""
         return None
+
+    def image_rope(self) -> dict[str, Any]:
+        """The rope's fields for images, as Transformers takes them. Where a config omits them, vLLM would use none."""
+        return {}
 
     def rope_axes(self, count: int) -> tuple[int, ...]:
         """For each of so many frequencies, whether it turns with a picture's time (0), row (1) or column (2)."""

@@ -1,6 +1,7 @@
 """Qwen3.5 and its successors, dense and with experts: Gated DeltaNet layers between layers of gated attention."""
 
 from dataclasses import replace
+from typing import Any
 
 from megarl.families.architecture import Architecture
 from megarl.families.blocks import Block
@@ -8,7 +9,7 @@ from megarl.families.family import Family
 from megarl.families.feed_forwards import Experts
 from megarl.families.mixers import DeltaNet
 from megarl.families.names import Names
-from megarl.families.qwen_vl import Patches, interleaved_axes
+from megarl.families.qwen_vl import Patches, image_rope, interleaved_axes
 
 
 class Qwen35(Family):
@@ -26,8 +27,11 @@ class Qwen35(Family):
             return Names("model.language_model.", untrained=untrained)
         return Names(saved_as=(("model.language_model.", "model."),), untrained=untrained)
 
+    def image_rope(self) -> dict[str, Any]:
+        return image_rope(self.config, [11, 11, 10], interleaved=True)
+
     def rope_axes(self, count: int) -> tuple[int, ...]:
-        return interleaved_axes(self.config.rope_parameters.get("mrope_section", [11, 11, 10]), count)
+        return interleaved_axes(self.image_rope()["mrope_section"], count)
 
     def mixer(self, layer: int) -> Block:
         config = self.config

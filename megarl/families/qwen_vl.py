@@ -33,6 +33,33 @@ class Patches(Vision):
         size = image_processor.size
         return {"size": {name: min(size[name], max_pixels) for name in ("shortest_edge", "longest_edge")}}
 
+    def tiny(self, text: dict[str, Any], tokenizer: Any, template: str) -> tuple[Any, Any]:
+        import transformers
+
+        tokens = {
+            "vision_start": "vision_start",
+            "image": "image_pad",
+            "vision_end": "vision_end",
+            "video": "video_pad",
+        }
+        marks = [f"<|{token}|>" for token in tokens.values()]
+        tokenizer.add_tokens(marks, special_tokens=True)
+        ids = {f"{name}_token_id": tokenizer.convert_tokens_to_ids(f"<|{token}|>") for name, token in tokens.items()}
+        tower = {"depth": 2, "num_heads": 2, "out_hidden_size": text["hidden_size"], "num_position_embeddings": 16}
+        tower |= {"window_size": 8, "fullatt_block_indexes": [1]} if self.has_windows else {}
+        tower["deepstack_visual_indexes"] = [0] if self.later_layers else []
+        sizes: dict[str, Any] = {"size": {"shortest_edge": 16, "longest_edge": 320}, "patch_size": 2}
+        video = transformers.Qwen2VLVideoProcessor if self.has_windows else transformers.Qwen3VLVideoProcessor
+        kind = transformers.Qwen2_5_VLProcessor if self.has_windows else transformers.Qwen3VLProcessor
+        template = template.replace("IMAGE", "".join(marks[:3]))
+        processor = kind(transformers.Qwen2VLImageProcessor(**sizes), tokenizer, video(**sizes), chat_template=template)
+        return self._tiny_config(text, tower, ids), processor
+
+    @property
+    def has_windows(self) -> bool:
+        """Qwen2.5-VL's tower has."""
+        return hasattr(self.config.vision_config, "window_size")
+
     def grid(self, inputs: Any) -> tuple[int, int]:
         _, rows, cols = inputs["image_grid_thw"][0].tolist()
         return rows // self.merge, cols // self.merge
@@ -66,6 +93,11 @@ class DeepPatches(Patches):
             qwen3_vl.StageMissingLayer = real
 
 
+def image_rope(config: Any, default_sections: list[int], interleaved: bool) -> dict[str, Any]:
+    sections = config.rope_parameters.get("mrope_section", default_sections)
+    return {"mrope_section": sections, "mrope_interleaved": interleaved}
+
+
 def interleaved_axes(sections: list[int], count: int) -> tuple[int, ...]:
     """Time, row and column take turns over the frequencies, until the last two have had their share."""
     return tuple(at % 3 if at < 3 * sections[at % 3] else 0 for at in range(count))
@@ -73,12 +105,16 @@ def interleaved_axes(sections: list[int], count: int) -> tuple[int, ...]:
 
 class Qwen25Vl(Qwen2):
     model_type, text_type, vision = "qwen2_5_vl", "qwen2", Patches
+    reads_head_size = False
 
     def names(self) -> Names:
         return Names(modules=(("model.visual.", "visual."), ("model.language_model.", "model.")), untrained=r"visual\.")
 
+    def image_rope(self) -> dict[str, Any]:
+        return image_rope(self.config, [16, 24, 24], interleaved=False)
+
     def rope_axes(self, count: int) -> tuple[int, ...]:
-        sections = self.config.rope_parameters.get("mrope_section", [16, 24, 24])
+        sections = self.image_rope()["mrope_section"]
         return tuple(axis % 3 for axis, size in enumerate(sections) for _ in range(size))
 
 
@@ -88,5 +124,8 @@ class Qwen3Vl(Qwen3):
     def names(self) -> Names:
         return Names("model.language_model.", untrained=r"model\.visual\.")
 
+    def image_rope(self) -> dict[str, Any]:
+        return image_rope(self.config, [24, 20, 20], interleaved=True)
+
     def rope_axes(self, count: int) -> tuple[int, ...]:
-        return interleaved_axes(self.config.rope_parameters.get("mrope_section", [24, 20, 20]), count)
+        return interleaved_axes(self.image_rope()["mrope_section"], count)

@@ -20,6 +20,7 @@ class Vision:
     engine_scratch: ClassVar[str] = ""  # a list of tensors there that must be zero, and that sleep discards
 
     config: Any = field(compare=False, repr=False)  # Transformers', of the whole model
+    rope_fields: dict[str, Any] = field(compare=False, repr=False)  # what vLLM must find in `rope_parameters`
     trained: bool = False
 
     @property
@@ -67,6 +68,18 @@ class Vision:
     def processing(self, image_processor: Any, max_pixels: int) -> dict[str, Any]:
         """The processor's options for --max-pixels."""
         raise NotImplementedError
+
+    def tiny(self, text: dict[str, Any], tokenizer: Any, template: str) -> tuple[Any, Any]:
+        """For the doctor: the config of a tiny tower on the language model `text`, and a processor for it.
+
+        It adds its tokens to `tokenizer`, and puts those of an image in place of IMAGE in the chat template.
+        """
+        raise NotImplementedError
+
+    def _tiny_config(self, text: dict[str, Any], tower: dict[str, Any], token_ids: dict[str, int]) -> Any:
+        tower = tower | {"hidden_size": 32, "intermediate_size": 48, "patch_size": 2, "initializer_range": 0.05}
+        fields = {"text_config": text, "vision_config": self.config.vision_config.to_dict() | tower | {"dtype": None}}
+        return type(self.config)(**fields, **token_ids, tie_word_embeddings=text["tie_word_embeddings"])
 
     def grid(self, inputs: Any) -> tuple[int, int] | None:
         return None

@@ -28,6 +28,7 @@ def whole_config(arch: Architecture, config: Any) -> Any:
     assert arch.vision
     config.update({"architectures": [type(arch.vision.config).__name__.replace("Config", "ForConditionalGeneration")]})
     config.get_text_config().update({"tie_word_embeddings": arch.tied})
+    getattr(config.get_text_config(), "rope_parameters", {}).update(arch.vision.rope_fields)  # first comes a blank one
     return _plain(arch, config)
 
 

@@ -3,11 +3,19 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+from megarl.config.resolve import resolve
+from megarl.families.catalog import parameter_count
+from megarl.families.registry import describe, read_config
+from megarl.families.splitting import layout_problems
+from megarl.families.tiny import tiny_text_config
 from megarl.runtime.rates import BETWEEN_NODES, warnings
+from tests.support import tiny, vision
 from tests.support.ranks import ROOT, Ranks, own_network
+from tools.make_docs import gpu_recipes, plan_flags
 
 FAULTS = {
     "bridge": (
@@ -38,6 +46,8 @@ BlockPool.reset_prefix_cache = lambda *args, **kwargs: True
         "prefix cache was not reset",
     ),
 }
+NO_DRAIN = "from megarl.rollout.engine import Engine; Engine._drain = lambda self: None"
+SHAPES = ROOT / "tests" / "fixtures" / "shapes"
 SCRIPT = """
 import sys
 from megarl.runtime import device
@@ -83,15 +93,71 @@ def test_a_sound_stack_passes(tmp_path):
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_is_named(tmp_path, fault):
-    code, output = in_a_fork(tmp_path, "--train", fault=FAULTS[fault][0])
+    code, output = in_a_fork(tmp_path, "--train", '--engine-options={"block_size": 64}', fault=FAULTS[fault][0])
     (problem,) = json.loads((tmp_path / "doctor.json").read_text())["problems"]
     assert code == 1 and FAULTS[fault][1] in problem and problem in output
+
+
+def test_a_batch_left_in_flight_is_caught_on_an_moe_recipe(tmp_path):
+    recipe = ["--config", str(ROOT / "examples/recipes/qwen3-30b-a3b.yaml"), "--model", str(SHAPES / "Qwen3-30B-A3B")]
+    code, output = in_a_fork(tmp_path, "--train", *recipe, "--tp=1", "--ep=1", "--rollout-tp=1", fault=NO_DRAIN)
+    found = json.loads((tmp_path / "doctor.json").read_text())
+    assert code == 1 and found["job"]["family"] == "qwen3_moe" and "output in flight" in output, output
+
+
+def subject(model, tmp_path, name):
+    if name in vision.FAMILIES:
+        return vision.save(tmp_path / "given", name)
+    return model(name) if name in tiny.VARIANTS else SHAPES / name
+
+
+@pytest.mark.parametrize(
+    ("name", "family", "flags", "features"),
+    [
+        (
+            "DeepSeek-V3",
+            "deepseek_v3",
+            "--algo ppo --lora-rank 4 --max-staleness 1 --routing-replay",
+            ["LoRA", "critic", "carried work", "routing replay"],
+        ),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                ("Qwen2.5-VL-7B", "qwen2_5_vl", "--train-vision", ["images", "trained vision tower"]),
+                ("Qwen3.5-35B-A3B", "qwen3_5_moe_text", "--dtype bfloat16", []),
+                ("GLM-4.5-Air", "glm4_moe", "", []),
+                ("qwen3_5", "qwen3_5", "--algo ppo", ["critic", "images"]),
+                ("qwen3_vl", "qwen3_vl", "--max-staleness 1", ["carried work", "images"]),
+                ("idefics3", "idefics3", "--lora-rank 2", ["LoRA", "images"]),
+                ("gemma3", "gemma3_text", "--lora-rank 2 --dtype bfloat16", ["LoRA"]),
+                ("mixtral", "mixtral", "", []),
+            ]
+        ),
+    ],
+)
+def test_it_checks_the_jobs_own_family_and_features(model, tmp_path, name, family, flags, features):
+    code, output = in_a_fork(tmp_path, "--train", "--model", str(subject(model, tmp_path, name)), *flags.split())
+    found = json.loads((tmp_path / "doctor.json").read_text())
+    assert code == 0 and not found["warnings"], output
+    assert found["job"] == {"family": family, "features": features}
+
+
+@pytest.mark.parametrize("recipe", gpu_recipes(), ids=lambda path: path.stem)
+def test_every_recipes_tiny_model_suits_its_layout(recipe):
+    flags = plan_flags(recipe)
+    real = read_config(Path(flags[flags.index("--model") + 1]))
+    layout = resolve({"config": str(recipe), "stage_layers": []})[0]
+    text = tiny_text_config(real, layout)
+    whole = type(real)(text_config=text) if real.get_text_config() is not real else type(real).from_dict(text)
+    wanted, arch = describe(real, "real"), describe(whole, "tiny").text_only()
+    assert not layout_problems(arch, layout, "tiny", policy=True) and parameter_count(arch) < 1e8
+    assert {type(block) for block in arch.blocks} == {type(block) for block in wanted.blocks}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "fault"),
-    [("--tp 2 --pp 2", None), ("--tp 2 --ep 2 --dtype bfloat16", None), ("--tp 2 --pp 2", "scale")],
+    [("--tp 2 --pp 2 --algo ppo", None), ("--tp 2 --cp 2 --ep 2 --dtype bfloat16", None), ("--tp 2 --pp 2", "scale")],
 )
 def test_under_torchrun(tmp_path, flags, fault):
     (tmp_path / "doctor.py").write_text(SCRIPT.format(FAULTS[fault][0] if fault else ""))
@@ -101,7 +167,8 @@ def test_under_torchrun(tmp_path, flags, fault):
     found = json.loads((tmp_path / "out" / "doctor.json").read_text())
     print(done.stdout)
     assert (done.returncode, found["passed"]) == ((1, False) if fault else (0, True)), done.stdout + done.stderr
-    assert found["rates"]["all-reduce, tensor"] > 0
+    assert fault or found["rates"]["all-reduce, tensor"] > 0
+    assert "--cp" not in flags or found["rates"]["all-reduce, context"] > 0
     assert not fault or FAULTS[fault][1] in found["problems"][0]
 
 

@@ -1,6 +1,6 @@
 """Check the installation, and under torchrun the collectives. With --train, prove a whole tiny run in the given layout.
 
-Of the training flags it takes the layout, --dtype and --engine-options, so a recipe serves as it is.
+Of the training flags it takes the model's family, the layout and the features in use, so a recipe serves as it is.
 """
 
 from megarl import console

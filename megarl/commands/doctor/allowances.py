@@ -12,12 +12,12 @@ def outside_torch() -> int:
     return device.used_bytes() - torch.cuda.memory_reserved() if device.is_gpu() else 0
 
 
-def allowances(context_bytes: int) -> dict[str, dict[str, float]]:
+def allowances(context_bytes: int, plan: estimate.Estimate) -> dict[str, dict[str, float]]:
     """Collective. `context_bytes` is what the card held once CUDA had started."""
     resident = psutil.Process().memory_info().rss
     pairs = {"host process": (estimate.HOST_PROCESS if device.is_gpu() else estimate.CPU_PROCESS, resident)}
     if device.is_gpu():
-        planned = estimate.CUDA_GRAPHS + (estimate.NCCL if world.size() > 1 else 0)
+        planned = estimate.CUDA_GRAPHS + plan.nccl_bytes
         pairs["CUDA context"] = estimate.CUDA_CONTEXT, context_bytes
         pairs["NCCL and CUDA graphs"] = planned, outside_torch() - context_bytes
     return {

@@ -14,6 +14,7 @@ class Findings:
     problems: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     layout: dict[str, int] = field(default_factory=dict)
+    job: dict[str, Any] = field(default_factory=dict)  # the tiny model's `family`, and the `features` in use
     installation: dict[str, str] = field(default_factory=dict)
     errors: dict[str, dict[str, dict[str, float]]] = field(default_factory=dict)  # [dtype][check]: worst and limit
     rates: dict[str, float] = field(default_factory=dict)  # runtime/rates.py has the units
@@ -32,6 +33,8 @@ class Findings:
 
         rows: list[tuple[str, Any]] = [*self.installation.items()]
         rows.append(("Layout", ", ".join(f"{name} {size}" for name, size in self.layout.items())))
+        if self.job:
+            rows.append(("Job", ", ".join([f"a tiny {self.job['family']}", *self.job["features"]])))
         for dtype, checks in self.errors.items():
             rows.append((f"\nErrors in {dtype}", "worst (limit)"))
             rows += [(f"  {name}", f"{one['worst']:.1e} ({one['limit']:g})") for name, one in checks.items()]

@@ -1,63 +1,142 @@
-"""The doctor's oracle: one plain Transformers model on the host, in float32, with GRPO's loss written out."""
+"""The doctor's oracle: plain Transformers models on the host, in float32, with GRPO's and PPO's losses written out."""
 
 import statistics
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
+
+from megarl.families.architecture import Architecture
+from megarl.families.catalog import adapter_key, catalog, shapes
+from megarl.families.weight import SCORE, SCORE_BIAS
 
 Tensors = dict[str, torch.Tensor]  # by Hugging Face name, with one for each expert
 
 
-class Drawn(NamedTuple):
+class Response(NamedTuple):
     group: int
     prompt: list[int]
-    response: list[int]
+    images: list[Any]
+    ids: list[int]
     reward: float
     engine_logprobs: torch.Tensor
+    is_fresh: torch.Tensor  # for each token, whether this step's weights sampled it
 
 
 class Plain:
-    def __init__(self, folder: Path, temperature: float) -> None:
-        from transformers import AutoModelForCausalLM
+    """The model in `folder`, with the adapters and the value head that `arch` has. Those begin as zeros."""
 
-        self.temperature = temperature
-        self.model: Any = AutoModelForCausalLM.from_pretrained(
-            folder, dtype=torch.float32, experts_implementation="eager"
-        )
+    def __init__(self, folder: Path, arch: Architecture, temperature: float = 1.0) -> None:
+        import transformers
+
+        has_tower = hasattr(transformers.AutoConfig.from_pretrained(folder), "vision_config")
+        kind = transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
+        self.model: Any = kind.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
+        self.processor: Any = transformers.AutoProcessor.from_pretrained(folder) if arch.vision else None
+        self.arch, self.temperature, self.shapes = arch, temperature, shapes(catalog(arch))
+        added = (key for key in self.shapes if ".lora_" in key or key in (SCORE, SCORE_BIAS))
+        self.added = {key: torch.zeros(self.shapes[key], requires_grad=True) for key in added}
+        for key in filter(self._is_adapted, self.shapes):
+            linear = self.model.get_submodule(arch.names.in_module(key).removesuffix(".weight"))
+            linear.register_forward_hook(partial(self._add_adapter, key))
+
+    def _is_adapted(self, key: str) -> bool:
+        return adapter_key(key, "A") in self.added
+
+    def _add_adapter(self, key: str, _: Any, inputs: tuple[torch.Tensor], output: torch.Tensor) -> torch.Tensor:
+        assert self.arch.lora
+        down, up = (self.added[adapter_key(key, half)] for half in "AB")
+        return output + self.arch.lora.scale * inputs[0] @ down.T @ up.T
+
+    def merged(self, weights: Tensors) -> Tensors:
+        """`weights` with the adapters added to their bases."""
+        found = {key: weight for key, weight in weights.items() if ".lora_" not in key}
+        for key in filter(self._is_adapted, list(found)):
+            assert self.arch.lora
+            down, up = (weights[adapter_key(key, half)].double() for half in "AB")
+            found[key] = found[key] + self.arch.lora.scale * up @ down
+        return found
 
     def tensors(self, part: str = "data") -> Tensors:
         """Views of the weights, or of their `grad`."""
-        found = {}
-        for name, parameter in self.model.named_parameters():
-            block, _, last = name.rpartition(".")
-            stacked = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}.get(last)
-            if not stacked:
-                found[name] = getattr(parameter, part)
-                continue
-            for expert, matrices in enumerate(getattr(parameter, part)):
-                for projection, rows in zip(stacked, matrices.chunk(len(stacked)), strict=True):
-                    found[f"{block}.{expert}.{projection}.weight"] = rows
-        return found
+        found = {key: getattr(tensor, part) for key, tensor in self.added.items()}
+        experts = next(iter(self.arch.expert_blocks), None)
+        for name, tensor in (*self.model.named_parameters(), *self.model.named_buffers()):
+            key = self.arch.names.stored(name.replace(".mlp.", f".{experts.module}.") if experts else name)
+            block, _, last = key.rpartition(".")
+            if experts and last in ("gate_up_proj", "down_proj"):
+                stacked = experts.projections[:2] if last == "gate_up_proj" else experts.projections[2:]
+                for expert, matrices in enumerate(getattr(tensor, part)):
+                    for projection, rows in zip(stacked, matrices.chunk(len(stacked)), strict=True):
+                        found[f"{block}.{expert}.{projection}.weight"] = rows
+            else:
+                found[key] = getattr(tensor, part)
+        return {key: found[key] for key in self.shapes}
 
     def load(self, weights: Tensors) -> None:
+        """And clears the gradients."""
         for name, own in self.tensors().items():
             own.copy_(weights[name].view_as(own))
-
-    def logprobs(self, sample: Drawn) -> torch.Tensor:
-        logits = self.model(input_ids=torch.tensor([sample.prompt + sample.response])).logits[0]
-        everything = (logits[len(sample.prompt) - 1 : -1] / self.temperature).log_softmax(-1)
-        return everything[range(len(everything)), sample.response]
-
-    def gradient(self, samples: list[Drawn], reference: "Plain", kl_coef: float) -> Tensors:
-        """Of Shao et al.'s loss at the weights that drew the samples, averaged over tokens."""
-        for parameter in self.model.parameters():
+        for parameter in (*self.model.parameters(), *self.added.values()):
             parameter.grad = torch.zeros_like(parameter)
-        tokens = sum(len(sample.response) for sample in samples)
-        for sample in samples:
-            rewards = [other.reward for other in samples if other.group == sample.group]
-            advantage = (sample.reward - statistics.mean(rewards)) / (statistics.stdev(rewards) + 1e-6)
-            logprobs = self.logprobs(sample)
-            distance = reference.logprobs(sample).detach() - logprobs
-            ((kl_coef * (distance.exp() - distance - 1) - advantage * logprobs).sum() / tokens).backward()
-        return self.tensors("grad")
+
+    def _inputs(self, response: Response) -> dict[str, Any]:
+        ids = torch.tensor([response.prompt + response.ids[:-1]])
+        self.model.base_model.rope_deltas = None  # or a row without images would take the last row's
+        if not response.images:
+            return {"input_ids": ids}
+        pixels = self.processor.image_processor([response.images], return_tensors="pt")
+        is_image = (ids == self.model.config.image_token_id).int()
+        return {"input_ids": ids, **pixels} | ({"mm_token_type_ids": is_image} if "image_grid_thw" in pixels else {})
+
+    def logprobs(self, response: Response) -> torch.Tensor:
+        logits = self.model(**self._inputs(response)).logits[0, len(response.prompt) - 1 :]
+        return (logits / self.temperature).log_softmax(-1)[range(len(logits)), response.ids]
+
+    def values(self, response: Response) -> torch.Tensor:
+        hidden = self.model.base_model(**self._inputs(response)).last_hidden_state[0, len(response.prompt) - 1 :]
+        return F.linear(hidden, self.added[SCORE], self.added[SCORE_BIAS])[:, 0]
+
+
+def group_advantages(responses: list[Response]) -> list[torch.Tensor]:
+    """Shao et al.'s."""
+    found = []
+    for response in responses:
+        rewards = [other.reward for other in responses if other.group == response.group]
+        found.append(torch.tensor((response.reward - statistics.mean(rewards)) / (statistics.stdev(rewards) + 1e-6)))
+    return found
+
+
+def critic_backward(critic: Plain, responses: list[Response], gae_lambda: float) -> list[torch.Tensor]:
+    """Adds the gradient of PPO's value loss. Returns Schulman et al.'s GAE with no discount, whitened over the step."""
+    tokens, advantages = sum(len(response.ids) for response in responses), []
+    for response in responses:
+        values = critic.values(response)
+        errors = torch.cat([values[1:], torch.tensor([response.reward])]).detach() - values.detach()
+        decay = gae_lambda ** torch.arange(len(errors))
+        advantages.append(torch.stack([errors[at:] @ decay[: len(errors) - at] for at in range(len(errors))]))
+        (0.5 * (values - (values.detach() + advantages[-1])).square().sum() / tokens).backward()
+    variance, mean = torch.var_mean(torch.cat(advantages))
+    return [(advantage - mean) / (variance + 1e-8).sqrt() for advantage in advantages]
+
+
+def policy_backward(
+    policy: Plain,
+    reference: Plain,
+    responses: list[Response],
+    advantages: list[torch.Tensor],
+    kl_coef: float,
+    tis_cap: float,
+) -> None:
+    """Adds the gradient of a step's first update, in which the ratio is 1, averaged over tokens."""
+    tokens = sum(len(response.ids) for response in responses)
+    for response, advantage in zip(responses, advantages, strict=True):
+        logprobs = policy.logprobs(response)
+        importance = (logprobs.detach() - response.engine_logprobs).exp().clamp(max=tis_cap)
+        with torch.no_grad():
+            reference_logprobs = reference.logprobs(response)
+        distance = reference_logprobs - logprobs
+        losses = kl_coef * (distance.exp() - distance - 1) - importance * advantage * logprobs
+        (losses.sum() / tokens).backward()

@@ -1,159 +1,229 @@
-"""Checks that sit inside a real job. Rank 0 gathers what the ranks hold, and compares it with the plain model."""
+"""Checks that sit inside a real job. Rank 0 gathers what the ranks hold, and compares it with the plain models."""
 
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from megarl.commands.doctor import plain
 from megarl.commands.doctor.findings import Findings
-from megarl.commands.doctor.plain import Drawn, Plain, Tensors
+from megarl.commands.doctor.plain import Plain, Response, Tensors
 from megarl.errors import RunError
+from megarl.families.catalog import catalog, shapes
+from megarl.roles import CRITIC, POLICY, Role
 from megarl.rollout.engine import Request
+from megarl.run.build import as_stored
 from megarl.run.job import Job
 from megarl.runtime import world
 from megarl.samples import Sample
+from megarl.training.learner import Learner
 from megarl.weights.layouts import Box, matrix, whole
-from megarl.weights.sources import Slab
+from megarl.weights.sources import Slab, read_whole
 
 # The log-probs' is a mean difference in nats. The others are relative to the norm of what is wanted.
 LIMITS = {
     "float32": {"engine log-probs": 1e-3, "gradient scale": 1e-3, "gradient": 2e-3, "update": 2e-3},
     "bfloat16": {"engine log-probs": 0.05, "gradient scale": 0.05, "gradient": 0.25, "update": 2e-3},
 }
-_PROBE = Request(number=1 << 40, prompt_ids=list(range(60, 1, -1)), seed=0, max_tokens=1)
+
+
+class Replica:
+    """On rank 0, what one trained model should hold: a plain model, float32 master weights and torch's AdamW."""
+
+    def __init__(self, model: Plain, added: Tensors, lr: float, memory: Path, is_resumed: bool) -> None:
+        """`added` is how the adapters and the value head begin. The file `memory` takes all to the next start."""
+        self.model, self.memory = model, memory
+        self.masters = {key: matrix(tensor).clone() for key, tensor in (model.tensors() | added).items()}
+        self.trained = list(shapes([weight for weight in catalog(model.arch) if weight.trained]))
+        self.adam = torch.optim.AdamW([self.masters[key] for key in self.trained], lr, weight_decay=0)
+        self.gradient: Tensors = {}  # the trainer's, in this step
+        if is_resumed:
+            masters, state = torch.load(memory)
+            torch._foreach_copy_(list(self.masters.values()), masters)
+            self.adam.load_state_dict(state)
 
 
 class Probes:
-    """`memory` is a file that takes the plain optimizer, and so the weights, from one start to the next."""
-
-    def __init__(self, job: Job, model: Path, memory: Path, findings: Findings, keep: Callable[[], None]) -> None:
-        self.job, self.memory, self.findings, self.keep = job, memory, findings, keep
-        self.learner, self.dtype = job.trainer.policy, job.config.dtype
-        self.samples: list[Sample] = []
-        self.weights: Tensors = {}  # the trainer's, at the last sync
+    def __init__(self, job: Job, scratch: Path, findings: Findings, keep: Callable[[], None]) -> None:
+        self.job, self.findings, self.keep = job, findings, keep
+        config, prepared = job.config, job.prepared
+        self.learners, self.dtype = job.trainer.learners, getattr(torch, config.dtype)
+        self.responses: list[Response] = []
+        self.advantages: list[torch.Tensor] = []
+        self.synced: Tensors = {}  # what the engine should hold
+        self.replicas: dict[Role, Replica] = {}
         if world.rank() == 0:
-            self.plain, self.reference = (Plain(model, job.config.temperature) for _ in range(2))
-            self.masters = {name: matrix(tensor).clone() for name, tensor in self.reference.tensors().items()}
-            self.adam = torch.optim.AdamW(self.masters.values(), job.config.lr, weight_decay=0)
-            if job.progress.step:
-                masters, state = torch.load(memory)
-                torch._foreach_copy_(list(self.masters.values()), masters)
-                self.adam.load_state_dict(state)
+            for role, learner in self.learners.items():
+                model = Plain(scratch / "model", learner.model.arch, config.temperature)
+                first_start = as_stored(role, prepared.inputs, prepared.sources[role], config.seed)
+                added = {key: read_whole(first_start, key).to(self.dtype).float() for key in model.added}
+                lr, memory = config.lr if role == POLICY else config.critic_lr, scratch / f"{role}.pt"
+                self.replicas[role] = Replica(model, added, lr, memory, bool(job.progress.step))
+            self.base_arch = replace(self.learners[POLICY].model.arch, lora=None)
+            self.reference = Plain(scratch / "model", self.base_arch, config.temperature)
         _follow(job.residency, "sync", self.check_sync)
         _follow(job.sampler.engine, "wake_cache", self.check_cache)
-        _follow(job.trainer, "pack", lambda samples, *_: setattr(self, "samples", samples))
-        _follow(self.learner, "backward", lambda *_: self.check_gradient())
-        _follow(self.learner, "step", lambda *_: self.check_update())
+        _follow(job.trainer, "pack", self.gather_responses)
+        for role, learner in self.learners.items():
+            _follow(learner, "backward", partial(self.check_gradient, role))
+            _follow(learner, "step", partial(self.check_update, role))
 
     def check_sync(self, parameters: dict[str, torch.Tensor]) -> None:
-        self.weights = self._gathered(map(self.learner.model.slab, self.learner.model.owned_pieces()))
-        pieces = self.job.bridge.plan.target.pieces
+        weights, pieces = self._gathered(POLICY, _own_slabs(self.learners[POLICY])), self.job.bridge.plan.target.pieces
         engines = world.to_first([(p.box, matrix(parameters[p.parameter].data)[p.slices(p.box)].cpu()) for p in pieces])
 
         def compare() -> None:
-            wanted = {name: master.to(self.learner.model.dtype).float() for name, master in self.masters.items()}
-            if wrong := [name for name in wanted if not torch.equal(self.weights[name], wanted[name])]:
-                source = "the checkpoint or the last update" if self.job.progress.step else "the model's files"
-                raise RunError(f"The trainer's {wrong[0]} is not what {source} should have left, after offload.")
+            self._check_weights(POLICY, weights)
+            self.synced = self.replicas[POLICY].model.merged(weights)
             for rank, slabs in enumerate(engines):
                 for box, values in slabs:
-                    if not torch.equal(values.float(), self.weights[box.key][_place(box, self.weights)]):
+                    if not self._is_same(values, self.synced[box.key][_place(box, self.synced)]):
                         raise RunError(f"The weight bridge missed {box.key}: rank {rank}'s engine holds other values.")
             self._note("weight sync", 0.0)
 
         self._on_first(compare)
 
     def check_cache(self) -> None:
-        """The same prompt goes in after every sync, and must never find its own keys from the sync before."""
-        engine, replies = self.job.sampler.engine, []
-        engine.submit(_PROBE)
-        while engine.busy:
-            replies += engine.step()
-        reused = world.largest(replies[0].cached)[0]
+        """The same prompt goes in twice after every sync. It must find its keys from this sync, and no older ones."""
+        stale, fresh = (world.largest(self._cached_tokens())[0] for _ in range(2))
 
         def compare() -> None:
-            if reused:
+            if stale:
                 raise RunError(
-                    f"The engine's prefix cache was not reset after a sync: it reused {reused:g} tokens that older "
+                    f"The engine's prefix cache was not reset after a sync: it reused {stale:g} tokens that older "
                     "weights had computed."
                 )
-            self._note("stale cache", reused)
+            self._note("stale cache", stale)
+            unused = "The engine did not reuse a repeated prompt, so each of a group's samples computes its own."
+            if not fresh and unused not in self.findings.warnings:
+                self.findings.warnings.append(unused)
 
         self._on_first(compare)
 
-    def check_gradient(self) -> None:
-        mine = [s for s in self.samples if s.holder == world.rank()]
-        rows = [Drawn(s.group, s.prompt.ids, s.tokens.ids.tolist(), s.reward, s.tokens.logprobs) for s in mine]
-        samples = [row for theirs in world.to_first(rows) for row in theirs]
-        self.gradient = self._gathered(self.learner.slabs("gradient", owned_only=True))
+    def _cached_tokens(self) -> int:
+        engine, replies = self.job.sampler.engine, []
+        ids = [60 - at % 59 for at in range(engine.block_tokens + 2)]
+        engine.submit(Request(number=1 << 40, prompt_ids=ids, seed=0, max_tokens=1))
+        while engine.busy:
+            replies += engine.step()
+        return replies[0].cached
+
+    def gather_responses(self, samples: list[Sample], version: int) -> None:
+        def response(sample: Sample) -> Response:
+            prompt, tokens = sample.prompt, sample.tokens
+            images, is_fresh = [picture.read() for picture in prompt.pictures], tokens.versions == version
+            ids = tokens.ids.tolist()
+            return Response(sample.group, prompt.ids, images, ids, sample.reward, tokens.logprobs, is_fresh)
+
+        mine = [response(sample) for sample in samples if sample.holder == world.rank()]
+        self.responses = [one for theirs in world.to_first(mine) for one in theirs]
+        self.advantages = plain.group_advantages(self.responses)  # unless there is a critic
+
+    def check_gradient(self, role: Role, *_: Any) -> None:
+        learner, config = self.learners[role], self.job.config
+        weights = self._gathered(role, _own_slabs(learner))
+        gradient = self._gathered(role, learner.slabs("gradient", owned_only=True))
 
         def compare() -> None:
-            self.plain.load(self.weights)
-            gaps = torch.cat([self.plain.logprobs(s).detach() - s.engine_logprobs for s in samples]).abs()
-            if not self._note("engine log-probs", gaps.mean().item()):
-                raise RunError(
-                    f"vLLM has the right weights, but its log-probs differ from plain Transformers' by "
-                    f"{gaps.mean():.2g}. Its kernels or graphs are at fault; try --engine-options "
-                    """'{"enforce_eager": true}'."""
+            replica = self.replicas[role]
+            self._check_weights(role, weights)
+            replica.model.load(weights)
+            replica.gradient = gradient
+            if role == CRITIC:
+                self.advantages = plain.critic_backward(replica.model, self.responses, config.gae_lambda)
+            else:
+                self._check_logprobs(replica.model)
+                plain.policy_backward(
+                    replica.model, self.reference, self.responses, self.advantages, config.kl_coef, config.tis_cap
                 )
-            wanted = self.plain.gradient(samples, self.reference, self.job.config.kl_coef)
-            got, plain = _flat(self.gradient, wanted), _flat(wanted, wanted)
-            scale = (got.norm() / plain.norm()).item()
-            is_parallel = _distance(got / scale, plain) <= LIMITS[self.dtype]["gradient"]
-            if not self._note("gradient scale", abs(scale - 1)) and is_parallel:
-                raise RunError(f"The gradient's scale is wrong: it is {scale:.4g} times plain Transformers'.")
-            floor = 0.05 * plain.norm() / math.sqrt(len(wanted))  # some gradients are zero in theory
-            errors = {name: _distance(self.gradient[name], matrix(one), floor) for name, one in wanted.items()}
-            if self.dtype == "bfloat16" and self.learner.model.arch.experts:  # rounding sends tokens elsewhere
-                errors = {"the whole model": _distance(got, plain)}
-            worst = max(errors, key=lambda name: math.inf if math.isnan(errors[name]) else errors[name])
-            if not self._note("gradient", errors[worst]):
-                raise RunError(f"The gradient of {worst} differs from plain Transformers' by {errors[worst]:.2%}.")
+            self._compare_gradients(role, replica)
 
         self._on_first(compare)
 
-    def check_update(self) -> None:
+    def _check_weights(self, role: Role, weights: Tensors) -> None:
+        masters = self.replicas[role].masters
+        if wrong := [key for key in masters if not torch.equal(weights[key], masters[key].to(self.dtype).float())]:
+            source = "the checkpoint or the last update" if self.job.progress.step else "the model's files"
+            raise RunError(f"The {role}'s {wrong[0]} is not what {source} should have left, after offload.")
+
+    @torch.no_grad()
+    def _check_logprobs(self, policy: Plain) -> None:
+        gaps = torch.cat([(policy.logprobs(r) - r.engine_logprobs)[r.is_fresh] for r in self.responses]).abs()
+        if len(gaps) and not self._note("engine log-probs", gaps.mean().item()):
+            raise RunError(
+                f"vLLM has the right weights, but its log-probs differ from plain Transformers' by "
+                f"{gaps.mean():.2g}. Its kernels or graphs are at fault; try --engine-options "
+                """'{"enforce_eager": true}'."""
+            )
+
+    def _compare_gradients(self, role: Role, replica: Replica) -> None:
+        wanted, keys = replica.model.tensors("grad"), replica.trained
+        got, whole_wanted = _flat(replica.gradient, keys), _flat(wanted, keys)
+        scale = (got.norm() / whole_wanted.norm()).item()
+        is_parallel = _distance(got / scale, whole_wanted) <= LIMITS[self.job.config.dtype]["gradient"]
+        if not self._note("gradient scale", abs(scale - 1)) and is_parallel:
+            raise RunError(f"The gradient's scale is wrong: it is {scale:.4g} times plain Transformers' ({role}).")
+        floor = 0.05 * whole_wanted.norm() / math.sqrt(len(keys))  # some gradients are zero in theory
+        errors = {key: _distance(replica.gradient[key], matrix(wanted[key]), floor) for key in keys}
+        if self.dtype == torch.bfloat16 and replica.model.arch.experts:  # rounding sends tokens elsewhere
+            errors = {"weights as a whole": _distance(got, whole_wanted)}
+        worst = max(errors, key=lambda key: math.inf if math.isnan(errors[key]) else errors[key])
+        if not self._note("gradient", errors[worst]):
+            raise RunError(
+                f"The gradient of the {role}'s {worst} differs from plain Transformers' by {errors[worst]:.2%}."
+            )
+
+    def check_update(self, role: Role, *_: Any) -> None:
         """Both optimizers are given the same gradient, since Adam magnifies the rounding of small ones."""
-        model = self.learner.model
-        own = map(model.slab, model.owned_pieces())
-        masters = self._gathered(own if self.dtype == "float32" else self.learner.slabs("master", owned_only=True))
+        learner = self.learners[role]
+        slabs = _own_slabs(learner) if self.dtype == torch.float32 else learner.slabs("master", owned_only=True)
+        masters = self._gathered(role, slabs)
 
         def compare() -> None:
-            before = _flat(self.masters, masters)
-            for name, master in self.masters.items():
-                master.grad = self.gradient[name]
-            self.adam.step()
-            error = _distance(_flat(masters, masters) - before, _flat(self.masters, masters) - before)
-            if not self._note("update", error):
+            replica = self.replicas[role]
+            before = _flat(replica.masters, replica.trained)
+            for key in replica.trained:
+                replica.masters[key].grad = replica.gradient[key]
+            replica.adam.step()
+            got, wanted = (_flat(side, replica.trained) - before for side in (masters, replica.masters))
+            if not self._note("update", error := _distance(got, wanted)):
                 hint = " Its state may not have been restored." if self.job.config.optimizer_offload == "off" else ""
-                raise RunError(f"The optimizer's update differs from torch's AdamW by {error:.2%}.{hint}")
-            for name, master in self.masters.items():
-                master.copy_(masters[name])
-            torch.save((list(self.masters.values()), self.adam.state_dict()), self.memory)
+                raise RunError(f"The {role}'s update differs from torch's AdamW by {error:.2%}.{hint}")
+            for key in replica.trained:
+                replica.masters[key].copy_(masters[key])
+            torch.save((list(replica.masters.values()), replica.adam.state_dict()), replica.memory)
 
         self._on_first(compare)
 
     def check_export(self, folder: Path) -> None:
         """On rank 0, after the job."""
-        exported = Plain(folder, 1.0).tensors()
-        if wrong := [name for name, one in exported.items() if not torch.equal(matrix(one), self.weights[name])]:
+        exported = Plain(folder, self.base_arch).tensors()
+        if wrong := [key for key, one in exported.items() if not self._is_same(matrix(one), self.synced[key])]:
             self.findings.problems.append(f"The export's {wrong[0]} is not the trained one.")
         self._note("export", float(len(wrong)))
 
-    def _gathered(self, slabs: Iterable[Slab]) -> Tensors:
+    def _is_same(self, got: torch.Tensor, wanted: torch.Tensor) -> bool:
+        """Exactly, but for a weight with an adapter, which is wanted in float64 and so is rounded."""
+        rounding = torch.finfo(self.dtype).eps if wanted.dtype == torch.float64 else 0
+        return torch.allclose(got.to(wanted.dtype), wanted, rtol=rounding, atol=0)
+
+    def _gathered(self, role: Role, slabs: Iterable[Slab]) -> Tensors:
         """Whole float32 matrices, on rank 0. What no rank holds is NaN."""
         parts = world.to_first([(box, values.detach().to("cpu", torch.float32, copy=True)) for box, values in slabs])
-        found = {name: torch.full_like(master, math.nan) for name, master in self.masters.items()} if parts else {}
+        found = {key: torch.full_like(m, math.nan) for key, m in self.replicas[role].masters.items()} if parts else {}
         for box, values in (slab for theirs in parts for slab in theirs):
             found[box.key][_place(box, found)] = values
         return found
 
     def _note(self, check: str, error: float) -> bool:
         """Returns whether the error is within its limit."""
-        limit, error = LIMITS[self.dtype].get(check, 0.0), 1e30 if math.isnan(error) else min(error, 1e30)
-        entry = self.findings.errors.setdefault(self.dtype, {}).setdefault(check, {"worst": 0.0, "limit": limit})
+        dtype = self.job.config.dtype
+        limit, error = LIMITS[dtype].get(check, 0.0), 1e30 if math.isnan(error) else min(error, 1e30)
+        entry = self.findings.errors.setdefault(dtype, {}).setdefault(check, {"worst": 0.0, "limit": limit})
         entry["worst"] = max(entry["worst"], error)
         return error <= limit
 
@@ -163,7 +233,9 @@ class Probes:
                 with torch.enable_grad():
                     compare()
             except RunError as error:
-                self.findings.problems.append(f"In {self.dtype}, at step {self.job.progress.step + 1}: {error}")
+                self.findings.problems.append(
+                    f"In {self.job.config.dtype}, at step {self.job.progress.step + 1}: {error}"
+                )
                 raise
             finally:
                 self.keep()
@@ -181,6 +253,10 @@ def _follow(owner: Any, name: str, check: Callable[..., None]) -> None:
         return result
 
     setattr(owner, name, followed)
+
+
+def _own_slabs(learner: Learner) -> Iterable[Slab]:
+    return map(learner.model.slab, learner.model.owned_pieces())
 
 
 def _place(box: Box, tensors: Tensors) -> tuple[slice, slice]:

@@ -1,62 +1,125 @@
-"""The doctor's job: a tiny random model that suits the layout and hides nothing, with its data and reward."""
+"""The doctor's job: a tiny random model of the user's family, with data, a reward and the user's features."""
 
 import json
-import math
 import string
 from pathlib import Path
 from typing import Any
 
 from megarl.config.settings import Config
+from megarl.errors import UsageError
 
-LAYOUT = ("tp", "pp", "ep", "rollout_tp", "virtual_stages")
-VOCAB = 259
+LAYOUT = ("tp", "pp", "cp", "ep", "rollout_tp", "virtual_stages")
+FEATURES = ("lora_rank", "lora_alpha", "lora_targets", "max_staleness", "routing_replay", "train_vision")
 STEPS = 3
+# An eighth of the vocabulary, so that nearly every response, and so the last of a rollout, ends on an end token.
+END_TOKENS = range(200, 232)
+TEMPLATE = (
+    "{% for m in messages %}{% if m.content is string %}{{ m.content }}{% else %}{% for p in m.content %}"
+    "{% if p.type == 'image' %}IMAGE{% else %}{{ p.text }}{% endif %}{% endfor %}{% endif %}{% endfor %}"
+)
 
 
-def write_subject(layout: Config, folder: Path) -> None:
+def write_subject(given: Config, folder: Path) -> list[str]:
+    """Writes the model and the data. Returns warnings about how they differ from the user's job."""
     import torch
+    import transformers
+
+    from megarl.families.registry import describe
+    from megarl.families.tiny import tiny_text_config
+
+    config, warnings = _users_config(given)
+    vision, text, tokenizer = describe(config, given.model).vision, tiny_text_config(config, given), _tokenizer()
+    torch.manual_seed(0)
+    if vision:
+        config, processor = vision.tiny(text, tokenizer, TEMPLATE)
+        model = transformers.AutoModelForImageTextToText.from_config(config)
+    else:
+        config, processor = type(config.get_text_config()).from_dict(text), tokenizer
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    for name, weight in model.state_dict().items():
+        if "norm" in name or "bias" in name:
+            weight += 0.2 * torch.randn_like(weight)
+        weight.copy_(weight.bfloat16())  # so that both dtypes start from the same weights
+    model.generation_config.eos_token_id = [*tokenizer.added_tokens_decoder, *END_TOKENS]
+    model.save_pretrained(folder / "model")
+    processor.save_pretrained(folder / "model")
+    _write_rows(folder, _longest_prompt(given, folder), has_images=bool(vision) and _may_have_images(given))
+    return warnings
+
+
+def _users_config(given: Config) -> tuple[Any, list[str]]:
+    """Transformers' config of --model, or of a common family if there is none."""
+    from transformers import AutoConfig
+
+    from megarl.families.registry import SAMPLE_DENSE, SAMPLE_WITH_EXPERTS
+    from megarl.weights.model_files import ModelFiles
+
+    name, warnings = SAMPLE_WITH_EXPERTS if given.ep > 1 or given.routing_replay else SAMPLE_DENSE, []
+    if given.model:
+        try:
+            return ModelFiles.find(given.model).config, []
+        except UsageError as error:
+            if given.model.startswith((".", "/", "~")) or Path(given.model).exists():
+                raise
+            warnings.append(f"A {name} model was checked, and not that model's family. {' '.join(error.problems)}")
+    return AutoConfig.for_model(name, tie_word_embeddings=True), warnings
+
+
+def _may_have_images(given: Config) -> bool:
+    """A job without any runs another of vLLM's model classes."""
+    from megarl.data.prompts import DataSet
+
+    if given.train_vision or given.tools or given.environment or not given.data:
+        return True
+    try:
+        return bool(DataSet(given.data, given.data_split, "--data", given).survey().first_with_pictures)
+    except UsageError:  # it may not have been prepared yet
+        return True
+
+
+def _tokenizer() -> Any:
     import transformers
     from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
-    from megarl.families.registry import SAMPLE_DENSE, SAMPLE_WITH_EXPERTS
-
-    ranks = math.lcm(layout.tp, layout.rollout_tp)
-    # Grouped heads, fewer of them than ranks where that can be, an odd vocabulary and uneven stages.
-    shape: dict[str, Any] = {
-        "num_attention_heads": 2 * ranks,
-        "num_key_value_heads": 2 if ranks in (2, 4, 8) else ranks,
-    }
-    shape |= {"head_dim": 64, "hidden_size": 128, "intermediate_size": 64 * ranks, "vocab_size": VOCAB}
-    shape |= {"num_hidden_layers": layout.pp * layout.virtual_stages + 1, "max_position_embeddings": 256}
-    shape |= {"tie_word_embeddings": True, "initializer_range": 0.05, "eos_token_id": 0, "bos_token_id": None}
-    torch.manual_seed(0)
-    if layout.ep > 1:
-        experts = {"num_experts": 2 * layout.ep, "num_experts_per_tok": 2, "moe_intermediate_size": 64 * ranks}
-        config = transformers.AutoConfig.for_model(SAMPLE_WITH_EXPERTS, **shape, **experts)
-    else:
-        config = transformers.AutoConfig.for_model(SAMPLE_DENSE, **shape)
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    for name, weight in model.named_parameters():
-        if "norm" in name or "bias" in name:
-            weight.data += 0.2 * torch.randn_like(weight)
-        weight.data = weight.data.bfloat16().float()  # so that both dtypes start from the same weights
-    model.save_pretrained(folder / "model")
-    symbols = ["<end>", *string.ascii_letters, *string.digits]
+    symbols = ["<end>", *string.ascii_letters, *string.digits, "\n"]
     core = Tokenizer(models.BPE({symbol: number for number, symbol in enumerate(symbols)}, []))
     core.pre_tokenizer, core.decoder = pre_tokenizers.Split(Regex("."), "isolated"), decoders.Fuse()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>").save_pretrained(folder / "model")
-    # Longer than a block of vLLM's cache, and the same in every step, so that a stale cache would be used.
-    prompts = [string.ascii_letters[start : start + length] for start, length in ((0, 37), (5, 18), (9, 1), (2, 49))]
-    (folder / "data.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>")
+
+
+def _longest_prompt(given: Config, folder: Path) -> int:
+    """Longer than a block of vLLM's cache on a GPU, so that a group shares part of it."""
+    from megarl.planning.sizes import GPU_BLOCK_TOKENS, cache_block_tokens
+    from megarl.weights.model_files import ModelFiles
+
+    arch = ModelFiles.find(str(folder / "model")).architecture
+    base = given.engine_options.get("block_size") or GPU_BLOCK_TOKENS
+    return cache_block_tokens(arch, given.rollout_tp or given.tp, 2, base) + 7
+
+
+def _write_rows(folder: Path, longest: int, has_images: bool) -> None:
+    import numpy as np
+    from PIL import Image
+
+    letters = string.ascii_letters * longest
+    rows: list[dict[str, Any]] = [{"prompt": letters[n : n + size]} for n, size in enumerate((longest, 18, 1, 37))]
+    for number in (1, 2) if has_images else ():
+        pixels = np.random.default_rng(number).integers(0, 256, (8 * number, 12, 3), dtype=np.uint8)
+        Image.fromarray(pixels).save(folder / f"{number}.png")
+        rows[number] = {"prompt": f"<image>{rows[number]['prompt']}", "images": [f"{number}.png"]}
+    (folder / "data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 def job_settings(given: Config, folder: Path, dtype: str, steps: int, ranks: int) -> dict[str, Any]:
-    settings = {name: getattr(given, name) for name in (*LAYOUT, "engine_options")}
+    longest = _longest_prompt(given, folder)
+    settings = {name: getattr(given, name) for name in (*LAYOUT, *FEATURES, "engine_options")}
     settings |= {"model": folder / "model", "data": folder / "data.jsonl", "out": folder / dtype, "dtype": dtype}
     settings |= {"reward": "megarl.commands.doctor.reward:varies", "steps": steps, "schedule_steps": STEPS}
     settings |= {"prompts_per_step": max(4, ranks // 2), "samples_per_prompt": 3, "temperature": 0.8}
-    settings |= {"max_prompt_tokens": 64, "max_new_tokens": 13, "micro_batch_tokens": 96, "bucket_mib": 0.25}
-    settings |= {"lr": 1e-3, "kl_coef": 0.1, "grad_clip": 0, "max_logprob_gap": 0, "recompute": "on"}
+    settings |= {"max_prompt_tokens": longest, "max_new_tokens": 48, "micro_batch_tokens": longest + 48}
+    settings |= {"algo": "ppo" if given.has_critic else "grpo", "kl_in": "loss", "kl_coef": 0.1, "tis_cap": 2}
+    settings |= {"lr": 1e-3, "grad_clip": 0, "max_logprob_gap": 0, "recompute": "on", "bucket_mib": 0.25}
+    settings |= {"critic_lr": 1e-3} if given.has_critic else {}
     settings |= {"timeout_minutes": 10, "save_timeout_minutes": 10}
     # The first start offloads everything, and the resumed one keeps the optimizer on the device.
     return settings | {"weight_offload": "all", "optimizer_offload": "on" if steps < STEPS else "off"}

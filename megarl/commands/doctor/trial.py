@@ -17,6 +17,7 @@ from megarl.commands.doctor.subject import LAYOUT, STEPS, job_settings, write_su
 from megarl.config.grid import ranks_needed
 from megarl.config.settings import Config
 from megarl.errors import RunError, UsageError
+from megarl.roles import POLICY
 from megarl.runtime import cards, device, world
 
 
@@ -108,22 +109,45 @@ def _run_job(config: Config, report: Path, findings: Findings, dtype: str, steps
         if is_first:
             findings.installation, problems = installation.examine()
             world.agree(problems)
-            world.on_first(lambda: write_subject(config, scratch))
+            findings.warnings += world.on_first(lambda: write_subject(config, scratch))
         from megarl.run.launch import launch
     speaks = world.rank() == 0
 
     def watch(job: Any) -> None:
         from megarl.commands.doctor.probes import Probes
 
-        probes.append(Probes(job, scratch / "model", scratch / "plain.pt", findings, lambda: findings.write(report)))
-        if is_first:
+        probes.append(Probes(job, scratch, findings, lambda: findings.write(report)))
+        findings.job = _describe(job)
+        export = job.store.export
+
+        def measure_and_export() -> Any:
+            """After training, which has opened the job's communicators, and before the links' own are opened."""
+            job.residency.hand_to_engine()
+            findings.memory_gib = allowances.allowances(context_bytes, job.prepared.estimate)
+            job.residency.leave_engine()
             findings.rates = rates.measure() | rates.measure_links()
             findings.warnings += rates.warnings(findings.rates)
-            job.residency.hand_to_engine()
-            findings.memory_gib = allowances.allowances(context_bytes)
+            return export()
+
+        if is_first:
+            job.store.export = measure_and_export
 
     console.say(f"{'Resuming' if steps == STEPS else 'Training'} a tiny model in {dtype}.")
     out = launch(job_settings(config, scratch, dtype, steps, world.size()), watch)
     if speaks:
         with console.diverted():
             probes[0].check_export(out / "hf")
+
+
+def _describe(job: Any) -> dict[str, Any]:
+    """The family and the features that are being checked."""
+    config, inputs = job.config, job.prepared.inputs
+    features = {
+        "LoRA": config.lora_rank,
+        "critic": config.has_critic,
+        "carried work": config.max_staleness,
+        "images": inputs.eyes,
+        "trained vision tower": config.train_vision,
+        "routing replay": config.routing_replay,
+    }
+    return {"family": inputs.models.files[POLICY].config.model_type, "features": [n for n in features if features[n]]}

@@ -1,0 +1,50 @@
+"""A tiny config of any family, for the doctor. It keeps the sizes that decide which GPU kernel runs."""
+
+import math
+from itertools import cycle, islice
+from typing import Any
+
+from megarl.config.models import LayoutSettings
+from megarl.families.registry import FAMILIES
+
+VOCAB, HIDDEN, WINDOW, CONTEXT = 259, 128, 24, 2048
+
+
+def tiny_text_config(config: Any, layout: LayoutSettings) -> dict[str, Any]:
+    """The fields of the language model in `config`, which is Transformers' object, shrunk to suit the layout.
+
+    It hides nothing: grouped heads, fewer of them than ranks where that can be, an odd vocabulary and uneven stages.
+    """
+    family, fields = FAMILIES[config.model_type], config.get_text_config().to_dict()
+    ranks = math.lcm(layout.tp * layout.cp, layout.rollout_tp or layout.tp)
+    heads, kinds = 2 * ranks, list(dict.fromkeys(fields.get("layer_types") or ()))
+    head_size = fields.get("head_dim") or fields["hidden_size"] // fields["num_attention_heads"]
+    layers = max(layout.pp * layout.virtual_stages + 1, len(kinds))
+    shrunk = {
+        "layer_types": list(islice(cycle(kinds), layers)),
+        "sliding_window": WINDOW,
+        "first_k_dense_replace": 1,
+        "q_lora_rank": HIDDEN,
+        "linear_num_key_heads": ranks,
+        "linear_num_value_heads": 2 * ranks,
+        "num_experts_per_tok": 2,
+        "n_group": min(2, fields.get("n_group") or 1),
+        "topk_group": 1,
+        **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), math.lcm(8, 2 * layout.ep)),
+        **dict.fromkeys(("intermediate_size", "shared_expert_intermediate_size"), 64 * ranks),
+        "moe_intermediate_size": ranks * (64 if ranks < 8 else 16),
+    }
+    fields |= {name: value for name, value in shrunk.items() if fields.get(name)}
+    fields.pop("quantization_config", None)
+    return fields | {
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": heads if "kv_lora_rank" in fields else 2 if ranks in (2, 4, 8) else ranks,
+        "head_dim": head_size,
+        "hidden_size": HIDDEN if family.reads_head_size else heads * head_size,
+        "max_position_embeddings": max(CONTEXT, fields["max_position_embeddings"]),
+        "vocab_size": VOCAB,
+        "initializer_range": 0.05,
+        "tie_word_embeddings": config.tie_word_embeddings,
+        **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id", "dtype")),
+    }
