@@ -81,6 +81,10 @@ class Key(NamedTuple):
         text = repr((*parts, turn) if turn else parts)
         return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) >> 1
 
+    def group_seed(self, run_seed: int) -> int:
+        """The same for all samples of a group."""
+        return self._replace(number=0).seed(run_seed, turn=-2)
+
     @property
     def name(self) -> str:
         return f"{self.step}.{self.group}.{self.number}"
@@ -103,6 +107,7 @@ class Transcript:
     last_turn: list[int] = field(default_factory=list)
     reward: float | None = None  # the environment's or the agent's
     error: str = ""
+    cut_off: str = ""  # why an agent that ran past the episode's limits never returned
     tool_rewards: list[float] = field(default_factory=list)  # of verl's tools
     environment: bytes = b""  # a pickled copy
 
@@ -126,11 +131,17 @@ class Sample:
     held: Tokens | None = None
     reward: float = math.nan  # NaN: no reward could be given
     scores: dict[str, float] = field(default_factory=dict)
+    errors: dict[str, str] = field(
+        default_factory=dict
+    )  # by the reward that failed, or the tools, environment or agent
+    takes_floor: bool = False  # it failed, and its reward follows the lowest of the others
     advantage: float = 0.0
     token_advantages: torch.Tensor | None = None  # [tokens], where advantages differ along the response
     later_rows: list["Sample"] = field(default_factory=list)
     turns: int = 1
     calls: dict[str, tuple[int, int]] = field(default_factory=dict)  # by tool: how many, and how many failed
+    starts_with_group: bool = True  # False: carried by an older checkpoint, whose episodes began from their own seeds
+    closing: str = ""  # on the holder: the chat template's closing text, if that ended the last turn
     # These two are on the holder only, and only for episodes with turns.
     messages: list[dict[str, Any]] | None = None  # this row's, after its prompt
     transcript: Transcript | None = None
@@ -175,11 +186,18 @@ class Sample:
     def scored(self) -> bool:
         return not math.isnan(self.reward)
 
+    @property
+    def failed(self) -> bool:
+        return bool(self.errors)
+
+    def passes(self, pass_reward: float) -> bool:
+        return not self.failed and self.reward >= pass_reward
+
 
 def groups_of(samples: list[Sample]) -> list[list[Sample]]:
-    groups: dict[int, list[Sample]] = {}
+    groups: dict[tuple[int, int], list[Sample]] = {}
     for sample in samples:
-        groups.setdefault(sample.group, []).append(sample)
+        groups.setdefault((sample.key.step, sample.group), []).append(sample)
     return list(groups.values())
 
 

@@ -30,6 +30,7 @@ class UserFunction:
             raise UsageError(f"{self.name} is not a function.")
         offered, parameters = OFFERED[kind], inspect.signature(function).parameters.values()
         named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+        self.named = [p.name for p in named]
         self.required = [p.name for p in named if p.default is p.empty]
         takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self.wanted = offered if takes_any else tuple(p.name for p in named if p.name in offered)

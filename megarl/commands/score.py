@@ -16,7 +16,9 @@ from megarl.data.survey import DataRows
 from megarl.data.template import Template
 from megarl.errors import UsageError, collecting, suggest
 from megarl.reporting import records
+from megarl.reporting.errors import by_kind
 from megarl.rewards import checks
+from megarl.rewards.failures import MAX_SHOWN_KINDS
 from megarl.rewards.items import Context, Description, Item, Score
 from megarl.rewards.panel import Panel, combine
 from megarl.rewards.texts import Texts
@@ -105,14 +107,15 @@ def _scored(
 def _report(scored: Iterator[Any], rewards: list[Description], as_json: bool) -> int:
     """Exits with 1 if a reward failed on any row."""
     values: dict[str, list[float]] = {reward.name: [] for reward in rewards}
-    errors: dict[str, list[str]] = {reward.name: [] for reward in rewards}
-    totals, lowest = [], list[tuple[float, int, str]]()
+    errors: dict[str, list[tuple[str, str]]] = {reward.name: [] for reward in rewards}
+    totals, lowest, failed_rows = [], list[tuple[float, int, str]](), 0
     for row, (place, item, scores, total, figures) in enumerate(scored):
         for name, score in zip(values, scores, strict=True):
             if score.error:
-                errors[name].append(f"{place}: {score.error}")
+                errors[name].append((score.error, place))
             elif score.value is not None:
                 values[name].append(score.value)
+        failed_rows += any(score.error for score in scores)
         if not math.isnan(total):
             totals.append(total)
             lowest = sorted([*lowest, (total, row, f"{place}: {item.response[-120:]!r}")])[:SHOWN_ROWS]
@@ -123,11 +126,16 @@ def _report(scored: Iterator[Any], rewards: list[Description], as_json: bool) ->
         console.say(f"{'':24}{'rows':>8}{'failed':>8}{'mean':>9}{'lowest':>9}{'highest':>9}")
         for name, own in [*values.items(), ("weighted sum", totals)]:
             spread = "".join(f"{value:9.3f}" for value in (statistics.fmean(own), min(own), max(own))) if own else ""
-            console.say(f"{name:24}{len(own):8,}{len(errors.get(name, ())):8,}{spread}")
+            failed = len(errors[name]) if name in errors else failed_rows
+            console.say(f"{name:24}{len(own):8,}{failed:8,}{spread}")
         for total, _, text in lowest:
             if total < max(totals):
                 console.say(f"Only {total:g} for {text}")
     for name, own_errors in errors.items():
         if own_errors:
-            console.warn(f"The reward {name} failed on {len(own_errors):,} rows. The first is {own_errors[0]}")
+            kinds = [alike[0] for alike in by_kind([error for error, _ in own_errors]).values()]
+            places = dict(reversed(own_errors))
+            first, *others = (f"{places[error]}: {error}" for error in kinds[:MAX_SHOWN_KINDS])
+            told = "".join(f"\nAnother kind is {other}" for other in others)
+            console.warn(f"The reward {name} failed on {len(own_errors):,} rows. The first is {first}{told}")
     return int(any(errors.values()))

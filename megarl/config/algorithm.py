@@ -46,7 +46,9 @@ class AlgorithmSettings(Section):
     kl_horizon: Count = setting(10000, "Samples over which the adaptive coefficient moves by about a fifth.")
     entropy_coef: Amount = setting(0.0, "Weight of the entropy bonus.")
     tis_cap: Amount = setting(
-        0.0, "Weigh tokens by trainer / engine probability, at most this. 0 is off. 2 with --max-staleness."
+        0.0,
+        "Weigh tokens by trainer / engine probability, at most this. 0 is off. Default: 2 in bfloat16 or with "
+        "--max-staleness, unless your own --loss names engine_logprobs; otherwise 0.",
     )
     routing_replay: bool = setting(False, "Train each token through the experts that the engine chose for it.")
     gamma: Share = setting(1.0, "Discount for each token, for gae and batch_norm.")

@@ -18,7 +18,6 @@ from megarl.errors import UsageError, collecting, suggest
 
 MAX_SHOWN_CHARACTERS = 200
 MAX_SAMPLES_PER_STEP = 1 << 22
-STALE_TIS_CAP = 2.0
 IMPLIED = {
     "algo": (*{name for preset in PRESETS.values() for name in preset}, "samples_per_prompt", "critic_model"),
     "model": ("critic_model",),
@@ -26,6 +25,8 @@ IMPLIED = {
     "lora_rank": ("lora_alpha",),
     "reward": ("reward_weights",),
     "max_staleness": ("tis_cap",),
+    "dtype": ("tis_cap",),
+    "loss": ("tis_cap",),
 }
 
 
@@ -61,6 +62,9 @@ def _without_outdated(recipe: dict[str, Any], flags: dict[str, Any]) -> dict[str
     if not recipe.keys() >= set(IMPLIED["algo"]):
         return recipe
     implied = resolve({name: recipe.get(name) for name in IMPLIED})[0]
+    # With no staleness, a cap of 0 says nothing about stale tokens: it was once the default in bfloat16 too.
+    adds_staleness = "max_staleness" in flags and not implied.max_staleness and not recipe.get("tis_cap")
+    implied = implied.replace(tis_cap=0.0 if adds_staleness else implied.default_tis_cap)
     followers = {name for leader in IMPLIED.keys() & flags for name in IMPLIED[leader]}
     return {name: value for name, value in recipe.items() if name not in followers or value != getattr(implied, name)}
 
@@ -116,7 +120,6 @@ def _with_defaults(values: dict[str, Any]) -> Config:
     config = Config(**PRESETS[values.get("algo", "grpo")] | values)
     return config.replace(
         critic_model=config.critic_model or (config.model if config.has_critic else ""),
-        tis_cap=values.get("tis_cap", STALE_TIS_CAP if config.max_staleness else config.tis_cap),
         rollout_tp=config.rollout_tp or config.tp,
         lora_alpha=config.lora_alpha or 2.0 * config.lora_rank,
         reward_weights=config.reward_weights or [1.0] * len(config.reward),

@@ -1,9 +1,11 @@
 """Settings of the rewards."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Literal
 
-from pydantic import field_serializer
+from pydantic import ValidationError, ValidatorFunctionWrapHandler, field_serializer, field_validator
+from pydantic_core import PydanticCustomError
 
 from megarl.config.fields import Count, Positive, Section, Share, setting
 
@@ -34,9 +36,24 @@ class RewardSettings(Section):
     reward_concurrency: Count = setting(
         64, "Calls in flight over the whole job, for each judge or async per-sample reward.", resume="free"
     )
-    max_reward_failures: Share = setting(
-        0.5, "Stop when a reward fails on more than this share of three steps.", resume="free"
+    failure_reward: Literal["lowest", "skip"] | float = setting(
+        "lowest",
+        "What a sample gets when a reward, `step` or an agent fails on it: lowest, which is the lower of 0 and its "
+        "group's lowest total; skip, which leaves it out; or a number.",
     )
+    max_reward_failures: Share = setting(
+        0.5,
+        "Stop when a reward fails on more than this share of three steps. Nor is such an evaluation ever the best.",
+        resume="free",
+    )
+
+    @field_validator("failure_reward", mode="wrap")
+    @classmethod
+    def _a_word_or_a_number(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        with suppress(ValidationError):
+            if isinstance(value := validate(value), str) or abs(value) < 1e38:
+                return value
+        raise PydanticCustomError("failure_reward", "Input should be lowest, skip or a finite number")
 
     @field_serializer("reward")
     def _rewards_by_name(self, rewards: list[Any]) -> list[str]:

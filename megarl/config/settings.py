@@ -13,6 +13,7 @@ from megarl.config.rewards import RewardSettings
 from megarl.config.rollout import EngineLimits, RolloutSettings
 from megarl.config.run import RunSettings
 
+DEFAULT_TIS_CAP = 2.0
 SECTIONS = (
     ModelSettings,
     LayoutSettings,
@@ -53,6 +54,11 @@ class Config(
     def has_own_reference(self) -> bool:
         """With LoRA the reference is the policy with its adapters off, unless that is not the model wanted."""
         return bool(self.kl_coef and (self.reference_model or self.train_vision or not self.lora_rank))
+
+    @property
+    def default_tis_cap(self) -> float:
+        """On wherever the engine's probabilities differ from the trainer's. It is final once `dtype` is settled."""
+        return DEFAULT_TIS_CAP if self.max_staleness or self.dtype == "bfloat16" else 0.0
 
     @property
     def prompts_are_optional(self) -> bool:

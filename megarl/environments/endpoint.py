@@ -7,18 +7,25 @@ import secrets
 import socketserver
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
 from http.server import BaseHTTPRequestHandler
 from multiprocessing.connection import Connection
-from typing import Any, Literal
+from queue import Empty, SimpleQueue
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from megarl.environments.exchange import ChatRequest, Completion, Failure, Message
+from megarl.environments.exchange import ChatRequest, Completion, Message, Refusal
 
 MAX_REQUEST_BYTES = 1 << 24
+HEARTBEAT_SECONDS = 1.5  # well within httpx's default timeout, which is 5
+MAX_WAITING_REPORTS = 32
 MODEL = "policy"
+JSON, EVENTS = "application/json", "text/event-stream"
+
+_StopText = Annotated[str, Field(max_length=1000)]  # the engine searches for each after every token
 
 
 class _Part(BaseModel):
@@ -64,7 +71,7 @@ class _Request(BaseModel):
     tools: list[dict[str, Any]] | None = None
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
-    stop: str | list[str] | None = None
+    stop: _StopText | Annotated[list[_StopText], Field(max_length=256)] | None = None
     n: Literal[1] | None = None
     stream: bool | None = None
     stream_options: dict[str, Any] | None = None
@@ -80,71 +87,139 @@ class _Server(socketserver.ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = 128
 
-    def __init__(self, trainer: Connection) -> None:
+    def __init__(self, trainer: Connection, on_first_request: Callable[[], None]) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
         self.trainer, self.key, self.turn = trainer, secrets.token_urlsafe(), threading.Lock()
+        self.room_for_reports = threading.Semaphore(MAX_WAITING_REPORTS)
+        self.on_first_request = cache(on_first_request)
         self.last: tuple[bytes, Any] = b"", None  # a request and its answer
+
+    def ask(self, request: ChatRequest, body: bytes, is_retry: bool, answers: SimpleQueue[Any]) -> None:
+        """Puts the trainer's answer into `answers`. An episode's requests go to the trainer one at a time."""
+        with self.turn, suppress(EOFError, OSError):  # the trainer has hung up, and this process is about to end
+            self.on_first_request()
+            # A client that tired of waiting and asks again gets the turn that was drawn for it meanwhile.
+            if not is_retry or self.last[0] != body:
+                self.trainer.send(request)
+                self.last = body, self.trainer.recv()
+            answers.put(copy.deepcopy(self.last[1]))
+
+    def report(self, refusal: Refusal) -> None:
+        """The trainer logs a refusal, and ends an episode that gets nothing else."""
+        if self.room_for_reports.acquire(blocking=False):  # they pile up during a training phase
+            with self.turn, suppress(EOFError, OSError):
+                self.trainer.send(refusal)
+                self.trainer.recv()
+            self.room_for_reports.release()
 
 
 class _Handler(BaseHTTPRequestHandler):
     server: _Server
+    protocol_version = "HTTP/1.1"
 
     def do_GET(self) -> None:
-        if self._is_allowed("/models"):
-            model = {"id": MODEL, "object": "model", "created": 0, "owned_by": "megarl"}
-            self._send(200, json.dumps({"object": "list", "data": [model]}))
+        if refusal := self._check_route("/models"):
+            return self._answer_refusal(refusal)
+        model = {"id": MODEL, "object": "model", "created": 0, "owned_by": "megarl"}
+        return self._send(200, json.dumps({"object": "list", "data": [model]}))
 
     def do_POST(self) -> None:
         length = self.headers.get("Content-Length", "")
         if not length.isdecimal() or int(length) > MAX_REQUEST_BYTES:
-            return self._refuse(413, f"A request needs a Content-Length of at most {MAX_REQUEST_BYTES:,} bytes.")
+            told = f"A request needs a Content-Length of at most {MAX_REQUEST_BYTES:,} bytes."
+            return self._answer_refusal(Refusal(told, 413))
         body = self.rfile.read(int(length))
-        if not self._is_allowed("/chat/completions"):
-            return None
+        if refusal := self._check_route("/chat/completions"):
+            return self._answer_refusal(refusal)
         try:
             request = _Request.model_validate_json(body)
-            plain = request.plain()
+            plain = request.plain()._replace(size=len(body))
         except ValidationError as error:
             problem = error.errors()[-1]
-            return self._refuse(400, f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}")
+            return self._answer_refusal(Refusal(f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}"))
         except (ValueError, RecursionError) as error:
-            return self._refuse(400, f"A tool call's arguments are not JSON: {error}")
-        with self.server.turn:
-            # A client that tired of waiting and asks again gets the turn that was drawn for it meanwhile.
-            if self.headers.get("X-Stainless-Retry-Count", "0") == "0" or self.server.last[0] != body:
-                self.server.trainer.send(plain)
-                self.server.last = body, self.server.trainer.recv()
-            answer = copy.deepcopy(self.server.last[1])
-        if isinstance(answer, Failure):
-            return self._refuse(400, answer.text)
-        if not request.stream:
-            return self._send(200, json.dumps(_whole(request, answer)))
-        events = [*map(json.dumps, _chunks(request, _whole(request, answer))), "[DONE]"]
-        return self._send(200, "".join(f"data: {event}\n\n" for event in events), "text/event-stream")
+            return self._answer_refusal(Refusal(f"A tool call's arguments are not JSON: {error}"))
+        with suppress(ConnectionError):  # the client has given up
+            self._complete(request, plain, body)
+        return None
 
-    def _is_allowed(self, ending: str) -> bool:
-        if not secrets.compare_digest(
-            self.headers.get("Authorization", "").encode(), f"Bearer {self.server.key}".encode()
-        ):
-            self._refuse(401, "Use the api_key that this episode was given.")
-        elif not self.path.partition("?")[0].rstrip("/").endswith(ending):
-            self._refuse(404, "This endpoint has only /v1/chat/completions and /v1/models.")
-        else:
-            return True
-        return False
+    def _complete(self, request: _Request, plain: ChatRequest, body: bytes) -> None:
+        """A slow answer is preceded by filler that parsers skip, so that no client's wait for a byte times out.
 
-    def _refuse(self, status: int, message: str) -> None:
-        self._send(status, json.dumps({"error": {"message": message, "type": "invalid_request_error"}}))
+        A carried episode waits here through a whole training phase.
+        """
+        answers: SimpleQueue[Completion | Refusal] = SimpleQueue()
+        is_retry = self.headers.get("X-Stainless-Retry-Count", "0") != "0"
+        threading.Thread(target=self.server.ask, args=(plain, body, is_retry, answers), daemon=True).start()
+        kind, filler = (EVENTS, ": waiting\n\n") if request.stream else (JSON, " ")
+        answer, has_begun = None, False
+        while answer is None:
+            try:
+                answer = answers.get(timeout=self._heartbeat_seconds())
+            except Empty:
+                if not has_begun:
+                    self._send_head(200, kind, {"Transfer-Encoding": "chunked"})
+                    has_begun = True
+                self._send_chunk(filler)
+        if isinstance(answer, Refusal) and not has_begun:
+            self._send(answer.status, _error(answer))
+        elif not has_begun:
+            self._send(200, _body(request, answer), kind)
+        elif request.stream or not isinstance(answer, Refusal):
+            self._send_chunk(_body(request, answer))
+            self._send_chunk("")
+        # Otherwise it is too late for an error's status. The body breaks off, and a client that retries gets the error.
 
-    def _send(self, status: int, text: str, kind: str = "application/json") -> None:
-        self.send_response(status)
-        self.send_header("Content-Type", kind)
-        self.send_header("Content-Length", str(len(body := text.encode())))
-        self.end_headers()
+    def _heartbeat_seconds(self) -> float:
+        """OpenAI's client says how long it waits. The later the filler begins, the longer an error keeps its status."""
+        with suppress(ValueError):
+            if (seconds := float(self.headers.get("X-Stainless-Read-Timeout", ""))) > 0:
+                return min(seconds / 4, 60)
+        return HEARTBEAT_SECONDS
+
+    def _check_route(self, ending: str) -> Refusal | None:
+        given = self.headers.get("Authorization", "")
+        if not secrets.compare_digest(given.encode(), f"Bearer {self.server.key}".encode()):
+            return Refusal("Use the api_key that this episode was given.", 401)
+        if not (path := self.path.partition("?")[0]).rstrip("/").endswith(ending):
+            return Refusal(f"This endpoint has only /v1/chat/completions and /v1/models, not {path:.100}.", 404)
+        return None
+
+    def _answer_refusal(self, refusal: Refusal) -> None:
+        """The trainer hears of it first where it can, since the agent may end as soon as it has the answer."""
+        reporting = threading.Thread(target=self.server.report, args=(refusal,), daemon=True)
+        reporting.start()
+        reporting.join(HEARTBEAT_SECONDS)
+        self._send(refusal.status, _error(refusal))
+
+    def _send(self, status: int, text: str, kind: str = JSON) -> None:
+        self._send_head(status, kind, {"Content-Length": str(len(body := text.encode()))})
         self.wfile.write(body)
+
+    def _send_head(self, status: int, kind: str, framing: dict[str, str]) -> None:
+        self.send_response(status)
+        for name, value in ({"Content-Type": kind, "Connection": "close"} | framing).items():
+            self.send_header(name, value)
+        self.end_headers()
+
+    def _send_chunk(self, text: str) -> None:
+        self.wfile.write(b"%x\r\n%b\r\n" % (len(data := text.encode()), data))
 
     def log_message(self, *_: Any) -> None:
         pass
+
+
+def _error(refusal: Refusal) -> str:
+    return json.dumps({"error": {"message": refusal.text, "type": "invalid_request_error"}})
+
+
+def _body(request: _Request, answer: Completion | Refusal) -> str:
+    if isinstance(answer, Refusal):
+        return f"data: {_error(answer)}\n\n"
+    if not request.stream:
+        return json.dumps(_whole(request, answer))
+    events = [*map(json.dumps, _chunks(request, _whole(request, answer))), "[DONE]"]
+    return "".join(f"data: {event}\n\n" for event in events)
 
 
 def _whole(request: _Request, answer: Completion) -> dict[str, Any]:
@@ -178,12 +253,19 @@ def _chunks(request: _Request, whole: dict[str, Any]) -> list[dict[str, Any]]:
     return chunks
 
 
+def lift_default_timeouts() -> None:
+    """aiohttp alone limits a whole request by default, which no filler can extend. --tool-timeout still applies."""
+    import aiohttp.client
+
+    vars(aiohttp.client)["DEFAULT_TIMEOUT"] = aiohttp.ClientTimeout(total=None, sock_connect=30)
+
+
 @contextmanager
-def serving(trainer: Connection) -> Iterator[tuple[str, str]]:
+def serving(trainer: Connection, on_first_request: Callable[[], None]) -> Iterator[tuple[str, str]]:
     """Gives the base URL and the key. Afterwards the connection is the caller's again."""
     for name in ("NO_PROXY", "no_proxy"):  # clusters often set a proxy for everything
         os.environ[name] = ",".join(filter(None, [os.environ.get(name.lower()) or os.environ.get(name), "127.0.0.1"]))
-    server = _Server(trainer)
+    server = _Server(trainer, on_first_request)
     threading.Thread(target=server.serve_forever, daemon=True).start()
     try:
         yield f"http://127.0.0.1:{server.server_address[1]}/v1", server.key

@@ -32,10 +32,22 @@ class Failure(NamedTuple):
     text: str
 
 
+class Seeds(NamedTuple):
+    group: int | None  # until `reset` returns, or an agent's first request; None to begin with the sample's
+    sample: int
+
+
+class ShownMessage(NamedTuple):
+    header: Message  # all but its content
+    text: str
+    pictures: Pictures = ()
+
+
 class Opening(NamedTuple):
     text: str  # to add to the prompt
     has_step: bool
     pictures: Pictures = ()
+    messages: tuple[ShownMessage, ...] = ()  # in place of the text and the pictures
 
 
 class Observation(NamedTuple):
@@ -45,6 +57,7 @@ class Observation(NamedTuple):
     failed: bool = False
     timed_out: bool = False
     pictures: Pictures = ()
+    messages: tuple[ShownMessage, ...] = ()  # likewise
 
 
 class Ending(NamedTuple):
@@ -58,6 +71,14 @@ class ChatRequest(NamedTuple):
     max_tokens: int | None
     stop: list[str]
     variables: dict[str, Any]
+    size: int = 0  # of its body, in bytes
+
+
+class Refusal(NamedTuple):
+    """A request that was answered with an error: by the endpoint, which then tells the trainer, or by the trainer."""
+
+    text: str
+    status: int = 400
 
 
 class Completion(NamedTuple):

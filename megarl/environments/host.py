@@ -1,19 +1,23 @@
 """The trainer's side of the episodes' processes."""
 
-from concurrent.futures import Future, ThreadPoolExecutor
+import threading
+import time
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from typing import Any
 
+from megarl import console
 from megarl.config.episodes import EpisodeSettings
-from megarl.environments.exchange import Observation, Order, Plan, Schema
+from megarl.environments.exchange import Failure, Observation, Order, Plan, Schema, Seeds
 from megarl.environments.scene import Loaded
 from megarl.errors import UsageError
 from megarl.workers.forks import Fork, Forks
 from megarl.workers.specs import check_file
-from megarl.workers.worker import START_SECONDS, CallError, TimedOut, Worker
+from megarl.workers.worker import START_SECONDS, CallError, Crashed, TimedOut, Worker
 
 # A process interrupts an overdue call itself. If it has not said so this much later, it is stuck.
 GRACE_SECONDS = 2.0
+CLOSING_SECONDS = 10.0  # for the environments that are open when their rank dies
 
 
 def plan_of(settings: EpisodeSettings) -> Plan:
@@ -45,11 +49,15 @@ class Host:
     """Each episode waits for its process on a thread of its own. Carried ones may do so during an evaluation."""
 
     def __init__(self, settings: EpisodeSettings) -> None:
-        self.seconds = settings.tool_timeout + GRACE_SECONDS
-        self.forks = Forks(partial(Loaded, plan_of(settings)))
+        self.seconds, self.has_environment = settings.tool_timeout + GRACE_SECONDS, bool(settings.environment)
+        self.forks = Forks(partial(Loaded, plan_of(settings)), CLOSING_SECONDS if self.has_environment else 0.0)
         self.threads = ThreadPoolExecutor(2 * settings.episode_concurrency, "episode")
+        self.processes: set[Process] = set()  # of the episodes under way
 
     def close(self) -> None:
+        """The environments of episodes that are still under way are closed first."""
+        if self.has_environment:
+            wait([process.close() for process in list(self.processes)])
         self.forks.close()
         self.threads.shutdown(cancel_futures=True)
 
@@ -57,29 +65,54 @@ class Host:
 class Process:
     """One episode's. Every future may raise `CallError`, after which the process is gone."""
 
-    def __init__(self, host: Host, row: dict[str, Any], seed: int) -> None:
-        self.host, self.opening = host, Order("open", (row, seed))
+    def __init__(self, host: Host, row: dict[str, Any], seeds: Seeds) -> None:
+        self.host, self.opening = host, Order("open", (row, seeds))
         self.fork: Fork | None = None
+        self.seconds_left, self.is_closed = host.seconds, False
+        self.busy = threading.RLock()
+        host.processes.add(self)
 
-    def send(self, message: Any) -> Future[Any]:
-        return self.host.threads.submit(self._exchange, message)
+    def send(self, message: Any, renews_timeout: bool = True) -> Future[Any]:
+        """Without `renews_timeout`, the answer must come in what the last exchange left of --tool-timeout."""
+        return self.host.threads.submit(self._exchange, message, renews_timeout)
 
     def call_alone(self, name: str, arguments: dict[str, Any]) -> Future[Any]:
         """A tool of no environment has no state to lose, so one that is late is killed and the episode goes on."""
         return self.host.threads.submit(self._call_alone, Order("call", (name, arguments)))
 
+    def close(self) -> Future[None]:
+        """Closes the environment, after any call that is under way. What goes wrong in that is only logged."""
+        return self.host.threads.submit(self._close)
+
     def end(self) -> None:
+        self.host.processes.discard(self)
         if self.fork:
             self.fork.end()
         self.fork = None
 
-    def _exchange(self, message: Any) -> Any:
-        self.fork = self.fork or self.host.forks.fork()
-        try:
-            return self.fork.exchange(message, self.host.seconds)
-        except CallError:
-            self.fork = None
-            raise
+    def _close(self) -> None:
+        with self.busy:
+            try:
+                result = self._exchange(Order("close")) if self.fork and not self.is_closed else None
+            except CallError as error:
+                result = Failure(str(error))
+            self.is_closed = True
+        if isinstance(result, Failure):
+            print(console.censored(f"The environment's close failed:\n{result.text}"), flush=True)
+
+    def _exchange(self, message: Any, renews_timeout: bool = True) -> Any:
+        with self.busy:
+            if self.is_closed:
+                raise Crashed("its job has ended")
+            self.fork = self.fork or self.host.forks.fork()
+            seconds, started = self.host.seconds if renews_timeout else self.seconds_left, time.monotonic()
+            try:
+                return self.fork.exchange(message, seconds)
+            except CallError:
+                self.fork = None
+                raise
+            finally:
+                self.seconds_left = max(0.0, seconds - (time.monotonic() - started))
 
     def _call_alone(self, order: Order) -> Any:
         if not self.fork:

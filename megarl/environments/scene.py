@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import inspect
 import math
-import random
 import signal
 import sys
 import traceback
@@ -12,15 +11,27 @@ from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
-from megarl import pictures
-from megarl.data.picture_cells import is_picture_part, source_of
-from megarl.environments import instances
-from megarl.environments.exchange import Ending, Failure, Observation, Opening, Order, Pictures, Plan, Schema
+from megarl.environments import instances, seeding
+from megarl.environments.exchange import (
+    Ending,
+    Failure,
+    Observation,
+    Opening,
+    Order,
+    Pictures,
+    Plan,
+    Schema,
+    Seeds,
+    ShownMessage,
+)
+from megarl.environments.observations import as_text, read_content, read_messages
 from megarl.environments.tools import by_name, load_tools
 from megarl.errors import UsageError
 from megarl.workers import specs
 from megarl.workers.messages import MAX_SECONDS
 from megarl.workers.serve import TRACEBACK_FRAMES
+
+MAX_TRACEBACK_CHARACTERS = 20_000
 
 
 class Late(BaseException):
@@ -32,29 +43,33 @@ class Loaded:
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.tools = [tool for target in plan.tools for tool in load_tools(target)]
-        self.factories = instances.load_factories(plan.environment) if plan.environment else {}
-        self.agent = (
-            specs.find(plan.agent, "--agent", "run") if plan.agent and isinstance(plan.agent, str) else plan.agent
-        )
+        with seeding.fixed_entropy(0):  # so that every engine, and a resumed run, loads the same
+            self.tools = [tool for target in plan.tools for tool in load_tools(target)]
+            self.factories = instances.load_factories(plan.environment) if plan.environment else {}
+            self.agent = (
+                specs.find(plan.agent, "--agent", "run") if plan.agent and isinstance(plan.agent, str) else plan.agent
+            )
         if plan.agent:
-            import megarl.environments.endpoint  # noqa: F401  so that no episode has to
+            from megarl.environments import endpoint  # here, so that no episode has to
+
+            endpoint.lift_default_timeouts()
+        self.generators = seeding.find_generators()
 
     def describe(self) -> dict[str | None, list[Schema]]:
-        """The tools' schemas, for each environment."""
+        """The tools' schemas, for each environment. An instance is made for that, and is neither reset nor closed."""
         if self.agent:
             try:
-                inspect.signature(_agent_function(self.agent)).bind("row", "base_url", "api_key")
+                signature = inspect.signature(_agent_function(self.agent))
+                signature.bind("row", "base_url", "api_key", **dict.fromkeys({"seed"} & set(signature.parameters)))
             except (TypeError, AttributeError):
-                raise UsageError("--agent must be `async def run(row, base_url, api_key)`.") from None
+                raise UsageError(
+                    "--agent must be `async def run(row, base_url, api_key)`, and may take `seed`."
+                ) from None
         described = {}
         for name in self.factories or [None]:
             scene = Scene(self, None)
-            try:
-                scene.make(name)
-                described[name] = [tool.schema() for tool in scene.tools.values()]
-            finally:
-                scene.close()
+            scene.make(name)
+            described[name] = [tool.schema() for tool in scene.tools.values()]
         return described
 
     def __call__(self, connection: Connection) -> None:
@@ -70,7 +85,7 @@ class Loaded:
                     )
                 except (Exception, SystemExit, asyncio.CancelledError) as error:
                     text = "".join(traceback.format_exception(error, limit=-TRACEBACK_FRAMES)).rstrip()
-                    answer = Failure(scene.shown(text))
+                    answer = Failure(as_text(text, MAX_TRACEBACK_CHARACTERS))
                 sys.stdout.flush()
                 connection.send(answer)
         scene.close()
@@ -88,6 +103,7 @@ class Scene:
         self.loop = asyncio.new_event_loop()  # one for the episode, because async clients bind to the first
         self.environment: Any = None
         self.row: dict[str, Any] = {}
+        self.seeds, self.starting, self.was_reset = Seeds(None, 0), contextlib.ExitStack(), False
 
     def make(self, name: str | None) -> None:
         tools = self.loaded.tools
@@ -98,24 +114,26 @@ class Scene:
             tools = tools + instances.tools_of(self.environment)
         self.tools = by_name(tools)
 
-    def open(self, row: dict[str, Any], seed: int) -> Opening:
-        self.row = row
-        random.seed(seed)  # or every episode would draw the same numbers
-        if "numpy" in sys.modules:
-            import numpy
-
-            numpy.random.seed(seed % 2**32)
-        if "torch" in sys.modules:
-            sys.modules["torch"].default_generator.manual_seed(seed)
+    def open(self, row: dict[str, Any], seeds: Seeds) -> Opening:
+        self.row, self.seeds = row, seeds
+        if seeds.group is None:
+            seeding.seed_all(seeds.sample, [])
+        else:
+            seeding.seed_all(seeds.group, self.loaded.generators)
+            self.starting.enter_context(seeding.fixed_entropy(seeds.group))
         with self._deadline():
-            factories = self.loaded.factories
+            factories, opening = self.loaded.factories, Opening("", False)
             self.make(None if None in factories or not factories else row.pop("environment"))
-            if self.environment is None:
-                return Opening("", False)
-            first = self._wait(self.environment.reset(**instances.accepted(self.environment.reset, row)))
-            first = first[0] if isinstance(first, tuple) else first  # Gymnasium's comes with its info
-            text, seen = ("", ()) if first is None else self.observed(first)
-            return Opening(text, instances.has_step(self.environment), seen)
+            if self.environment is not None:
+                reset, self.was_reset = self.environment.reset, True
+                first = self._wait(reset(**instances.accepted(reset, row) | self._with_seed(reset)))
+                if isinstance(first, tuple) and not read_messages(first[-1:], self.plan.max_characters):
+                    first = first[0]  # Gymnasium's comes with its info
+                text, seen, messages = self._observed(first)
+                opening = Opening(text, instances.has_step(self.environment), seen, messages)
+        if not self.loaded.agent:
+            self._leave_the_group()
+        return opening
 
     def call(self, name: str, arguments: dict[str, Any]) -> Observation:
         """What goes wrong is told to the model, in TRL's form."""
@@ -124,13 +142,14 @@ class Scene:
                 if name not in self.tools:
                     raise LookupError(f"Tool {name} not found. The tools are: {', '.join(self.tools)}.")
                 result, reward = self.tools[name].call(arguments, self.row, self._wait)
-                text, seen = self.observed(result)
+                text, seen = read_content(result, self.plan.max_characters)
                 return Observation(text, _number(reward), pictures=seen)
         except Late:
             text = str({"error": f"The tool timed out after {self.plan.timeout:g} s."})
             return Observation(text, failed=True, timed_out=True)
         except (Exception, SystemExit, asyncio.CancelledError) as error:
-            return Observation(self.shown({"error": str(error) or type(error).__name__}), failed=True)
+            told = {"error": str(error) or type(error).__name__}
+            return Observation(as_text(told, self.plan.max_characters), failed=True)
 
     def step(self, reply: str) -> Observation:
         with self._deadline():
@@ -138,8 +157,8 @@ class Scene:
             if not isinstance(result, tuple | list) or len(result) not in (3, 4, 5):
                 raise TypeError(f"step must return (observation, reward, done), and returned {result!r:.200}")
             done = bool(result[2] or (len(result) == 5 and result[3]))
-            text, seen = ("", ()) if result[0] is None else self.observed(result[0])
-            return Observation(text, _number(result[1]), done, pictures=seen)
+            text, seen, messages = self._observed(result[0])
+            return Observation(text, _number(result[1]), done, pictures=seen, messages=messages)
 
     def finish(self, with_copy: bool) -> Ending:
         with self._deadline():
@@ -151,45 +170,39 @@ class Scene:
         from megarl.environments.endpoint import serving
 
         assert self.connection
-        with serving(self.connection) as (base_url, api_key):
-            result = self._wait(_agent_function(self.loaded.agent)(self.row, base_url, api_key))
+        run = _agent_function(self.loaded.agent)
+        with serving(self.connection, on_first_request=self._leave_the_group) as (base_url, api_key):
+            result = self._wait(run(self.row, base_url, api_key, **self._with_seed(run)))
         return Ending(_number(result))
 
     def close(self) -> None:
+        """Once for each `reset`, even one that failed."""
         environment, self.environment = self.environment, None
-        if hasattr(environment, "close"):
+        if self.was_reset and hasattr(environment, "close"):
             with self._deadline():
                 self._wait(environment.close())
 
-    def observed(self, value: Any) -> tuple[str, Pictures]:
-        """From anything, a Pillow image, or a list of TRL's content blocks, texts and images."""
-        parts = value if isinstance(value, list) else [value]
-        is_blocks = parts is value and all(isinstance(part, dict) and "type" in part for part in parts)
-        if is_blocks and (kinds := {"video", "audio"} & {str(part["type"]) for part in parts}):
-            raise ValueError(f"The model cannot be shown {kinds.pop()}, only text and pictures.")
-        if not any(pictures.is_image(part) or (is_blocks and is_picture_part(part)) for part in parts):
-            is_text = is_blocks and parts and all(isinstance(part.get("text"), str) for part in parts)
-            return self.shown("".join(part["text"] for part in parts) if is_text else value), ()
-        text, seen = "", []
-        for part in parts:
-            if not pictures.is_image(part) and not is_picture_part(part):
-                text += self.shown(part.get("text", part) if isinstance(part, dict) else part)
-                continue
-            try:
-                seen.append((len(text), pictures.content_of(source_of(part) or b"")))
-                pictures.decode(seen[-1][1])
-            except UsageError as error:
-                raise ValueError(f"The result {error}") from None
-        return text, tuple(seen)
+    def _observed(self, value: Any) -> tuple[str, Pictures, tuple[ShownMessage, ...]]:
+        """What `reset` or `step` gave: a text with pictures, or else messages."""
+        if value is None or (isinstance(value, list) and not value):
+            return "", (), ()
+        if messages := read_messages(value, self.plan.max_characters):
+            return "", (), messages
+        return *read_content(value, self.plan.max_characters), ()
 
-    def shown(self, value: Any) -> str:
-        """As text that a tokenizer takes, and within the limit."""
-        text, limit = str(value), self.plan.max_characters
-        if len(text) > limit:
-            note = f"\n[... cut from {len(text):,} characters ...]\n"
-            kept = (limit - len(note)) // 2
-            text = text[:kept] + note + text[-kept:]
-        return text.encode(errors="replace").decode()
+    def _with_seed(self, function: Callable[..., Any]) -> dict[str, Any]:
+        """The argument `seed`, for a function that names it: the row's own, or else the group's."""
+        if "seed" not in inspect.signature(function).parameters:
+            return {}
+        if (own := self.row.get("seed")) is not None and own != "" and own == own:  # tables leave gaps in these ways
+            return {"seed": own}
+        return {} if self.seeds.group is None else {"seed": self.seeds.group % 2**31}
+
+    def _leave_the_group(self) -> None:
+        """From here on, the episode's random numbers are its own."""
+        self.starting.close()
+        if self.seeds.group is not None:
+            seeding.seed_all(self.seeds.sample, self.loaded.generators)
 
     def _wait(self, result: Any) -> Any:
         if not inspect.isawaitable(result):

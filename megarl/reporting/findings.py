@@ -52,14 +52,19 @@ def findings(rows: list[dict[str, Any]]) -> list[str]:
         ),
         (
             late("logprob_gap/mean") > 0.05,
-            f"Trainer and engine differ by {late('logprob_gap/mean'):.3f} in log-prob. --tis-cap 2 corrects for that.",
+            f"Trainer and engine differ by {late('logprob_gap/mean'):.3f} in log-prob. Keep --tis-cap above 0.",
         ),
         (
             late("clip_fraction") > 0.3,
             f"{late('clip_fraction'):.0%} of tokens are clipped. Lower --lr or --passes-per-step.",
         ),
         (held_out[-1] < held_out[0], f"Held-out reward fell from {held_out[0]:.3f} to {held_out[-1]:.3f}."),
-        (failures, f"Rewards failed {failures:g} times; those samples were left out."),
+        (failures, f"Rewards, environments or agents failed {failures:g} times."),
+        (
+            sum(values("eval/too_many_failures")),
+            f"In {sum(values('eval/too_many_failures')):g} evaluations more responses failed than "
+            "--max-reward-failures allows, so their figures say little and --keep-best passed them over.",
+        ),
         (
             sum(values("skipped_updates")),
             f"{sum(values('skipped_updates')):g} updates were skipped for gradients that were not finite.",

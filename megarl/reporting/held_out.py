@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 
+from megarl.algorithms.failures import floors
 from megarl.reporting.metrics import by_source, reward_metrics
 from megarl.samples import Sample, Status, groups_of
 
@@ -29,14 +30,16 @@ def eval_metrics(
     sizes = sorted({count, *(2**power for power in range(count.bit_length()))})
     for prefix, part in {"": samples, **{f"source/{name}/": own for name, own in by_source(samples).items()}}.items():
         for group in groups_of(part):
-            passes = sum(sample.reward >= pass_reward for sample in group)
+            passes = sum(sample.passes(pass_reward) for sample in group)
             for k in sizes:
                 add(f"{prefix}pass@{k}", group[0], pass_at(k, count, passes))
             for sample in group:
                 add(f"{prefix}reward/mean", sample, sample.reward)
+    for name, values in _reward_figures(samples).items():
+        for sample, value in values.items():
+            add(f"reward/{name}", sample, value)
     for sample in samples:
-        figures = {f"reward/{name}": value for name, value in sample.scores.items() if not name.endswith("/failed")}
-        figures |= {"length/mean": sample.chosen_in_all, "turns/mean": sample.turns}
+        figures = {"length/mean": sample.chosen_in_all, "turns/mean": sample.turns}
         for name, value in (figures | {"length/truncated": sample.status is Status.TRUNCATED}).items():
             add(name, sample, value)
         if divergences and sample.chosen_in_all:
@@ -44,7 +47,23 @@ def eval_metrics(
     metrics = {}
     for name, by_prompt in ratios.items():
         metrics[name], metrics[f"{name}/stderr"] = _with_error(list(by_prompt.values()))
-    return {f"eval/{name}": value for name, value in (metrics | reward_metrics(samples)).items()}
+    return {f"eval/{name}": value for name, value in (reward_metrics(samples) | metrics).items()}
+
+
+def _reward_figures(samples: list[Sample]) -> dict[str, dict[Sample, float]]:
+    """Each reward's score and extras. A sample that lacks one through a failure gets that figure's floor."""
+    figures: dict[str, dict[Sample, float]] = defaultdict(dict)
+    if all(sample.failed for sample in samples):
+        figures.update({f"{name.partition('/')[0]}/mean": {} for sample in samples for name in sample.scores})
+    for sample in samples:
+        for name, value in sample.scores.items():
+            if not name.endswith("/failed"):
+                figures[name][sample] = value
+    for name, values in figures.items():
+        for sample, floor in floors(samples, values).items():
+            if sample.status is Status.FAILED or name.partition("/")[0] in sample.errors:
+                values.setdefault(sample, floor)
+    return figures
 
 
 def _with_error(terms: list[tuple[float, float]]) -> tuple[float, float]:

@@ -30,6 +30,7 @@ def reward_metrics(samples: list[Sample]) -> dict[str, float]:
         **{name: sum(values) if name.endswith("/failed") else mean(values) for name, values in scores.items()},
         **{f"source/{name}/reward/mean": mean(s.reward for s in part) for name, part in by_source(samples).items()},
         "reward/mean": mean(sample.reward for sample in samples),
+        "reward/failures": sum(sample.failed for sample in samples),
         "length/mean": mean(sample.chosen_in_all for sample in samples),
         "length/truncated": mean(sample.status is Status.TRUNCATED for sample in samples),
         "turns/mean": mean(sample.turns for sample in samples),
@@ -62,6 +63,8 @@ def why_no_signal(samples: list[Sample]) -> str:
     rewards = {sample.reward for sample in samples if sample.scored}
     if not rewards:
         return "no sample got a reward: every reward failed or returned None"
+    if failures := sum(sample.failed for sample in samples):
+        return f"{failures} of {len(samples)} responses failed (see errors.jsonl), and no group's rewards differ"
     if mean(sample.status is Status.TRUNCATED for sample in samples) > 0.9 and max(rewards) <= 0:
         return "nearly every response was cut off before it could earn a reward. Raise --max-new-tokens"
     if len(rewards) > 1:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from megarl.pictures import with_marks
 from megarl.reporting import records
 from megarl.reporting.changes import Changes
 from megarl.reporting.charts import Chart, Line
+from megarl.reporting.errors import summarized
 from megarl.reporting.findings import findings, series
 
 SHOWN_STEPS, SHOWN_CHANGES = 5, 20
@@ -27,6 +28,7 @@ CHARTS = {
     "Held-out reward": r"eval/reward/(mean)|eval/(pass@\d+)|eval/source/(.+)/reward/mean",
     "Reward by function": r"reward/(.+)/mean",
     "Reward by data source": r"source/(.+)/reward/mean",
+    "Failed samples": r"reward/(failures)|(eval)/reward/failures",
     "Response length, tokens": r"length/(mean)",
     "Turns in an episode": r"turns/(mean)",
     "Tool calls and failures": r"tools/(.+)",
@@ -55,6 +57,7 @@ class Run:
     rows: list[dict[str, Any]]
     samples: list[dict[str, Any]]
     changes: Changes | None = None
+    errors: list[dict[str, Any]] = field(default_factory=list)
 
     @classmethod
     def read(cls, folder: Path) -> "Run":
@@ -69,6 +72,7 @@ class Run:
             records.read(folder / "metrics.jsonl"),
             records.read(folder / "samples.jsonl"),
             Changes.read(folder / "eval"),
+            summarized(records.read(folder / "errors.jsonl")),
         )
 
     def course(self, name: str) -> str:
@@ -123,6 +127,8 @@ def _lines(runs: list[Run], pattern: str) -> list[Line]:
             if "mean" not in match.groups() and points in overall:
                 continue  # the only reward or source says the same as the mean
             if name == "turns/mean" and all(turns == 1 for _, turns in points):
+                continue
+            if name.endswith("/failures") and not any(count for _, count in points):
                 continue
             what = next(filter(None, match.groups()))
             label, is_predicted = what.replace("predicted/", "predicted "), what.startswith("predicted/")

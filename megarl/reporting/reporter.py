@@ -14,6 +14,7 @@ from megarl.config.rewards import RewardSettings
 from megarl.config.run import RunSettings
 from megarl.pictures import thumbnail
 from megarl.reporting import records
+from megarl.reporting.errors import error_records
 from megarl.reporting.metrics import why_no_signal
 from megarl.reporting.records import by_reward
 from megarl.reporting.trackers import Trackers
@@ -25,6 +26,7 @@ KEPT_GROUPS, KEPT_PICTURES = 2, 6
 SILENT_STEPS = 3
 COLUMNS = {
     "reward/mean": "reward {:.3f}",
+    "reward/failures": "({:.0f} failed)",
     "length/mean": "length {:.0f}",
     "turns/mean": "turns {:.1f}",
     "entropy": "entropy {:.2f}",
@@ -34,6 +36,7 @@ COLUMNS = {
     "grad_norm": "grad {:.2f}",
     "logprob_gap/mean": "gap {:.0e}",
     "eval/reward/mean": "held-out {:.3f}",
+    "eval/reward/failures": "({:.0f} held-out failed)",
     "eval/teacher/kl": "held-out teacher kl {:.4f}",
     "time/step": "{:.1f} s",
 }
@@ -57,13 +60,14 @@ class Reporter:
         self.has_teacher = has_teacher
         self.recent_seconds: deque[float] = deque(maxlen=10)
         self.silent_steps, self.next_warning = 0, SILENT_STEPS
+        self.saw_unlike_starts = False
         if world.rank() == 0:
             self._forget_after(step if step else -1)
             self.trackers = Trackers(run, recorded, step)
 
     def _forget_after(self, step: int) -> None:
         """Steps after the checkpoint will run again, and each must appear once."""
-        for path in (self.folder / "metrics.jsonl", self.folder / "samples.jsonl"):
+        for path in (self.folder / "metrics.jsonl", self.folder / "samples.jsonl", self.folder / "errors.jsonl"):
             write_whole(path, records.to_lines(record for record in records.read(path) if record["step"] <= step))
         for name in ("rollouts", "eval"):
             for number, path in records.by_step(self.folder / name).items():
@@ -76,6 +80,7 @@ class Reporter:
         records.append(self.folder / "metrics.jsonl", [{"step": step} | dict(sorted(metrics.items()))])
         self.trackers.log(step, metrics)
         hidden: tuple[str, ...] = ("turns/mean",) if metrics.get("turns/mean") == 1 else ()
+        hidden += tuple(name for name in ("reward/failures", "eval/reward/failures") if not metrics.get(name))
         if self.has_teacher and not self.rewards.reward:
             hidden += tuple(name for name in ("reward/mean", "eval/reward/mean") if math.isnan(metrics.get(name, 0)))
         cells = [text.format(metrics[name]) for name, text in COLUMNS.items() if name in metrics and name not in hidden]
@@ -92,8 +97,9 @@ class Reporter:
     def keep(self, step: int, samples: list[Sample], tied_share: float) -> None:
         """Collective. Always the best and worst of a few groups, and with --save-rollouts everything."""
         groups = groups_of(samples)
+        self._check_starts(groups)
         groups = sorted(groups, key=lambda group: not has_signal(group)) if len(groups) < len(samples) else [samples]
-        ranked = (sorted(group, key=lambda s: s.reward if s.scored else -math.inf) for group in groups[:KEPT_GROUPS])
+        ranked = (sorted(group, key=_rank) for group in groups[:KEPT_GROUPS])
         few = list(dict.fromkeys(sample for group in ranked for sample in (group[-1], group[0])))
         if kept := self._gather(few, lambda sample: [{"step": step} | self._summary(sample)]):
             records.append(self.folder / "samples.jsonl", kept)
@@ -108,12 +114,27 @@ class Reporter:
             steps = "This step" if self.silent_steps == 1 else f"The last {self.silent_steps} steps"
             console.warn(f"{steps} carried no learning signal: {why_no_signal(samples)}.")
 
+    def _check_starts(self, groups: list[list[Sample]]) -> None:
+        """Seeding makes a group start alike, but cannot reach a problem that comes from a service or the clock."""
+        starts = ({tuple(s.prompt.ids) for s in group if s.length and s.starts_with_group} for group in groups)
+        if not self.saw_unlike_starts and any(len(prompts) > 1 for prompts in starts):
+            self.saw_unlike_starts = True
+            console.warn(
+                "The samples of one group began with different prompts, so their advantages compare problems as well "
+                "as replies. Give `reset`, or the agent's `run`, a parameter `seed`, and choose the problem by it."
+            )
+
+    def keep_errors(self, step: int, samples: list[Sample]) -> None:
+        """Appends each kind of error among a step's or an evaluation's samples to errors.jsonl."""
+        if world.rank() == 0 and (found := error_records(step, samples)):
+            records.append(self.folder / "errors.jsonl", found)
+
     def keep_held_out(self, step: int, samples: list[Sample]) -> None:
         """Collective."""
 
         def describe(sample: Sample) -> list[Record]:
             record = {"step": step} | self._with_messages(sample)
-            return [record | {"passed": sample.reward >= self.run.pass_reward}]
+            return [record | {"passed": sample.passes(self.run.pass_reward)}]
 
         if everything := self._gather(samples, describe):
             write_whole(self.folder / "eval" / f"step_{step:06d}.jsonl", records.to_lines(everything))
@@ -144,8 +165,8 @@ class Reporter:
             "source": sample.prompt.source,
             "row": sample.prompt.row,
         }
-        if sample.transcript and sample.transcript.error:
-            record["error"] = console.censored(sample.transcript.error)
+        if sample.failed:
+            record["error"] = "\n".join(sample.errors.values())
         return record
 
     def _complete(self, sample: Sample) -> list[Record]:
@@ -180,6 +201,11 @@ class Reporter:
     def close(self) -> None:
         if world.rank() == 0:
             self.trackers.close()
+
+
+def _rank(sample: Sample) -> tuple[float, bool]:
+    """Worst first. Of equal rewards, a failure is the worse."""
+    return sample.reward if sample.scored else -math.inf, not sample.failed
 
 
 def _without_repeats(prompt: Prompt) -> list[int]:

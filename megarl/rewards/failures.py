@@ -1,13 +1,15 @@
 """Whether a reward fails too often to go on, or cannot tell responses apart."""
 
-from collections import deque
+from collections import defaultdict, deque
 
 from megarl import console
 from megarl.errors import RunError
+from megarl.reporting.errors import MAX_VARIANTS, by_kind
 from megarl.rewards.items import Description, Item, Score
 
 WINDOW_STEPS = 3
 SHOWN_CHARACTERS = 600
+MAX_SHOWN_KINDS = 20  # on the console, for one reward
 
 
 class FailureWatch:
@@ -18,19 +20,26 @@ class FailureWatch:
         self.subject = f"The {name}" if is_episodes else f"The reward {name}"
         self.shares: deque[float] = deque(maxlen=WINDOW_STEPS)
         self.this_step: list[str] = []
-        self.is_first_step, self.warned = True, False
+        self.is_first_step = True
+        self.seen: dict[str, set[str]] = defaultdict(set)  # the messages of each origin
 
     def see(self, errors: list[str], finished_steps: int, held_out: bool) -> None:
-        """One entry for each sample, empty where the reward worked."""
+        """One entry for each sample, empty where the reward worked. Each kind of error is shown the first time."""
         if not held_out:
             self.this_step += errors
             self.is_first_step = finished_steps == 0
-        if (failed := list(filter(None, errors))) and not self.warned:
-            self.warned = True
-            console.warn(
-                f"{self.subject} failed on {len(failed)} of {len(errors)} samples, which are left out. "
-                f"Later failures are only counted, in reward/{self.name}/failed. The first:\n{failed[0]}"
+        for kind, alike in by_kind(list(filter(None, errors))).items():
+            messages = self.seen[kind.origin]
+            if kind.message in messages or len(messages) >= MAX_VARIANTS:
+                continue
+            messages.add(kind.message)
+            text = (
+                f"{self.subject} failed on {len(alike)} of {len(errors)} {'held-out ' * held_out}samples with this "
+                f"error. Later ones of its kind are only counted, in errors.jsonl:\n{alike[0]}"
             )
+            print(console.printable(text), flush=True)  # to the rank's log
+            if sum(map(len, self.seen.values())) <= MAX_SHOWN_KINDS:
+                console.warn(text)
 
     def end_step(self) -> None:
         errors, self.this_step = self.this_step, []
@@ -47,7 +56,7 @@ class FailureWatch:
 
 def warn_if_constant(reward: Description, scores: list[Score], example: Item) -> None:
     values = [score.value for score in scores if score.value is not None]
-    if len(values) < 2 or len(set(values)) > 1:
+    if len(values) < 2 or len(set(values)) > 1 or any(score.error for score in scores):
         return
     text = example.text if reward.is_users else example.response_with_tags
     if len(text) > SHOWN_CHARACTERS:

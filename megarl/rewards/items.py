@@ -80,6 +80,7 @@ class Score:
     value: float | None = None  # None with no error: the reward does not apply to this sample
     extras: dict[str, float] = field(default_factory=dict)
     error: str = ""
+    outage: bool = False  # the error is not this response's doing, so its sample is left out
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from megarl.workers.pool import Pool
 from megarl.workers.worker import CallError, TimedOut
 
 BATCH_TIMEOUTS = 10
+MAX_ERROR_CHARACTERS = 6000
 
 Pending = Callable[[], list[Score]]  # waits for the scores
 
@@ -37,23 +38,32 @@ class Panel:
                 self.pools[index] = Pool(build, settings.reward_workers, in_flight)
 
     def submit(self, index: int, items: list[Item], context: Context) -> Pending:
-        seconds = self.settings.reward_timeout * (BATCH_TIMEOUTS if self.rewards[index].batched else 1)
-        return partial(_scores, self.pools[index].submit("score", index, items, context, seconds=seconds), len(items))
+        batched = self.rewards[index].batched
+        seconds = self.settings.reward_timeout * (BATCH_TIMEOUTS if batched else 1)
+        future = self.pools[index].submit("score", index, items, context, seconds=seconds)
+        return partial(_scores, future, len(items), batched)
 
     def close(self) -> None:
         for pool in set(self.pools.values()):
             pool.close()
 
 
-def _scores(future: Future[list[Score]], count: int) -> list[Score]:
+def _scores(future: Future[list[Score]], count: int, batched: bool) -> list[Score]:
+    """A batched call that fails as a whole cannot be laid to any one response."""
     try:
         scores = future.result()
     except CallError as error:
         advice = " (see --reward-timeout)" if isinstance(error, TimedOut) else ""
-        scores = [Score(error=f"{error}{advice}") for _ in range(count)]
+        scores = [Score(error=f"{error}{advice}", outage=batched) for _ in range(count)]
     for score in scores:
-        score.error = console.censored(score.error)
+        score.error = recorded_error(score.error)
     return scores
+
+
+def recorded_error(error: str) -> str:
+    """With no credentials, and short enough to send to every rank."""
+    error, half = console.censored(error), MAX_ERROR_CHARACTERS // 2
+    return error if len(error) <= MAX_ERROR_CHARACTERS else f"{error[:half]} [...] {error[-half:]}"
 
 
 def combine(

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Protocol
 
-from megarl import console
+from megarl.algorithms.failures import apply_floors
 from megarl.config.rewards import RewardSettings
 from megarl.rewards.failures import FailureWatch, warn_if_constant
 from megarl.rewards.items import Context, Description, Item, Score, Spec
-from megarl.rewards.panel import Panel, Pending, combine
+from megarl.rewards.panel import Panel, Pending, combine, recorded_error
 from megarl.rewards.texts import Texts
 from megarl.runtime import world
 from megarl.samples import Sample, Status
@@ -58,18 +58,20 @@ class Scorer:
         item = Item("", ids, stopped, prompt.content, prompt.answer, prompt.source, prompt.columns)
         item.pictures = tuple(picture.source for picture in prompt.pictures)
         if transcript:
-            error = console.censored(transcript.error)
-            self.own[sample] = Score(None if error else transcript.reward, error=error)
+            error = recorded_error(transcript.error)
+            # Before the model has said anything, as in `reset`, no response can be the cause.
+            self.own[sample] = Score(None if error else transcript.reward, error=error, outage=not ids)
             if error:  # a broken episode is shown to no reward
                 return
             item.messages, item.chosen = transcript.messages, sample.chosen_in_all
             item.tool_rewards, item.environment = transcript.tool_rewards, transcript.environment
-        self.items[sample] = self.texts.fill(item, prompt.ids, transcript.last_turn if transcript else None)
+        last_turn = transcript.last_turn if transcript else None
+        self.items[sample] = self.texts.fill(item, prompt.ids, last_turn, sample.closing)
         for index in self.per_sample:
             self.running.append((index, [sample], self.panel.submit(index, [item], context)))
 
     def finish(self, samples: list[Sample], context: Context, meanwhile: Callable[[], None] | None = None) -> None:
-        """Collective. Sets each sample's `reward` and `scores`. Others that have begun are left for a later call."""
+        """Collective. Sets each sample's `reward`, `scores` and `errors`. Others that have begun are left for later."""
         numbers = {sample: number for number, sample in enumerate(samples)}
         mine = {number: self.items.pop(sample) for sample, number in numbers.items() if sample in self.items}
         self._start_batched(samples, mine, context)
@@ -80,12 +82,12 @@ class Scorer:
             if scored[0] in numbers:
                 found |= {(index, numbers[sample]): score for sample, score in zip(scored, pending(), strict=True)}
         self.running = [entry for entry in self.running if entry[1][0] not in numbers]
-        found |= {(len(self.rewards), n): self.own.pop(sample) for sample, n in numbers.items() if sample in self.own}
+        found |= {(len(self.rewards), n): score for n, score in self._episode_scores(samples).items()}
         found = {key: score for theirs in world.everyones(found) for key, score in theirs.items()}
         table = [[found.get((i, n)) or Score() for n in range(len(samples))] for i in range(len(self.parts))]
-        weights = [*self.settings.reward_weights, 1.0][: len(self.parts)]
         for number, sample in enumerate(samples):
-            sample.reward, sample.scores = combine(self.parts, weights, [column[number] for column in table])
+            self._set_reward(sample, [column[number] for column in table])
+        apply_floors(samples)
         held_out = samples[0].key.held_out
         for reward, watch, column in zip(self.parts, self.watches, table, strict=True):
             watch.see([score.error for score in column], context.step, held_out)
@@ -98,6 +100,32 @@ class Scorer:
             ):
                 warn_if_constant(reward, column, mine[min(mine)])
         self.has_scored_for_training |= not held_out
+
+    def _episode_scores(self, samples: list[Sample]) -> dict[int, Score]:
+        """Collective. What the tools, environment or agent gave to those of the samples that this rank holds.
+
+        An agent that was cut off has failed, unless it gives no rewards in any case and others judge its episode.
+        """
+        if len(self.parts) == len(self.rewards):
+            return {}
+        scores = {number: self.own.pop(sample) for number, sample in enumerate(samples) if sample in self.own}
+        if any(world.everyones(any(score.value is not None for score in scores.values()))) or not self.rewards:
+            for number, score in scores.items():
+                if (transcript := samples[number].transcript) and transcript.cut_off:
+                    score.error = score.error or recorded_error(transcript.cut_off)
+        return scores
+
+    def _set_reward(self, sample: Sample, scores: list[Score]) -> None:
+        weights = [*self.settings.reward_weights, 1.0][: len(self.parts)]
+        sample.reward, sample.scores = combine(self.parts, weights, scores)
+        sample.errors = {part.name: score.error for part, score in zip(self.parts, scores, strict=True) if score.error}
+        if sample.key.held_out:
+            sample.takes_floor = sample.failed
+        elif any(score.error and not score.outage for score in scores):
+            rule = self.settings.failure_reward
+            sample.takes_floor = rule == "lowest"
+            if not isinstance(rule, str):
+                sample.reward = rule
 
     def _start_batched(self, samples: list[Sample], mine: dict[int, Item], context: Context) -> None:
         if not self.batched:

@@ -21,16 +21,21 @@ class Texts:
         """The model's vocabulary can be larger than the tokenizer's."""
         return self.tokenizer.decode([i for i in ids if i < self.known_ids], skip_special_tokens=not special)
 
-    def fill(self, item: Item, prompt_ids: list[int], last_turn: list[int] | None = None) -> Item:
-        """Sets every text of an item that has its `ids`."""
+    def fill(self, item: Item, prompt_ids: list[int], last_turn: list[int] | None = None, closing: str = "") -> Item:
+        """Sets every text of an item that has its `ids`. The `closing` text that ended it goes as an end token does."""
+
+        def unclosed(text: str) -> str:
+            return text.rpartition(closing)[0].rstrip() if closing and closing in text else text
+
         settings, ids = self.settings, item.ids
         shown = prompt_ids + ids if settings.reward_text == "full" else ids
         item.text = self.decode(shown, settings.reward_special_tokens)
+        item.text = item.text if settings.reward_special_tokens else unclosed(item.text)
         item.raw_prompt, item.raw_response = self.decode(prompt_ids), self.decode(ids)
         if last_turn is not None:  # an answer inside an observation is not the model's
             ids = last_turn
         if settings.reward_text == "full" or settings.reward_special_tokens or last_turn is not None:
-            item.plain_response = self.decode(ids, special=False)
+            item.plain_response = unclosed(self.decode(ids, special=False))
         if not self.tags.isdisjoint(ids):
-            item.tagged_response = self.decode([i for i in ids if i not in self.controls])
+            item.tagged_response = unclosed(self.decode([i for i in ids if i not in self.controls]))
         return item

@@ -3,15 +3,18 @@
 from dataclasses import dataclass
 from typing import Any
 
+from megarl import console
 from megarl.data.messages import Message
-from megarl.environments.exchange import ChatRequest, Completion, Ending, Failure, Order
+from megarl.environments.exchange import ChatRequest, Completion, Ending, Order, Refusal
 from megarl.errors import UsageError
-from megarl.rollout.episode import Episode, Play, Row, answer
+from megarl.rollout.episode import PIECE_CHARACTERS, Episode, Play, Row, answer
 from megarl.samples import Status
 from megarl.workers.worker import CallError, TimedOut
 
 # Past its limits an agent gets empty replies, so that it can end in its own way and give a reward. Then it gets errors.
 MAX_EMPTY_REPLIES = 100
+MAX_REFUSALS = 20  # in a row
+_RESERVED = {"self", "content", "columns", "last", "following"}  # the parameters that a template's variables go beside
 
 
 @dataclass
@@ -36,15 +39,23 @@ def follow_agent(episode: Episode) -> Play[None]:
     try:
         yield from answer(process.send(process.opening))
         said = yield from answer(process.send(Order("run_agent")))
-        while not isinstance(said, Ending) and session.requests_past_the_end <= 2 * MAX_EMPTY_REPLIES:
-            said = yield from answer(process.send((yield from session.complete(said))))
-        if isinstance(said, Ending):
-            episode.earn(said.reward)
+        while not isinstance(said, Ending):
+            reply = said if isinstance(said, Refusal) else (yield from session.complete(said))
+            session.note(reply)
+            said = yield from answer(process.send(reply, renews_timeout=not isinstance(reply, Refusal)))
+        episode.earn(said.reward)
     except CallError as error:
-        if not session.requests_past_the_end:  # otherwise it was only cut off, and other rewards can judge it
-            episode.fail(f"{error} (see --tool-timeout)" if isinstance(error, TimedOut) else str(error))
-    if not episode.rows:
-        episode.fail(session.refusal or "the agent asked the model nothing. Have it use the base_url that it is given")
+        cause = f"{error} (see --tool-timeout)" if isinstance(error, TimedOut) else str(error)
+        if session.requests_past_the_end:
+            episode.transcript.cut_off = f"it gave no reward after --max-new-tokens or --max-turns ran out: {cause}"
+        elif session.refusals and session.refusal not in cause:
+            episode.fail(f"{cause}\nIts last request was refused: {session.refusal}")
+        else:
+            episode.fail(cause)
+    if not episode.rows and session.refusals:
+        episode.fail(f"all of its requests were refused. The last: {session.refusal}")
+    elif not episode.rows:
+        episode.fail("the agent asked the model nothing. Have it use the base_url that it is given")
     process.end()
 
 
@@ -52,19 +63,31 @@ class _Session:
     def __init__(self, episode: Episode) -> None:
         self.episode, self.dialogue = episode, episode.rules.dialogue
         self.held: list[_Held] = []
-        self.requests_past_the_end, self.calls, self.refusal = 0, 0, ""
+        self.requests_past_the_end, self.calls = 0, 0
+        self.refusals, self.refusal = 0, ""  # how many in a row, and the last
 
-    def complete(self, request: ChatRequest) -> Play[Completion | Failure]:
+    def note(self, reply: Completion | Refusal) -> None:
+        """Logs a refusal. Raises `CallError` for an agent that keeps asking in vain."""
+        if not isinstance(reply, Refusal):
+            self.refusals = 0
+            return
+        if reply.text != self.refusal:
+            line = f"Episode {self.episode.sample.key.name}: a request was refused with {reply.status}: {reply.text}"
+            print(console.printable(console.censored(line)), flush=True)
+        self.refusals, self.refusal = self.refusals + 1, reply.text
+        if self.refusals >= MAX_REFUSALS:
+            raise CallError(f"{self.refusals} of its requests in a row were refused. The last: {reply.text}")
+
+    def complete(self, request: ChatRequest) -> Play[Completion | Refusal]:
         episode = self.episode
         try:
             held = None if self.requests_past_the_end or episode.is_out_of_turns else self._place(request)
         except UsageError as error:
-            self.refusal = f"The conversation {error}"
-            return Failure(self.refusal)
+            return Refusal(f"The conversation {error}")
         if held is None:
             self.requests_past_the_end += 1
             if self.requests_past_the_end > MAX_EMPTY_REPLIES:
-                return Failure("The episode has used up --max-new-tokens or --max-turns.")
+                return Refusal("The episode has used up --max-new-tokens or --max-turns.")
             return Completion({"role": "assistant", "content": ""}, "length")
         before = held.row.ids
         drawn = yield from episode.draw(held.row, request.max_tokens, tuple(request.stop))
@@ -78,13 +101,20 @@ class _Session:
         """The row that is ready for the model's turn, or None if there is no room for one."""
         episode, dialogue, columns = self.episode, self.dialogue, self.episode.sample.prompt.columns
         variables = request.variables | {"tools": request.tools or None}
+        if reserved := sorted(_RESERVED & variables.keys()):
+            raise UsageError(f"sets {reserved[0]} in its chat_template_kwargs. Give that variable another name.")
         if request.tools:
             _ = dialogue.call_format  # its refusal comes before any token is drawn
         if continued := [held for held in self.held if held.is_continued_by(request)]:
             held = max(reversed(continued), key=lambda held: len(held.request.messages))
             new = request.messages[len(held.request.messages) :]
-            ids = dialogue.between(held.row.ids[-1], new, columns, **variables)
-            return held if episode.show(held.row, ids, new) else None
+            ids = episode.between(held.row, new, variables)
+            return held if ids is not None and episode.show(held.row, ids, new) else None
+        if self._is_far_too_long(request, variables):
+            if not self.held:
+                raise CallError(f"its prompt is far above --max-prompt-tokens {episode.rules.max_prompt_tokens}")
+            episode.status = Status.TRUNCATED
+            return None
         marked = [m if m["role"] == "assistant" else dialogue.as_text(m) for m in request.messages]
         ids = dialogue.prompt(marked, columns, **variables)
         if self.held and episode.room(len(ids)) < 1:
@@ -96,8 +126,19 @@ class _Session:
         self.held.append(_Held(episode.begin_row(episode.with_prompt(ids, request.messages)), request))
         return self.held[-1]
 
+    def _is_far_too_long(self, request: ChatRequest, variables: dict[str, Any]) -> bool:
+        """Found without tokenizing all of it, which for megabytes would hold up every episode of the engine."""
+        rules = self.episode.rules
+        limit = rules.max_prompt_tokens + rules.max_new_tokens
+        if request.size <= PIECE_CHARACTERS:
+            return False
+        if len(request.messages) > limit:
+            return True
+        text = self.dialogue.template.render(request.messages, self.episode.sample.prompt.columns, **variables)
+        return rules.is_far_over(text, limit)
+
     def _reply(self, before: list[int], request: ChatRequest) -> Message:
-        text = self.dialogue.text_of(self.episode.transcript.last_turn)
+        text = self.episode.reply()
         for stop in request.stop:  # as OpenAI does; the row keeps every token
             text = text.partition(stop)[0]
         words, calls = self.dialogue.read(before, text, request.tools)

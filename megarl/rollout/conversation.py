@@ -1,13 +1,15 @@
 """An episode that the trainer leads: a reply, then the results of its calls or the environment's answer, and again."""
 
-from contextlib import suppress
+from collections.abc import Callable
+from copy import copy
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 from megarl.data.messages import Message
 from megarl.data.template import Content
-from megarl.environments.exchange import Ending, Observation, Opening, Order
+from megarl.environments.exchange import Ending, Observation, Opening, Order, ShownMessage
 from megarl.environments.host import Process
 from megarl.errors import UsageError
 from megarl.families.call_formats import Call
@@ -27,16 +29,15 @@ def converse(episode: Episode) -> Play[None]:
         opening: Opening = (yield from answer(process.send(process.opening))) if has_environment else Opening("", False)
         row = _first_row(episode, opening)
         while (observed := (yield from _take_turn(episode, row, process, opening.has_step))) is not None:
-            following, dialogue = (
-                [header | {"content": _content(seen)} for header, seen in observed],
-                episode.rules.dialogue,
-            )
-            sources = [content for _, seen in observed for _, content in seen.pictures]
-            ids, pictures = dialogue.template.with_pictures(
-                dialogue.between(row.ids[-1], following, row.prompt.columns), sources
-            )
+            following = [message.header | {"content": _content(message)} for message in observed]
+            if (ids := episode.between(row, following, {})) is None:
+                break
+            sources = [content for message in observed for _, content in message.pictures]
+            ids, pictures = episode.rules.dialogue.template.with_pictures(ids, sources)
             if not episode.show(row, ids, following, pictures):
                 break
+        if opening.has_step and not episode.has_stepped:  # the sum over no steps, since having none would be no reward
+            episode.earn(0.0)
         if has_environment:
             order = Order("finish", (episode.rules.copies_environments,))
             ending: Ending = yield from answer(process.send(order))
@@ -46,13 +47,12 @@ def converse(episode: Episode) -> Play[None]:
         episode.fail(str(error))
     except UsageError as error:
         episode.fail(f"its conversation {error}")
-    if has_environment and process.fork:
-        with suppress(CallError):  # the episode is whole, and its process is killed in any case
-            yield process.send(Order("close"))
+    if has_environment:
+        yield process.close()
     process.end()
 
 
-def _content(seen: Observation | Opening) -> str | list[dict[str, Any]]:
+def _content(seen: ShownMessage | Opening) -> str | list[dict[str, Any]]:
     if not seen.pictures:
         return seen.text
     parts: list[dict[str, Any]] = []
@@ -63,15 +63,45 @@ def _content(seen: Observation | Opening) -> str | list[dict[str, Any]]:
 
 def _first_row(episode: Episode, opening: Opening) -> Row:
     prompt, dialogue = episode.sample.prompt, episode.rules.dialogue
-    if added := _content(opening):
-        ids = dialogue.prompt(_extended(prompt.content, dialogue.as_text(added)), prompt.columns)
-        sources = [*(picture.source for picture in prompt.pictures), *(content for _, content in opening.pictures)]
+    messages = [message.header | {"content": _content(message)} for message in opening.messages]
+    if added := messages or _content(opening):
+        if episode.rules.is_far_over(str(added), limit := episode.rules.max_prompt_tokens):
+            raise CallError(f"its prompt is far above --max-prompt-tokens {limit}")
+        extend = partial(_with_messages, default_system=dialogue.template.system) if messages else _extended
+        ids = dialogue.prompt(extend(prompt.content, added, dialogue.as_text), prompt.columns)
+        shown = [*opening.pictures, *(picture for message in opening.messages for picture in message.pictures)]
+        sources = [*(picture.source for picture in prompt.pictures), *(content for _, content in shown)]
         ids, pictures = dialogue.template.with_pictures(ids, sources)
-        prompt = replace(episode.with_prompt(ids, _extended(prompt.content, added)), pictures=pictures)
+        prompt = replace(episode.with_prompt(ids, extend(prompt.content, added, copy)), pictures=pictures)
     return episode.begin_row(prompt)
 
 
-def _extended(content: Content, added: Any) -> Content:
+def _with_messages(content: Content, added: list[Message], mark: Callable[[Any], Any], default_system: str) -> Content:
+    """The row's prompt and then the messages from `reset`, which may begin by repeating it. `mark` is for the latter.
+
+    A system message among them goes first: after the row's own, or in place of --system-prompt.
+    """
+    chat = [{"role": "user", "content": content}] if isinstance(content, str) else content
+    (system, asked), (new_system, new) = _split_system(chat), _split_system(added)
+    asked = [message for message in asked if message["role"] != "user" or message["content"]]
+    if new[: len(asked)] == asked:
+        new = new[len(asked) :]
+    if new_system and new_system != system:
+        if system and system[0]["content"] not in ("", default_system):
+            system = _extended(_extended(system, "\n\n", mark), new_system[0]["content"], mark)
+        else:
+            system = mark(new_system)
+    return [*system, *asked, *mark(new)]
+
+
+def _split_system(chat: list[Message]) -> tuple[list[Message], list[Message]]:
+    count = int(chat[0]["role"] == "system")
+    return chat[:count], chat[count:]
+
+
+def _extended(content: Any, added: Any, mark: Callable[[Any], Any]) -> Any:
+    """The prompt, with more content in its last message."""
+    added = mark(added)
     if isinstance(content, str) and isinstance(added, str):
         return content + added
     messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
@@ -81,14 +111,12 @@ def _extended(content: Content, added: Any) -> Content:
     return [*messages[:-1], messages[-1] | {"content": both[0] + both[1]}]
 
 
-def _take_turn(
-    episode: Episode, row: Row, process: Process, has_step: bool
-) -> Play[list[tuple[Message, Observation]] | None]:
-    """Returns what the model reads next, each with the rest of its message, or None at the end."""
+def _take_turn(episode: Episode, row: Row, process: Process, has_step: bool) -> Play[list[ShownMessage] | None]:
+    """Returns what the model reads next, or None at the end."""
     dialogue, before = episode.rules.dialogue, row.ids
     tools = dialogue.template.tools_for(row.prompt.columns)
     drawn = yield from episode.draw(row)
-    text = dialogue.text_of(episode.transcript.last_turn)
+    text = episode.reply()
     words, calls = dialogue.read(before, text, tools)
     reply: Message = {"role": "assistant", "content": words}
     first = sum(message["role"] == "tool" for message in row.messages)
@@ -96,23 +124,24 @@ def _take_turn(
         reply["tool_calls"] = [call.plain(number) for number, call in enumerate(calls, first)]
     episode.note(row, [reply])
     is_last = drawn.status is Status.TRUNCATED or episode.is_out_of_turns
-    if calls and is_last:  # nobody would read the results
-        for call in calls:
-            if call.problem:
-                episode.count("", tools, failed=True)
-    elif calls:
+    if calls and not is_last:
         results = []
         for number, call in enumerate(calls, first):
             result = yield from _run(episode, process, call, tools)
             name, call_id = call.name or "tool", call.plain(number)["id"]
-            results.append(({"role": "tool", "name": name, "tool_call_id": call_id}, result))
+            header = {"role": "tool", "name": name, "tool_call_id": call_id}
+            results.append(ShownMessage(header, result.text, result.pictures))
         return results
-    elif has_step:
+    for call in calls:  # they are not run, since nobody would read the results
+        if call.problem:
+            episode.count("", tools, failed=True)
+    if has_step:
         step: Observation = yield from answer(process.send(Order("step", (text,))))
+        episode.has_stepped = True
         episode.earn(step.reward)
         drawn.tokens.rewards[-1] = step.reward or 0.0
         if not step.done and not is_last:
-            return [({"role": "user"}, step)]
+            return list(step.messages) or [ShownMessage({"role": "user"}, step.text, step.pictures)]
     return None
 
 

@@ -7,6 +7,7 @@ and is sent the result. The driver runs many of them at once.
 from collections.abc import Generator
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -17,13 +18,15 @@ from megarl.config.episodes import EpisodeSettings
 from megarl.data.dialogue import Dialogue
 from megarl.data.messages import Message
 from megarl.data.template import Schema
-from megarl.environments.exchange import Failure
+from megarl.data.turns import after_closing, closing_text
+from megarl.environments.exchange import Failure, Seeds
 from megarl.environments.host import Host, Process
 from megarl.pictures import Picture
 from megarl.samples import Prompt, Sample, Status, Tokens, Transcript
 from megarl.workers.worker import CallError
 
 MALFORMED, UNKNOWN = "malformed", "unknown"  # in place of a tool's name, so that the model cannot name metrics
+PIECE_CHARACTERS = 1 << 16  # a longer text is measured piece by piece before it is tokenized whole
 
 
 class Turn(NamedTuple):
@@ -57,6 +60,20 @@ class Rules:
     host: Host | None = None  # on an engine's first rank, if there is code to run
     replays_routing: bool = False  # without it, the experts are kept for one sample of each group, to compare
 
+    @cached_property
+    def closing(self) -> str:
+        return closing_text(self.dialogue.template)
+
+    def is_far_over(self, text: str, tokens: int) -> bool:
+        """Whether a text has over twice so many tokens. The work is bounded by `tokens`, however long the text is."""
+        counted = 0
+        for start in range(0, len(text), PIECE_CHARACTERS) if len(text) > PIECE_CHARACTERS else ():
+            piece = text[start : start + PIECE_CHARACTERS]
+            counted += len(self.dialogue.tokenizer.encode(piece, add_special_tokens=False, verbose=False))
+            if counted > 2 * tokens:
+                return True
+        return False
+
 
 @dataclass
 class Row:
@@ -68,6 +85,7 @@ class Row:
     messages: list[Message] = field(default_factory=list)
     routes: list[torch.Tensor] = field(default_factory=list)  # each position's, from the first pass over it
     pictures: tuple[Picture, ...] = ()
+    last_reply: str = ""  # kept only where the template has a closing text
 
 
 class Episode:
@@ -75,12 +93,15 @@ class Episode:
         self.sample, self.rules, self.transcript = sample, rules, Transcript()
         self.rows: list[Row] = []
         self.turns, self.tokens_left, self.status = 0, rules.max_new_tokens, Status.STOPPED
+        self.has_stepped = False
 
     def process(self) -> Process:
         assert self.rules.host
         prompt = self.sample.prompt
         row = prompt.columns | {"prompt": prompt.columns.get("prompt") or prompt.content}
-        return Process(self.rules.host, row, self.sample.key.seed(self.rules.seed, turn=-1))
+        key, seed = self.sample.key, self.rules.seed
+        group = key.group_seed(seed) if self.sample.starts_with_group else None
+        return Process(self.rules.host, row, Seeds(group, key.seed(seed, turn=-1)))
 
     @property
     def is_out_of_turns(self) -> bool:
@@ -101,16 +122,33 @@ class Episode:
     def draw(self, row: Row, limit: int | None = None, stop: tuple[str, ...] = ()) -> Play[Drawn]:
         room, seed = self.room(len(row.ids)), self.sample.key.seed(self.rules.seed, self.turns)
         known = sum(map(len, row.routes)) if self.rules.replays_routing or self.sample.key.number == 0 else None
-        drawn: Drawn = yield Turn(
-            row.ids, seed, min(room, limit or room), [*self.rules.settings.stop, *stop], known, row.pictures
-        )
+        closing = "" if isinstance(row.prompt.content, str) else self.rules.closing  # plain text has no template
+        stops = [*self.rules.settings.stop, *stop, *filter(None, [closing])]
+        drawn: Drawn = yield Turn(row.ids, seed, min(room, limit or room), stops, known, row.pictures)
         if known is not None and drawn.routes is not None:
             row.routes.append(drawn.routes[: len(row.ids) + len(drawn.tokens) - 1 - known])
         self.transcript.last_turn = drawn.tokens.ids.tolist()
         self._extend(row, drawn.tokens, self.transcript.last_turn)
+        row.last_reply = self.rules.dialogue.text_of(self.transcript.last_turn) if closing else ""
+        self.sample.closing = closing if closing in row.last_reply else ""
         self.turns += 1
         self.status = drawn.status
         return drawn
+
+    def reply(self) -> str:
+        """The last turn's text, without the token or the template's text that ended it."""
+        text, closing = self.rules.dialogue.text_of(self.transcript.last_turn), self.sample.closing
+        return text.partition(closing)[0].rstrip() if closing else text
+
+    def between(self, row: Row, messages: list[Message], variables: dict[str, Any]) -> list[int] | None:
+        """The tokens from a row's last turn to its next. None if they are far from fitting, which ends the episode."""
+        dialogue, room = self.rules.dialogue, self.room(len(row.ids))
+        text = "".join(str(value) for message in messages for value in message.values())
+        if len(messages) > room or self.rules.is_far_over(text, room):
+            self.status = Status.TRUNCATED
+            return None
+        ids = dialogue.between(row.ids[-1], messages, row.prompt.columns, **variables)
+        return after_closing(ids, self.rules.closing, row.last_reply, dialogue.tokenizer)
 
     def show(self, row: Row, ids: list[int], messages: list[Message], pictures: tuple[Picture, ...] = ()) -> bool:
         """Returns whether they fit, with room to reply. If not, they are dropped and the episode is over."""

@@ -19,6 +19,8 @@ def is_held_out(setting: str) -> bool:
 
 def note(setting: str, metrics: dict[str, float], progress: Progress) -> bool:
     """Returns whether this step is the best so far. Of equals, the first stays."""
+    if is_held_out(setting) and metrics.get("eval/too_many_failures"):
+        return False
     value = metrics.get(_name(setting), math.nan)
     is_cost = setting.startswith("min:") or (not setting.startswith("max:") and setting.endswith(("loss", "kl")))
     sign = -1 if is_cost else 1

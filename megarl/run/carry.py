@@ -136,9 +136,8 @@ class Carrier:
         for group in self.groups if world.rank() == 0 else ():
             engines = [sample.holder // self.crew.grid.rollout_tp for sample in group.samples]
             samples = [{"engine": engine, "turns": turns[group.position, n]} for n, engine in enumerate(engines)]
-            groups.append(
-                {"position": group.position, "due": group.due, "screened": group.screened, "samples": samples}
-            )
+            stored = {"position": group.position, "due": group.due, "screened": group.screened, "samples": samples}
+            groups.append(stored | {"seeded_by_group": group.samples[0].starts_with_group})
         return json.dumps(groups)
 
     def _restore(self) -> None:
@@ -148,6 +147,7 @@ class Carrier:
             samples, histories = self._samples(stored["position"], len(stored["samples"])), []
             for sample, entry in zip(samples, stored["samples"], strict=True):
                 sample.holder = entry["engine"] % grid.engines * grid.rollout_tp
+                sample.starts_with_group = stored.get("seeded_by_group", False)
                 turns = entry["turns"] if sample.holder == world.rank() else []
                 histories.append(self.crew.give(sample, [PastTurn.of(turn) for turn in turns]))
             self.groups.append(Group(stored["position"], stored["due"], samples, histories, stored["screened"]))

@@ -8,6 +8,7 @@ from typing import Protocol
 import torch
 
 from megarl.algorithms.advantages import overlong_penalty
+from megarl.algorithms.failures import apply_floors
 from megarl.reporting.metrics import rollout_metrics
 from megarl.rewards.items import Context
 from megarl.run.carry import Carrier, Group
@@ -126,13 +127,16 @@ class Collection:
 
     def finish(self) -> tuple[list[Sample], dict[str, float]]:
         """The samples to train on, and the metrics of all that were drawn."""
-        config = self.config
+        config, drawn = self.config, [sample for samples in self.drawn for sample in samples]
+        self.job.reporter.keep_errors(self.job.progress.step + 1, drawn)
         self.job.scorer.end_step()
-        metrics = rollout_metrics([sample for samples in self.drawn for sample in samples])
+        metrics = rollout_metrics(drawn)
         samples = [sample for group in self.chosen for sample in group]
         for sample in samples:
-            share = overlong_penalty(sample.chosen_in_all, config.max_new_tokens, config.overlong_share)
-            sample.reward -= config.overlong_penalty * share
+            if not sample.failed:
+                share = overlong_penalty(sample.chosen_in_all, config.max_new_tokens, config.overlong_share)
+                sample.reward -= config.overlong_penalty * share
+        apply_floors(samples)
         return samples, metrics | self.job.sampler.collect() | self._staleness(samples) | {
             "groups/trained": len(self.chosen)
         }

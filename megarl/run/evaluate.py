@@ -51,7 +51,10 @@ class Examiner:
                     )
         self.sampler.collect()  # the engines' figures are those of training
         self.reporter.keep_held_out(context.step, samples)
-        return eval_metrics(samples, config.eval_samples, config.pass_reward, divergences)
+        self.reporter.keep_errors(context.step, samples)
+        metrics = eval_metrics(samples, config.eval_samples, config.pass_reward, divergences)
+        too_many = metrics["eval/reward/failures"] / len(samples) > config.max_reward_failures
+        return metrics | {"eval/too_many_failures": int(too_many)}
 
 
 def evaluate(job: Job) -> dict[str, float]:

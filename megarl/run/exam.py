@@ -69,6 +69,8 @@ def exam(given: dict[str, Any]) -> Path:
         world.on_first(lambda: folder.set_status("finished"))
         for name in (name for name in sorted(metrics) if f"{name}/stderr" in metrics):
             console.say(f"{name:40} {metrics[name]:9.4f} +- {metrics[f'{name}/stderr']:.4f}")
+        if failures := metrics["eval/reward/failures"]:
+            console.say(f"{failures} responses failed, and count with the lowest reward. errors.jsonl has the causes.")
         console.say(f"The responses are in {folder.path / 'eval'}.")
     return folder.path
 

@@ -39,6 +39,7 @@ class Inputs:
     end_tokens: list[int]  # each ends a response, in training and in the export
     eyes: Eyes | None = None  # in a job with pictures
     functions: dict[str, UserFunction] = field(default_factory=dict)
+    has_tis_cap: bool = False  # whether the user gave one
 
 
 def world_problems(config: Config, ranks: int, ranks_per_node: int, command: str = "") -> list[str]:
@@ -111,6 +112,7 @@ def check(config: Config, problems: list[str], trains: bool = True) -> Inputs:
     inputs = Inputs(
         models, template, data, descriptions, _end_tokens(config, models.files[POLICY], template), eyes, functions
     )
+    inputs.has_tis_cap = "tis_cap" in config.model_fields_set
     if any(tools.values()):
         if not template.shows_tools:
             raise UsageError(f"The model is to call tools, but {IGNORES_TOOLS}")

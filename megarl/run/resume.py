@@ -22,7 +22,8 @@ def check_continues(
 ) -> list[str]:
     """Returns the changes that --accept-changes let through. A branch needs no such flag."""
     now = credentials.comparable(config.plain())
-    before = credentials.comparable(Config().plain() | manifest.settings)  # a newer setting had its default
+    # A newer setting had its default. A run from before --failure-reward may go on with any value of it.
+    before = credentials.comparable(Config(failure_reward=config.failure_reward).plain() | manifest.settings)
     changed = {
         name: f"{flag(name)} ({before[name]!r}, now {now[name]!r})"
         for name in now

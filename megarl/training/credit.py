@@ -6,6 +6,7 @@ from functools import partial
 import torch
 
 from megarl.algorithms.advantages import discounted_sums, gae, group_advantages, mean_and_variance, moments
+from megarl.algorithms.failures import apply_floors
 from megarl.algorithms.users import UserFunction
 from megarl.config.algorithm import AlgorithmSettings
 from megarl.errors import RunError
@@ -19,9 +20,9 @@ def is_per_token(settings: AlgorithmSettings) -> bool:
 
 
 def credit_groups(samples: list[Sample], kind: str, penalties: dict[Sample, float] | None = None) -> None:
+    totals = dict(zip(samples, apply_floors(samples, penalties), strict=True))
     for group in groups_of(samples):
-        rewards = [s.reward - (sum(penalties[row] for row in s.rows) if penalties else 0.0) for s in group]
-        for sample, advantage in zip(group, group_advantages(rewards, kind), strict=True):
+        for sample, advantage in zip(group, group_advantages([totals[s] for s in group], kind), strict=True):
             for row in sample.rows:
                 row.advantage = advantage
 
@@ -45,13 +46,15 @@ def credit(
         if kl_coef:
             columns["penalty"] = columns["mask"] * (kl_coef * (columns["old"] - columns["reference"]))
         penalties |= batch.by_sample("penalty")
-    if is_per_token(settings):
-        return _credit_tokens(batches, penalties, settings, reports)
     totals = None
     if kl_coef:
         rows = rows_of(samples)
         mine = [penalties[row].sum() if reports and row in penalties else torch.zeros(()) for row in rows]
-        totals = dict(zip(rows, world.total(torch.stack(mine)).tolist(), strict=True))
+        by_row = dict(zip(rows, world.total(torch.stack(mine)).tolist(), strict=True))
+        totals = {sample: sum(by_row[row] for row in sample.rows) for sample in samples}
+    if is_per_token(settings):
+        apply_floors(samples, totals)
+        return _credit_tokens(batches, penalties, settings, reports)
     if users:
         _credit_by(users, samples, totals)
     elif kl_coef:
@@ -63,7 +66,7 @@ def credit(
 
 def _credit_by(users: UserFunction, samples: list[Sample], penalties: dict[Sample, float] | None) -> None:
     """Collective. The function is called once, on rank 0, with the whole step. A sample's rows lie end to end."""
-    rewards = [s.reward - (sum(penalties[row] for row in s.rows) if penalties else 0.0) for s in samples]
+    rewards = apply_floors(samples, penalties)
     lengths = [[row.length for row in sample.rows] for sample in samples]
     columns = torch.zeros(2, len(samples), max(map(sum, lengths)))
     for number, sample in enumerate(samples):
@@ -83,8 +86,8 @@ def _credit_by(users: UserFunction, samples: list[Sample], penalties: dict[Sampl
         raise found
     by_token = torch.where(mask > 0, found.view(len(samples), -1), 0)
     if broken := (~by_token.isfinite()).sum().item():
-        unscored = " A sample whose reward failed has the reward NaN." * (not all(s.scored for s in samples))
-        raise users.not_finite(broken, unscored)
+        hint = " A sample has the reward NaN if it got none, or if its reward failed and it is left out."
+        raise users.not_finite(broken, "" if all(sample.scored for sample in samples) else hint)
     for sample, own, sizes, whole in zip(samples, by_token, lengths, found, strict=True):
         for row, values in zip(sample.rows, own[: sum(sizes)].split(sizes), strict=True):
             row.advantage, row.token_advantages = (0.0, values) if whole.dim() else (whole.item(), None)
@@ -106,6 +109,8 @@ def _credit_tokens(
         early = sample.tokens.rewards[chosen].double()  # these are part of the sample's reward
         rewards = early - penalty[chosen].double()
         rewards[-1] += sample.reward - early.sum()
+        if sample.failed:  # its reward is its whole total, and what it earned on the way is void
+            rewards[:-1], rewards[-1] = 0.0, sample.reward
         if settings.has_critic:
             value = values[sample][chosen].double()
             advantages[sample] = gae(rewards, value, settings.gamma, settings.gae_lambda)

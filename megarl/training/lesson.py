@@ -40,7 +40,7 @@ def make_lesson(
     needed = _needed(samples, settings, has_other_terms=has_teacher or bool(model.config.moe_aux_loss_coeff))
     for sample in samples:
         for row in sample.later_rows:
-            row.reward = sample.reward
+            row.reward, row.errors = sample.reward, sample.errors
     rows = [[row for sample in part if sample in needed for row in sample.rows if row.length] for part in parts]
     updates = distribute(rows, model, budget, with_pictures=True, with_routes=True)
     if model.is_last_stage:

@@ -33,15 +33,17 @@ class _Ended(NamedTuple):
 class Forks:
     """`build()` runs once, in a worker, and gives the function that each fork runs. Safe across threads."""
 
-    def __init__(self, build: Callable[[], Serve]) -> None:
+    def __init__(self, build: Callable[[], Serve], grace: float = 0.0) -> None:
+        """A fork gets `grace` more seconds to tidy up when its owner hangs up or dies."""
+        self._grace = grace
         self._build, self._lock, self._closed = build, threading.Lock(), False
         self._start()
 
     def _start(self) -> None:
         self._control, theirs = socket.socketpair()
         with theirs:
-            self._worker = Worker(partial(_Origin, self._build, theirs.fileno()), (theirs.fileno(),))
-        self._worker.call("fork_on_request", seconds=MAX_SECONDS)
+            self._worker = Worker(partial(_Origin, self._build, theirs.fileno()), (theirs.fileno(),), self._grace)
+        self._worker.call("fork_on_request", LAST_SECONDS + self._grace, seconds=MAX_SECONDS)
 
     def fork(self) -> "Fork":
         """Raises what loading raised."""
@@ -96,14 +98,14 @@ class _Origin:
         self.control.set_inheritable(False)
         self.serve = build()
 
-    def fork_on_request(self) -> None:
+    def fork_on_request(self, last_seconds: float) -> None:
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that Linux reaps them
         warnings.filterwarnings("ignore", "This process .* is multi-threaded")  # the other thread only waits
         sys.stdout.flush()
         while descriptors := socket.recv_fds(self.control, 1, 1)[1]:
             if not os.fork():
                 self.control.close()
-                _exit_after(partial(_keep, self.serve, descriptors[0]))
+                _exit_after(partial(_keep, self.serve, descriptors[0], last_seconds))
             os.close(descriptors[0])
 
 
@@ -117,7 +119,7 @@ def _exit_after(work: Callable[[], None]) -> NoReturn:
     os._exit(0)
 
 
-def _keep(serve: Serve, descriptor: int) -> None:
+def _keep(serve: Serve, descriptor: int, last_seconds: float) -> None:
     """A keeper for one fork. It passes on what the fork prints, and cleans up after it."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     os.set_inheritable(descriptor, False)
@@ -128,14 +130,14 @@ def _keep(serve: Serve, descriptor: int) -> None:
         _exit_after(partial(serve, Connection(descriptor)))
     os.close(output)
     try:
-        status = _wait(child, descriptor, printed)
+        status = _wait(child, descriptor, printed, last_seconds)
     finally:
         kill_descendants()
     with contextlib.suppress(OSError):
         Connection(descriptor).send(_Ended(status))
 
 
-def _wait(child: int, descriptor: int, printed: int) -> int:
+def _wait(child: int, descriptor: int, printed: int, last_seconds: float) -> int:
     watched, room, deadline, pause = select.poll(), MAX_PRINTED_BYTES, float("inf"), CHECK_SECONDS
     watched.register(descriptor, select.POLLHUP)
     watched.register(printed, select.POLLIN)
@@ -143,7 +145,7 @@ def _wait(child: int, descriptor: int, printed: int) -> int:
         ready = dict(watched.poll(1000 * pause))
         if descriptor in ready:
             watched.unregister(descriptor)
-            deadline = time.monotonic() + LAST_SECONDS
+            deadline = time.monotonic() + last_seconds
         if printed in ready and (text := os.read(printed, 1 << 16)):
             room -= os.write(2, text[:room])
             if room:

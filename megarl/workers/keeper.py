@@ -5,6 +5,7 @@ import ctypes
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 CHECK_SECONDS = 0.2
@@ -12,7 +13,7 @@ _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _WAKING = {signal.SIGTERM, signal.SIGCHLD}
 
 
-def main(descriptor: int, owner: int) -> int:
+def main(descriptor: int, owner: int, grace: float) -> int:
     signal.pthread_sigmask(signal.SIG_BLOCK, _WAKING)
     worker = fork_kept()
     if not worker:
@@ -21,7 +22,9 @@ def main(descriptor: int, owner: int) -> int:
 
         serve(descriptor)
     # The connection stays open here, so its end tells the owner that everything below this process has gone.
-    status = _wait(worker, owner)
+    status, was_stopped = _wait(worker, owner)
+    if not was_stopped:
+        _wait_for_group(worker, grace)
     kill_descendants()
     return status if status >= 0 else 128 - status
 
@@ -37,16 +40,26 @@ def fork_kept() -> int:
     return child
 
 
-def _wait(worker: int, owner: int) -> int:
-    """Until the worker ends, or its owner does or says so. Returns the worker's exit status."""
+def _wait(worker: int, owner: int) -> tuple[int, bool]:
+    """Until the worker ends, or its owner does or says so. Returns its exit status, and whether it was told to stop."""
     while os.getppid() == owner:
         woken = signal.sigtimedwait(_WAKING, CHECK_SECONDS)
+        was_stopped = bool(woken and woken.si_signo == signal.SIGTERM)
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
             if ended[0] == worker:
-                return os.waitstatus_to_exitcode(ended[1])
-        if woken and woken.si_signo == signal.SIGTERM:
-            break
-    return -signal.SIGKILL
+                return os.waitstatus_to_exitcode(ended[1]), was_stopped
+        if was_stopped:
+            return -signal.SIGKILL, True
+    return -signal.SIGKILL, False
+
+
+def _wait_for_group(group: int, seconds: float) -> None:
+    """Until no child is left in the process group, the time is up, or the owner says to stop."""
+    deadline = time.monotonic() + seconds
+    with contextlib.suppress(ChildProcessError):
+        while time.monotonic() < deadline:
+            if not os.waitpid(-group, os.WNOHANG)[0] and signal.sigtimedwait({signal.SIGTERM}, CHECK_SECONDS):
+                return
 
 
 def kill_descendants() -> None:
@@ -74,4 +87,4 @@ def _children() -> list[int]:
 
 
 if __name__ == "__main__":
-    sys.exit(main(int(sys.argv[1]), int(sys.argv[2])))
+    sys.exit(main(int(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3])))

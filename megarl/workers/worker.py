@@ -63,8 +63,8 @@ class Worker:
     Whatever the process starts ends with it, and it ends with its owner, however that dies. Safe across threads.
     """
 
-    def __init__(self, build: Callable[[], Any], descriptors: tuple[int, ...] = ()) -> None:
-        """The process inherits the `descriptors`."""
+    def __init__(self, build: Callable[[], Any], descriptors: tuple[int, ...] = (), grace: float = 0.0) -> None:
+        """The process inherits the `descriptors`. If its owner dies, what it has forked has `grace` seconds to end."""
         try:
             pickled = cloudpickle.dumps((build,))
         except Exception as error:
@@ -76,7 +76,7 @@ class Worker:
         environment.setdefault("OMP_NUM_THREADS", "1")  # the cores are the trainer's
         with theirs:
             self._keeper = subprocess.Popen(
-                [sys.executable, "-m", "megarl.workers.keeper", str(theirs.fileno()), str(os.getpid())],
+                [sys.executable, "-m", "megarl.workers.keeper", str(theirs.fileno()), str(os.getpid()), str(grace)],
                 env=environment | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join(sys.path)},
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno(), *descriptors],

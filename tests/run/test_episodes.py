@@ -79,8 +79,7 @@ class Game:
         return f"n={len(reply)}", len(reply) % 3 / 2, False, len(reply) % 5 == 0, {}
 
     def close(self):
-        if hasattr(self, "file"):
-            self.file.write_text("closed")
+        self.file.write_text("closed")
 """
 COUNTER = """
 import threading
@@ -213,7 +212,7 @@ def test_ppo_with_step_rewards_at_tp2_pp2(settings, tmp_path):
     )
     run.assert_matches_the_oracle()
     rows = run.rollouts(1) + run.rollouts(2)
-    assert any(len({tuple(row["prompt_ids"]) for row in rows[at : at + 4]}) > 1 for at in range(0, 24, 4))
+    assert all(len({tuple(row["prompt_ids"]) for row in rows[at : at + 4]}) == 1 for at in range(0, 24, 4))
     assert all(row["prompt_ids"].count(3) == 1 for row in rows)  # the <end> that `reset` gave stays text
     assert all(row["reward"] == pytest.approx(sum(row.get("step_rewards", ()))) for row in rows)
     assert any(any(row.get("step_rewards", ())[:-1]) for row in rows)
@@ -272,7 +271,7 @@ def test_hostile_tools_cost_only_their_episodes(settings, tmp_path):
         if len(kinds) == 1 and kinds[0] is not None and row["finish_reason"] != "length":
             seen.add(kinds[0])
             if kinds[0] in (2, 3):
-                assert row["reward"] is None and row["finish_reason"] == "error" and "crashed" in row["error"]
+                assert row["reward"] in (0, None) and row["finish_reason"] == "error" and "crashed" in row["error"]
             else:
                 assert ("cut from 50,000,000" if kinds[0] == 5 else "timed out") in row["messages"][1]["content"]
     assert len(seen) == 6

@@ -92,7 +92,7 @@ class Oracle:
         defaults = {"algo": "grpo", "temperature": 1.0, "kl_coef": 0.0, "entropy_coef": 0.0, "tis_cap": 0.0}
         defaults |= {"lr": 1e-6, "critic_lr": 1e-5, "weight_decay": 0.0, "grad_clip": 1.0, "gamma": 1.0}
         defaults |= {"gae_lambda": 0.95, "value_clip": 0.2, "updates_per_step": 1, "passes_per_step": 1}
-        defaults |= {"teacher_coef": 1.0, "teacher": teacher, "epsilon": 1e-8}
+        defaults |= {"teacher_coef": 1.0, "teacher": teacher, "epsilon": 1e-8, "failure_reward": "lowest"}
         vars(self).update(defaults | settings)
         self.kl_in = settings.get("kl_in", "reward" if self.algo in ("ppo", "rloo", "reinforce_pp") else "loss")
         by_paper = {"gspo": "sequence_mean", "rloo": "sequence_sum", "dr_grpo": "constant"}
@@ -121,6 +121,7 @@ class Oracle:
                 s["old"], s["ref"] = self.logprobs(self.policy, s)[0], self.logprobs(self.reference, s)[0]
                 s["penalty"] = self.kl_coef * (s["old"] - s["ref"]) * (self.kl_in == "reward")
                 s["value"] = chosen(s, logits(self.critic, s)[:, 0]) if self.critic else torch.zeros_like(s["old"])
+        self._failures(samples)
         (self._token_advantages if self.algo in ("ppo", "reinforce_pp") else self._group_advantages)(samples)
         count, size = self.updates_per_step, len(whole := episodes(samples))
         for _ in range(self.passes_per_step):
@@ -130,6 +131,22 @@ class Oracle:
                     self._update("critic", self.critic, self._value_loss(part))
                 self._update("policy", self.policy, self._policy_loss(part))
         return samples
+
+    def _failures(self, samples):
+        """A failed episode that is not left out has one number as its total, whatever reward was saved for it."""
+        whole = [rows for rows in episodes(samples) if rows[0]["reward"] is not None]
+        is_alone = len({s["group"] for s in samples}) == len(episodes(samples))
+        for failed in (rows for rows in whole if "error" in rows[0]):
+            totals = [
+                rows[0]["reward"] - sum(t["penalty"].sum().item() for t in rows)
+                for rows in whole
+                if "error" not in rows[0] and (is_alone or rows[0]["group"] == failed[0]["group"])
+            ]
+            total = min(0, min(totals)) if self.failure_reward == "lowest" else self.failure_reward
+            for s in failed:
+                assert abs(s["reward"] - total) < 1e-3
+                s["reward"], s["penalty"] = total, 0 * s["penalty"]
+                s.pop("step_rewards", None)
 
     def _group_advantages(self, samples):
         for s in samples:

@@ -1,0 +1,94 @@
+"""What a failed sample gets, in training and in an evaluation's figures."""
+
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megarl.algorithms.failures import apply_floors
+from megarl.checkpoint.manifest import Progress
+from megarl.config.resolve import resolve
+from megarl.reporting.errors import by_kind
+from megarl.reporting.held_out import eval_metrics
+from megarl.run import best
+from megarl.samples import Key, Prompt, Sample, Status
+from megarl.training.credit import credit_groups
+
+NUMBERS = st.integers(-8, 8).map(lambda number: number / 4)
+
+
+def make(groups, held_out=False):
+    """Each entry is a reward, "failed", or "out" for a sample that is left out."""
+    samples = []
+    for group, entries in enumerate(groups):
+        for entry in entries:
+            sample = Sample(Key(group=group, held_out=held_out), Prompt(group, [1]))
+            if isinstance(entry, str):
+                sample.errors, sample.takes_floor = {"tests": "it broke"}, entry == "failed"
+                sample.scores = {"tests/failed": 1.0}
+            else:
+                sample.reward, sample.scores = entry, {"tests/failed": 0.0, "tests/mean": entry, "tests/acc": 1.0}
+            samples.append(sample)
+    return samples
+
+
+@given(st.integers(1, 4), st.integers(1, 4), st.data())
+def test_a_failure_never_ranks_above_a_scored_sample(count, size, data):
+    entries = st.lists(NUMBERS | st.sampled_from(["failed", "out"]), min_size=size, max_size=size)
+    samples = make([data.draw(entries) for _ in range(count)])
+    penalties = {sample: data.draw(NUMBERS) for sample in samples}
+    apply_floors(samples)  # as when they are scored, before the penalties are known
+    totals = apply_floors(samples, penalties)
+    credit_groups(samples, "group_norm", penalties)
+    for sample, total in zip(samples, totals, strict=True):
+        scored = [s for s in samples if not s.errors and (size == 1 or s.group == sample.group)]
+        if sample.takes_floor and scored:
+            assert total == sample.reward == min([0] + [s.reward - penalties[s] for s in scored])
+            assert all(sample.advantage <= s.advantage for s in scored)
+        elif sample.errors:
+            assert math.isnan(total) and sample.advantage == 0
+
+
+def test_every_held_out_response_counts():
+    samples = make([[1.0]] + [["failed"]] * 9, held_out=True)
+    samples[1].status, samples[1].errors, samples[1].scores = Status.FAILED, {"agent": "no"}, {"tests/failed": 0.0}
+    apply_floors(samples)
+    metrics = eval_metrics(samples, 1, pass_reward=0.0)
+    for name in ("reward/mean", "reward/tests/mean", "reward/tests/acc", "pass@1"):
+        assert metrics[f"eval/{name}"] == pytest.approx(0.1)
+    assert metrics["eval/reward/failures"] == 9
+
+
+@pytest.mark.parametrize(
+    ("groups", "mean"), [([[-1.0, "failed"], [-3.0, -3.0], ["failed", "failed"]], -14 / 6), ([["failed"] * 2], 0)]
+)
+def test_a_held_out_group_that_all_failed_gains_nothing(groups, mean):
+    samples = make(groups, held_out=True)
+    apply_floors(samples)
+    metrics = eval_metrics(samples, 2, 1.0)
+    assert metrics["eval/reward/mean"] == pytest.approx(mean) == metrics["eval/reward/tests/mean"]
+
+
+def test_an_evaluation_with_too_many_failures_is_never_the_best():
+    progress = Progress()
+    for progress.step, (value, too_many) in enumerate([(0.5, 1), (0.2, 0), (0.9, 1)], 1):
+        best.note("eval/reward/mean", {"eval/reward/mean": value, "eval/too_many_failures": too_many}, progress)
+    assert progress.best["step"] == 2
+
+
+def test_errors_are_sorted_into_kinds():
+    def raised(line, last):
+        return f'Traceback (most recent call last):\n  File "a.py", line {line}, in step\n    go()\n    ^^^^\n{last}'
+
+    errors = [raised(3, f"ValueError: bad move {word}") for word in "abcdefg"]
+    errors += [raised(3, f"KeyError: '{word}'") for word in "ab"] + [raised(9, "KeyError: 'a'")]
+    errors += [raised(5, "OSError: disk full"), raised(5, "OSError: no route"), "it gave no answer in 2 s"]
+    assert [len(alike) for alike in by_kind(errors).values()] == [7, 2, 1, 1, 1, 1]
+
+
+def test_the_flag():
+    values = [resolve({"failure_reward": given})[0].failure_reward for given in (None, "skip", "-1", 0)]
+    assert values == ["lowest", "skip", -1, 0]
+    for wrong in ("worst", "nan", "1e39", [1]):
+        assert "should be lowest, skip or a finite number" in resolve({"failure_reward": wrong})[1][0]
