@@ -19,7 +19,7 @@ def floors(samples: list[Sample], scores: Mapping[Sample, float]) -> dict[Sample
 
     groups = groups_of(samples)
     otherwise = floor(samples, 0.0) if any(sample.key.held_out for sample in samples) else math.nan
-    found = {}
+    found: dict[Sample, float] = {}
     for compared in groups if len(groups) < len(samples) else [samples]:
         found |= dict.fromkeys(compared, floor(compared, otherwise))
     return found

@@ -58,6 +58,7 @@ class Host:
         """The environments of episodes that are still under way are closed first."""
         if self.has_environment:
             wait([process.close() for process in list(self.processes)])
+        self.processes.clear()
         self.forks.close()
         self.threads.shutdown(cancel_futures=True)
 

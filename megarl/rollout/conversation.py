@@ -64,7 +64,8 @@ def _content(seen: ShownMessage | Opening) -> str | list[dict[str, Any]]:
 def _first_row(episode: Episode, opening: Opening) -> Row:
     prompt, dialogue = episode.sample.prompt, episode.rules.dialogue
     messages = [message.header | {"content": _content(message)} for message in opening.messages]
-    if added := messages or _content(opening):
+    added: Any = messages or _content(opening)
+    if added:
         if episode.rules.is_far_over(str(added), limit := episode.rules.max_prompt_tokens):
             raise CallError(f"its prompt is far above --max-prompt-tokens {limit}")
         extend = partial(_with_messages, default_system=dialogue.template.system) if messages else _extended

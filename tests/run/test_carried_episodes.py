@@ -9,10 +9,10 @@ import pytest
 from megarl.checkpoint.manifest import Manifest
 from megarl.samples import Key
 from tests.support import episodes
-from tests.support.runs import Run, lines
+from tests.support.runs import Run
 
-CODE = """
-import pathlib, random, openai
+GAME = """
+import pathlib, random
 
 LOG = pathlib.Path(__file__).with_name("log")
 
@@ -28,18 +28,21 @@ class Game:
 
     def close(self):
         print("close", file=self.log)
+"""
+AGENT = """
+import openai
 
 async def run(row, base_url, api_key):
     client = openai.AsyncOpenAI(base_url=base_url, api_key=api_key, timeout=3, max_retries=0)
     reply = await client.chat.completions.create(model="m", messages=[{"role": "user", "content": "Go"}])
-    return 1 / len(reply.choices[0].message.content[2:])
+    return len(reply.choices[0].message.content) / 100
 """
 
 
 @pytest.fixture
 def settings(job, tmp_path):
-    (tmp_path / "mine.py").write_text(CODE.replace("import pathlib, random, openai", "import pathlib, random"))
-    (tmp_path / "agent.py").write_text(CODE)
+    (tmp_path / "mine.py").write_text(GAME)
+    (tmp_path / "agent.py").write_text(AGENT)
     (tmp_path / "own.jinja").write_text("{% for m in messages %}{{ m.content }}|{% endfor %}")
     model = str(episodes.save(tmp_path / "model", [], ends=2))
     changes = {"environment": f"{tmp_path}/mine.py:Game", "chat_template": f"{tmp_path}/own.jinja", "max_turns": 3}
@@ -72,9 +75,8 @@ def test_episodes_that_an_older_checkpoint_carries_replay_as_they_began(settings
     older = [{name: group[name] for name in ("position", "due", "screened", "samples")} for group in groups]
     (folder / "carried.json").write_text(json.dumps(older))
     del manifest.settings["failure_reward"]
-    for path in folder.iterdir():  # what `write` adds is no part of its list
-        if (path.is_file() and path.name not in manifest.files) or path.name == "megarl.json":
-            path.unlink()
+    for name in ("megarl.json", "checksums"):
+        (folder / name).unlink()
     manifest.write(folder)
     Run(1, settings | {"steps": 2, "failure_reward": "skip"})
     run = Run(1, settings | {"steps": 3, "failure_reward": "skip"})
@@ -98,7 +100,7 @@ def test_a_carried_agent_outlasts_a_long_training_phase(settings, tmp_path):
         pack = Trainer.pack
         Trainer.pack = lambda *args: time.sleep(5) or pack(*args)
 
-    changes = {"environment": None, "agent": f"{tmp_path}/agent.py:run", "max_reward_failures": 1}
+    changes = {"environment": None, "agent": f"{tmp_path}/agent.py:run"}
     run = Run(1, settings | changes, train_slowly)
     assert any(set(row["versions"]) == {0, 1} for row in run.rollouts(2))
-    assert all("ZeroDivisionError" in record["error"] for record in lines(run.path / "errors.jsonl"))
+    assert [row["reward/agent/failed"] for row in run.metrics] == [0, 0]

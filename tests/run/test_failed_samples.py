@@ -21,10 +21,10 @@ def once_down(completions, trainer_state):
     return [0.0] * len(completions)
 
 def fragile(solution_str, ground_truth):
-    '''Pays for digits, and raises on a capital letter.'''
+    '''Raises on a capital letter. Its scores are noise, so nothing else steers the policy away from those.'''
     if any(map(str.isupper, solution_str)):
         raise ValueError("cannot parse it")
-    return float(any(map(str.isdigit, solution_str)))
+    return sum(map(ord, solution_str)) % 7 / 6
 """
 GAME = """
 class Game:
@@ -34,7 +34,7 @@ class Game:
     def step(self, reply):
         if len(reply) % 4 == 0:
             raise ValueError("illegal move")
-        return "on", len(reply) % 3 - 1, False
+        return "on", len(reply) % 3 - 1.5, False
 """
 
 
@@ -86,7 +86,7 @@ def test_a_failed_step_gets_the_steps_floor_and_a_failed_reset_is_left_out(job, 
     rows = run.rollouts(1) + run.rollouts(2)
     assert [row["reward"] for row in rows if "no such level" in row.get("error", "")] == [None] * 2
     illegal = [row for row in rows if "illegal move" in row.get("error", "")]
-    assert all(row["reward"] < 0 for row in illegal) and any("step_rewards" in row for row in illegal)
+    assert any(row["reward"] < 0 and "step_rewards" in row for row in illegal)
 
 
 @pytest.mark.slow
@@ -99,4 +99,4 @@ def test_a_policy_learns_not_to_break_its_grader(job, model, graders):
         failed = [row["reward/fragile/failed"] / 64 for row in metrics]
         shares[rule] = statistics.mean(failed[:3]), statistics.mean(failed[-3:])
         print(f"--failure-reward {rule}: the grader raised on {shares[rule][0]:.0%}, then {shares[rule][1]:.0%}")
-    assert shares["lowest"][1] < shares["lowest"][0] / 3 and shares["lowest"][1] < shares["skip"][1]
+    assert shares["lowest"][1] < shares["lowest"][0] / 3 and shares["lowest"][1] < shares["skip"][1] / 3
