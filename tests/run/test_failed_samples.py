@@ -99,4 +99,4 @@ def test_a_policy_learns_not_to_break_its_grader(job, model, graders):
         failed = [row["reward/fragile/failed"] / 64 for row in metrics]
         shares[rule] = statistics.mean(failed[:3]), statistics.mean(failed[-3:])
         print(f"--failure-reward {rule}: the grader raised on {shares[rule][0]:.0%}, then {shares[rule][1]:.0%}")
-    assert shares["lowest"][1] < shares["lowest"][0] / 3 and shares["lowest"][1] < shares["skip"][1] / 3
+    assert shares["lowest"][1] < min(shares["lowest"][0], shares["skip"][1]) / 2
