@@ -13,6 +13,7 @@ setup(
         "megatron-core==0.21.0",
         "vllm==0.35.0",
         "transformers==5.25.1",
+        "aiohttp",
         "cloudpickle",
         "datasets",
         "fla-core",

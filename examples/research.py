@@ -4,7 +4,7 @@ import torch
 
 
 def advantage(rewards, groups):
-    """Both are [samples]. A reward that failed is NaN."""
+    """Both are [samples]. A sample that is left out has the reward NaN."""
     advantages = torch.zeros_like(rewards)
     for group in groups.unique():
         scored = (groups == group) & rewards.isfinite()

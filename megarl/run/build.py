@@ -6,6 +6,7 @@ from megarl import console
 from megarl.config.grid import Grid
 from megarl.config.settings import Settled
 from megarl.data.dialogue import Dialogue
+from megarl.data.turns import closing_text
 from megarl.environments.host import Host
 from megarl.families.catalog import catalog, shapes
 from megarl.models.sharded import ShardedModel
@@ -79,7 +80,7 @@ def build_sampler(config: Settled, inputs: Inputs, grid: Grid) -> Sampler:
     files, limits, reads_text = (
         inputs.models.files[POLICY],
         config.engine_limits(grid.engines),
-        bool(config.stop or config.agent),
+        bool(config.stop or config.agent or closing_text(inputs.template)),
     )
     engine = Engine(files, config, config, limits, grid.rollout_tp, inputs.end_tokens, reads_text, inputs.eyes)
     device.share_cores(world.local_size())

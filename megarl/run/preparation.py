@@ -19,6 +19,7 @@ from megarl.planning.estimate import Estimate, item_size
 from megarl.planning.layouts import refusal
 from megarl.roles import CRITIC, POLICY, REFERENCE, TEACHER, Role
 from megarl.run import branch
+from megarl.run.correction import with_tis_cap
 from megarl.run.preflight import Inputs
 from megarl.run.resume import check_continues
 from megarl.runtime import world
@@ -70,6 +71,7 @@ def prepare(inputs: Inputs, estimate: Estimate, folder: RunFolder) -> Prepared:
     """Collective, with the folder locked."""
     config, files = settled(estimate), inputs.models.files
     checkpoint, manifest = world.on_first(lambda: _beginning(config, folder))
+    config = with_tis_cap(config, inputs, manifest)
     sources = open_weights(inputs, manifest.fingerprints if manifest else {})
     fingerprints = {"data": inputs.data["--data"][1].fingerprint}
     fingerprints["model"] = world.on_first(lambda: files[POLICY].fingerprint(sources[POLICY]))

@@ -1,7 +1,6 @@
 """Settings that are valid, but will probably not do what the user meant. They are said before a model loads."""
 
 from megarl.config.settings import Config
-from megarl.data.turns import end_of_turn, turn_closer
 from megarl.run.preparation import Prepared
 
 
@@ -20,15 +19,4 @@ def surprises(given: Config, job: Prepared) -> list[str]:
         )
     if step < total <= config.critic_warmup:
         found.append(f"--critic-warmup {config.critic_warmup} covers all {total} steps, so the policy will not learn.")
-    template = job.inputs.template
-    if (
-        template.custom
-        and end_of_turn(template) is None
-        and (closer := turn_closer(template).strip())
-        and not config.stop
-    ):
-        found.append(
-            f"--chat-template closes a reply with {closer!r}, which is no control token, so only the model's own end "
-            "tokens stop a response. Pass that text to --stop."
-        )
     return found
