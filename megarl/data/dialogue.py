@@ -1,17 +1,16 @@
 """The tokens around the turns of an episode. They are the template's own, and what was sampled is never encoded."""
 
-import re
 from functools import cached_property
 from typing import Any
 
+from megarl.data import controls
 from megarl.data.calls import format_of
 from megarl.data.messages import Message
 from megarl.data.template import Content, Schema, Template
-from megarl.errors import UsageError, first_line
+from megarl.errors import UsageError
 from megarl.families.call_formats import Call, Format
 
 _REPLY, _NEXT = "megarlreply", "megarlnext"
-_TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 
 
 class Dialogue:
@@ -20,14 +19,17 @@ class Dialogue:
         self.known_ids = len(self.tokenizer)
         added = self.tokenizer.added_tokens_decoder
         self.end_texts = [added[number].content for number in end_tokens if number in added]
-        source = template.source + "".join(_TAGS)
-        controls = [t.content for t in added.values() if t.special or (t.content.strip() and t.content in source)]
-        self.controls = re.compile("|".join(map(re.escape, sorted(controls, key=len, reverse=True))) or "(?!)")
-        self.ends = re.compile("|".join(map(re.escape, self.end_texts)) or "(?!)")
+        self.ends = controls.any_of(self.end_texts)
 
     @cached_property
     def call_format(self) -> Format:
         return format_of(self.template, self.end_texts)
+
+    @cached_property
+    def closes_replies(self) -> bool:
+        """Whether the template has a token that closes a reply. GLM's ends one by opening the next message."""
+        chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _REPLY}]
+        return bool(self.ends.search(self.template.render_finished(chat).partition(_REPLY)[2]))
 
     def text_of(self, turn: list[int]) -> str:
         """A turn as its reader gets it: with tags such as <think>, and without the token that ended it."""
@@ -38,22 +40,17 @@ class Dialogue:
 
     def read(self, prompt: list[int], text: str, tools: list[Schema]) -> tuple[str, list[Call]]:
         """A turn's words and its calls. The end of its `prompt` may have opened the model's thinking."""
-        still_thinking = self.text_of(prompt[-12:]).rstrip().endswith("<think>") and "</think>" not in text
-        return self.call_format.read(text, tools) if tools and not still_thinking else (text, [])
+        if not tools:
+            return text, []
+        before = self.text_of(prompt[-12:]).rstrip()
+        return self.call_format.read(text, tools, next(filter(before.endswith, self.call_format.thinking), ""))
 
     def as_text(self, value: Any) -> Any:
         """Marked so that `encode` keeps the text of any control token in it as text."""
-        from transformers.utils.chat_template_utils import mark_control_tokens
-
-        return mark_control_tokens(value, self.controls)
+        return controls.mark(value, self.template.controls.in_observation)
 
     def encode(self, text: str) -> list[int]:
-        from transformers.utils.chat_template_utils import encode_marked_chat
-
-        try:
-            return encode_marked_chat(self.tokenizer, text)
-        except ValueError as error:
-            raise UsageError(f"cannot be kept apart from the control tokens: {first_line(error)}") from None
+        return controls.encode_marked(self.tokenizer, text)
 
     def prompt(self, content: Content, columns: dict[str, Any], **variables: Any) -> list[int]:
         """`content` has been through `as_text` wherever it is not the user's own."""
@@ -71,8 +68,10 @@ class Dialogue:
         if self.template.plain:
             return self.encode("".join(self.template.render([message]) for message in following))
         ids = self.encode(self._seam(following, columns, variables))
-        # An end token that the model chose stands for the one that the template writes.
-        return ids[1:] if last in self.end_tokens and ids and ids[0] in self.end_tokens else ids
+        if last not in self.end_tokens or not ids or ids[0] not in self.end_tokens:
+            return ids
+        # An end token that the model chose stands for the template's, but not for one that names the next role.
+        return ids[1:] if last == ids[0] or self.closes_replies else ids
 
     def _seam(self, following: list[Message], columns: dict[str, Any], variables: dict[str, Any]) -> str:
         def after(reply: Message, messages: list[Message]) -> str:

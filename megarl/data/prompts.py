@@ -18,14 +18,14 @@ from megarl.data.order import Epochs, Mixture
 from megarl.data.place import Place
 from megarl.data.rows import Row
 from megarl.data.survey import DataRows, Survey
-from megarl.data.template import Template
+from megarl.data.template import Content, Template
 from megarl.errors import UsageError, collecting, first_line
 from megarl.pictures import MARK, Picture
 from megarl.runtime import world
 from megarl.samples import Prompt
 
 # Raise this whenever the same rows and settings would give other prompts, so that an older cache is not used.
-CACHE_FORMAT = 2
+CACHE_FORMAT = 3
 BATCH_ROWS = 256
 # No tokenizer averages this many characters a token, so a longer prompt is overlong without being tokenized whole.
 MAX_CHARACTERS_PER_TOKEN = 256
@@ -99,7 +99,7 @@ class DataSet(DataRows):
                     except UsageError as error:
                         raise UsageError(f"{place} {error}") from None
                     texts.append(text if parsed[-1].pictures else text[-MAX_CHARACTERS_PER_TOKEN * (limit + 1) :])
-                encoded = template.encode(contents, texts)
+                encoded = _encoded(template, contents, texts, [place for _, (place, _) in batch])
                 for (row, (place, _)), one, content, ids in zip(batch, parsed, contents, encoded, strict=True):
                     ids, pictures = self._with_pictures(template, ids, one, place)
                     self._check_ids(ids, vocab, place)
@@ -137,6 +137,19 @@ class DataSet(DataRows):
             raise UsageError(
                 f"{place} gives no tokens, or one that the model lacks. Is this the model's own tokenizer?"
             )
+
+
+def _encoded(template: Template, contents: list[Content], texts: list[str], places: list[Place]) -> list[list[int]]:
+    """A batch's ids. A refusal names the row that caused it."""
+    try:
+        return template.encode(contents, texts)
+    except UsageError:
+        for content, text, place in zip(contents, texts, places, strict=True):
+            try:
+                template.encode([content], [text])
+            except UsageError as error:
+                raise UsageError(f"{place} {error}") from None
+        raise
 
 
 def _cut_at(excess: int, pictures: tuple[Picture, ...]) -> int:

@@ -1,5 +1,6 @@
 """Prompts to token ids. This happens once; from here on only ids travel."""
 
+import json
 import os
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -10,6 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from megarl import pictures
 from megarl.config.data import DataSettings
+from megarl.data.controls import Controls, encode_marked, has_marks, mark
 from megarl.errors import UsageError, first_line
 from megarl.pictures import Picture, Source
 from megarl.text import read_text
@@ -56,7 +58,15 @@ def _without_nulls(value: Any) -> Any:
     """A table gives each object the keys of all the others."""
     if isinstance(value, dict):
         return {name: _without_nulls(item) for name, item in value.items() if item is not None}
-    return value
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def _with_text_arguments(message: dict[str, Any]) -> dict[str, Any]:
+    calls = []
+    for call in message.get("tool_calls", ()):
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False, default=str)
+        calls.append(call | {"function": call["function"] | {"arguments": arguments}})
+    return message | {"tool_calls": calls} if calls else message
 
 
 def _with_switches(variables: dict[str, Any]) -> dict[str, Any]:
@@ -112,6 +122,10 @@ class Template:
         return self.tokenizer.get_chat_template(self.custom, tools=[]) if has_one and not self.plain else ""
 
     @cached_property
+    def controls(self) -> Controls:
+        return Controls(self.tokenizer, self.source)
+
+    @cached_property
     def shows_tools(self) -> bool:
         function = {"name": "megarlprobe", "description": "", "parameters": {"type": "object", "properties": {}}}
         tools = [{"type": "function", "function": function}]
@@ -120,17 +134,25 @@ class Template:
     @cached_property
     def needs_parts(self) -> bool:
         """Some vision models' templates silently drop a message whose content is plain text."""
+        text = {"role": "user", "content": "megarlprobe"}
+        parts = text | {"content": [{"type": "text", "text": "megarlprobe"}]}
+        return "megarlprobe" not in self.render_finished([text]) and "megarlprobe" in self.render_finished([parts])
 
-        def shows(content: Any) -> bool:
-            try:
-                chat = [{"role": "user", "content": content}]
-                return "megarlprobe" in self.tokenizer.apply_chat_template(
-                    chat, chat_template=self.custom, tokenize=False
-                )
-            except Exception:  # a template can raise anything
-                return False
+    @cached_property
+    def needs_text_arguments(self) -> bool:
+        """Most templates take a call's arguments as an object, but DeepSeek's take only JSON text."""
+        call = {"id": "call00000", "type": "function", "function": {"name": "a", "arguments": {"megarlprobe": 1}}}
+        chat: list[dict[str, Any]] = [{"role": "user", "content": "a"}]
+        chat.append({"role": "assistant", "content": "", "tool_calls": [call]})
+        as_text = list(map(_with_text_arguments, chat))
+        return "megarlprobe" not in self.render_finished(chat) and "megarlprobe" in self.render_finished(as_text)
 
-        return not shows("megarlprobe") and shows([{"type": "text", "text": "megarlprobe"}])
+    def render_finished(self, chat: list[dict[str, Any]]) -> str:
+        """The template's own text for a conversation that is over, or "" if it refuses. This is for probing it."""
+        try:
+            return self.tokenizer.apply_chat_template(chat, chat_template=self.custom, tokenize=False, **self.variables)
+        except Exception:  # a template can raise anything
+            return ""
 
     def with_pictures(self, ids: list[int], sources: Sequence[Source]) -> tuple[list[int], tuple[Picture, ...]]:
         """Each placeholder becomes its picture's tokens."""
@@ -162,7 +184,10 @@ class Template:
         return self.tools[name]
 
     def render(self, content: Content, columns: dict[str, Any] | None = None, **variables: Any) -> str:
-        """`variables` override those in the row's `columns`, which override those of --chat-template-kwargs."""
+        """The prompt's text, for `encode`. In a chat, the text of a control token is marked so that it stays text.
+
+        `variables` override those in the row's `columns`, which override those of --chat-template-kwargs.
+        """
         variables = self.variables | row_variables(columns or {}) | variables
         if columns is not None and "tools" not in variables and (tools := self.tools_for(columns)):
             variables["tools"] = tools
@@ -174,8 +199,8 @@ class Template:
 
     def _apply(self, content: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         if self.plain:
-            mark = self.tokenizer.convert_ids_to_tokens(self.sight.token) if self.sight else ""
-            return "\n\n".join(pictures.with_marks(message["content"], mark) for message in content)
+            placeholder = self.tokenizer.convert_ids_to_tokens(self.sight.token) if self.sight else ""
+            return "\n\n".join(pictures.with_marks(message["content"], placeholder) for message in content)
         if self.needs_parts:
             content = [
                 m | {"content": [{"type": "text", "text": m["content"]}]} if isinstance(m.get("content"), str) else m
@@ -183,6 +208,11 @@ class Template:
             ]
         if not self.custom and not self.tokenizer.chat_template:
             raise UsageError("is a chat, but the model has no chat template. Give --chat-template a file, or none.")
+        if any("tool_calls" in message for message in content) and self.needs_text_arguments:
+            content = list(map(_with_text_arguments, content))
+        content = self.controls.mark_messages(content)
+        if variables.get("tools"):
+            variables = variables | {"tools": mark(variables["tools"], self.controls.in_prompt)}
         continues = content[-1]["role"] == "assistant"
         try:
             return self.tokenizer.apply_chat_template(
@@ -200,12 +230,14 @@ class Template:
         """A template writes its own special tokens. Plain text gets the tokenizer's, unless it has the BOS already."""
         bos = self.tokenizer.bos_token
         ids: dict[int, list[int]] = {}
-        bare = [
-            (self.plain or isinstance(content, str)) and not (bos and text.startswith(bos))
-            for content, text in zip(contents, texts, strict=True)
-        ]
-        for special in set(bare):
-            chosen = [index for index, wanted in enumerate(bare) if wanted == special]
+        batches: dict[bool, list[int]] = {}  # by whether the tokenizer adds its special tokens
+        for index, (content, text) in enumerate(zip(contents, texts, strict=True)):
+            is_chat = not self.plain and not isinstance(content, str)
+            if is_chat and has_marks(text):
+                ids[index] = encode_marked(self.tokenizer, text)
+            else:
+                batches.setdefault(not is_chat and not (bos and text.startswith(bos)), []).append(index)
+        for special, chosen in batches.items():
             encoded = self.tokenizer([texts[index] for index in chosen], add_special_tokens=special, verbose=False)
             ids |= dict(zip(chosen, encoded["input_ids"], strict=True))
         return [ids[index] for index in range(len(texts))]

@@ -1,12 +1,24 @@
-"""Tool calls in a reply, read in each family's own format by Transformers' parser."""
+"""Tool calls in a reply, read in each family's own format.
 
+A reply is read from left to right, and a call is followed to its end by its own syntax, so that a tag inside an
+argument is text. Transformers' parser, which would stop at such a tag, gives the arguments their schema's types.
+"""
+
+import json
 import re
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from megarl.errors import first_line
 
 Schema = dict[str, Any]
+THINKING_TAGS = {"<think>": "</think>", "[THINK]": "[/THINK]"}
+_SPACE = re.compile(r"\s*")
+_CALL_KEYS = {"name", "arguments", "parameters", "type", "id"}
+_BARE_START = re.compile(
+    r'\{\s*(?:"type":\s*"function",\s*)?"name":\s*"(?P<name>[^"]*)"(?P<arguments>,\s*"(?:parameters|arguments)")?'
+)
 
 
 class Call(NamedTuple):
@@ -20,78 +32,248 @@ class Call(NamedTuple):
         return {"id": f"call{number:05d}", "type": "function", "function": function}
 
 
-@dataclass(frozen=True)
-class Format:
-    """`opener` finds where each call begins. `field` is for Transformers' `parse_response`, which reads one call."""
+class _Malformed(Exception):
+    def __init__(self, problem: str, position: int) -> None:
+        self.call, self.position = Call("", {}, f"The tool call {problem}"), position
 
-    opener: str
-    field: dict[str, Any]
-    closer: str = ""  # the parser takes a call that was cut off before this, so it is checked here
 
-    def read(self, text: str, tools: list[Schema]) -> tuple[str, list[Call]]:
-        """The reply without its calls, and the calls. Those inside its thinking are only thoughts."""
-        thoughts, end, rest = text.rpartition("</think>")
-        said, *unfinished = rest.partition("<think>")
-        starts = [found.start() for found in re.finditer(self.opener, said)]
-        words, calls = said[: min(starts, default=len(said))], []
-        for start, stop in zip(starts, [*starts[1:], len(said)], strict=False):
-            part = said[start:stop]
-            if self.closer and self.closer not in part:
-                calls.append(Call("", {}, f"The tool call was cut off before {self.closer}."))
-                continue
-            if self.closer:
-                part, _, after = part.partition(self.closer)
-                words += after if after.strip() else ""
-            calls += self._parse(part + self.closer, tools)
+@dataclass(frozen=True, kw_only=True)
+class Format(ABC):
+    opener: str  # a pattern
+    closer: str = ""
+    argument_closer: str = ""
+    thinking: tuple[str, ...] = ("<think>",)
+
+    def read(self, text: str, tools: list[Schema], opened: str = "") -> tuple[str, list[Call]]:
+        """The reply without its calls, and the calls. Those inside its thinking are only thoughts.
+
+        `opened` is the thinking tag that the prompt ends with, if any.
+        """
+        thought_ends = [THINKING_TAGS[tag] for tag in self.thinking]
+        tags = "|".join(re.escape(tag) for tag in (*self.thinking, *thought_ends, self.argument_closer) if tag)
+        marks = re.compile(f"(?P<call>{self.opener})|{tags}")
+        calls: list[Call] = []
+        spans: list[tuple[int, int]] = []
+        position = words_start = _after(text, THINKING_TAGS[opened], 0) if opened else 0
+        has_called = False
+        while mark := marks.search(text, position):
+            position = max(mark.end(), mark.start() + 1)  # an opener can be empty
+            if mark[0] in self.thinking:
+                position = words_start = _after(text, THINKING_TAGS[mark[0]], position)
+            elif mark[0] in thought_ends:  # thinking that was never opened began at the start
+                calls, spans, words_start = [], [], position
+            elif mark["call"] is None:
+                if has_called:  # an argument held this tag, so what seemed to be calls may be that argument's text
+                    return text, [Call("", {}, f"The tool call has one {mark[0]} too many. No argument can hold it.")]
+            elif self._begins_call(mark, tools, calls, words_start):
+                found, position = self._read_one(text, mark.end(), tools)
+                calls += found
+                spans.append((mark.start(), position))
+                has_called = True
         if not calls or any(call.problem for call in calls):
             return text, calls
-        return (thoughts + end + words + "".join(unfinished)).rstrip(), calls
+        edges = [0, *(edge for span in spans for edge in span), len(text)]
+        words = (text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
+        return "".join(part for part in words if part.strip(" \n;,")).rstrip(), calls
 
-    def _parse(self, text: str, tools: list[Schema]) -> list[Call]:
-        from transformers.utils.chat_parsing import parse_response
+    def _begins_call(self, opener: re.Match[str], tools: list[Schema], earlier: list[Call], words_start: int) -> bool:
+        """Whether an opener outside the thinking does begin a call."""
+        return True
 
-        fields = {"tool_calls": self.field | {"repeats": True}}
+    @abstractmethod
+    def _parse(self, text: str, start: int, tools: list[Schema]) -> tuple[list[Call], int]:
+        """The calls that follow an opener, and where they end. Raises `_Malformed`."""
+
+    def _read_one(self, text: str, start: int, tools: list[Schema]) -> tuple[list[Call], int]:
+        """Like `_parse`, but through the closer, and with a malformed call as a result."""
+        start = _skip_space(text, start)
         try:
-            parsed = parse_response(text, {"start_anchor": "megarlbefore", "fields": fields}, prefix="", tools=tools)
-        except (ValueError, RecursionError) as error:
-            return [Call("", {}, f"The tool call cannot be read: {first_line(error.__cause__ or error)[:200]}")]
-        found = [call["function"] for call in parsed.get("tool_calls", [])]
-        if self is MISTRAL_LIST and found and isinstance(found[0], list):
-            found = found[0]
-        return [_checked(call) for call in found or [None]]
+            calls, end = self._parse(text, start, tools)
+            if not self.closer:
+                return calls, end
+            end = _skip_space(text, end)
+            if not text.startswith(self.closer, end):
+                raise _Malformed(f"has {text[end : end + 30]!r} where {self.closer} should be.", end)
+            return calls, end + len(self.closer)
+        except _Malformed as error:
+            call, position = error.call, error.position
+        following = re.compile(self.opener).search(text, position)
+        end = following.start() if following else len(text)
+        if self.closer and self.closer not in text[start:end]:
+            call = Call("", {}, f"The tool call was cut off before {self.closer}.")
+        if position == start:  # only the opener was there, perhaps as a word in a thought
+            return [call], start
+        return [call], min(end, _after(text, self.closer, position)) if self.closer else end
 
 
-def _checked(call: Any) -> Call:
+@dataclass(frozen=True, kw_only=True)
+class JsonFormat(Format):
+    """A call is one JSON object with its name and arguments, or `name` matches the name and the object follows."""
+
+    name: str = ""
+    is_list: bool = False  # of such objects
+
+    def _parse(self, text: str, start: int, tools: list[Schema]) -> tuple[list[Call], int]:
+        header = re.compile(self.name).match(text, start)
+        if not header:
+            raise _Malformed("has no name.", start)
+        value, end = _json_at(text, header.end())
+        if self.name:
+            value = {"name": header["name"], "arguments": value}
+        listed = value if self.is_list and isinstance(value, list) and value else [value]
+        return [_from_object(call, tools) for call in listed], end
+
+
+@dataclass(frozen=True, kw_only=True)
+class BareJsonFormat(JsonFormat):
+    """A call needs no tag before it, so it is told from an answer in JSON by its keys and its name."""
+
+    def _begins_call(self, opener: re.Match[str], tools: list[Schema], earlier: list[Call], words_start: int) -> bool:
+        if opener["tag"]:
+            return True
+        begins_words = _skip_space(opener.string, words_start) == opener.start()
+        if not begins_words and (not earlier or earlier[-1].problem):  # it is quoted, or a part of the broken call
+            return False
+        try:
+            value = _json_at(opener.string, opener.end())[0]
+        except _Malformed:
+            begun = _BARE_START.match(opener.string, opener.end())
+            return bool(begun and (begun["arguments"] or _properties(begun["name"], tools) is not None))
+        has_arguments = isinstance(value.get("parameters", value.get("arguments")), dict)
+        looks_like_one = has_arguments and "name" in value and value.keys() <= _CALL_KEYS
+        return looks_like_one or value.get("type") == "function" or _properties(value.get("name"), tools) is not None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaggedFormat(Format):
+    """A call is a name, and then each argument as text between tags. The fields are patterns."""
+
+    name: str
+    argument_opener: str
+    padding: str = ""  # around a value
+    footer: str = ""
+    before_next_argument: str = ""
+    before_next_call: str
+
+    def _parse(self, text: str, start: int, tools: list[Schema]) -> tuple[list[Call], int]:
+        header = re.compile(self.name).match(text, start)
+        if not header:
+            raise _Malformed("has no name.", start)
+        values: dict[str, str] = {}
+        end = header.end()
+        while argument := re.compile(rf"\s*{self.argument_opener}").match(text, end):
+            key, value_end = argument["key"], text.find(self.argument_closer, argument.end())
+            if value_end < 0:
+                raise _Malformed(f"has no {self.argument_closer} after {key:.80}.", argument.end())
+            end = value_end + len(self.argument_closer)
+            if key in values:
+                raise _Malformed(f"gives {key:.80} twice.", end)
+            values[key] = text[argument.end() : value_end]
+        for key, value in values.items():
+            if self._runs_on(value, header["name"], set(values), tools):
+                raise _Malformed(f"has no {self.argument_closer} after {key:.80}.", end)
+        pattern = f"{self.argument_opener}{self.padding}(?P<value>.*?){self.padding}{self.argument_closer}"
+        content = {"content": "xml-inline", "content_args": {"tag_pattern": pattern}}
+        call = _typed(header["name"], text[header.end() : end], content, tools)
+        footer = re.compile(self.footer).match(text, end)
+        return [call], footer.end() if footer else end
+
+    def _runs_on(self, value: str, name: str, given: set[str], tools: list[Schema]) -> bool:
+        """Whether a value lacks its closing tag, and so has taken in the next argument or call.
+
+        The same characters could be one value that quotes an opening tag. The schemas decide: it has run on if the tag
+        opens an argument that the tool takes and the call lacks, or the first argument of a call to one of the tools.
+        """
+        properties = _properties(name, tools)
+        for argument in re.finditer(self.before_next_argument + self.argument_opener, value):
+            if argument["key"] not in given and (properties is None or argument["key"] in properties):
+                return True
+        calls = re.finditer(rf"{self.before_next_call}\s*{self.name}\s*{self.argument_opener}", value)
+        return any(properties is None or _properties(call["name"], tools) is not None for call in calls)
+
+
+def _after(text: str, tag: str, start: int) -> int:
+    """The position after the next `tag`, or the end of the text."""
+    found = text.find(tag, start)
+    return found + len(tag) if found >= 0 else len(text)
+
+
+def _skip_space(text: str, start: int) -> int:
+    found = _SPACE.match(text, start)
+    return found.end() if found else start
+
+
+def _json_at(text: str, start: int) -> tuple[Any, int]:
+    """The JSON value that begins at `start`, and where it ends."""
+    try:
+        return json.JSONDecoder().raw_decode(text, start)
+    except json.JSONDecodeError as error:
+        raise _Malformed(f"cannot be read: {error.msg}: character {error.pos - start}.", error.pos) from None
+    except (ValueError, RecursionError) as error:
+        raise _Malformed(f"cannot be read: {first_line(error):.200}", len(text)) from None
+
+
+def _properties(name: Any, tools: list[Schema]) -> dict[str, Any] | None:
+    """The parameters of the tool with this name, or None if there is no such tool."""
+    for tool in tools:
+        function = tool.get("function", tool)
+        if name is not None and function.get("name") == name:
+            parameters = function.get("parameters")
+            return (parameters.get("properties") if isinstance(parameters, dict) else None) or {}
+    return None
+
+
+def _from_object(call: Any, tools: list[Schema]) -> Call:
     if not isinstance(call, dict) or not isinstance(call.get("name"), str):
         return Call("", {}, "The tool call has no name.")
+    if call.keys() - _CALL_KEYS and call.keys().isdisjoint(("arguments", "parameters")):
+        return Call("", {}, "The tool call has other keys in place of its arguments.")
     arguments = call.get("arguments", call.get("parameters")) or {}
     if not isinstance(arguments, dict):
         return Call("", {}, "The tool call's arguments are not an object.")
-    return Call(call["name"], arguments)
+    return _typed(call["name"], json.dumps(arguments), {"content": "json"}, tools)
 
 
-_WHOLE = {"content": "json", "transform": {"type": "function", "function": "{content}"}}
-_NAMED = {"transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}}
+def _typed(name: str, arguments: str, content: dict[str, Any], tools: list[Schema]) -> Call:
+    """The call with its arguments parsed as `content` says, and cast to the types in the tool's schema."""
+    from transformers.utils.chat_parsing import parse_response
+
+    transform = {"function": {"name": "{name}", "arguments": "{content}"}}
+    field = content | {"open_pattern": r"(?P<name>[^\n]*)\n", "transform": transform}
+    template = {"start_anchor": "megarlbefore", "fields": {"call": field}}
+    try:
+        parsed = parse_response(f"{' '.join(name.split())}\n{arguments}", template, prefix="", tools=tools)
+    except (ValueError, RecursionError) as error:
+        return Call("", {}, f"The tool call cannot be read: {first_line(error):.200}")
+    return Call(name, parsed["call"]["function"]["arguments"])
 
 
-def _tagged(open_pattern: str, tag_pattern: str) -> Format:
-    field = {"open_pattern": open_pattern, "close": "</tool_call>", "content": "xml-inline"}
-    return Format("<tool_call>", field | {"content_args": {"tag_pattern": tag_pattern}} | _NAMED, "</tool_call>")
-
-
-QWEN_JSON = Format("<tool_call>", {"open": "<tool_call>", "close": "</tool_call>"} | _WHOLE, "</tool_call>")
-QWEN_XML = _tagged(
-    r"<tool_call>\s*<function=(?P<name>[^>\n]+)>", r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"
+QWEN_JSON = JsonFormat(opener="<tool_call>", closer="</tool_call>")
+QWEN_XML = TaggedFormat(
+    opener="<tool_call>",
+    closer="</tool_call>",
+    name=r"<function=(?P<name>[^<>\n]+)>",
+    argument_opener=r"<parameter=(?P<key>[^<>\n]+)>",
+    argument_closer="</parameter>",
+    padding=r"\n?",
+    footer=r"\s*</function>",
+    before_next_argument=r"(?:\n[ \t]*|\A.*?)",  # it begins a line, unless the value has no lines of its own
+    before_next_call=r"(?:</function>|</tool_call>[^<]*<tool_call>)",
 )
-GLM = _tagged(
-    r"<tool_call>\s*(?P<name>[^<\s]+)\s*", r"<arg_key>(?P<key>[^<]+)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>"
+GLM = TaggedFormat(
+    opener="<tool_call>",
+    closer="</tool_call>",
+    name=r"(?P<name>[^<\s]+)(?=\s*(?:<arg_|</tool_call>))",
+    argument_opener=r"<arg_key>(?P<key>[^<]+)</arg_key>\s*<arg_value>",
+    argument_closer="</arg_value>",
+    before_next_call=r"</tool_call>[^<]*<tool_call>",
 )
-_LLAMA_START = r'\A\s*(?:<\|python_tag\|>\s*)?(?=\{\s*"(?:name"|type":\s*"function"))'
-LLAMA = Format(_LLAMA_START, {"open_pattern": r"\s*(?:<\|python_tag\|>\s*)?(?=\{)"} | _WHOLE)
-MISTRAL = Format(
-    r"\[TOOL_CALLS\]",
-    {"open_pattern": r"\[TOOL_CALLS\]\s*(?P<name>[^\[\s]+)(?:\[CALL_ID\]\w*)?\[ARGS\]", "content": "json"} | _NAMED,
+LLAMA = BareJsonFormat(opener=r'(?P<tag><\|python_tag\|>\s*)?(?=\{\s*")')
+MISTRAL = JsonFormat(
+    opener=r"\[TOOL_CALLS\]",
+    name=r"(?P<name>[^\[\s]+)(?:\[CALL_ID\]\w*)?\[ARGS\]\s*",
+    thinking=tuple(THINKING_TAGS),
 )
-MISTRAL_LIST = Format(r"\[TOOL_CALLS\]", {"open": "[TOOL_CALLS]"} | _WHOLE)
+MISTRAL_LIST = JsonFormat(opener=r"\[TOOL_CALLS\]", is_list=True, thinking=tuple(THINKING_TAGS))
 FORMATS = (QWEN_JSON, QWEN_XML, GLM, LLAMA, MISTRAL, MISTRAL_LIST)
 USUAL, NAMES = QWEN_JSON, "Qwen, Llama, Mistral and GLM"

@@ -74,7 +74,7 @@ def tokenizer_of(name):
 
 def dialogue_of(name):
     tokenizer = tokenizer_of(name)
-    ends = MODELS.get(name, QWEN)[0][: 2 if name == "glm4moe" else 1]
+    ends = MODELS.get(name, QWEN)[0][: 2 if name.startswith("glm") else 1]
     return Dialogue(Template(Config(), tokenizer), tokenizer.convert_tokens_to_ids(ends))
 
 

@@ -1,0 +1,67 @@
+"""Keeping the text of a control token, such as <|im_end|>, from becoming that token.
+
+Transformers marks such text before the template runs, and encodes what is marked as ordinary text.
+"""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from megarl.errors import UsageError, first_line
+
+_PAIRED = ("think", "answer", "tool_call", "tool_response", "arg_key", "arg_value")
+# These neither begin nor end a turn. Prompts name them on purpose, and templates look for them in a message.
+TAGS = {*(f"<{slash}{name}>" for name in _PAIRED for slash in ("", "/")), "[THINK]", "[/THINK]", "/nothink"}
+CALL_TOKENS = {"[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "<|python_tag|>"}  # a reply may have its calls written out
+_ALWAYS_CONTROLS = "<think></think><tool_call></tool_call>"
+_NOTHING = re.compile("(?!)")
+
+
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """A pattern for these texts that prefers the longest, and matches nothing if there are none."""
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or _NOTHING.pattern)
+
+
+class Controls:
+    """A tokenizer's special tokens, and the other added tokens that its chat template writes."""
+
+    def __init__(self, tokenizer: Any, template_source: str) -> None:
+        added, source = tokenizer.added_tokens_decoder.values(), template_source + _ALWAYS_CONTROLS
+        texts = {t.content for t in added if t.special or (t.content.strip() and t.content in source)}
+        self.in_observation, self.in_prompt = any_of(texts), any_of(texts - TAGS)
+        self.by_role = {"tool": self.in_observation, "assistant": any_of(texts - TAGS - CALL_TOKENS)}
+
+    def mark_messages(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        return [mark(message, self.by_role.get(message["role"], self.in_prompt)) for message in messages]
+
+
+def mark(value: Any, controls: re.Pattern[str]) -> Any:
+    """A copy with these tokens marked as text. Earlier marks stay, which Transformers' own walk would remove."""
+    from transformers.utils.chat_template_utils import mark_control_tokens
+
+    def marked(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {marked(key): marked(inner) for key, inner in item.items()}
+        if isinstance(item, list | tuple):
+            return [marked(inner) for inner in item]
+        if isinstance(item, str):
+            return controls.sub(lambda token: mark_control_tokens(token[0], controls), item)
+        return item
+
+    return marked(value)
+
+
+def has_marks(text: str) -> bool:
+    from transformers.utils.chat_template_utils import mark_control_tokens
+
+    return bool(mark_control_tokens(text, _NOTHING) != text)
+
+
+def encode_marked(tokenizer: Any, text: str) -> list[int]:
+    """A problem is raised as the rest of a sentence."""
+    from transformers.utils.chat_template_utils import encode_marked_chat
+
+    try:
+        return encode_marked_chat(tokenizer, text)
+    except ValueError as error:
+        raise UsageError(f"cannot be kept apart from the control tokens: {first_line(error)}") from None
