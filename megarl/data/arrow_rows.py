@@ -10,6 +10,7 @@ import pyarrow
 import pyarrow.parquet
 
 from megarl.config.limits import MAX_COLUMNS, TOO_MANY_COLUMNS
+from megarl.data.cells import Padded
 from megarl.data.place import Place, Rows
 from megarl.errors import PastLimit, UsageError, first_line
 
@@ -28,7 +29,7 @@ def parquet_rows(path: Path, name: str) -> Rows:
 def arrow_rows(batches: Iterable[Any], name: str) -> Rows:
     count = 0
     for batch in batches:
-        encoded = [field for field in batch.schema if _holds_json(field.type)]
+        encoded = [field for field in batch.schema if _holds_json(field.type) or _is_chat_with_calls(field.type)]
         try:
             rows = batch.to_pylist(maps_as_pydicts="strict")
             for field in encoded:
@@ -56,13 +57,25 @@ def _holds_json(kind: Any) -> bool:
     return isinstance(kind, pyarrow.JsonType) or any(_holds_json(kind.field(at).type) for at in range(kind.num_fields))
 
 
-def _decoded(value: Any, kind: Any) -> Any:
-    if value is None or not _holds_json(kind):
+def _is_chat_with_calls(kind: Any) -> bool:
+    message = getattr(kind, "value_type", None)
+    return isinstance(message, pyarrow.StructType) and {"role", "tool_calls"} <= set(message.names)
+
+
+def _decoded(value: Any, kind: Any, in_calls: bool = False) -> Any:
+    """The value with its JSON read, and with the structs in a chat's tool calls as `Padded`."""
+    if _is_chat_with_calls(kind) and value:
+        return [
+            message and {f.name: _decoded(message[f.name], f.type, f.name == "tool_calls") for f in kind.value_type}
+            for message in value
+        ]
+    if value is None or not (_holds_json(kind) or (in_calls and kind.num_fields)):
         return value
     if isinstance(kind, pyarrow.JsonType):
         return json.loads(value)
     if pyarrow.types.is_struct(kind):
-        return {field.name: _decoded(value[field.name], field.type) for field in kind}
+        fields = {field.name: _decoded(value[field.name], field.type, in_calls) for field in kind}
+        return Padded(fields) if in_calls else fields
     if pyarrow.types.is_map(kind):
-        return {key: _decoded(item, kind.item_type) for key, item in value.items()}
-    return [_decoded(item, kind.value_type) for item in value]
+        return {key: _decoded(item, kind.item_type, in_calls) for key, item in value.items()}
+    return [_decoded(item, kind.value_type, in_calls) for item in value]

@@ -1,10 +1,25 @@
-"""A list or struct that a cell holds as text."""
+"""Lists and structs in cells: those held as text, and those that a table has padded with nulls."""
 
 import ast
 import contextlib
 import json
 import warnings
 from typing import Any
+
+
+class Padded(dict[str, Any]):
+    """A struct from a table, which has the fields of all other rows' structs too, as nulls.
+
+    It prints as the dict that it is, so the fingerprint that a checkpoint has of its rows holds.
+    """
+
+
+def without_padding(value: Any) -> Any:
+    """A copy in which each `Padded` is a plain dict without its nulls. Other nulls are values, and stay."""
+    if isinstance(value, dict):
+        is_padded = isinstance(value, Padded)
+        return {key: without_padding(item) for key, item in value.items() if item is not None or not is_padded}
+    return [without_padding(item) for item in value] if isinstance(value, list) else value
 
 
 def decode_cell(text: str) -> Any:

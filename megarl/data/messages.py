@@ -2,13 +2,16 @@
 
 from typing import Any
 
+from megarl.config.limits import MAX_ROW_DEPTH, broken_limit
+from megarl.data.cells import decode_cell
 from megarl.data.picture_cells import is_picture_part
-from megarl.errors import UsageError
+from megarl.errors import PastLimit, UsageError
 from megarl.pictures import with_marks
 
 Message = dict[str, Any]
 ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
 ROLES |= {"human": "user", "gpt": "assistant", "ai": "assistant", "bot": "assistant", "model": "assistant"}
+_CALL = '{"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}'
 
 
 def read_messages(column: str, value: Any) -> list[Message]:
@@ -40,7 +43,37 @@ def _message(column: str, given: Message) -> Message:
         parts = [p if is_picture_part(p) else {"type": "text", "text": _text_of(column, p)} for p in message["content"]]
         parts = [{key: value for key, value in part.items() if value is not None} for part in parts]
         message["content"] = parts if any(map(is_picture_part, parts)) else with_marks(parts)
+    if calls := _decoded(message.pop("tool_calls", None)):
+        if not isinstance(calls, list):
+            raise UsageError(f"has tool_calls that are not a list in its {column}. Write each call as {_CALL}.")
+        message["tool_calls"] = [_call(column, call) for call in calls]
     return message
+
+
+def _call(column: str, given: Any) -> dict[str, Any]:
+    """An earlier call in OpenAI's form, but with its arguments as an object. Logs hold them as JSON text."""
+    given = _decoded(given)
+    call = {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else {}
+    function = call.get("function") or {key: call.pop(key, None) for key in ("name", "arguments")}
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise UsageError(f"has a tool call with no name in its {column}. Write it as {_CALL}.")
+    arguments = _decoded(function.get("arguments"))
+    if not isinstance(arguments, dict | None):
+        raise UsageError(
+            f"has a call of {function['name']:.80} in its {column} whose arguments, {arguments!r:.80}, are not a JSON "
+            f"object. Write it as {_CALL}."
+        )
+    return {"type": "function"} | call | {"function": function | {"arguments": arguments or {}}}
+
+
+def _decoded(value: Any) -> Any:
+    """The value that a text spells, or None for an empty text."""
+    if not isinstance(value, str):
+        return value
+    value = decode_cell(value) if value.strip() else None
+    if broken := broken_limit(value, MAX_ROW_DEPTH):
+        raise PastLimit(broken)
+    return value
 
 
 def _text_of(column: str, part: Any) -> str:

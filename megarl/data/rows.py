@@ -1,11 +1,12 @@
 """The row forms of TRL, verl, ms-swift, OpenRLHF, Alpaca and plain data sets, brought to one."""
 
+import json
 import re
 from typing import Any, NamedTuple
 
 from megarl.config.data import DataSettings
 from megarl.config.limits import MAX_COLUMNS, MAX_ROW_DEPTH, TOO_MANY_COLUMNS, broken_limit
-from megarl.data.cells import decode_cell
+from megarl.data.cells import decode_cell, without_padding
 from megarl.data.columns import ANSWER_COLUMNS, PICTURE_COLUMNS, PROMPT_COLUMNS, Columns, plain_name
 from megarl.data.messages import read_messages
 from megarl.data.picture_cells import placed, sources_in
@@ -60,6 +61,7 @@ class RowReader:
                 row[name] = decode_cell(row[name])
         if broken := broken_limit(row, MAX_ROW_DEPTH):
             raise PastLimit(broken)
+        row.update({name: without_padding(value) for name, value in row.items() if isinstance(value, list)})
         self._refuse_unsupported(row)
         row_variables(row)
         row_tools(row)
@@ -111,7 +113,7 @@ class RowReader:
 
     def _content(self, column: str, value: Any) -> Content:
         content = self._text_or_chat(column, value)
-        for text in [content] if isinstance(content, str) else [with_marks(message["content"]) for message in content]:
+        for text in [content] if isinstance(content, str) else map(_text_of, content):
             if not text.isascii() and _HALF_CHARACTER.search(text):
                 raise UsageError(f"has half of a character (a lone surrogate) in its {column}. Remove it.")
         return content
@@ -139,6 +141,15 @@ class RowReader:
             if _is_filled(value):
                 return value
         return None
+
+
+def _text_of(message: dict[str, Any]) -> str:
+    calls = (
+        json.dumps(message["tool_calls"], ensure_ascii=False, default=str, skipkeys=True)
+        if "tool_calls" in message
+        else ""
+    )
+    return with_marks(message["content"]) + calls
 
 
 def _is_filled(value: Any) -> bool:
