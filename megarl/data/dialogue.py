@@ -28,8 +28,9 @@ class Dialogue:
     @cached_property
     def closes_replies(self) -> bool:
         """Whether the template has a token that closes a reply. GLM's ends one by opening the next message."""
-        chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _REPLY}]
-        return bool(self.ends.search(self.template.render_finished(chat).partition(_REPLY)[2]))
+        content = [{"type": "text", "text": _REPLY}] if self.template.needs_parts else _REPLY
+        text = self.template.render_finished([{"role": role, "content": content} for role in ("user", "assistant")])
+        return bool(self.ends.search(text.rpartition(_REPLY)[2]))
 
     def text_of(self, turn: list[int]) -> str:
         """A turn as its reader gets it: with tags such as <think>, and without the token that ended it."""

@@ -33,11 +33,8 @@ def math(item: Item, _: Context) -> float:
     if given is None:
         return 0.0
     for reference in references:
-        answer = given
-        boxes = answers.last_boxes(text, len(reference.values))
-        if len(given.values) < len(boxes) and set(given.values) <= set(boxes):
-            answer = answers.Answer(", ".join(boxes), boxes)
-        if same_answer(answer, reference, item.question):
+        boxed = answers.last_boxes(text, len(reference.values))
+        if same_answer(boxed if set(given.values) < set(boxed.values) else given, reference, item.question):
             return 1.0
     return 0.0
 

@@ -3,10 +3,14 @@
 import re
 from dataclasses import replace
 from fractions import Fraction
+from itertools import pairwise
+from math import gcd
 from typing import Any
 
-from megarl.rewards.answers import MAX_ANSWER_CHARACTERS, Answer, mathematics_in
-from megarl.rewards.numerals import SCALES, Number, read_number, tidy, without_text_commands, without_unit
+from megarl.rewards.answers import Answer
+from megarl.rewards.numerals import Number, read_number, tidy, without_text_commands, without_unit
+from megarl.rewards.prose import MAX_ANSWER_CHARACTERS, values_in
+from megarl.rewards.units import SCALES, currencies, known_units, units_differ
 
 # A decimal stands for a value if it is right to six places and, however small the value, to about five digits.
 ABSOLUTE_ERROR = Fraction(5, 10**7)
@@ -15,11 +19,13 @@ RELATIVE_ERROR = Fraction(2, 10**5)
 _CHOICE = re.compile(r"(?:(?i:option|choice) )?(?:\( ?([A-J]) ?\)|([A-J])(?:[):.](?= |$)|$)):? ?(.*)")
 _NAME = re.compile(r"(\\?[a-zA-Z]+(?:_\{?\w+\}?)?) ?= ?([^=]+)")
 _EQUALS = re.compile(r"(?<![<>!\\])=")
+_CLOCK = re.compile(r"\d\d?(?::[0-5]\d){1,2}(?:[ap]m)?")
 _HEDGE = re.compile(r"\b(?:not|no|nor|neither|or|either|maybe|perhaps|if|whether)\b|n't")
 
 
 def same_answer(given: Answer, reference: Answer, question: str = "") -> bool:
-    if len(given.wording) > max(MAX_ANSWER_CHARACTERS, len(reference.wording)) and not given.values:
+    values = [tidy(value) for value in given.values or [given.wording]]
+    if sum(map(len, values)) > MAX_ANSWER_CHARACTERS or units_differ(_units(given), _units(reference)):
         return False
     if _spelling(given.wording) == _spelling(reference.wording):
         return True
@@ -31,20 +37,28 @@ def same_answer(given: Answer, reference: Answer, question: str = "") -> bool:
     elif _is_prose(reference.wording) and not read_number(wanted):
         return _says(_words(given.wording).lower(), wanted.lower())
 
-    values = [tidy(value) for value in given.values or [given.wording]]
     expected = ", ".join(tidy(value) for value in reference.values or [reference.wording])
     if scale := re.search(rf"(?i)\b(?:in|many) ({'|'.join(SCALES)})s?\b", question):  # "How many dozen?"
         values = [re.sub(rf" {scale[1]}s?\b", "", value) for value in values]
-    if sum(map(len, values)) > MAX_ANSWER_CHARACTERS or not all(values):
+    if not all(values) or any(_copied(value, expected, question) for value in values):
         return False
-    if any(_copied(value, expected, question) for value in values):
-        return False
-    is_wordy = re.search(r"(?<![\\\w])(?:[^\W\d_]{4}|[^\W\d_]{2,} )", without_text_commands(values[0]))
-    if not given.values and is_wordy and not read_number(values[0]):
-        return False  # words, where the reference is mathematics
-    if values[1:] and _same(", ".join(values), expected):
-        return True
-    return all(_same(value, expected) for value in values)  # one value, or one in several forms
+    is_time = _CLOCK.fullmatch(_spelling(expected)) and not re.search(r"(?i)\b(?:ratio|odds|scale)", question)
+    if (terms := _terms(expected)) and (all(map(_terms, values)) or (is_time and gcd(*terms) > 1)):
+        return all(_terms(value, not is_time) == _terms(expected, not is_time) for value in values)
+    is_the_list = len(values) > 1 and _same(", ".join(values), expected)
+    return is_the_list or all(_same(value, expected) for value in values)  # one value, or one in several forms
+
+
+def _units(answer: Answer) -> set[str]:
+    texts = [text.rpartition("=")[2].strip() for text in answer.with_units]
+    return {unit for text in texts for unit in currencies(text) | known_units(_words(text))}
+
+
+def _terms(text: str, reduced: bool = False) -> list[int]:
+    """The numbers of a time or a ratio, such as 2:30 or 1:2:3, which math-verify would read as a division."""
+    found = re.fullmatch(r"(\d+(?::\d+)+)(?:[ap]m)?", _spelling(text))
+    terms = [int(term) for term in found[1].split(":")] if found else []
+    return [term // (gcd(*terms) or 1) for term in terms] if reduced else terms
 
 
 def _words(text: str) -> str:
@@ -53,24 +67,16 @@ def _words(text: str) -> str:
 
 def _spelling(text: str) -> str:
     """What is left when only the way of typing differs. Case matters in formulas, but not in words."""
-    text = re.sub(
-        r"(?i)(?<=[\d ])([ap])\.?m\b\.?", lambda hour: f"{hour[1].lower()}m", without_text_commands(tidy(text))
-    )
-    text = re.sub(r"(?<![\\a-zA-Z])[a-zA-Z]{3,}", lambda word: word[0].lower(), text)
+    text = re.sub(r"(?<![\\a-zA-Z])[a-zA-Z]{3,}", lambda word: word[0].lower(), without_text_commands(tidy(text)))
     return re.sub(r"(?<!\d) | (?!\d)", "", re.sub(r"\{(\w)\}", r"\1", text))
 
 
 def _is_prose(reference: str) -> bool:
     """Letters in alphabetical order, as in xy or abc, are a product unless they are set as text."""
     words = _words(reference)
-    if (
-        len(words) < 2
-        or not re.fullmatch(r"(?:[^\W\d_]|[ ,'.]|(?<=\w\w)-(?=\w\w))+", words)
-        or words in ("pi", "infinity")
-    ):
-        return False
     is_product = list(words) == sorted(words) and words.islower() and words != "no" and words == tidy(reference)
-    return bool(re.search(r"[^\W\d_]{2}", words)) and not is_product
+    is_words = re.fullmatch(r"(?:[^\W\d_]|[ ,'.]|(?<=\w\w)-(?=\w\w))+", words) and re.search(r"\w\w", words)
+    return bool(is_words) and not is_product and words not in ("pi", "infinity")
 
 
 def _says(given: str, wanted: str) -> bool:
@@ -80,7 +86,7 @@ def _says(given: str, wanted: str) -> bool:
     if wanted in ("yes", "no", "true", "false") and re.match(rf"{word}[,.!] ", given):
         return not re.search(r"\b(?:yes|no|true|false|or|maybe)\b", given[len(wanted) :])
     found = re.fullmatch(rf"(?:(.*)(?:\b(?:is|are|was|be|get)|'s|:) )?{article}{word}{reason}", given)
-    return bool(found) and not (found and _HEDGE.search(found[1] or ""))
+    return found is not None and not _HEDGE.search(found[1] or "")
 
 
 def _picked(given: str) -> str | None:
@@ -99,7 +105,7 @@ def _copied(value: str, expected: str, question: str) -> bool:
         return False
     if "," in value or _EQUALS.search(value) or re.search(r"\(\s*A\s*\)|\bA[.)] ", question):
         return False  # points, equations and choices are given in a question, not left to work out
-    return _spelling(value) in map(_spelling, mathematics_in(question[-4 * MAX_ANSWER_CHARACTERS :]))
+    return _spelling(value) in (_spelling(span.text) for span in values_in(question[-4 * MAX_ANSWER_CHARACTERS :]))
 
 
 def _same(given: str, expected: str) -> bool:
@@ -113,42 +119,33 @@ def _same(given: str, expected: str) -> bool:
         exact, _, rounded = given.rpartition("\\approx")
         wants_rounded = (number and number.form != "fraction") or not re.search(r"\d|\\pi", exact)
         given = (rounded if wants_rounded else exact).strip()
-    elements, expected_elements = _elements(given), _elements(expected)
     if number:
         if named and given_name and named[1] != given_name[1]:
             return False
         return all(_is_number(_EQUALS.split(element)[-1].strip(), number) for element in _listed(given))
-    if len(expected_elements) > 1 and _brackets(expected) in ("", "\\{\\}") and _brackets(given) in ("", "\\{\\}"):
-        if not re.search(r"\\pm|\\mp", given + expected):
-            return _same_set(elements, expected_elements)
-    elif len(expected_elements) > 1 and _brackets(given) == _brackets(expected):
-        return len(elements) == len(expected_elements) and all(map(_same, elements, expected_elements))
+    (brackets, ours), (expected_brackets, theirs) = _elements(given), _elements(expected)
+    are_sets = {brackets, expected_brackets} <= {"", "\\{\\}"}
+    if len(theirs) > 1 and are_sets and not re.search(r"\\pm|\\mp", given + expected):
+        matches = [[_same(one, other) for other in theirs] for one in ours if len(ours) <= 2 * len(theirs)]
+        return bool(matches) and all(map(any, matches)) and all(map(any, zip(*matches, strict=True)))
+    if len(theirs) > 1 and not are_sets and brackets == expected_brackets:
+        return len(ours) == len(theirs) and all(map(_same, ours, theirs))
     return _verified(given, expected)
 
 
-def _same_set(given: list[str], expected: list[str]) -> bool:
-    if len(given) > 2 * len(expected):
-        return False
-    matches = [[_same(one, other) for other in expected] for one in given]
-    return all(map(any, matches)) and all(map(any, zip(*matches, strict=True)))
+def _top_level(text: str) -> str:
+    """The text with each pair of brackets and its content blanked out."""
+    while (blanked := re.sub(r"[(\[{][^()\[\]{}]*[)\]}]", lambda pair: "#" * len(pair[0]), text)) != text:
+        text = blanked
+    return text
 
 
-def _brackets(text: str) -> str:
-    """The pair that encloses all of the text, if one does."""
+def _elements(text: str) -> tuple[str, list[str]]:
+    """The pair of brackets that encloses all of the text, if one does, and what is listed inside."""
     found = re.fullmatch(r"(\\\{|[(\[])(.*?)(\\\}|[)\]])", text)
-    if not found:
-        return ""
-    depth = 0
-    for character in found[2]:
-        depth += (character in "([{") - (character in ")]}")
-        if depth < 0:
-            return ""
-    return found[1] + found[3]
-
-
-def _elements(text: str) -> list[str]:
-    width = len(_brackets(text)) // 2
-    return _listed(text[width : len(text) - width])
+    if found and not re.search(r"[)\]}]", _top_level(found[2])):
+        return found[1] + found[3], _listed(found[2])
+    return "", _listed(text)
 
 
 def _listed(text: str) -> list[str]:
@@ -156,41 +153,30 @@ def _listed(text: str) -> list[str]:
     if read_number(text):
         return [text]  # its commas separate thousands
     text = re.sub(r",? ?(?:\\text ?\{ ?(?:and|or) ?\}|\b(?:and|or)\b)", ", ", text)
-    parts, depth, start = [], 0, 0
-    comma = r",(?!\d{3}\b)" if ", " in text or "=" in text else ","
-    for mark in re.finditer(rf"[()\[\]{{}};]|{comma}", text):
-        depth += (mark[0] in "([{") - (mark[0] in ")]}")
-        if mark[0] in ",;" and not depth:
-            parts.append(text[start : mark.start()].strip())
-            start = mark.end()
-    return [*parts, text[start:].strip()]
+    separator = r";|,(?!\d{3}\b)" if ", " in text or "=" in text else ";|,"
+    cuts = [-1, *(mark.start() for mark in re.finditer(separator, _top_level(text))), len(text)]
+    return [text[start + 1 : end].strip() for start, end in pairwise(cuts)]
 
 
 def _is_number(given: str, expected: Number) -> bool:
     """A reference that is written out asks for an answer that is: math-verify alone would pay 3 + 2 for 5."""
-    if _brackets(given) in ("()", "\\{\\}") and len(_elements(given)) == 1:
-        given = _elements(given)[0]
+    brackets, inside = _elements(given)
+    given = inside[0] if brackets in ("()", "\\{\\}") and len(inside) == 1 else given
     number, is_whole = read_number(given), expected.value.denominator == 1
-    if number is None:
-        if is_whole or not re.search(r"\\|sqrt|pi|e", given):
-            return False
-        value = _parsed(given)[:1]  # an exact form such as \sqrt{2} may stand for the decimal that rounds it
-        exact = value[0].doit() if value and getattr(value[0], "is_number", False) else None
-        if exact is None or not exact.is_real or exact.is_rational:
-            return False
-        return expected.form != "fraction" and _close(Fraction(str(exact.evalf(30))), expected.value)
+    if number is None:  # an exact form such as \sqrt{2} may stand for the decimal that rounds it
+        may_be_exact = not is_whole and expected.form != "fraction" and re.search(r"\\|sqrt|pi|e", given)
+        exact = _constant(_parsed(given)) if may_be_exact else None
+        is_irrational = exact is not None and exact.is_real and not exact.is_rational
+        return bool(is_irrational) and _close(Fraction(str(exact.evalf(30))), expected.value)
     if is_whole and number.form == "fraction" and expected.form != "fraction" and not expected.percent:
         return False
     if is_whole and number.form == "power of ten" and expected.form in ("decimal", "fraction"):
         return False
-    readings = [(number.value, expected.value)]
+    readings = [[number.value, expected.value]]
     if number.percent != expected.percent:  # 25% answers both 25 and 0.25
-        readings.append(
-            (number.value / 100, expected.value) if number.percent else (number.value, expected.value / 100)
-        )
-    if number.form == expected.form == "fraction" or (is_whole and not expected.percent):
-        return any(one == other for one, other in readings)
-    return any(_close(one, other) for one, other in readings)
+        readings.append([side.value / (100 if side.percent else 1) for side in (number, expected)])
+    must_be_exact = number.form == expected.form == "fraction" or (is_whole and not expected.percent)
+    return any(one == other if must_be_exact else _close(one, other) for one, other in readings)
 
 
 def _close(one: Fraction, other: Fraction) -> bool:
@@ -209,6 +195,12 @@ def _parsed(text: str) -> list[Any]:
     return parse(f"\\boxed{{{text}}}", [latex], extraction_mode="first_match")
 
 
+def _constant(parsed: list[Any]) -> Any:
+    """The value of what was parsed, or of its right side, if that has no variable in it."""
+    value = getattr(parsed[0], "rhs", parsed[0]) if parsed else None
+    return value.doit() if value is not None and getattr(value, "is_number", False) else None
+
+
 def _verified(given: str, expected: str) -> bool:
     """math-verify's own timeouts work here, because rewards run on a process's main thread."""
     from math_verify import verify
@@ -216,10 +208,7 @@ def _verified(given: str, expected: str) -> bool:
     ours, theirs = _parsed(given), _parsed(expected)
     if not verify(theirs, ours, allow_set_relation_comp=True):
         return False
-    # It rounds to six places, to which all small numbers are equal.
-    one, other = (getattr(parsed[0], "rhs", parsed[0]) for parsed in (ours, theirs))
-    if getattr(one, "is_number", False) and getattr(other, "is_number", False) and "%" not in given + expected:
-        one, other = one.doit().evalf(30), other.doit().evalf(30)
-        if one.is_finite and other.is_finite:
-            return bool(abs(one - other) <= float(RELATIVE_ERROR) * abs(other))
+    one, other = _constant(ours), _constant(theirs)  # it rounds to six places, to which all small numbers are equal
+    if all(value is not None and value.is_finite for value in (one, other)) and "%" not in given + expected:
+        return bool(abs((one - other).evalf(30)) <= float(RELATIVE_ERROR) * abs(other.evalf(30)))
     return True

@@ -398,6 +398,88 @@ CASES = r"""
 1 | \boxed{3} | \frac{6}{2}
 0 | \boxed{40}⏎⏎Hmm wait, that is wrong. Let me redo: I get 44. | 40
 0 | \boxed{2 + c} | 1 + 1
+
+1 | The answer is $15/hour. | 15
+1 | She earns $15/hour and so gets $15. | 15
+1 | \boxed{15/day} | 15
+1 | \boxed{\$15/\text{hour}} | 15
+1 | \boxed{15 / hr} | 15
+1 | Answer: $15/h | 15
+1 | \boxed{15} | \$15/hour
+1 | It is $15 per hour. | 15/hr
+1 | \boxed{15/hour} | \$15
+0 | \boxed{15/day} | 15/hour
+0 | \boxed{15/x} | 15
+0 | \boxed{15/m} | 15
+0 | \boxed{15/pi} | 15
+0 | \boxed{2 sin x} | 2
+
+0 | \boxed{3 minutes} | 3 hours
+0 | \boxed{3 \text{ minutes}} | 3 \text{ hours}
+0 | It takes $\boxed{3}$ minutes. | It takes $\boxed{3}$ hours.
+0 | Answer: 3 minutes | 3 hours
+0 | It takes **3** minutes. | 3 hours
+1 | It takes 3 hrs. | 3 hours
+1 | \boxed{3\,\mathrm{h}} | 3 hours
+1 | \boxed{3} | 3 hours
+1 | It is 3 hours per day. | 3 hours
+1 | Answer: 3 hours (that is 180 minutes) | 3 hours
+0 | \boxed{5 m} | 5 cm
+0 | \boxed{5\text{ m}} | 5\text{ cm}
+0 | <answer>5m</answer> | 5 centimetres
+1 | <answer>5 centimeters</answer> | 5cm
+0 | \boxed{2\sqrt{3} \text{ m}} | \sqrt{12} \text{ cm}
+0 | It is 12\pi inches. | 12\pi \text{ feet}
+0 | \boxed{5 \text{ cm}} | 5 \text{ cm}^2
+1 | It is 5 square centimeters. | 5 \text{ cm}^2
+1 | It is 5 cm². | 5 sq cm
+1 | It is 5 mL. | 5 \text{ cm}^3
+0 | It is 60 km/h. | 60 mph
+1 | It is 60 miles per hour. | 60 mph
+1 | It is 60 km/h. | 60 kilometers per hour
+0 | \boxed{9.8 m/s} | 9.8 m/s^2
+0 | It costs $5. | 5 \text{ cents}
+0 | \boxed{\$5} | 5 cents
+0 | \boxed{€5} | \$5
+1 | It costs $5$. | 5 cents
+1 | It costs 5 dollars. | \$5
+0 | \boxed{45^\circ F} | 45 °C
+1 | It is 45 degrees Celsius. | 45 °C
+1 | It is 45°. | 45 °C
+0 | It is 2 radians. | 2^\circ
+0 | It is 4 million meters. | 4 million miles
+1 | It is 5 in total. | 5 cm
+1 | \boxed{5 apples} | 5 fruit
+1 | Answer: 18 for 3 days | 18 dollars
+1 | \boxed{2m + 3s} | 3s + 2m
+1 | \boxed{4 cm, 3 m} | 3 m, 4 cm
+
+0 | \boxed{3:45} | 2:30
+0 | It starts at 3:45. | 2:30
+0 | \boxed{3:45 \text{ p.m.}} | 2:30 PM
+0 | \boxed{\frac{1}{15}} | 2:30
+0 | \boxed{10:24} | 5:12
+0 | \boxed{2:30 AM} | 2:30 PM
+0 | \boxed{1:15:30} | 1:30:15
+1 | \boxed{02:30} | 2:30
+1 | It starts at 2:30 pm. | 2:30
+1 | \boxed{2:30} | \text{2:30 p.m.}
+1 | \boxed{\frac{5}{12}} | 5:12
+1 | \boxed{6:8} | 3:4
+0 | \boxed{1:3:2} | 1:2:3
+1 | \boxed{2:4:6} | 1:2:3
+
+0 | \boxed{101_3} | 101_2
+0 | Answer: 101_{3} | 101_{2}
+0 | \boxed{(101)_3} | 101_2
+0 | \boxed{101₃} | 101_2
+0 | \boxed{101₂} | 1012
+0 | It is 101 in base 3. | 101_2
+0 | \boxed{1A_{16}} | 1B_{16}
+0 | \boxed{A1_{12}} | A1_{16}
+1 | \boxed{101₂} | 101_2
+1 | \boxed{101} | 101_2
+1 | \boxed{x_1 + x_2} | x_2 + x_1
 """
 ROWS = [[cell.strip().replace("⏎", "\n") for cell in line.split("|")] for line in CASES.splitlines() if line]
 
@@ -452,6 +534,11 @@ def test_a_response_that_is_cut_off_in_mid_argument():
 def test_a_scale_that_the_question_asks_for_is_a_unit():
     assert score("She needs 7 dozen.", 7, prompt="How many dozens of eggs does she need?")
     assert not score("She needs 7 dozen.", 7, prompt="How many eggs does she need?")
+
+
+def test_what_looks_like_a_time_is_a_ratio_if_the_question_asks_for_one():
+    assert score("\\boxed{10:24}", "5:12", prompt="What is the ratio of cats to dogs?")
+    assert not score("\\boxed{10:24}", "5:12", prompt="When does the train leave?")
 
 
 def test_what_is_copied_from_the_question_is_no_answer():
