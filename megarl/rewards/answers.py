@@ -37,7 +37,7 @@ _SUFFIX = re.compile(  # words that are a part of the value before them
     r"(?i)\s+(?:hundred|thousand|[mb]illion|trillion|dozen|percent|squared|cubed|factorial|[ap]\.?m"
     r"|halves|(?:third|quarter|fourth|fifth|tenth)s|or (?:more|less|fewer))\b"
 )
-_UNTIL_NEXT_NUMBER = re.compile(r"(?:(?:\^\{?|base )\d+|[^\d\n]){0,60}")
+_UNTIL_NEXT_NUMBER = re.compile(r"(?:(?:\^\{?|base |m)\d+|[^\d\n]){0,60}")
 _ASIDE = re.compile(r"(?<=[\w$%}])\s+\((?!or\b)[^()]*[a-z]{3} [^()]*\)|(?<=\d)\s+\([\d\s+*×/.=-]+\)(?=\W*$)")
 
 

@@ -64,7 +64,7 @@ def values_in(text: str) -> list[Span]:
     for first, stretch in [*stretches, (start, text[start:])]:
         value = re.sub(r"^(?:[\s)=:#>*_]|- (?=\D))+|[\s(=?*_/-]+$", "", stretch[:MAX_ANSWER_CHARACTERS])
         value = value if re.search(r"[(\[]", value) else value.removesuffix(")")
-        if _MATHEMATICS.search(value) and not value.startswith(("^", "/")):  # those are the end of a unit
+        if _MATHEMATICS.search(value) and not re.match(r"(?:/[a-z]+)?\^", value):  # or it is the end of a unit
             first += stretch.index(value)
             values.append(Span(first, first + len(value), value))
     return values

@@ -402,6 +402,9 @@ CASES = r"""
 1 | The answer is $15/hour. | 15
 1 | She earns $15/hour and so gets $15. | 15
 1 | \boxed{15/day} | 15
+1 | He walks for 15 miles / 3 miles/hour = 5 hours. | 5
+1 | It is 5 km/s^2. | 5
+1 | \boxed{5 cm3} | 5 cm3
 1 | \boxed{\$15/\text{hour}} | 15
 1 | \boxed{15 / hr} | 15
 1 | Answer: $15/h | 15
