@@ -55,7 +55,7 @@ def _call(column: str, given: Any) -> dict[str, Any]:
     given = _decoded(given)
     call = {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else {}
     function = call.get("function") or {key: call.pop(key, None) for key in ("name", "arguments")}
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
         raise UsageError(f"has a tool call with no name in its {column}. Write it as {_CALL}.")
     arguments = _decoded(function.get("arguments"))
     if not isinstance(arguments, dict | None):

@@ -166,8 +166,9 @@ def _is_number(given: str, expected: Number) -> bool:
     if number is None:  # an exact form such as \sqrt{2} may stand for the decimal that rounds it
         may_be_exact = not is_whole and expected.form != "fraction" and re.search(r"\\|sqrt|pi|e", given)
         exact = _constant(_parsed(given)) if may_be_exact else None
-        is_irrational = exact is not None and exact.is_real and not exact.is_rational
-        return bool(is_irrational) and _close(Fraction(str(exact.evalf(30))), expected.value)
+        if exact is None or not exact.is_real or exact.is_rational:
+            return False
+        return _close(Fraction(str(exact.evalf(30))), expected.value)
     if is_whole and number.form == "fraction" and expected.form != "fraction" and not expected.percent:
         return False
     if is_whole and number.form == "power of ten" and expected.form in ("decimal", "fraction"):

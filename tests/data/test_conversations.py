@@ -96,6 +96,7 @@ def test_a_table_with_calls_keeps_the_fingerprint_that_checkpoints_hold():
         ([{"function": {"name": "f", "arguments": "[1]"}}], "call of f .* are not a JSON object"),
         ([{"function": {"name": "f", "arguments": '{"a": "\\ud83d"}'}}], "half of a character"),
         ([{"function": {"arguments": {}}}], "tool call with no name"),
+        ([{"function": {"name": ""}}], "tool call with no name"),
         ("f(1)", "tool_calls that are not a list"),
     ],
 )
