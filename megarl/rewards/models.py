@@ -1,10 +1,12 @@
 """Reward models: which text each is given, and how its output becomes a score."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import torch
 
+from megarl.data.controls import Controls, encode_marked, has_marks
 from megarl.errors import UsageError
 from megarl.families.weight import SCORE
 from megarl.rewards.items import Context, Description, Item, Score, Spec
@@ -75,13 +77,20 @@ class RewardModel:
         shown = self._shown(item)
         if self.files.is_openrlhf_reward and not (shown := shown.rstrip("\n")).endswith(tokenizer.eos_token):
             shown += f" {tokenizer.eos_token}"  # as OpenRLHF trains it
+        if text == "chat" and has_marks(shown):
+            return encode_marked(tokenizer, shown)[-limit:]
         ids = tokenizer(shown, add_special_tokens=not templated, truncation=True, max_length=limit)["input_ids"]
         return ids or [tokenizer.eos_token_id or 0]
 
+    @cached_property
+    def _controls(self) -> Controls:
+        """Their text stays text, or a response could write further turns of the chat that is scored."""
+        return Controls(self.files.tokenizer, self.files.tokenizer.get_chat_template())
+
     def _shown(self, item: Item) -> str:
         if self.text == "chat":
-            replies = [{"role": "assistant", "content": item.response}]
-            return self.files.tokenizer.apply_chat_template(item.before_response + replies, tokenize=False)
+            chat = [*item.before_response, {"role": "assistant", "content": item.response}]
+            return self.files.tokenizer.apply_chat_template(self._controls.mark_messages(chat), tokenize=False)
         if self.text == "raw":
             return item.raw_prompt + item.raw_response
         if self.text == "full":
