@@ -26,11 +26,17 @@ class Order(NamedTuple):
     ends: Tensor  # [experts], int32: the sorted row after each expert's last
 
     @classmethod
-    def by(cls, experts: Tensor, count: int) -> "Order":
-        """`experts` is [rows, copies], with values below `count`."""
-        keys, order = experts.flatten().sort(stable=True)
-        ends = torch.searchsorted(keys, torch.arange(count, device=keys.device), right=True, out_int32=True)
-        return cls(order // experts.shape[1], order.argsort().view(experts.shape), ends)
+    def by(cls, experts: Tensor, count: int, padded: bool = False) -> "Order":
+        """`experts` is [rows, copies], with values below `count`.
+
+        If `padded`, every expert also gets a copy of the last row, with the weight 0. grouped_mm has left the gradient
+        of an expert with no rows uninitialised on some cards (pytorch#172439).
+        """
+        numbers = torch.arange(count, device=experts.device)
+        keys, order = (torch.cat([experts.flatten(), numbers]) if padded else experts.flatten()).sort(stable=True)
+        sources = (order // experts.shape[1]).clamp(max=len(experts) - 1)
+        places = order.argsort()[: experts.numel()].view(experts.shape)
+        return cls(sources, places, torch.searchsorted(keys, numbers, right=True, out_int32=True))
 
     def spread(self, rows: Tensor) -> Tensor:
         return _Gather.apply(rows, self.sources[:, None], self.places)
@@ -40,7 +46,7 @@ class Order(NamedTuple):
 
     def sort(self, values: Tensor) -> Tensor:
         """From one value for each copy, [rows, copies], to a column."""
-        return values.new_empty(values.numel()).index_copy(0, self.places.flatten(), values.flatten())[:, None]
+        return values.new_zeros(len(self.sources)).index_copy(0, self.places.flatten(), values.flatten())[:, None]
 
 
 class _Gather(torch.autograd.Function):
@@ -92,7 +98,7 @@ def through_experts(
         return tensor_parallel.reduce_scatter_to_sequence_parallel_region(rows, group=tp_group, input_split_sizes=sizes)
 
     def here(rows: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
-        order = Order.by(experts, count // ep_group.size())
+        order = Order.by(experts, count // ep_group.size(), padded=len(rows) > 0)
         return order.add_up(compute(order.spread(rows), order.sort(weights), order.ends))
 
     if ep_group.size() == 1:  # no size depends on the routing, so nothing waits

@@ -89,7 +89,10 @@ class GroupedExperts(torch.nn.Module):
 
 
 def grouped_linear(rows: torch.Tensor, weight: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-    """Multiplies each run of `rows`, up to its entry of `ends`, by its own matrix of [runs, outputs, inputs]."""
+    """Multiplies each run of `rows`, up to its entry of `ends`, by its own matrix of [runs, outputs, inputs].
+
+    That is one kernel in bfloat16 from Hopper on. Elsewhere torch reads `ends` on the host and loops over the runs.
+    """
     if not len(rows):  # no token chose an expert of this rank, whose weights still need a gradient
         return F.linear(rows, weight[0])
     outputs, inputs = weight.shape[1:]

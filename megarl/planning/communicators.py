@@ -2,6 +2,7 @@
 
 Torch opens one for a group at its first collective, and one for each pair at a first plain send
 (`initNCCLComm` in ProcessGroupNCCL.cpp), so the many groups that Megatron makes and never uses cost nothing.
+Nor is a group of one rank counted, such as DDP's without data parallelism: it has no peer to keep buffers for.
 """
 
 from megarl.config.grid import Grid

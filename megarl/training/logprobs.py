@@ -101,10 +101,12 @@ class _ShardedLogprobs(torch.autograd.Function):
 
         peak, mass, weighted, picked = summaries
         top = peak.amax(0)
-        dist.all_reduce(top, dist.ReduceOp.MAX, group=group)
+        if group.size() > 1:  # NCCL would open a communicator even for one rank
+            dist.all_reduce(top, dist.ReduceOp.MAX, group=group)
         shift = peak - top
         sums = torch.stack([mass * shift.exp(), (weighted + mass * shift) * shift.exp(), picked]).sum(1)
-        dist.all_reduce(sums, group=group)
+        if group.size() > 1:
+            dist.all_reduce(sums, group=group)
         normalizer, entropy = top + sums[0].log(), sums[0].log() - sums[1] / sums[0]
         ctx.save_for_backward(hidden, weight, targets, peak, normalizer, entropy)
         ctx.chunks, ctx.temperature = chunks, temperature

@@ -36,6 +36,7 @@ def test_odd_widths_and_a_rank_without_rows():
             (tokens, experts, weights), matrices = inputs(rank, crowded), stacked()
 
             def compute(rows, row_weights, ends, own=matrices.chunk(2)[rank]):  # noqa: B008
+                assert not len(rows) or ends.diff(prepend=torch.zeros(1)).all()
                 return grouped_linear(rows, own, ends) * row_weights
 
             output = through_experts(tokens, experts, weights, EXPERTS, compute, alone, dist.group.WORLD)
