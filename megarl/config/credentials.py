@@ -1,10 +1,12 @@
 """Credentials in settings are used, but never stored, shown or compared. A placeholder takes their place."""
 
+import base64
+import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
-from urllib.parse import unquote, unquote_plus
+from urllib.parse import quote, quote_plus, unquote, unquote_plus
 
 from megarl import console
 from megarl.config.fields import flag
@@ -51,16 +53,16 @@ def secrets_in(settings: Mapping[str, Any]) -> set[str]:
 
     def note(secret: str) -> str:
         parts = {secret, secret.partition(":")[2], secret.partition(" ")[2]}  # user:password, Bearer token
-        found.update(form for part in parts for form in (part, unquote(part), unquote_plus(part)))
+        decoded = {form for part in parts for form in (part, unquote(part), unquote_plus(part))}
+        found.update(form for text in decoded if len(text) >= MIN_SOUGHT_CHARACTERS for form in _encodings(text))
         return secret
 
     _in_settings(settings, note)
-    return {secret for secret in found if len(secret) >= MIN_SOUGHT_CHARACTERS and HIDDEN not in secret}
+    return found
 
 
-@contextmanager
-def kept_secret(settings: Mapping[str, Any]) -> Iterator[None]:
-    """Whatever is said or raised meanwhile has the placeholder for each credential in these settings."""
+def censor_for(settings: Mapping[str, Any]) -> Replace:
+    """A function that puts the placeholder for each credential of these settings in a text."""
     secrets = sorted(secrets_in(settings), key=len, reverse=True)
 
     def censor(text: str) -> str:
@@ -68,6 +70,13 @@ def kept_secret(settings: Mapping[str, Any]) -> Iterator[None]:
             text = text.replace(secret, HIDDEN)
         return text
 
+    return censor
+
+
+@contextmanager
+def kept_secret(settings: Mapping[str, Any]) -> Iterator[None]:
+    """Whatever is said or raised meanwhile has the placeholder for each credential in these settings."""
+    censor = censor_for(settings)
     with console.censoring(censor):
         try:
             yield
@@ -95,6 +104,18 @@ def placeholder_problems(settings: Mapping[str, Any]) -> list[str]:
         for name in HOLDERS
         if HIDDEN in repr(settings.get(name))
     ]
+
+
+def _encodings(secret: str) -> set[str]:
+    """A secret as it is, and as an address, JSON, Python's repr and HTTP's basic authentication write it."""
+    if HIDDEN in secret:
+        return set()
+    raw = secret.encode(errors="replace")
+    in_json = json.dumps(secret)[1:-1]
+    forms = {secret, quote(raw), quote(raw, safe=""), quote_plus(raw), repr(secret)[1:-1]}
+    forms |= {in_json, in_json.replace("/", r"\/"), json.dumps(secret, ensure_ascii=False)[1:-1]}
+    pairs = (raw, raw + b":", secret.encode("latin-1", errors="replace"))  # a user's name may come with no password
+    return forms | {base64.b64encode(pair).decode().rstrip("=") for pair in pairs}
 
 
 def _is_secret(name: str) -> bool:

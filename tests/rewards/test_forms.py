@@ -270,7 +270,7 @@ def test_credentials_are_never_stored_shown_or_compared(job, tmp_path, monkeypat
     def settings(address, tag, steps):
         server = address.replace("//", f"//me:SECRET{tag}1@") + f"/score?token=SECRET{tag}2&mode=fast"
         kwargs = {"server": {"headers": {"X-Api-Key": f"SECRET{tag}3"}}, "mine": {"api_key": f"SECRET{tag}4"}}
-        kwargs["judge"] = {"rubric": str(tmp_path / "rubric.txt"), "model": "m"}
+        kwargs["judge"] = {"rubric": str(tmp_path / "rubric.txt"), "model": "m", "key_variable": "OPENAI_API_KEY"}
         rewards = [server, f"judge:{address}/v1?key=SECRET{tag}5", f"{tmp_path}/mine.py:mine"]
         options = {"engine_options": {"hf_token": f"SECRET{tag}6"}, "tensorboard": True, "max_reward_failures": 1}
         return job(reward=rewards, reward_kwargs=kwargs, steps=steps, reward_workers=1, **options)

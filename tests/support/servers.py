@@ -1,6 +1,7 @@
 """HTTP servers on the loopback."""
 
 import json
+import socket
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -8,17 +9,23 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 @contextmanager
 def serving(answer):
-    """answer(request, body) gives a status and a reply. Yields the address."""
+    """answer(request, body) gives a status, a reply and perhaps headers. Yields the address."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
-            status, reply = answer(self, json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "{}"))
+            self.content = self.rfile.read(int(self.headers["Content-Length"] or 0))
+            is_json = self.content.startswith((b"{", b"["))
+            status, reply, *headers = answer(self, json.loads(self.content) if is_json else {})
+            reply = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
             self.send_response(status)
-            self.send_header("Content-Type", "application/json")
+            for name, value in (
+                {"Content-Type": "application/json", "Content-Length": len(reply)} | dict(*headers)
+            ).items():
+                self.send_header(name, str(value))
             self.end_headers()
-            self.wfile.write(reply if isinstance(reply, bytes) else json.dumps(reply).encode())
+            self.wfile.write(b"" if self.command == "HEAD" else reply)
 
-        do_GET = do_POST
+        do_GET = do_HEAD = do_PUT = do_CONNECT = do_POST
 
         def log_message(self, *args):
             pass
@@ -37,5 +44,14 @@ def serving(answer):
             server.shutdown()
 
 
-def completion(text):
-    return 200, {"choices": [{"message": {"role": "assistant", "content": text}, "finish_reason": "stop"}]}
+@contextmanager
+def refusing():
+    """Yields the address of a port that is ours, and that takes no connection."""
+    with socket.socket() as bound:
+        bound.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{bound.getsockname()[1]}"
+
+
+def completion(text, finish_reason="stop", **fields):
+    message = {"role": "assistant", "content": text} | fields
+    return 200, {"choices": [{"message": message, "finish_reason": finish_reason}]}
