@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote, unquote_plus
+from urllib.request import getproxies
 
 from megarl import console
 from megarl.config.fields import flag
@@ -62,8 +63,9 @@ def secrets_in(settings: Mapping[str, Any]) -> set[str]:
 
 
 def censor_for(settings: Mapping[str, Any]) -> Replace:
-    """A function that puts the placeholder for each credential of these settings in a text."""
-    secrets = sorted(secrets_in(settings), key=len, reverse=True)
+    """A function that puts the placeholder for each credential of these settings, or of a proxy, in a text."""
+    proxies = [proxy if "://" in proxy else f"http://{proxy}" for proxy in getproxies().values()]
+    secrets = sorted(secrets_in(settings) | secrets_in({"reward": proxies}), key=len, reverse=True)
 
     def censor(text: str) -> str:
         for secret in secrets:

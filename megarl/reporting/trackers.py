@@ -1,13 +1,17 @@
 """TensorBoard and Weights & Biases. A tracker that fails is dropped with a warning; training goes on."""
 
 import hashlib
+import secrets
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from megarl import console
+from megarl.checkpoint.folder import RunFolder, write_whole
 from megarl.config.run import RunSettings
 from megarl.errors import first_line
+
+FINISH_SECONDS = 30.0  # for the last upload, which would otherwise wait as long as an outage lasts
 
 
 class TensorBoard:
@@ -31,16 +35,50 @@ class WeightsAndBiases:
     def __init__(self, settings: RunSettings, recorded: dict[str, Any], step: int) -> None:
         import wandb
 
-        out = Path(settings.out).expanduser().resolve()
-        same_run = {"id": hashlib.sha256(bytes(out)).hexdigest()[:16], "resume": "allow"}
-        self.run = wandb.init(project=settings.wandb_project, name=out.name, dir=out, config=recorded, **same_run)  # type: ignore[arg-type,unused-ignore]
+        self.out = out = Path(settings.out).expanduser().resolve()
+        branches = bool(settings.resume_from) and not RunFolder(out).steps()
+        # The command line, the script, its repository's changes and what is printed can all hold credentials.
+        options = wandb.Settings(
+            x_disable_meta=True,
+            save_code=False,
+            disable_git=True,
+            console="off",
+            finish_timeout=FINISH_SECONDS,
+            finish_timeout_raises=True,
+        )
+        self.run = wandb.init(
+            project=settings.wandb_project,
+            name=out.name,
+            dir=out,
+            config=recorded,
+            id=wandb_run_id(out, resumes=step > 0 and not branches),
+            resume="allow",
+            settings=options,
+        )
         self.run.define_metric("*", step_metric="step")  # its own counter cannot go back after a resume
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
         self.run.log(metrics | {"step": step})
 
     def close(self) -> None:
-        self.run.finish()
+        try:
+            self.run.finish()
+        except TimeoutError:
+            console.warn(
+                f"Weights & Biases did not take all metrics within {FINISH_SECONDS:g} s. "
+                f"To send the rest, run: wandb sync {self.out / 'wandb' / 'latest-run'}"
+            )
+
+
+def wandb_run_id(out: Path, resumes: bool) -> str:
+    """The id that the run folder holds for a resumed run. Any other gets a new one, which is stored there."""
+    file = out / "wandb" / "run_id"
+    if resumes and file.exists():
+        return file.read_text().strip()
+    is_older = resumes and file.parent.exists()  # release 0.1.0 stored no id, and derived it from the path
+    run_id = hashlib.sha256(bytes(out)).hexdigest()[:16] if is_older else secrets.token_hex(8)
+    write_whole(file, run_id + "\n")
+    return run_id
 
 
 class Trackers:

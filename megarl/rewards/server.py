@@ -53,9 +53,8 @@ class Server:
             remove_headers_on_redirect=list(private),
         )
         timeout = urllib3.Timeout(min(3 * spec.timeout, MAX_SECONDS))
-        proxy = _proxy_for(address)
-        self.client = _client(address, proxy, headers=headers, retries=redirects, timeout=timeout)
-        self.censor = censor_for({"reward": [url, proxy], "reward_kwargs": {spec.name: spec.kwargs}})
+        self.client = _client(address, headers=headers, retries=redirects, timeout=timeout)
+        self.censor = censor_for({"reward": url, "reward_kwargs": {spec.name: spec.kwargs}})
 
     def score(self, items: list[Item], context: Context) -> list[Score]:
         """An outage that outlasts the attempts is each sample's score. Any other failure of the batch is raised."""
@@ -115,8 +114,8 @@ def _proxy_for(address: Url) -> str:
     return proxy if "://" in proxy else f"http://{proxy}"
 
 
-def _client(address: Url, proxy: str, **options: Any) -> urllib3.PoolManager:
-    if not proxy:
+def _client(address: Url, **options: Any) -> urllib3.PoolManager:
+    if not (proxy := _proxy_for(address)):
         return urllib3.PoolManager(**options)
     try:
         parsed = parse_url(proxy)
