@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -16,7 +17,7 @@ from megarl.roles import Role
 from megarl.runtime import world
 from megarl.weights import dist_files
 from megarl.weights.adapters import peft_name
-from megarl.weights.assets import copy_assets
+from megarl.weights.assets import copy_assets, set_chat_template, set_max_pixels
 from megarl.weights.export import finish_adapter, wanted_tensors, write_model
 from megarl.weights.hf_files import HfFiles
 from megarl.weights.layouts import matrix, whole
@@ -55,7 +56,8 @@ def to_hugging_face(name: str, destination: Path, role: Role, adapter: bool, ver
 
 
 def _export(checkpoint: Path, destination: Path, role: Role, adapter: bool, verify: bool) -> None:
-    adapters = Manifest.read(checkpoint).adapters
+    stored = Manifest.read(checkpoint)
+    adapters = stored.adapters
     if not (checkpoint / role.name).is_dir():
         raise UsageError(f"{checkpoint} has no {role}. Only a PPO run has a critic.")
     files = ModelFiles.find(str(checkpoint), "SOURCE", role)
@@ -70,10 +72,18 @@ def _export(checkpoint: Path, destination: Path, role: Role, adapter: bool, veri
     tensors = wanted_tensors(files, source)
     with _writing(destination, tensors) as folder:
         write_model(files, source, folder, stem, rename)
+        _apply_settings(files, stored.settings, folder)
         if adapter:
             finish_adapter(adapters[role.name], _base_of(files, role), folder, destination)
         if verify:
             _verify(tensors, source, HfFiles(folder, files.architecture, stem), rename)
+
+
+def _apply_settings(files: ModelFiles, settings: dict[str, Any], folder: Path) -> None:
+    """Writes the run's chat template and --max-pixels into an export. A checkpoint of release 0.1.0 needs this."""
+    if settings.get("chat_template", "auto") not in ("auto", "none"):
+        set_chat_template(folder, (folder / "chat_template.jinja").read_text(encoding="utf-8"))
+    set_max_pixels(files, folder, settings.get("max_pixels", 0))
 
 
 def _base_of(files: ModelFiles, role: Role) -> ModelFiles:

@@ -16,7 +16,9 @@ from typing import Any
 
 import datasets
 from datasets.packaged_modules.cache.cache import Cache
+from huggingface_hub import HfApi, constants
 
+from megarl import console
 from megarl.data.columns import Columns
 from megarl.data.files import File, Joined, Part, Table, file_format
 from megarl.errors import UsageError, first_line
@@ -115,24 +117,39 @@ def _folder_files(name: str, wanted: list[str] | None) -> Files | None:
 
 
 def _hub_files(name: str, wanted: list[str] | None) -> Files | None:
-    """A list of the downloaded files is kept beside the library's cache, for a later start with no network."""
+    """A list of the downloaded files is kept beside the library's cache, for a later start when the hub fails."""
     key = hashlib.sha256(repr((name, wanted)).encode()).hexdigest()
     listing = Path(datasets.config.HF_DATASETS_CACHE).expanduser() / "megarl" / f"{key}.json"
+    cached = _cached_files(listing)
+    if cached and datasets.config.HF_HUB_OFFLINE:
+        return cached
     try:
+        if cached:  # the library would repeat each request that fails, and some have no time limit
+            api = HfApi(endpoint=datasets.config.HF_ENDPOINT)
+            api.dataset_info(_library_arguments(name)[0], timeout=constants.HF_HUB_ETAG_TIMEOUT)
         builder = datasets.load_dataset_builder(*_library_arguments(name))
-    except ConnectionError:
-        if not listing.exists():
+        if isinstance(builder, Cache):  # the hub is out of reach
+            return cached
+        if (addresses := _addresses(builder, wanted)) is None:
+            return None
+        download = datasets.DownloadManager().download
+        files = {key: list(zip(urls, map(str, download(urls)), strict=True)) for key, urls in addresses.items()}
+    except Exception as error:  # the library raises many kinds
+        if not cached:
             raise
-        builder = None
-    if builder is None or isinstance(builder, Cache):  # the hub is out of reach
-        return json.loads(listing.read_text()) if listing.exists() else None
-    if (addresses := _addresses(builder, wanted)) is None:
-        return None
-    download = datasets.DownloadManager().download
-    files = {key: list(zip(urls, map(str, download(urls)), strict=True)) for key, urls in addresses.items()}
+        console.warn(f"The hub did not serve {name} ({first_line(error)}), so the cached copy is used.")
+        return cached
     with contextlib.suppress(OSError):  # a cache that others own serves all the same
         listing.parent.mkdir(parents=True, exist_ok=True)
         partial = listing.with_suffix(f".{os.urandom(8).hex()}")
         partial.write_text(json.dumps(files))
         partial.rename(listing)
     return files
+
+
+def _cached_files(listing: Path) -> Files | None:
+    """The files of an earlier download, if they are all still there."""
+    if not listing.exists():
+        return None
+    files = json.loads(listing.read_text())
+    return files if all(os.path.exists(path) for split in files.values() for _, path in split) else None

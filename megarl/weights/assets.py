@@ -3,12 +3,15 @@
 import json
 import re
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from megarl.families.architecture import Architecture
 from megarl.families.family import fp8_block
-from megarl.weights.model_files import ASSETS, CONFIGS, PROCESSOR, ModelFiles
+from megarl.weights.folders import ASSETS, CONFIGS, PROCESSOR
+from megarl.weights.model_files import ModelFiles
 
 
 def copy_assets(files: ModelFiles, destination: Path) -> None:
@@ -17,6 +20,8 @@ def copy_assets(files: ModelFiles, destination: Path) -> None:
         for file in filter(Path.is_file, source.glob(pattern)):
             (destination / file.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, destination / file.relative_to(source))
+    if files.tokenizer_folder != files.folder and files.processor_template:  # an adapter's files hold another
+        set_chat_template(destination, files.processor_template)
     if fp8_block(files.config):  # its weights were read into bfloat16
         config = json.loads((destination / "config.json").read_bytes())
         del config["quantization_config"]
@@ -24,7 +29,13 @@ def copy_assets(files: ModelFiles, destination: Path) -> None:
 
 
 def write_assets(
-    files: ModelFiles, arch: Architecture, dtype: str, template: str | None, end_tokens: list[int], destination: Path
+    files: ModelFiles,
+    arch: Architecture,
+    dtype: str,
+    template: str | None,
+    end_tokens: list[int],
+    destination: Path,
+    max_pixels: int = 0,
 ) -> None:
     """The source's own files, brought in line with the trained weights and with what ended a response."""
     copy_assets(files, destination)
@@ -41,7 +52,41 @@ def write_assets(
         _declare_end_tokens(destination / "generation_config.json", config, end_tokens)
     (destination / "config.json").write_text(json.dumps(config, indent=2))
     if template:
-        (destination / "chat_template.jinja").write_text(template, encoding="utf-8")
+        set_chat_template(destination, template)
+    set_max_pixels(files, destination, max_pixels)
+
+
+def set_chat_template(folder: Path, template: str) -> None:
+    """Makes `template` the folder's only one. A processor, or a chat with tools, would prefer some of the others."""
+    (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
+    (folder / "chat_template.json").unlink(missing_ok=True)
+    shutil.rmtree(folder / "additional_chat_templates", ignore_errors=True)
+    for name in ("tokenizer_config.json", *PROCESSOR):
+        with _editing(folder / name) as config:
+            config.pop("chat_template", None)
+
+
+def set_max_pixels(files: ModelFiles, folder: Path, max_pixels: int) -> None:
+    """Makes the folder's processor scale images as --max-pixels does."""
+    if not max_pixels or not (vision := files.architecture.vision) or not files.has_processor:
+        return
+    options = vision.processing(files.processor.image_processor, max_pixels)
+    with _editing(folder / "preprocessor_config.json") as own, _editing(folder / "processor_config.json") as whole:
+        for config in filter(None, (own, whole.get("image_processor"))):
+            config.update(options)
+            for older, edge in (("min_pixels", "shortest_edge"), ("max_pixels", "longest_edge")):
+                if older in config:  # Qwen's older names outrank `size`
+                    config[older] = options["size"][edge]
+
+
+@contextmanager
+def _editing(path: Path) -> Iterator[dict[str, Any]]:
+    """A JSON file's object, or an empty one if there is no such file. It is written back only if it was changed."""
+    stored = path.read_bytes() if path.exists() else b"{}"
+    config = json.loads(stored)
+    yield config
+    if config != json.loads(stored):
+        path.write_text(json.dumps(config, indent=2))
 
 
 def _declare_end_tokens(path: Path, config: dict[str, Any], end_tokens: list[int]) -> None:
@@ -60,6 +105,7 @@ def adapter_config(files: ModelFiles, arch: Architecture) -> dict[str, Any]:
         "peft_type": "LORA",
         "task_type": "TOKEN_CLS" if arch.value_head else "CAUSAL_LM",
         "base_model_name_or_path": files.lasting_name,
+        "revision": files.snapshot.commit if files.snapshot else None,
         "r": arch.lora.rank,
         "lora_alpha": arch.lora.alpha,
         "lora_dropout": 0.0,

@@ -54,6 +54,7 @@ def finish_adapter(config: dict[str, Any], base: ModelFiles, folder: Path, final
         (folder / "base").mkdir()
         write_model(base, base.weights(), folder / "base")
         name = str(final.resolve() / "base")
+        config = config | {"revision": None}
     (folder / adapters.CONFIG).write_text(json.dumps(config | {"base_model_name_or_path": name}, indent=2))
 
 

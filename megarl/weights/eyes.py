@@ -37,8 +37,10 @@ class Eyes:
 
         try:
             inputs = self._processed(Image.new("RGB", (width, height)))
-        except ValueError as error:
-            raise UsageError(f"has a picture that the processor refuses: {first_line(error)}") from None
+        except Exception as error:  # a processor can raise anything
+            raise UsageError(
+                f"has a picture of {width} x {height} pixels that the processor refuses: {first_line(error)}"
+            ) from None
         return tuple(inputs["input_ids"][0].tolist()), self.vision.grid(inputs)
 
     def features(self, tower: Any, picture: Picture) -> torch.Tensor:

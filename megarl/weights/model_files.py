@@ -18,18 +18,11 @@ from megarl.roles import CRITIC, POLICY, Role
 from megarl.weights import adapters, hub
 from megarl.weights.agreement import check_tensors
 from megarl.weights.dist_files import DistFiles
+from megarl.weights.folders import PROCESSOR, WEIGHTS, has_tokenizer, has_weights
 from megarl.weights.fp8 import Dequantised
-from megarl.weights.hf_files import HfFiles, weight_files
+from megarl.weights.hf_files import HfFiles
+from megarl.weights.hub_assets import fetch_assets
 from megarl.weights.sources import Merged, Source, fingerprint_of
-
-CONFIGS = ("config.json", "generation_config.json")
-PROCESSOR = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
-# Those, the tokenizer and its chat templates.
-ASSETS = (
-    *(*CONFIGS, "tokenizer*", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.*", "merges.txt", "*.model", "tekken.json", "chat_template.*", "additional_chat_templates/*"),
-    *PROCESSOR,
-)
 
 
 @dataclass
@@ -39,45 +32,52 @@ class ModelFiles:
     checkpoint: Path | None = None  # the Megatron checkpoint that the folder is part of
     adapter: Path | None = None  # the folder of a PEFT adapter that is part of the model
     base: "ModelFiles | None" = None  # the model that an adapter with no weights beside it names
+    snapshot: hub.Snapshot | None = None  # for a name on the hub
 
     @classmethod
-    def find(cls, name: str, setting: str = "--model", role: Role = POLICY) -> "ModelFiles":
+    def find(
+        cls, name: str, setting: str = "--model", role: Role = POLICY, revision: str | None = None
+    ) -> "ModelFiles":
         """Fetches a hub model's small files only, so that a refusal comes before a long download."""
         path = Path(name).expanduser()
         if is_checkpoint(path):
             Manifest.read(path)
             return cls(name, path / role.name if (path / role.name).exists() else path / POLICY.name, path)
+        snapshot = None
         if not path.exists():
             if name.startswith((".", "/", "~")) or name.count("/") > 1:
                 raise UsageError(f"{setting} {name}: no such folder.")
-            failure = f"{setting} {name} is no folder, and the hub did not serve it"
-            path = hub.cached_or_downloaded(name, [*ASSETS, adapters.CONFIG], _has_small_files, failure)
+            snapshot = fetch_assets(name, revision, setting)
+            path = snapshot.folder
         if (path / adapters.CONFIG).is_file():
-            return cls._with_adapter(name, path, setting, role)
+            return cls._with_adapter(name, path, snapshot, setting, role)
         if not (path / "config.json").is_file():
             hint = f" For a run's result, give {path / 'hf'}." if (path / "hf").is_dir() else ""
             raise UsageError(f"{setting} {name} is not a model folder: it has no config.json.{hint}")
-        return cls(name, path)
+        return cls(name, path, snapshot=snapshot)
 
     @classmethod
-    def _with_adapter(cls, name: str, path: Path, setting: str, role: Role) -> "ModelFiles":
-        named = adapters.read_config(path, name).get("base_model_name_or_path")
-        if (path / "config.json").is_file() and (_has_weights(path) or not Path(name).expanduser().exists()):
-            return cls(name, path, adapter=path)
+    def _with_adapter(
+        cls, name: str, path: Path, snapshot: hub.Snapshot | None, setting: str, role: Role
+    ) -> "ModelFiles":
+        config = adapters.read_config(path, name)
+        if (path / "config.json").is_file() and (has_weights(path) or (snapshot and snapshot.listed(WEIGHTS))):
+            return cls(name, path, adapter=path, snapshot=snapshot)
+        named = config.get("base_model_name_or_path")
         if not named or Path(named).expanduser().resolve() == path.resolve():
             raise UsageError(
                 f"{setting} {name} holds an adapter and no base model. Put the base model's files beside it, or name "
                 f"that model as base_model_name_or_path in {adapters.CONFIG}."
             )
         try:
-            base = cls.find(named, f"{name}'s base model", role)
+            base = cls.find(named, f"{name}'s base model", role, config.get("revision"))
         except RecursionError:
             raise UsageError(f"{setting} {name}: its adapters name each other as their base model.") from None
-        return cls(name, base.folder, adapter=path, base=base)
+        return cls(name, base.folder, adapter=path, base=base, snapshot=snapshot)
 
     @property
     def tokenizer_folder(self) -> Path:
-        if self.adapter and _has_tokenizer(self.adapter):
+        if self.adapter and has_tokenizer(self.adapter):
             return self.adapter
         return self.base.tokenizer_folder if self.base else self.folder
 
@@ -117,7 +117,7 @@ class ModelFiles:
     def tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
-        if not _has_tokenizer(self.tokenizer_folder):
+        if not has_tokenizer(self.tokenizer_folder):
             raise UsageError(f"{self.name} has no tokenizer. Copy its tokenizer files into the folder.")
         try:
             return AutoTokenizer.from_pretrained(self.tokenizer_folder, trust_remote_code=False, **TOKENIZER_OPTIONS)
@@ -125,10 +125,15 @@ class ModelFiles:
             raise UsageError(f"{self.name}: cannot load its tokenizer: {first_line(error)}") from None
 
     @property
+    def processor_template(self) -> str:
+        """A vision model's chat template may be its processor's alone. Empty for any other model."""
+        template = self.processor.chat_template if self.architecture.vision and self.has_processor else None
+        return template if isinstance(template, str) else ""
+
+    @property
     def chat_tokenizer(self) -> Any:
-        """A vision model's chat template may be its processor's alone."""
-        if self.architecture.vision and self.has_processor and isinstance(self.processor.chat_template, str):
-            self.tokenizer.chat_template = self.processor.chat_template
+        if self.processor_template:
+            self.tokenizer.chat_template = self.processor_template
         return self.tokenizer
 
     @property
@@ -159,16 +164,15 @@ class ModelFiles:
     def download_weights(self, announce: Callable[[str], None] = lambda text: None) -> None:
         if self.base:
             self.base.download_weights(announce)
-        if Path(self.name).expanduser().exists():
+        if not self.snapshot:
             return
-        wanted = [] if self.base else [("model", "model*.safetensors*"), ("model", "pytorch_model*.bin*")]
+        wanted = [] if self.base else [("model", pattern) for pattern in WEIGHTS]
         if self.adapter:
             wanted.append(("adapter_model", "adapter_model.*"))
-        snapshot = self.adapter or self.folder
         for stem, pattern in wanted:
-            if not _has_weights(snapshot, stem):
+            if not has_weights(self.snapshot.folder, stem) and self.snapshot.listed((pattern,)) != []:
                 announce(f"Downloading {self.name}.")
-                hub.download(self.name, [pattern], f"Could not download {self.name}'s weights", snapshot.name)
+                hub.download(self.name, (pattern,), f"Could not download {self.name}'s weights", self.snapshot.commit)
 
     def weights(self) -> Source:
         """The stored tensors, checked against the config."""
@@ -207,8 +211,9 @@ class ModelFiles:
         """For the checkpoint of a LoRA run, the model that it began from."""
         assert self.checkpoint
         manifest = Manifest.read(self.checkpoint)
-        name = manifest.adapters[role.name]["base_model_name_or_path"]
-        base = ModelFiles.find(name, "The adapter's base model", role)
+        config = manifest.adapters[role.name]
+        name, revision = config["base_model_name_or_path"], config.get("revision")
+        base = ModelFiles.find(name, "The adapter's base model", role, revision)
         return base.as_first_read(manifest.fingerprints.get("model" if role == POLICY else role.name))
 
     def fingerprint(self, source: Source | None = None) -> str:
@@ -219,21 +224,17 @@ class ModelFiles:
         return fingerprint_of(source)
 
     def as_first_read(self, fingerprint: str | None) -> "ModelFiles":
-        """Release 0.1.0 ignored an adapter beside the weights. A run that it began keeps the bare base."""
-        bare = replace(self, adapter=None)
-        return bare if self.adapter and not self.base and fingerprint == bare.fingerprint() else self
+        """The model as the run with this fingerprint began with it, which it then keeps.
 
-
-def _has_tokenizer(folder: Path) -> bool:
-    return any(any(folder.glob(pattern)) for pattern in ("tokenizer.json", "vocab.*", "*.model", "tekken.json"))
-
-
-def _has_weights(folder: Path, stem: str = "model") -> bool:
-    try:
-        return bool(weight_files(folder, stem))
-    except UsageError:
-        return False
-
-
-def _has_small_files(folder: Path) -> bool:
-    return (folder / adapters.CONFIG).is_file() or ((folder / "config.json").is_file() and _has_tokenizer(folder))
+        Release 0.1.0 ignored an adapter beside the weights, and the revision of an adapter's base.
+        """
+        if not self.adapter:
+            return self
+        if not self.base:
+            earlier = replace(self, adapter=None)
+        elif self.base.snapshot and fingerprint and fingerprint != self.fingerprint():
+            newest = ModelFiles.find(self.base.name, f"{self.name}'s base model")
+            earlier = replace(self, folder=newest.folder, base=newest)
+        else:
+            return self
+        return earlier if fingerprint == earlier.fingerprint() else self
