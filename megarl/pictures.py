@@ -11,6 +11,7 @@ from typing import Any
 import xxhash
 
 from megarl.errors import PastLimit, UsageError, first_line
+from megarl.pixels import as_rgb
 
 MARK = "<image>"  # in a row's text, as verl and ms-swift write it
 MAX_PIXELS, MAX_BYTES = 64_000_000, 256 << 20
@@ -63,16 +64,9 @@ def check(source: Source) -> None:
 
 
 def decode(source: Source) -> Any:
-    """Upright and in RGB, with white behind whatever is transparent."""
-    from PIL import Image, ImageOps
-
+    """Upright, opaque and in RGB."""
     with _opened(source) as stored:
-        image = ImageOps.exif_transpose(stored)
-        if image.mode.startswith("I;16"):  # converting would clip it
-            image = image.convert("I").point(lambda value: value / 257)
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return image.convert("RGB")
+        return as_rgb(stored)
 
 
 def is_image(value: Any) -> bool:
@@ -85,8 +79,10 @@ def encode(image: Any) -> bytes:
 
     if image.width * image.height > MAX_PIXELS:
         raise _too_large()
-    upright, file = ImageOps.exif_transpose(image), io.BytesIO()
-    (upright if upright.mode in ("L", "LA", "P", "RGBA", "I;16") else upright.convert("RGB")).save(file, "PNG")
+    file = io.BytesIO()
+    with _named(b""):
+        is_kept = image.mode in ("L", "LA", "P", "RGBA") or (image.mode == "I;16" and image.format != "TIFF")
+        (ImageOps.exif_transpose(image) if is_kept else as_rgb(image)).save(file, "PNG")
     return file.getvalue()
 
 

@@ -1,0 +1,25 @@
+"""The images in what a tool or an environment's step returns."""
+
+from megarl import pictures
+from megarl.data.template import Sight
+from megarl.environments.exchange import Observation
+from megarl.errors import UsageError
+
+
+def without_refused_images(observation: Observation, sight: Sight | None) -> Observation:
+    """Puts an error for the model in place of each image that its processor refuses, such as a very thin crop."""
+    if not sight:
+        return observation
+    text, kept, taken = "", [], 0
+    for place, content in observation.pictures:
+        text += observation.text[taken:place]
+        taken = place
+        try:
+            sight.tokens(*pictures.decode(content).size)
+        except UsageError as error:
+            text += str({"error": f"The result {error}"})
+        else:
+            kept.append((len(text), content))
+    if len(kept) == len(observation.pictures):
+        return observation
+    return observation._replace(text=text + observation.text[taken:], pictures=tuple(kept), failed=True)
