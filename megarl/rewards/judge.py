@@ -21,6 +21,7 @@ from megarl.rewards.outages import ATTEMPTS, Outage, is_outage
 from megarl.text import read_text
 
 FIRST_PAUSE_SECONDS = 0.5
+MIN_CONNECT_SECONDS = 2.0  # a busy worker can take a while to notice that it has connected
 SHOWN_CHARACTERS = 600
 MAX_RUBRIC_BYTES = 1 << 20
 INSTRUCTIONS = (
@@ -61,7 +62,7 @@ class Judge:
         self.rubric = read_text(Path(self.options.rubric).expanduser(), "The judge's rubric", MAX_RUBRIC_BYTES).strip()
         self.key = key_for(address, self.options.key_variable)
         # Connecting and pausing get a share of the sample's deadline each, so that an outage is known before it.
-        self.connect_seconds = spec.timeout / 2 / ATTEMPTS
+        self.connect_seconds = max(MIN_CONNECT_SECONDS, spec.timeout / 2 / ATTEMPTS)
         self.client = open_client(address, self.key, self.connect_seconds)
         self.pause_budget = spec.timeout / 2
         self.censor = censor_for({"reward": url, "reward_kwargs": {spec.name: spec.kwargs | {"api_key": self.key}}})
