@@ -150,7 +150,8 @@ class Store:
 
     def _write_assets(self, role: Role, destination: Path) -> None:
         arch = self.trainer.learners[role].model.arch
-        write_assets(self.files[role], arch, self.config.dtype, self.template, self.end_tokens, destination)
+        dtype, max_pixels = self.config.dtype, self.config.max_pixels
+        write_assets(self.files[role], arch, dtype, self.template, self.end_tokens, destination, max_pixels)
 
     def _begin(self, target: Path, size: int) -> None:
         free = world.on_first(lambda: shutil.disk_usage(self.folder.path).free)

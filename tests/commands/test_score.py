@@ -157,6 +157,7 @@ def test_a_judges_failures_cost_only_their_samples(score, tmp_path, monkeypatch)
     acts = ["busy", "hang", "nonsense", "empty", "null", "shape", "high", "once", *map(str, range(24))]
     kwargs = {"judge": {"rubric": str(tmp_path / "rubric.txt"), "highest": 100}}
     with serving(judge) as address:
+        monkeypatch.setenv("OPENAI_BASE_URL", f"{address}/v1")
         flags = ["--reward", f"judge:{address}/v1", "--reward-kwargs", kwargs, "--reward-timeout", 5, "--json"]
         rows, error = score(
             *flags, "--reward-concurrency", 12, rows=[{"prompt": "q", "answer": act} for act in acts], code=1
