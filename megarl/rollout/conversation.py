@@ -14,6 +14,7 @@ from megarl.environments.host import Process
 from megarl.errors import UsageError
 from megarl.families.call_formats import Call
 from megarl.rollout.episode import Episode, Play, Row, answer
+from megarl.rollout.observed_images import without_refused_images
 from megarl.samples import Status
 from megarl.workers.worker import CallError
 
@@ -142,7 +143,8 @@ def _take_turn(episode: Episode, row: Row, process: Process, has_step: bool) -> 
         episode.earn(step.reward)
         drawn.tokens.rewards[-1] = step.reward or 0.0
         if not step.done and not is_last:
-            return list(step.messages) or [ShownMessage({"role": "user"}, step.text, step.pictures)]
+            messages = step.messages or [ShownMessage({"role": "user"}, step.text, step.pictures)]
+            return [without_refused_images(message, dialogue.template.sight) for message in messages]
     return None
 
 
@@ -155,6 +157,8 @@ def _run(episode: Episode, process: Process, call: Call, tools: list[Any]) -> Pl
             result = yield from answer(process.send(Order("call", (call.name, call.arguments))))
         else:
             result = yield from answer(process.call_alone(call.name, call.arguments))
+        shown = without_refused_images(result, episode.rules.dialogue.template.sight)
+        result = shown._replace(failed=result.failed or len(shown.pictures) < len(result.pictures))
     except CallError as error:
         raise CallError(f"the tool {call.name[:80]} ended its episode: {error}") from None
     finally:
