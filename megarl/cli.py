@@ -54,7 +54,7 @@ def main(argv: list[str] | None = None) -> int:
         if command not in COMMANDS:
             raise UsageError(f"There is no command {command}.{suggest(command, COMMANDS)} See megarl --help.")
         module, _, function = COMMANDS[command][0].partition(":")
-        with _interrupted_once():
+        with _noting_errors(), _interrupted_once():
             return getattr(importlib.import_module(module), function)(rest)
     except UsageError as error:
         if os.environ.get("RANK", "0") == "0":
@@ -74,6 +74,24 @@ def main(argv: list[str] | None = None) -> int:
         again = " The same command resumes from the last checkpoint." if command == "train" else ""
         console.warn(f"Interrupted.{again}")
         return 130
+
+
+@contextmanager
+def _noting_errors() -> Iterator[None]:
+    """Creates the file that MEGARL_ERROR_FILE names after an error of this process's own.
+
+    torchrun exits with 1 for an error as for a killed rank, and the Slurm templates requeue only the latter.
+    """
+    try:
+        yield
+    except Exception as error:
+        if path := os.environ.get("MEGARL_ERROR_FILE"):
+            from megarl.runtime.failure import is_lost_peer
+
+            if not is_lost_peer(error):
+                with suppress(OSError):
+                    Path(path).touch()
+        raise
 
 
 @contextmanager

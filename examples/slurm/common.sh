@@ -5,6 +5,7 @@
 
 MARGIN_SECONDS=${MARGIN_SECONDS:-120}  # the run stops this long before the time limit
 MAX_STALLS=${MAX_STALLS:-3}            # allocations in a row that may end without a new checkpoint
+SHUTDOWN_SECONDS=${SHUTDOWN_SECONDS:-7200}  # how long torchrun lets the ranks save after TERM, if Slurm does
 
 newest_checkpoint() {
   find "$1/checkpoints" -maxdepth 1 -name 'step_*' ! -name '*.*' 2>/dev/null | sort | tail -n 1
@@ -12,14 +13,16 @@ newest_checkpoint() {
 
 requeue() {
   local out=$1 before=$2 stalls=0
-  if [[ $(newest_checkpoint "$out") == "$before" ]]; then
+  if [[ ! -e $out/status ]]; then  # no allocation has got as far as making the run folder, so none can count there
+    stalls=$((${SLURM_RESTART_COUNT:-0} + 1))
+  elif [[ $(newest_checkpoint "$out") == "$before" ]]; then
     stalls=$(($(cat "$out/.stalls-$SLURM_JOB_ID" 2>/dev/null || echo 0) + 1))
   fi
-  if ((stalls >= MAX_STALLS)) || [[ ! -e $out/status ]]; then
+  if ((stalls >= MAX_STALLS)); then
     echo "Not requeueing: no new checkpoint in $stalls allocations. Raise --time, or look for the cause above." >&2
     exit 1
   fi
-  echo "$stalls" >"$out/.stalls-$SLURM_JOB_ID"
+  [[ -e $out/status ]] && echo "$stalls" >"$out/.stalls-$SLURM_JOB_ID"
   echo "Requeueing job $SLURM_JOB_ID."
   scontrol requeue "$SLURM_JOB_ID"
   exit
@@ -41,7 +44,7 @@ start_ranks() {
   srun --ntasks-per-node 1 --cpus-per-task "${SLURM_CPUS_PER_TASK:-$SLURM_CPUS_ON_NODE}" --kill-on-bad-exit "${srun_options[@]}" "${prefix[@]}" \
     bash -c 'exec torchrun --node-rank "$SLURM_NODEID" "$@"' torchrun \
     --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "${RANKS_PER_NODE:-$SLURM_GPUS_ON_NODE}" \
-    --master-addr "$address" --master-port $((20000 + SLURM_JOB_ID % 10000)) \
+    --master-addr "$address" --master-port $((20000 + SLURM_JOB_ID % 10000)) --shutdown-timeout "$SHUTDOWN_SECONDS" \
     -m megarl "$@" &
 }
 
@@ -68,16 +71,22 @@ train() {
   before=$(newest_checkpoint "$out")
   stamp=$(stat -c '%i %y' "$out/status" 2>/dev/null)
 
+  # torchrun exits with 1 for every failure. So a rank creates this file after an error, and the run keeps a status.
+  export MEGARL_ERROR_FILE=$PWD/.megarl-error-$SLURM_JOB_ID
+
   # USR1 reaches this shell alone, just before the limit, if the run has not stopped by then.
   trap 'requeue "$out" "$before"' USR1
+  # After TERM the ranks save, which this shell must outlive. Slurm itself requeues a job that it preempts.
+  trap 'wait; rm -f "$MEGARL_ERROR_FILE"; exit 143' TERM
   start_ranks train "${deadline[@]}" "$@" --out "$out"
   wait $!
   local code=$?
 
-  # torchrun exits 1 for every failure, so the run says in its folder how it ended.
   status=$(cat "$out/status" 2>/dev/null)
-  if [[ $(stat -c '%i %y' "$out/status" 2>/dev/null) == "$stamp" || $status == finished || $status == failed ]]; then
-    exit "$code"  # refused before it began, done, or a real error
+  [[ $(stat -c '%i %y' "$out/status" 2>/dev/null) == "$stamp" ]] && status=unchanged
+  [[ -e $MEGARL_ERROR_FILE ]] && rm -f "$MEGARL_ERROR_FILE" && status=failed
+  if [[ $status == finished || $status == failed || ($status == unchanged && $code == 0) ]]; then
+    exit "$code"
   fi
-  requeue "$out" "$before"
+  requeue "$out" "$before"  # paused, or killed at any time from the start
 }

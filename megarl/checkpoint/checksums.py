@@ -15,6 +15,11 @@ def checksum(data: bytes | memoryview) -> str:
     return xxhash.xxh3_64_hexdigest(data)
 
 
+def running_checksum() -> xxhash.xxh3_64:
+    """The same checksum, of data that comes in parts."""
+    return xxhash.xxh3_64()
+
+
 def write(folder: Path) -> None:
     """The first line is the checksum of the rest."""
     small = (path for path in sorted(folder.rglob("*")) if path.is_file() and path.suffix != TENSOR_FILES)

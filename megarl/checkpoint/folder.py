@@ -5,19 +5,20 @@ import fcntl
 import itertools
 import os
 import re
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
 from megarl import console
+from megarl.checkpoint import manifest
 from megarl.checkpoint.manifest import Manifest
 from megarl.errors import Damaged, UsageError, writing
 
 # A job that was killed leaves "running". The Slurm templates requeue after that and after "paused".
 Status = Literal["running", "paused", "finished", "failed"]
 LOCK = ".megarl.lock"
+INTERIM = "interim"  # an empty file in a checkpoint that was saved by time, or before a stop
 DOCTORS = {"doctor.json", "doctor"}  # the doctor may have been given the same --out
 
 
@@ -58,8 +59,8 @@ class RunFolder:
         with suppress(OSError):  # on a full disk the lock holds without its owner's name
             os.ftruncate(self.descriptor, 0)
             os.write(self.descriptor, f"process {os.getpid()} on {os.uname().nodename}".encode())
-        for leftover in [*self.path.glob(".*.partial"), *self.checkpoints.glob(".*.partial")]:
-            shutil.rmtree(leftover, ignore_errors=True)
+        manifest.recover(self.path)
+        manifest.recover(self.checkpoints)
 
     def unlock(self) -> None:
         if self.descriptor is not None:
@@ -79,6 +80,17 @@ class RunFolder:
     def steps(self) -> list[int]:
         names = (re.fullmatch(r"step_(\d+)", path.name) for path in self.checkpoints.glob("step_*"))
         return sorted(int(name[1]) for name in names if name)
+
+    def interim_steps(self) -> list[int]:
+        return [step for step in self.steps() if (self.checkpoint(step) / INTERIM).exists()]
+
+    def prune(self, keep: int, best_step: int | None) -> None:
+        """Leaves the newest `keep` checkpoints (all if 0), and beside them the newest interim one and the best."""
+        interim = self.interim_steps()
+        scheduled = [step for step in self.steps() if step not in interim]
+        for step in scheduled[:-keep] + interim[:-1]:
+            if step != best_step:
+                manifest.discard(self.checkpoint(step))
 
     def latest(self) -> Manifest | None:
         steps = self.steps()

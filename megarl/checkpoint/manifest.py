@@ -12,6 +12,7 @@ from megarl.errors import Damaged, UsageError
 
 FORMAT = 1
 NAME = "megarl.json"
+_REPLACED = ".replaced"
 
 
 def is_checkpoint(folder: Path) -> bool:
@@ -29,6 +30,7 @@ class Progress:
     eval_seconds: float = 0.0  # of the last evaluation
     save_seconds: float = 0.0  # of the last save
     best: dict[str, Any] = field(default_factory=dict)  # for --keep-best: the metric, its value and the step
+    unreported: dict[str, float] = field(default_factory=dict)  # the step's metrics, until they are in metrics.jsonl
 
     @classmethod
     def of(cls, stored: dict[str, Any]) -> "Progress":
@@ -82,12 +84,28 @@ def begin(folder: Path) -> None:
 
 
 def publish(folder: Path) -> None:
-    """Flush what was written aside, then give it its name in one rename."""
+    """Flush what was written aside, then give it its name in one rename. What had that name is deleted last."""
     for path in [*aside(folder).rglob("*"), aside(folder)]:
         _flush(path)
-    discard(folder)
+    replaced = folder.with_name(f".{folder.name}{_REPLACED}")
+    if folder.exists():
+        discard(replaced)
+        folder.rename(replaced)
     aside(folder).rename(folder)
     _flush(folder.parent)
+    discard(replaced)
+
+
+def recover(parent: Path) -> None:
+    """Deletes what a killed job left half written, and puts back a folder that it was just replacing."""
+    for replaced in parent.glob(f".*{_REPLACED}"):
+        folder = parent / replaced.name[1:].removesuffix(_REPLACED)
+        if folder.exists():
+            discard(replaced)
+        else:
+            replaced.rename(folder)
+    for leftover in parent.glob(".*.partial"):
+        shutil.rmtree(leftover, ignore_errors=True)
 
 
 def discard(folder: Path) -> None:

@@ -12,6 +12,12 @@ class RunSettings(Section):
         0.0, "The run's length in passes over the data. Default: 1, unless --steps is given.", resume="free"
     )
     save_every: Whole = setting(50, "Steps between checkpoints. One is always saved at the end.", resume="free")
+    save_minutes: Amount = setting(
+        30.0,
+        "Also save when this much work is at risk, or less often where that would hold the run up for over a "
+        "twentieth of its time. Only the newest such save is kept, beside --keep-checkpoints. 0 is off.",
+        resume="free",
+    )
     keep_checkpoints: Whole = setting(2, "How many to keep. 0 keeps all.", resume="free")
     keep_best: str = setting(
         "",

@@ -1,12 +1,15 @@
 """The run folder's JSON-lines files."""
 
+import itertools
 import json
 import math
 import os
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from megarl.checkpoint.folder import write_whole
 from megarl.errors import writing
 
 
@@ -53,3 +56,30 @@ def by_step(folder: Path) -> dict[int, Path]:
     """The files of rollouts/ or eval/, in order."""
     names = ((path.stem.removeprefix("step_"), path) for path in folder.glob("step_*.jsonl"))
     return dict(sorted((int(number), path) for number, path in names if number.isdecimal()))
+
+
+def keep_up_to(path: Path, step: int) -> None:
+    write_whole(path, to_lines(record for record in read(path) if record["step"] <= step))
+
+
+def set_aside(folder: Path, first_step: int) -> Path | None:
+    """Moves a run's records from `first_step` on into a new folder, which it returns if there were any.
+
+    The metrics and the settings are copied whole, so that `megarl report` can read that folder.
+    """
+    samples = [record for record in read(folder / "samples.jsonl") if record["step"] >= first_step]
+    files = [path for name in ("rollouts", "eval") for n, path in by_step(folder / name).items() if n >= first_step]
+    if not samples and not files and all(record["step"] < first_step for record in read(folder / "metrics.jsonl")):
+        return None
+    aside = next(path for n in itertools.count(1) if not (path := folder / "superseded" / str(n)).exists())
+    with writing(aside):
+        aside.mkdir(parents=True)
+        for path in filter(Path.exists, (folder / "metrics.jsonl", folder / "config.yaml")):
+            shutil.copyfile(path, aside / path.name)
+        write_whole(aside / "samples.jsonl", to_lines(samples))
+        for path in files:
+            (aside / path.parent.name).mkdir(exist_ok=True)
+            path.rename(aside / path.parent.name / path.name)
+    for name in ("metrics.jsonl", "samples.jsonl"):
+        keep_up_to(folder / name, first_step - 1)
+    return aside

@@ -1,5 +1,9 @@
 """What surrounds the steps: evaluating, reporting and saving, each when it is due."""
 
+import copy
+from collections.abc import Callable
+from dataclasses import replace
+
 from megarl.errors import RunError
 from megarl.families.catalog import training_flops
 from megarl.planning.estimate import GIB
@@ -14,49 +18,92 @@ from megarl.runtime import device, world
 from megarl.samples import Sample, groups_of
 
 
-def before_the_first_step(job: Job) -> None:
+def before_the_first_step(job: Job, carrier: Carrier | None) -> bool:
+    """Evaluates the starting model, or a resumed step that was saved before its evaluation.
+
+    Returns whether there is time for a step.
+    """
     baseline = evaluate(job) if job.progress.step == 0 else {}
     job.deadline.note(job.phases.collect())  # start-up is not part of the first step
     if baseline:
         job.reporter.log(0, job.prepared.total_steps, baseline)
         if best.is_held_out(job.config.keep_best):
             best.check_is_known(job.config.keep_best, baseline)
+    return _report_and_save(job, _carried_text(carrier)) if job.progress.unreported else True
+
+
+def before_the_updates(job: Job) -> None:
+    """Waits for a checkpoint that is being written. From here on, a stop lets the step finish first."""
+    job.saver.wait()
+    job.stop.defer()
 
 
 def after_a_step(job: Job, carrier: Carrier | None, samples: list[Sample], metrics: dict[str, float]) -> bool:
-    """Returns whether there is time for another."""
+    """Counts the step as finished, then evaluates, reports and saves. Returns whether there is time for another."""
     job.progress.step += 1
-    step, finished = job.progress.step, job.prepared.finished
-    if finished or _due(step, job.config.eval_every):
+    metrics = metrics | _costs(job, metrics) | _predicted(job, samples, metrics)
+    job.reporter.keep(job.progress.step, samples, metrics["groups/tied"])
+    if problem := _why_not_learning(job):
+        job.reporter.log(job.progress.step, job.prepared.total_steps, metrics)
+        raise RunError(problem)
+    job.progress.unreported = metrics
+    carried = _carried_text(carrier)
+    job.saver.finish_step(carried)
+    return _report_and_save(job, carried)
+
+
+def _report_and_save(job: Job, carried: Callable[[], str]) -> bool:
+    step, finished, metrics = job.progress.step, job.prepared.finished, job.progress.unreported
+    if job.prepared.held_out is not None and (finished or _due(step, job.config.eval_every)):
+        job.stop.allow()  # an evaluation may be long, and the next start can repeat it
         metrics = metrics | evaluate(job)
-    costs = _costs(job, metrics) | _predicted(job, samples, metrics)
-    job.deadline.note(costs)
-    job.reporter.log(step, job.prepared.total_steps, metrics | costs)
-    job.reporter.keep(step, samples, metrics["groups/tied"])
-    _check_it_learns(job)
-    out_of_time = job.deadline.is_near()
-    watched, metrics = job.config.keep_best, metrics | costs
+        metrics |= {name: max(cost, metrics.get(name, 0)) for name, cost in job.phases.collect().items()}
+    job.stop.defer()
+    job.deadline.note(metrics)
+    job.reporter.log(step, job.prepared.total_steps, metrics)
+    job.progress.unreported = {}
+    watched = job.config.keep_best
     is_best = bool(watched) and best.note(watched, metrics, job.progress)
-    could_be_known = "eval/length/mean" in metrics or not best.is_held_out(watched)
-    never_seen = bool(watched) and could_be_known and not job.progress.best
-    if finished or out_of_time or is_best or never_seen or _due(step, job.config.save_every):
-        job.store.save(job.progress, carrier.stored() if carrier and carrier.groups else "")
-    if never_seen:  # after the save, so that the step is not lost
+    job.saver.finish_step(carried)
+    out_of_time, by_time = job.deadline.is_near(), job.saver.is_due_by_time()
+    scheduled = finished or out_of_time or is_best or _due(step, job.config.save_every)
+    if scheduled or by_time:
+        job.saver.begin(interim=not scheduled)
+    job.stop.allow()
+    if finished or out_of_time or not job.saver.in_background:
+        job.saver.wait()
+    if watched and not job.progress.best and ("eval/length/mean" in metrics or not best.is_held_out(watched)):
         best.check_is_known(watched, metrics)
     return not out_of_time
 
 
-def _check_it_learns(job: Job) -> None:
+def _carried_text(carrier: Carrier | None) -> Callable[[], str]:
+    """Returns a collective that gives the carried groups as they are now, however far they have got by then.
+
+    A turn that grows gets new tensors, so no token is copied here.
+    """
+    if not carrier or not carrier.groups:
+        return lambda: ""
+    frozen = copy.copy(carrier)
+    frozen.groups = [
+        replace(group, histories=[[copy.copy(turn) for turn in history] for history in group.histories])
+        for group in carrier.groups
+    ]
+    return frozen.stored
+
+
+def _why_not_learning(job: Job) -> str:
     limit = job.config.max_skipped_updates
     for role, learner in job.trainer.learners.items():
         never_learned = job.prepared.finished and learner.skipped and not learner.updates
         if limit and (learner.skipped >= limit or never_learned):
-            raise RunError(
+            return (
                 f"The {role}'s gradient was not finite in {learner.skipped} updates in a row, so they were skipped and "
                 "the run is stopped (--max-skipped-updates). Likely causes: too high a learning rate, weights that "
                 "hold NaN or infinity, huge rewards or coefficients, or a faulty card (`megarl doctor --train`). "
                 "No checkpoint was pruned meanwhile."
             )
+    return ""
 
 
 def _due(step: int, every: int) -> bool:

@@ -37,7 +37,8 @@ def with_inherited_settings(given: dict[str, Any]) -> dict[str, Any]:
         stored = read_recipe(out.path / "config.yaml")
     else:
         stored = Manifest.read(origin(str(named["resume_from"]), out.path)).settings
-    return given | {"config": {name: value for name, value in stored.items() if name not in _OF_ONE_START}}
+    replaced = ("steps", "epochs") if named.get("steps") or named.get("epochs") else ()  # one length replaces the other
+    return given | {"config": {name: value for name, value in stored.items() if name not in _OF_ONE_START + replaced}}
 
 
 def copy_history(checkpoint: Path, step: int, folder: Path) -> None:

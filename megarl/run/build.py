@@ -25,10 +25,12 @@ from megarl.run.deadline import Deadline, allocation_end
 from megarl.run.job import Job
 from megarl.run.preflight import Inputs
 from megarl.run.preparation import Prepared
+from megarl.run.saver import Saver
 from megarl.run.store import Store
 from megarl.runtime import device, world
 from megarl.runtime.phases import Phases
 from megarl.runtime.residency import Residency
+from megarl.runtime.stopping import Stop
 from megarl.training.assembly import build_models, connect_engine
 from megarl.training.reward_model import ShardedReward
 from megarl.training.trainer import Trainer
@@ -36,7 +38,7 @@ from megarl.weights.dist_files import DistFiles
 from megarl.weights.sources import Fresh, Source
 
 
-def build_job(prepared: Prepared) -> Job:
+def build_job(prepared: Prepared, stop: Stop) -> Job:
     """Collective."""
     config, inputs, progress, grid = prepared.config, prepared.inputs, prepared.progress, prepared.estimate.grid
     phases, checkpoint_bytes = Phases(), prepared.estimate.checkpoint_bytes
@@ -66,7 +68,10 @@ def build_job(prepared: Prepared) -> Job:
         has_teacher=bool(config.teacher_model),
     )
     deadline = Deadline(config.deadline or world.on_first(allocation_end), progress, checkpoint_bytes)
-    return Job(prepared, phases, residency, sampler, scorer, trainer, bridge, store, reporter, deadline, speeds)
+    saver = Saver(store, progress, phases, stop)
+    return Job(
+        prepared, phases, residency, sampler, scorer, trainer, bridge, store, saver, stop, reporter, deadline, speeds
+    )
 
 
 def build_scorer(config: Settled, inputs: Inputs, grid: Grid) -> Scorer:

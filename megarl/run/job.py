@@ -10,9 +10,11 @@ from megarl.rewards.scorer import Scorer
 from megarl.rollout.sampler import Sampler
 from megarl.run.deadline import Deadline
 from megarl.run.preparation import Prepared
+from megarl.run.saver import Saver
 from megarl.run.store import Store
 from megarl.runtime.phases import Phases
 from megarl.runtime.residency import Residency
+from megarl.runtime.stopping import Stop
 from megarl.training.trainer import Trainer
 from megarl.weights.bridge import Bridge
 
@@ -27,6 +29,8 @@ class Job:
     trainer: Trainer
     bridge: Bridge
     store: Store
+    saver: Saver
+    stop: Stop
     reporter: Reporter
     deadline: Deadline
     speeds: Speeds
@@ -40,6 +44,7 @@ class Job:
         return self.prepared.progress
 
     def close(self) -> None:
+        self.saver.close()
         self.sampler.close()
         self.scorer.close()
         self.reporter.close()

@@ -16,7 +16,7 @@ from megarl.run import branch, preflight
 from megarl.run.overview import overview
 from megarl.run.preparation import Prepared, plan_memory, prepare
 from megarl.run.surprises import surprises
-from megarl.runtime import device, failure, world
+from megarl.runtime import device, failure, stopping, world
 
 if TYPE_CHECKING:
     from megarl.run.job import Job
@@ -27,7 +27,7 @@ def launch(given: dict[str, Any], watch: Callable[["Job"], None] = lambda job: N
     config, problems = resolve(branch.with_inherited_settings(given), required=("model", "data", "reward", "out"))
     folder = RunFolder(Path(config.out).expanduser())
     with kept_secret(dict(config)), console.diverted() as log_to, ExitStack() as cleanup:
-        cleanup.enter_context(failure.ending_with_the_launcher())
+        cleanup.enter_context(stopping.ending_with_the_launcher())
         world.start(config.timeout_minutes, config.save_timeout_minutes)
         device.select(world.local_rank())
         inputs = preflight.check(config, problems)
@@ -39,11 +39,11 @@ def launch(given: dict[str, Any], watch: Callable[["Job"], None] = lambda job: N
         _check_shared(folder)
         log_to(folder.path / "logs" / f"rank_{world.rank()}.log")
         prepared = prepare(inputs, estimate, folder)
-        if prepared.finished and world.on_first(lambda: folder.status == "finished"):
+        if prepared.finished and world.on_first(lambda: folder.status == "finished" and bool(folder.result)):
             console.say(f"{folder.path} has finished its {prepared.progress.step} steps. A larger --steps carries on.")
         else:
-            with failure.together(on_error=lambda: folder.set_status("failed")):
-                _train(prepared, surprises(config, prepared), cleanup, watch)
+            with failure.together(lambda: folder.set_status("failed"), lambda: folder.set_status("paused")) as stop:
+                _train(prepared, surprises(given, config, prepared), stop, cleanup, watch)
     return folder.path
 
 
@@ -52,27 +52,51 @@ def _check_shared(folder: RunFolder) -> None:
     world.agree([] if folder.path.is_dir() else [problem])
 
 
-def _train(prepared: Prepared, warnings: list[str], cleanup: ExitStack, watch: Callable[["Job"], None]) -> None:
+def _prepare_records(prepared: Prepared) -> list[str]:
+    """Leaves the folder's records as they were at the checkpoint. Returns what to say of work that is done again."""
+    path, step, checkpoint = prepared.folder.path, prepared.progress.step, prepared.checkpoint
+    metrics = path / "metrics.jsonl"
+    reached = max((row["step"] for row in records.read(metrics)), default=0)
+    aside = records.set_aside(path, step + 1 if step else 0)
+    if checkpoint and checkpoint.parent != prepared.folder.checkpoints:
+        branch.copy_history(checkpoint, step, path)
+    if prepared.progress.unreported:  # its line is written after its evaluation
+        records.keep_up_to(metrics, step - 1)
+    if not aside or reached <= step:
+        return []
+    saved = f"its last checkpoint is of step {step}" if step else "has no checkpoint"
+    return [
+        f"{path} had reached step {reached}, but {saved}, so it begins again at step {step + 1}. "
+        f"The earlier records are kept in {aside}."
+    ]
+
+
+def _train(
+    prepared: Prepared, warnings: list[str], stop: stopping.Stop, cleanup: ExitStack, watch: Callable[["Job"], None]
+) -> None:
     from megarl.run import loop  # these import Megatron's layers, which need the device to be chosen first
     from megarl.run.build import build_job
 
     folder, progress, first_step = prepared.folder, prepared.progress, prepared.progress.step
     world.on_first(lambda: folder.set_status("running"))
+    warnings = world.on_first(lambda: _prepare_records(prepared)) + warnings
     reusable = prepared.config.replace(deadline=0.0, accept_changes=False)  # these hold for one start only
     world.on_first(lambda: write_whole(folder.path / "config.yaml", yaml.safe_dump(reusable.plain(), sort_keys=False)))
     console.say(overview(prepared))
     for warning in warnings:
         console.warn(warning)
     with folder.advising():
-        job = build_job(prepared)
+        job = build_job(prepared, stop)
     cleanup.callback(job.close)
     watch(job)
     loop.run(job)
     if not prepared.finished or (progress.step > first_step and job.deadline.is_near()):  # exporting takes time too
+        stop.defer()
         world.on_first(lambda: folder.set_status("paused"))
         console.say(f"Saved step {progress.step} and stopped before the deadline. The same command carries on.")
         return
     written = job.store.export()
+    stop.defer()
     world.on_first(lambda: folder.set_status("finished"))
     scores = [
         row["eval/reward/mean"]

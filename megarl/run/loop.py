@@ -1,7 +1,7 @@
 """The algorithm. Every rank runs it."""
 
 from megarl.algorithms.schedules import Rates, learning_rates
-from megarl.run.bookkeeping import after_a_step, before_the_first_step
+from megarl.run.bookkeeping import after_a_step, before_the_first_step, before_the_updates
 from megarl.run.collect import Collection, carrier_for
 from megarl.run.job import Job
 from megarl.samples import Sample
@@ -10,10 +10,10 @@ from megarl.training.trainer import Trainer
 
 def run(job: Job) -> None:
     """Train until the run is finished, or until it is time to save before the deadline."""
-    config, progress, in_time = job.config, job.progress, True
+    config, progress = job.config, job.progress
     sync_weights(job)
-    before_the_first_step(job)
     carrier = carrier_for(job)  # with --max-staleness, it keeps unfinished episodes for later steps
+    in_time = before_the_first_step(job, carrier)
     while in_time and not job.prepared.finished:
         with job.phases.timed("step"):
             collection = Collection(job, carrier)
@@ -22,6 +22,7 @@ def run(job: Job) -> None:
                 round_.score()
             samples, metrics = collection.finish()
             rates = learning_rates(config, progress.step + 1, progress.schedule_steps, config.critic_warmup)
+            before_the_updates(job)
             with job.phases.timed("train"):
                 metrics |= learn(job.trainer, samples, rates, progress.step)
             sync_weights(job)

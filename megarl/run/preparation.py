@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from megarl import console
+from megarl.algorithms.schedules import learning_rates
 from megarl.checkpoint.folder import RunFolder
 from megarl.checkpoint.manifest import Manifest, Progress
 from megarl.config.settings import Config, Settled
@@ -20,7 +21,7 @@ from megarl.planning.layouts import refusal
 from megarl.roles import CRITIC, POLICY, REFERENCE, TEACHER, Role
 from megarl.run import branch
 from megarl.run.preflight import Inputs
-from megarl.run.resume import check_continues
+from megarl.run.resume import CONTENTS, check_continues
 from megarl.runtime import world
 from megarl.weights.sources import Source
 
@@ -80,7 +81,7 @@ def prepare(inputs: Inputs, estimate: Estimate, folder: RunFolder) -> Prepared:
         fingerprints["critic"] = world.on_first(lambda: files[CRITIC].fingerprint(sources[CRITIC]))
     for role, given in ((REFERENCE, config.reference_model), (TEACHER, config.teacher_model)):
         fingerprints[role.name] = world.on_first(partial(files[role].fingerprint, sources[role])) if given else ""
-    progress = world.on_first(lambda: _resume_point(config, inputs, folder, manifest, fingerprints))
+    progress, changes = world.on_first(lambda: _resume_point(config, inputs, folder, manifest, fingerprints))
     prompts = tokenized(config, inputs, folder)
     prepared = Prepared(
         config,
@@ -95,10 +96,17 @@ def prepare(inputs: Inputs, estimate: Estimate, folder: RunFolder) -> Prepared:
         checkpoint,
     )
     progress.schedule_steps = config.schedule_steps or progress.schedule_steps or prepared.total_steps
+    is_branch = checkpoint and checkpoint.parent != folder.checkpoints
+    if is_branch and changes and prepared.finished:
+        raise UsageError(
+            f"This branch would train nothing: it begins after step {progress.step}, where its length is used up. "
+            f"Give --steps above {progress.step}, or more --epochs."
+        )
     if not prepared.finished:
+        _check_schedule(prepared)
         world.on_first(lambda: _check_disk(prepared))
-    if checkpoint and checkpoint.parent != folder.checkpoints:
-        world.on_first(lambda: branch.copy_history(checkpoint, progress.step, folder.path))
+    if changes:
+        console.warn(f"{'Branching' if is_branch else 'Resuming'} with changes to {', '.join(changes)}.")
     return prepared
 
 
@@ -151,34 +159,61 @@ def open_weights(inputs: Inputs, fingerprints: dict[str, str]) -> dict[Role, Sou
 
 def _resume_point(
     config: Config, inputs: Inputs, folder: RunFolder, manifest: Manifest | None, fingerprints: dict[str, str]
-) -> Progress:
+) -> tuple[Progress, list[str]]:
+    """Returns where the run begins, and what has changed since its checkpoint."""
     if manifest is None:
         if folder.result:
             raise UsageError(
                 f"{folder.path} holds a trained model but no checkpoint to carry on from. Choose a new --out; "
                 f"--model {folder.result} starts from that model."
             )
-        return Progress()
+        return Progress(), []
     stored = manifest.fingerprints.get("data", fingerprints["data"])
     if stored != fingerprints["data"] and inputs.data["--data"][0].had_fingerprint(stored):
         manifest.fingerprints["data"] = fingerprints["data"]
     branches, progress = not folder.steps(), Progress.of(manifest.progress)
-    if changes := check_continues(config, fingerprints, manifest, branches):
-        console.warn(f"{'Branching' if branches else 'Resuming'} with changes to {', '.join(changes)}.")
+    changes = check_continues(config, fingerprints, manifest, branches)
+    if CONTENTS["data"] in changes:  # a place in the old data means nothing in the new, nor do the prompts under way
+        progress.position = progress.carried = 0
+        changes[changes.index(CONTENTS["data"])] += " (which is taken from its start)"
     if branches or (config.keep_best and progress.best.get("metric") != config.keep_best):
         progress.best = {}
-    return progress
+    return progress, changes
+
+
+def _check_schedule(job: Prepared) -> None:
+    """Refuses steps that would train at a rate of 0 because the schedule has ended."""
+    config, end, total = job.config, job.progress.schedule_steps, job.total_steps
+    if not config.lr or learning_rates(config, total, end, config.critic_warmup).policy != 0:
+        return
+    first = max(end, job.progress.step) + 1
+    renewed = learning_rates(config, job.progress.step + 1, total, config.critic_warmup).policy
+    next_rate = f", from a rate of {renewed:.3g} now" if renewed and job.progress.step else ""
+    accept = " --accept-changes" if job.folder.steps() else ""
+    ways = [
+        f"--schedule-steps {total} for a schedule over the whole run{next_rate}",
+        f"--lr-schedule constant --lr RATE{accept} for a fixed rate",
+        f"--min-lr-share 0.1{accept} to go on at a tenth of --lr",
+    ]
+    if job.folder.result:
+        ways.append(f"--model {job.folder.result} and a new --out for a new run with its own schedule")
+    raise UsageError(
+        f"The {config.lr_schedule} schedule ends at step {end}, so steps {first} to {total} would train at a learning "
+        f"rate of 0. Give {'; or '.join(ways)}."
+    )
 
 
 def _check_disk(job: Prepared) -> None:
-    """A new checkpoint is published before an old one is pruned, so one more than --keep-checkpoints must fit."""
+    """A new checkpoint is published before an old one is pruned, so one more than all that are kept must fit."""
     config, size = job.config, job.estimate.checkpoint_bytes
     at_once = 1
     if config.save_every:
         at_once += (job.total_steps - 1) // config.save_every - job.progress.step // config.save_every
+    interim = job.folder.interim_steps()
     if config.keep_checkpoints:
-        at_once = min(at_once, max(1, config.keep_checkpoints + 1 - len(job.folder.steps())))
+        at_once = min(at_once, max(1, config.keep_checkpoints + 1 - len(job.folder.steps()) + len(interim)))
     at_once += bool(config.keep_best)
+    at_once += bool(config.save_minutes and not interim and job.total_steps - job.progress.step > 1)
     needed = at_once * size
     if not config.lora_rank or config.lora_export == "merged":
         needed += item_size(config) * parameter_count(job.estimate.models[POLICY])
@@ -186,5 +221,5 @@ def _check_disk(job: Prepared) -> None:
         raise UsageError(
             f"The disk of --out {config.out} has {free / 1e9:.3g} GB free, and this run needs {needed / 1e9:.3g} GB: "
             f"{at_once} x {size / 1e9:.3g} GB of checkpoints, and the final model. "
-            "Make room, or lower --keep-checkpoints."
+            "Make room, or lower --keep-checkpoints. Saves by time (--save-minutes) take the room of one."
         )

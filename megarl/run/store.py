@@ -1,20 +1,23 @@
 """Saving and restoring a run, and writing its result. Each rank handles only its own slices."""
 
+import copy
 import shutil
 import time
 from collections.abc import Iterable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
 
 from megarl.checkpoint import manifest
+from megarl.checkpoint.folder import INTERIM
 from megarl.checkpoint.manifest import Manifest, Progress
 from megarl.errors import RunError, writing
 from megarl.families.catalog import catalog, is_handed_on, shapes
 from megarl.roles import POLICY, Role
 from megarl.run.preparation import Prepared
 from megarl.runtime import world
+from megarl.runtime.residency import Allocation
 from megarl.training.trainer import Trainer
 from megarl.weights import dist_files
 from megarl.weights.adapters import peft_name
@@ -36,6 +39,15 @@ def _my_share(tensors: dict[str, Stored]) -> list[Box]:
     return [whole(key, tensors[key].shape) for key in sorted(tensors)[world.rank() :: world.size()]]
 
 
+def _host_copy(flat: torch.Tensor, allocation: Allocation) -> torch.Tensor:
+    """The same elements in the allocation's host copy, if `flat` is a view into it; otherwise `flat`."""
+    for tensor, host in zip(allocation.tensors, allocation.copies, strict=True):
+        if tensor.untyped_storage() is flat.untyped_storage():
+            start = flat.storage_offset() - tensor.storage_offset()
+            return host.view(-1)[start : start + flat.numel()]
+    return flat
+
+
 class Store:
     def __init__(self, prepared: Prepared, trainer: Trainer) -> None:
         self.config, self.folder, self.trainer = prepared.config, prepared.folder, trainer
@@ -43,21 +55,22 @@ class Store:
         self.end_tokens, self.sources = prepared.inputs.end_tokens, prepared.sources
         self.fingerprints, self.checkpoint_bytes = prepared.fingerprints, prepared.estimate.checkpoint_bytes
 
-    def save(self, progress: Progress, carried: str = "") -> None:
-        """Collective. Write aside, agree, publish, and only then prune."""
-        config, target, started = self.config, self.folder.checkpoint(progress.step), time.monotonic()
-        progress.kl_coef = self.trainer.kl_coef
-        progress.updates = {role.name: learner.updates for role, learner in self.trainer.learners.items()}
+    def save(self, progress: Progress, carried: str = "", interim: bool = False) -> None:
+        """Collective. Write aside, agree, publish, and only then prune.
+
+        It reads only what stands still between updates and moves nothing, so it can run beside a rollout.
+        """
+        target, started = self.folder.checkpoint(progress.step), time.monotonic()
         self._begin(target, self.checkpoint_bytes)
-        self.trainer.residency.bring_weights(*self.trainer.learners)
         slabs: list[Slab] = []
         all_shapes: dict[str, tuple[int, ...]] = {}
+        dtypes: dict[str, torch.dtype] = {}
         for role, learner in self.trainer.learners.items():
             model, trained = learner.model, shapes([weight for weight in catalog(learner.model.arch) if weight.trained])
             # Ranks cut the optimizer's state anywhere, which only a matrix can describe.
             trained = {key: whole(key, shape)[3:] if shape[2:] else shape for key, shape in trained.items()}
-            pieces = [piece for piece in model.owned_pieces() if piece.box.key in trained]
-            slabs += _under(f"{role}/", (model.slab(piece) for piece in pieces))
+            slabs += _under(f"{role}/", self._master_weights(role))
+            dtypes |= {f"{role}/{key}": model.dtype for key in trained}
             for state in learner.state_names:
                 slabs += _under(f"{role}.{state}/", learner.slabs(state, owned_only=True))
             prefixes = [f"{role}/", *(f"{role}.{state}/" for state in learner.state_names)]
@@ -67,32 +80,45 @@ class Store:
                 slabs += _under(f"{role}/", ((box, self.sources[role].read(box)) for box in _my_share(untrained)))
                 all_shapes |= {f"{role}/{key}": stored.shape for key, stored in untrained.items()}
         try:
-            dist_files.save(manifest.aside(target), slabs, all_shapes)
+            dist_files.save(manifest.aside(target), slabs, all_shapes, dtypes=dtypes)
+            progress.save_seconds = time.monotonic() - started
+            world.on_first(lambda: self._publish(target, progress, carried, interim))
         except RunError as error:
-            if world.rank() == 0:
-                shutil.rmtree(manifest.aside(target), ignore_errors=True)
-            world.barrier()
+            world.on_first(lambda: shutil.rmtree(manifest.aside(target), ignore_errors=True))
             raise RunError(f"{error} Earlier checkpoints are untouched; fix this and run the same command.") from error
-        progress.save_seconds = time.monotonic() - started
 
-        def publish() -> None:
+    def _master_weights(self, role: Role) -> Iterable[Slab]:
+        """Rounded to the model's type, these are its weights. Unlike the weights, they are never offloaded.
+
+        The exception is Megatron's optimizer in float32, whose masters are views of the weights. Then the host's copy
+        is read, which is up to date from a step's weight sync until the next update.
+        """
+        learner = self.trainer.learners[role]
+        if offloaded := self.trainer.residency.parked.get(role):
+            learner = copy.copy(learner)
+            learner.shards = [
+                replace(shard, state={"master": _host_copy(shard.state["master"], offloaded)})
+                for shard in learner.shards
+            ]
+        return learner.slabs("master", owned_only=True)
+
+    def _publish(self, target: Path, progress: Progress, carried: str, interim: bool) -> None:
+        aside, adapters = manifest.aside(target), {}
+        try:
             if carried:
-                (manifest.aside(target) / CARRIED).write_text(carried)
-            adapters = {}
+                (aside / CARRIED).write_text(carried)
             for role, learner in self.trainer.learners.items():
-                self._write_assets(role, manifest.aside(target) / role.name)
+                self._write_assets(role, aside / role.name)
                 if learner.model.arch.lora:
                     adapters[role.name] = adapter_config(self.files[role], learner.model.arch)
-            stored = Manifest(manifest.FORMAT, asdict(progress), config.plain(), self.fingerprints, adapters)
-            stored.write(manifest.aside(target))
+            Manifest(manifest.FORMAT, asdict(progress), self.config.plain(), self.fingerprints, adapters).write(aside)
+            if interim:
+                (aside / INTERIM).touch()
             manifest.publish(target)
-            if not any(learner.skipped for learner in self.trainer.learners.values()):  # else this one is suspect
-                for step in self.folder.steps()[: -config.keep_checkpoints]:
-                    if step != progress.best.get("step"):
-                        manifest.discard(self.folder.checkpoint(step))
-
-        with writing(target):
-            world.on_first(publish)
+        except OSError as error:
+            raise RunError(f"Could not write {target}: {error.strerror}.") from error
+        if not any(learner.skipped for learner in self.trainer.learners.values()):  # else this one is suspect
+            self.folder.prune(self.config.keep_checkpoints, progress.best.get("step"))
 
     def restore_optimizers(self, checkpoint: Path, progress: Progress) -> None:
         """The weights were loaded from the same checkpoint when the models were built."""
@@ -159,5 +185,4 @@ class Store:
                 f"{target} needs {size / 1e9:.3g} GB and its disk has {free / 1e9:.3g} GB free. "
                 "Earlier checkpoints are untouched; make room and run the same command."
             )
-        with writing(target):
-            world.on_first(lambda: manifest.begin(target))
+        world.on_first(writing(target)(lambda: manifest.begin(target)))

@@ -1,16 +1,23 @@
 """Settings that are valid, but will probably not do what the user meant. They are said before a model loads."""
 
+from typing import Any
+
+from megarl.config.recipe import setting_name
 from megarl.config.settings import Config
 from megarl.data.turns import end_of_turn, turn_closer
 from megarl.run.preparation import Prepared
 
 
-def surprises(given: Config, job: Prepared) -> list[str]:
-    """`given` is the config as the user wrote it."""
+def surprises(flags: dict[str, Any], given: Config, job: Prepared) -> list[str]:
+    """`flags` are the command's own settings, and `given` is those over the recipe's."""
     config, step, total, found = job.config, job.progress.step, job.total_steps, []
-    zeros = [f"--{name} 0" for name in ("steps", "epochs") if name in given.model_fields_set]
-    if zeros and not config.steps and not config.epochs:
-        found.append(f"{zeros[0]} leaves the length unset, so this run trains one whole epoch: {total:,} steps.")
+    lengths = {"steps", "epochs"} & given.model_fields_set
+    if len(lengths) > 1:  # a run's stored settings spell out both, whatever the user wrote
+        lengths &= set(map(setting_name, flags))
+    if lengths and not config.steps and not config.epochs:
+        found.append(
+            f"--{max(lengths)} 0 leaves the length unset, so this run trains one whole epoch: {total:,} steps."
+        )
     end = job.progress.schedule_steps
     if config.lr_schedule != "constant" and total > max(end, step):
         floor = config.lr * config.min_lr_share

@@ -1,4 +1,4 @@
-"""Failing together. Each rank keeps a socket to rank 0, which prints the first cause and ends everyone.
+"""Stopping together. Each rank keeps a socket to rank 0, which has everyone save, prints the first cause and ends all.
 
 A killed process shows as a closed socket and a lost node as a failed keep-alive, so neither has to wait
 for a collective to time out, and a rank that is merely busy is never mistaken for a dead one.
@@ -14,7 +14,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, NoReturn
 
 import torch.distributed as dist
@@ -22,108 +22,171 @@ import torch.distributed as dist
 from megarl import console
 from megarl.errors import RunError, UsageError
 from megarl.runtime import world
+from megarl.runtime.stopping import SIGNALS, Stop, catching_signals
 
 AGAIN = "The same command resumes from the last checkpoint."
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+REPEAT_SECONDS = 2.0  # within which a second Ctrl-C is taken for the same one, passed on by a parent process
 _LOST_PEER = ("connection closed by peer", "connection reset by peer", "broken pipe", "timed out waiting")
+_STOP, _FAILED, _END = b"s", b"f", b"e"  # from rank 0 to every rank
+
+Callback = Callable[[], None]
+
+
+def together(on_error: Callback, on_signal: Callback = lambda: None) -> AbstractContextManager[Stop]:
+    """Collective. After a signal or an error in the block, every rank runs the `save` of the yielded `Stop`, and ends.
+
+    `on_error` or `on_signal` then runs on rank 0. Neither does if a rank was lost.
+    """
+    return _alone(on_error, on_signal) if world.size() == 1 else _with_others(on_error, on_signal)
+
+
+def is_lost_peer(error: BaseException) -> bool:
+    """Whether the error only says that another rank is gone or does not answer."""
+    if isinstance(error, RunError | UsageError):
+        return False
+    return isinstance(error, dist.DistError) or any(words in str(error).lower() for words in _LOST_PEER)
+
+
+def _stopped_by(number: int) -> str:
+    return f"Stopped by {signal.Signals(number).name}. {AGAIN}"
+
+
+def _conclude(*messages: str, then: Callback = lambda: None) -> None:
+    with suppress(OSError):  # the terminal may be gone, or the disk full
+        for message in filter(None, messages):
+            console.complain(message)
+    with suppress(OSError, RunError):
+        then()
 
 
 @contextmanager
-def together(on_error: Callable[[], None]) -> Iterator[None]:
-    """Collective. `on_error` runs on rank 0 after a real error, as opposed to a signal or a lost rank."""
-    if world.size() == 1:
+def _alone(on_error: Callback, on_signal: Callback) -> Iterator[Stop]:
+    """A single process is unwound and not ended, since it may be a user's program."""
+    stop, first_finisher, saved, unwinding = Stop(), threading.Lock(), threading.Event(), threading.Event()
+    received: list[tuple[int, float]] = []
+
+    def handle(number: int) -> None:
+        stop.requested = True
+        received.append((number, time.monotonic()))
+        if saved.is_set() and not unwinding.is_set():
+            unwinding.set()
+            raise _interruption(received[0][0])
+        if number == signal.SIGINT and not saved.is_set() and time.monotonic() - received[0][1] > REPEAT_SECONDS:
+            os._exit(130)
+
+    def save_at_a_signal() -> None:
+        with signals:
+            while (byte := signals.recv(1)) and byte[0] not in SIGNALS:
+                pass
+        if byte and first_finisher.acquire(blocking=False):
+            stop.request()
+            _conclude(stop.finish(), "" if byte[0] == signal.SIGINT else _stopped_by(byte[0]), then=on_signal)
+            saved.set()
+            if not unwinding.is_set():
+                signal.pthread_kill(threading.main_thread().ident or 0, byte[0])
+
+    with catching_signals(handle) as signals:
+        threading.Thread(target=save_at_a_signal, daemon=True).start()
         try:
-            yield
+            yield stop
+            stop.defer()
         except Exception:
-            with suppress(RunError):
-                on_error()
-            raise
-        return
+            unwinding.set()
+            stop.request(failed=True)
+            if first_finisher.acquire(blocking=False):
+                _conclude(stop.finish(), then=on_error)
+                raise
+            saved.wait()  # the signal came first, and may have caused the error by killing workers
+            raise _interruption(received[0][0]) from None
+        finally:
+            unwinding.set()
+
+
+def _interruption(number: int) -> BaseException:
+    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+
+
+@contextmanager
+def _with_others(on_error: Callback, on_signal: Callback) -> Iterator[Stop]:
     host = "127.0.0.1" if world.size() == world.local_size() else os.environ["MASTER_ADDR"]
-    port, token = world.on_first(lambda: _start_hub(host, on_error))
+    port, token = world.on_first(lambda: _start_hub(host, {"error": on_error, "signal": on_signal}))
     line = _keep_alive(socket.create_connection((host, port)))
     _send(line, token=token, rank=world.rank(), host=socket.gethostname())
-    leaving = threading.Event()
-    with _signals_to_socket() as signals:
-        threading.Thread(target=_watch, args=(line, signals, leaving), daemon=True).start()
+    stop, leaving = Stop(), threading.Event()
+    with catching_signals(lambda _: setattr(stop, "requested", True)) as signals:
+        threading.Thread(target=_watch, args=(line, signals, stop, leaving), daemon=True).start()
         try:
-            yield
+            yield stop
             world.barrier()
+            stop.defer()
         except BaseException as error:
             with suppress(OSError):
                 print(console.censored(traceback.format_exc()), flush=True)  # to this rank's log
-            _report(line, error)
+            _report(line, error, stop)
         leaving.set()
         _send(line, done=True)
         world.barrier()
     line.shutdown(socket.SHUT_RDWR)
 
 
-@contextmanager
-def ending_with_the_launcher() -> Iterator[None]:
-    """torchrun gives each rank a session of its own, so nothing else would end them when it is killed."""
-    over = threading.Event()
-
-    def watch() -> None:
-        while not over.wait(0.5):
-            if os.getppid() != parent:
-                with suppress(OSError):
-                    console.warn(f"torchrun was killed, so the job ends. {AGAIN}")
-                os._exit(1)
-
-    parent = os.getppid()
-    if "TORCHELASTIC_RUN_ID" in os.environ:
-        threading.Thread(target=watch, daemon=True).start()
-    try:
-        yield
-    finally:
-        over.set()
-
-
-def _report(line: socket.socket, error: BaseException) -> NoReturn:
-    lost = isinstance(error, dist.DistError) or any(words in str(error).lower() for words in _LOST_PEER)
-    cause = traceback.format_exc().rstrip()
-    if isinstance(error, RunError | UsageError):
-        cause, lost = str(error), False
-    if lost:
+def _report(line: socket.socket, error: BaseException, stop: Stop) -> NoReturn:
+    details = str(error) if isinstance(error, RunError | UsageError) else traceback.format_exc().rstrip()
+    cause = f"Rank {world.rank()} failed: {details}"
+    if lost := is_lost_peer(error):
         time.sleep(2)  # the rank at the other end is the first cause, if it can be found
-    _send(line, cause=f"Rank {world.rank()} failed: {cause}", real=not lost)
-    time.sleep(20)  # the watcher ends this process as soon as the hub answers
-    console.complain(f"Rank {world.rank()} failed: {cause}")
+    _send(line, cause=cause, kind="lost" if lost else "error")
+    time.sleep(20)
+    while stop.requested:  # the hub has answered, and the watcher ends this process after the save
+        time.sleep(20)
+    console.complain(cause)
     os._exit(1)
 
 
-def _watch(line: socket.socket, signals: socket.socket, leaving: threading.Event) -> None:
-    with selectors.DefaultSelector() as selector:
+def _watch(line: socket.socket, signals: socket.socket, stop: Stop, leaving: threading.Event) -> None:
+    """Passes this rank's signals to the hub, and carries out the hub's orders."""
+    saving = threading.Thread(target=lambda: _send(line, outcome=stop.finish()), daemon=True)
+    with signals, selectors.DefaultSelector() as selector:
         selector.register(line, selectors.EVENT_READ)
         selector.register(signals, selectors.EVENT_READ)
-        while line not in [key.fileobj for key, _ in selector.select()] and not leaving.is_set():
-            if (number := signals.recv(1)[0]) in _SIGNALS:
-                _send(line, cause=f"Stopped by {signal.Signals(number).name}. {AGAIN}", real=False)
-    if not _receive(line) and not leaving.is_set() and world.rank() == 1:
-        console.complain(f"Rank 0 was killed, or its node was lost. {AGAIN}")
-    if not leaving.is_set() and world.rank() > 0:  # rank 0 ends when its hub has told everyone
+        while True:
+            ready = [key.fileobj for key, _ in selector.select()]
+            if leaving.is_set():
+                return
+            if line not in ready:
+                if (byte := signals.recv(1)) and byte[0] in SIGNALS:
+                    _send(line, cause=_stopped_by(byte[0]), kind="signal")
+            elif (orders := _receive(line)) and _END not in orders:
+                stop.request(failed=_FAILED in orders)
+                if not saving.ident:
+                    saving.start()
+            else:
+                break
+    if not orders and world.rank() == 1:
+        _conclude(f"Rank 0 was killed, or its node was lost. {AGAIN}")
+    if world.rank() > 0:  # rank 0 ends when its hub has told everyone
         os._exit(1)
 
 
-def _start_hub(host: str, on_error: Callable[[], None]) -> tuple[int, str]:
+def _start_hub(host: str, callbacks: dict[str, Callback]) -> tuple[int, str]:
     server = socket.create_server((host if host == "127.0.0.1" else "", 0), backlog=world.size())
     token = secrets.token_hex(16)
-    threading.Thread(target=_hub, args=(server, token, world.size(), on_error), daemon=True).start()
+    threading.Thread(target=_hub, args=(server, token, world.size(), callbacks), daemon=True).start()
     return server.getsockname()[1], token
 
 
-def _hub(server: socket.socket, token: str, expected: int, on_error: Callable[[], None]) -> None:
+def _hub(server: socket.socket, token: str, expected: int, callbacks: dict[str, Callback]) -> None:
     pending: dict[Any, bytes] = {}
     ranks: dict[Any, dict[str, Any]] = {}
+    causes: dict[str, str] = {}  # the first of each kind, in order
 
-    def end(cause: str, real: bool) -> NoReturn:
-        with suppress(OSError, RunError):
-            console.complain(cause)
-            if real:
-                on_error()
+    def order(byte: bytes) -> None:
         for line in ranks:
-            _send(line, end=True)
+            with suppress(OSError):
+                line.sendall(byte)
+
+    def end(*messages: str, then: Callback = lambda: None) -> NoReturn:
+        _conclude(*messages, then=then)
+        order(_END)
         time.sleep(0.5)  # closing with unread reports would reset the lines before that arrives
         os._exit(1)
 
@@ -139,18 +202,26 @@ def _hub(server: socket.socket, token: str, expected: int, on_error: Callable[[]
                 *messages, pending[line] = (pending.get(line, b"") + data).split(b"\n")
                 if line not in ranks and messages and token.encode() in messages[0]:
                     ranks[line] = json.loads(messages.pop(0))
+                    if causes:  # this rank's greeting was read late
+                        order(_STOP if causes.keys() == {"signal"} else _FAILED)
                 if line not in ranks:  # not one of ours, unless its greeting is still on the way
                     if not data or messages or len(pending[line]) > 4096:
                         selector.unregister(line)
                     continue
                 if not data:
                     who = f"Rank {ranks[line]['rank']} on {ranks[line]['host']}"
-                    end(f"{who} was killed (for host memory, perhaps), or its node was lost. {AGAIN}", False)
+                    killed = f"{who} was killed (for host memory, perhaps), or its node was lost. {AGAIN}"
+                    end(causes.get("error", ""), killed)
                 for message in map(json.loads, messages):
-                    if "cause" in message:
-                        end(message["cause"], message["real"])
-                    selector.unregister(line)
-                    expected -= 1
+                    if "outcome" in message:  # the checkpoint is published, or never will be
+                        kind, cause = next(iter(causes.items()))
+                        end(message["outcome"], cause, then=callbacks.get(kind, lambda: None))
+                    elif "done" in message:
+                        selector.unregister(line)
+                        expected -= 1
+                    elif message["kind"] not in causes:
+                        causes[message["kind"]] = message["cause"]
+                        order(_STOP if message["kind"] == "signal" else _FAILED)
 
 
 def _keep_alive(line: socket.socket) -> socket.socket:
@@ -171,18 +242,3 @@ def _receive(line: socket.socket) -> bytes:
         return line.recv(1 << 16)
     except OSError:
         return b""
-
-
-@contextmanager
-def _signals_to_socket() -> Iterator[socket.socket]:
-    """A Python handler would not run while the main thread waits in a collective; this write happens in C."""
-    reader, writer = socket.socketpair()
-    writer.setblocking(False)
-    handlers = {number: signal.signal(number, lambda *_: None) for number in _SIGNALS}
-    previous = signal.set_wakeup_fd(writer.fileno())
-    try:
-        yield reader
-    finally:
-        signal.set_wakeup_fd(previous)
-        for number, handler in handlers.items():
-            signal.signal(number, handler)

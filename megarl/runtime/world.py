@@ -3,6 +3,8 @@
 import os
 import resource
 import socket
+import threading
+import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -12,11 +14,12 @@ import torch.distributed as dist
 
 from megarl import console
 from megarl.config.grid import Grid
-from megarl.errors import UsageError
+from megarl.errors import RunError, UsageError
 from megarl.runtime import cards, compilers, device, network
 
 _groups: dict[str, Any] = {}
 _timeouts: dict[str, timedelta] = {}
+_this_thread = threading.local()
 
 
 def rank() -> int:
@@ -40,13 +43,14 @@ def start(timeout_minutes: int = 30, save_timeout_minutes: int = 120, name: str 
     device.prepare_environment()
     _allow_open_files()
     _check_node()
-    _timeouts.update(host=timedelta(minutes=timeout_minutes), patient=timedelta(minutes=save_timeout_minutes))
+    patient = timedelta(minutes=save_timeout_minutes)
+    _timeouts.update(host=timedelta(minutes=timeout_minutes), patient=patient, background=patient)
     if size() == local_size():  # nothing needs to listen beyond this machine
         network.use_loopback()
     if device.has_gpu():
         device.select(local_rank())
     joined = dist.is_initialized()
-    store = dist.distributed_c10d._get_default_store() if joined else dist.PrefixStore(name, _meet())
+    store = dist.distributed_c10d._get_default_store() if joined else _meet(name)
     if size() > local_size():
         network.use_route_to_master(store, is_last_rank=rank() == size() - 1)
     if not joined:
@@ -59,8 +63,34 @@ def start(timeout_minutes: int = 30, save_timeout_minutes: int = 120, name: str 
     _groups.update({kind: dist.new_group(backend="gloo", timeout=limit) for kind, limit in _timeouts.items()})
 
 
-def _meet() -> dist.Store:
-    return dist.HashStore() if size() == 1 else next(dist.rendezvous("env://", timeout=timeout()))[0]
+def _meet(name: str) -> dist.Store:
+    if size() == 1:
+        return dist.HashStore()
+    store = dist.PrefixStore(name, next(dist.rendezvous("env://", timeout=timeout()))[0])
+    return dist.PrefixStore(_new_prefix(store), store)
+
+
+def _new_prefix(store: dist.Store) -> str:
+    """Collective. Returns a key prefix that no earlier start has used.
+
+    torchrun's store outlives a restart, with the dead ranks' addresses in it. Its restart count will not do as the
+    prefix: a node that restarts because another one did leaves its own count as it was. So each rank draws a new
+    number, and rank 0 answers every number with its own.
+    """
+    number = store.add("arrivals", 1)
+    if rank() > 0:
+        prefix = store.get(f"prefix/{number}").decode()
+        store.add(f"{prefix}/joined", 1)
+        return prefix
+    prefix, answered, deadline = f"start_{number}", 0, time.monotonic() + timeout().total_seconds()
+    while (joined := 1 + store.add(f"{prefix}/joined", 0)) < size():
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"Timed out waiting for the other ranks: {joined} of {size()} have started.")
+        for _ in range(answered, store.add("arrivals", 0)):
+            answered += 1
+            store.set(f"prefix/{answered}", prefix)
+        time.sleep(0.01)
+    return prefix
 
 
 def _allow_open_files() -> None:
@@ -117,7 +147,17 @@ def timeout() -> timedelta:
 
 def host_group(patient: bool = False) -> Any:
     """All ranks, for host tensors. The patient group is for waiting on disks and downloads."""
-    return _groups.get("patient" if patient else "host")
+    return _groups.get(getattr(_this_thread, "group", "patient" if patient else "host"))
+
+
+def use_background_group() -> None:
+    """Gives this thread's host collectives a group of their own, so that they never mix with the main thread's."""
+    _this_thread.group = "background"
+
+
+def check_all_answer(seconds: float) -> None:
+    """A barrier that raises, and names the ranks, if some do not come in time."""
+    dist.monitored_barrier(host_group(), timedelta(seconds=seconds))
 
 
 def barrier() -> None:
@@ -156,14 +196,14 @@ def agree(problems: list[str]) -> None:
 
 
 def on_first[T](work: Callable[[], T]) -> T:
-    """Do something on rank 0 alone. Every rank gets the result, or the refusal."""
+    """Do something on rank 0 alone. Every rank gets the result, or its `UsageError` or `RunError`."""
     outcome: list[Any] = [None]
     if rank() == 0:
         try:
             outcome = [work()]
-        except UsageError as error:
+        except (UsageError, RunError) as error:
             outcome = [error]
     dist.broadcast_object_list(outcome, src=0, group=host_group(patient=True))
-    if isinstance(outcome[0], UsageError):
+    if isinstance(outcome[0], UsageError | RunError):
         raise outcome[0]
     return outcome[0]

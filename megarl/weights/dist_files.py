@@ -7,7 +7,7 @@ import pickle
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -15,35 +15,64 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorStorageMetadata
 from torch.distributed.checkpoint.storage import WriteResult
 
-from megarl.checkpoint.checksums import checksum
-from megarl.errors import Damaged, RunError, first_line
+from megarl.checkpoint.checksums import checksum, running_checksum
+from megarl.errors import Damaged, RunError, first_line, writing
 from megarl.runtime import world
 from megarl.weights.dist_index import read_index
 from megarl.weights.layouts import Box, matrix, whole
 from megarl.weights.sources import Slab, Stored
 
 
+class _ChecksummedFile:
+    """Takes the checksum of what passes through. Unlike a buffer in memory, it leaves the GIL free as it writes."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.file, self.digest = file, running_checksum()
+        self.error: OSError | None = None  # kept, because torch.save would raise another in its place
+
+    def write(self, data: Any) -> None:
+        try:
+            self.digest.update(data)
+            self.file.write(data)
+        except OSError as error:
+            self.error = error
+
+    def flush(self) -> None:
+        pass
+
+
 class _StreamingWriter(dcp.FileSystemWriter):
     """Torch's own writer keeps a host copy of every tensor until the file is closed."""
 
-    def __init__(self, folder: Path, fetch: Callable[[str], torch.Tensor] | None) -> None:
+    def __init__(
+        self, folder: Path, fetch: Callable[[str], torch.Tensor] | None, dtypes: dict[str, torch.dtype]
+    ) -> None:
         super().__init__(folder)
-        self.folder, self.fetch = folder, fetch
+        self.folder, self.fetch, self.dtypes = folder, fetch, dtypes
+
+    def prepare_local_plan(self, plan: Any) -> Any:
+        for item in plan.items:
+            if item.index.fqn in self.dtypes:
+                item.tensor_data.properties.dtype = self.dtypes[item.index.fqn]
+        return super().prepare_local_plan(plan)
 
     def write_data(self, plan: Any, planner: Any) -> Any:
         name, results = f"{plan.storage_data.prefix}0.distcp", []
         with (self.folder / name).open("wb") as file:
             for item in plan.items:
-                data = planner.resolve_data(item)
+                data, offset = planner.resolve_data(item), file.tell()
+                stream: Any = _ChecksummedFile(file)
                 if isinstance(data, torch.Tensor):
                     tensor = self.fetch(item.index.fqn) if self.fetch else data
-                    data = io.BytesIO()
-                    torch.save(tensor.to("cpu", copy=True, memory_format=torch.contiguous_format), data)
-                offset = file.tell()
-                size = file.write(data.getbuffer())
-                place: Any = _StorageInfo(name, offset, size)
-                place.checksum = checksum(data.getbuffer())  # the index keeps it, and torch's own reader ignores it
-                results.append(WriteResult(item.index, size, place))
+                    dtype = self.dtypes.get(item.index.fqn, tensor.dtype)
+                    torch.save(tensor.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format), stream)
+                else:
+                    stream.write(data.getbuffer())
+                if stream.error:
+                    raise stream.error
+                place: Any = _StorageInfo(name, offset, file.tell() - offset)
+                place.checksum = stream.digest.hexdigest()  # the index keeps it, and torch's own reader ignores it
+                results.append(WriteResult(item.index, place.length, place))
             file.flush()
             os.fsync(file.fileno())
         done: torch.futures.Future[list[WriteResult]] = torch.futures.Future()
@@ -56,33 +85,41 @@ def save(
     slabs: list[Slab],
     shapes: dict[str, tuple[int, ...]],
     fetch: Callable[[str], torch.Tensor] | None = None,
+    dtypes: dict[str, torch.dtype] | None = None,
 ) -> None:
-    """Collective; the ranks' slabs must tile the tensors. With `fetch`, whole tensors are got as they are written."""
-    from megatron.core import dist_checkpointing
+    """Collective; the ranks' slabs must tile the tensors. Those named in `dtypes` are converted as they are written.
+
+    With `fetch`, whole tensors are got as they are written. The files are those of Megatron's own `save`, which is not
+    called: it ends with a barrier on the world's group, which a thread beside the main one must leave alone.
+    """
+    from megatron.core.dist_checkpointing import core, mapping
     from megatron.core.dist_checkpointing.strategies import torch as strategies
 
-    class Strategy(strategies.TorchDistSaveShardedStrategy):
-        def save(self, state: Any, _: Any) -> None:
-            by_key = strategies._replace_state_dict_keys_with_sharded_keys(state, keep_only_main_replica=True)[0]
-            dcp.save(
-                strategies.mcore_to_pyt_state_dict(by_key),
-                storage_writer=_StreamingWriter(folder, fetch),
-                planner=strategies.MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False),
-                process_group=world.host_group(patient=True),
-            )
-
-    state = {}
+    state: dict[str, Any] = {"common_state": mapping.ShardedObject("common_state", {}, (1,), (0,), world.rank())}
     for index, (box, values) in enumerate(slabs):
         shape = shapes[box.key]
         data, offset = _shaped(box, values, shape)
-        state[str(index)] = dist_checkpointing.ShardedTensor(box.key, data, data.dtype, data.shape, shape, offset, None)
-    try:  # torch's planner checks that the slabs tile each tensor, so Megatron need not
-        dist_checkpointing.save(state, str(folder), Strategy(), validate_access_integrity=False)
+        state[str(index)] = mapping.ShardedTensor(box.key, data, data.dtype, data.shape, shape, offset, None)
+    by_key = strategies._replace_state_dict_keys_with_sharded_keys(state, keep_only_main_replica=True)[0]
+    try:  # torch's planner checks that the slabs tile each tensor
+        dcp.save(
+            strategies.mcore_to_pyt_state_dict(by_key),
+            storage_writer=_StreamingWriter(folder, fetch, dtypes or {}),
+            planner=strategies.MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False),
+            process_group=world.host_group(patient=True),
+        )
     except dcp.CheckpointException as error:
         rank, (cause, _) = next(iter(error.failures.items()))
         if isinstance(cause, Damaged):  # from `fetch`
             raise cause from None
         raise RunError(f"Rank {rank} could not write to {folder}: {first_line(cause)}.") from error
+
+    def write_config() -> None:
+        strategy = strategies.TorchDistSaveShardedStrategy()
+        with writing(folder):
+            core.save_config(core.CheckpointingConfig(strategy.backend, strategy.version), str(folder))
+
+    world.on_first(write_config)
 
 
 def _shaped(box: Box, values: torch.Tensor, shape: tuple[int, ...]) -> tuple[torch.Tensor, tuple[int, ...]]:

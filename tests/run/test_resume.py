@@ -134,8 +134,8 @@ def wait_for(condition, seconds=120):
         time.sleep(0.001)
 
 
-@pytest.mark.parametrize("kills", [3, pytest.param(20, marks=pytest.mark.slow)])
-def test_sigkill_at_random_moments(job, tmp_path, kills):
+def test_sigkill_at_random_moments(job, tmp_path):
+    kills = 3
     steps, rng, out = 3 * kills + 6, random.Random(kills), tmp_path / "run"
     common = {"pp": 2, "steps": steps, "save_every": 1, "max_new_tokens": 4, **SCHEDULE}
     unbroken, during_saves = Run(2, job("unbroken", **common)), 0

@@ -23,11 +23,12 @@ def test_the_policys_schedule_starts_after_the_critics_warm_up_and_can_be_set_an
     assert [row["kl_coef"] for row in run.metrics[:4]] == pytest.approx([0.1, 0.1, 0.1, 0.08])
     assert "schedule ends" not in run.output
 
-    spent = Run(1, job(steps=8, **settings))
-    warning = "ends at step 7, so steps 8 to 8 train at a learning rate of 0. Pass --schedule-steps 8"
-    assert spent.output.index(warning) < spent.output.index("step 8/8") and spent.metrics[-1]["lr"] == 0
+    refusal = str(Run(1, job(steps=8, **settings), refused=True).error)
+    assert "ends at step 7, so steps 8 to 8 would train at a learning rate of 0. Give --schedule-steps 8" in refusal
+    assert len(run.metrics) == 7 and (run.path / "status").read_text() == "finished\n"
     renewed = Run(1, job(steps=9, schedule_steps=9, **settings))
-    assert renewed.metrics[-1]["lr"] == pytest.approx(theirs(6, 7)) and "schedule ends" not in renewed.output
+    assert [row["lr"] for row in renewed.metrics[7:]] == pytest.approx([theirs(5, 7), theirs(6, 7)])
+    assert "schedule ends" not in renewed.output
 
 
 def test_a_stall_is_forgotten():

@@ -44,6 +44,8 @@ sleep 3
 sbatch --time 3 --output "$DIR/job.out" examples/slurm/multi_node.sbatch "$DIR/run" --config "$DIR/recipe.yaml" || exit
 for _ in $(seq 600); do
   state=$(squeue -h -j 1 -t all -o %T)
+  # As at a preemption, Slurm sends TERM to everything, in the rollout that follows step 1.
+  [[ ! -e $DIR/preempted ]] && grep -qs '^step 1/' "$DIR/job.out" && touch "$DIR/preempted" && scontrol requeue 1
   # Slurm holds a requeued job for two minutes. Starting it at once would meet its own revoked credential.
   [[ $state == PENDING ]] && sleep 3 && scontrol update JobId=1 StartTime=now
   [[ $state =~ COMPLETED|FAILED|TIMEOUT|CANCELLED ]] && break
@@ -62,9 +64,9 @@ def slow(completion_ids):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("slurmctld") or os.geteuid() != 0, reason="needs root and Slurm")
-def test_two_nodes_hit_the_time_limit_requeue_and_finish(job, tmp_path):
+def test_two_nodes_are_preempted_hit_the_time_limit_and_finish(job, tmp_path):
     (tmp_path / "slow.py").write_text(SLOW_REWARD)
-    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(job(pp=2, steps=6, reward=f"{tmp_path}/slow.py:slow")))
+    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(job(pp=2, steps=8, reward=f"{tmp_path}/slow.py:slow")))
     environment = {"DIR": str(tmp_path), "RANKS_PER_NODE": "1", "MARGIN_SECONDS": "135", "MEGARL_THREADS": "1"}
     environment |= {
         "GLOO_SOCKET_IFNAME": "lo",
@@ -84,20 +86,20 @@ def test_two_nodes_hit_the_time_limit_requeue_and_finish(job, tmp_path):
     output = (tmp_path / "job.out").read_text()
     print(result.stdout, result.stderr)
     assert "JobState=COMPLETED" in result.stdout and "Restarts=0" not in result.stdout, output
-    assert "stopped before the deadline" in output and "resuming after step" in output
-    assert [row["step"] for row in lines(tmp_path / "run" / "metrics.jsonl")] == list(range(1, 7))
+    assert (
+        "stopped before the deadline" in output and "Saved step 1." in output and "resuming after step 1" in output
+    ), output
+    assert [row["step"] for row in lines(tmp_path / "run" / "metrics.jsonl")] == list(range(1, 9))
     assert (tmp_path / "run" / "hf" / "model.safetensors").exists()
 
 
 @pytest.mark.parametrize("template", ["one_node", "multi_node", "container"])
-@pytest.mark.parametrize(
-    ("ending", "requeues"), [("finished", 0), ("failed", 0), ("refused", 0), ("paused", 2), ("running", 2)]
-)
+@pytest.mark.parametrize(("ending", "requeues"), [("finished", 0), ("failed", 0), ("paused", 2), ("running", 2)])
 def test_what_is_requeued(tmp_path, template, ending, requeues):
     """Slurm's commands are shell functions here. No checkpoint ever appears, so the third try is the last."""
     (tmp_path / "status").write_text("paused\n")
     script = f"""
-    srun() {{ [[ {ending} == refused ]] || {{ echo {ending} >{tmp_path}/new; mv {tmp_path}/new {tmp_path}/status; }}; }}
+    srun() {{ echo {ending} >{tmp_path}/new; mv {tmp_path}/new {tmp_path}/status; }}
     scontrol() {{ echo "NodeAddr=127.0.0.1 $1"; }}
     squeue() {{ echo 2000000000; }}
     export -f srun scontrol squeue
@@ -108,3 +110,21 @@ def test_what_is_requeued(tmp_path, template, ending, requeues):
         subprocess.run(["bash", "-c", script], cwd=ROOT, capture_output=True, text=True).stdout.count(" requeue")
         == requeues
     )
+
+
+@pytest.mark.parametrize(("rank", "requeues"), [("kill -KILL $$", 2), (f"{sys.executable} -m megarl train stray", 0)])
+def test_a_rank_that_ends_before_there_is_a_run_folder(tmp_path, rank, requeues):
+    """Killed, it is requeued; refused, it is not. torchrun exits with 1 after either."""
+    script = f"""
+    srun() {{ echo "$@"; bash -c '{rank}'; return 1; }}
+    scontrol() {{ echo "NodeAddr=127.0.0.1 $1"; }}
+    squeue() {{ echo 2000000000; }}
+    export -f srun scontrol squeue
+    export SLURM_JOB_ID=1 MEGARL_SLURM={ROOT}/examples/slurm PYTHONPATH={ROOT}
+    for count in {"0 1 2" if requeues else "0"}; do
+      SLURM_RESTART_COUNT=$count bash $MEGARL_SLURM/one_node.sbatch run --steps 1
+    done
+    """
+    output = subprocess.run(["bash", "-c", script], cwd=tmp_path, capture_output=True, text=True).stdout
+    assert output.count(" requeue") == requeues and "--shutdown-timeout 7200" in output
+    assert not os.listdir(tmp_path)
