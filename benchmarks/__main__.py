@@ -29,6 +29,7 @@ PARTS = (
     "pass",
     "scaling",
     "optimizer",
+    "save",
     "bridge",
     "judge",
     "episodes",
@@ -82,6 +83,17 @@ def predictions(scratch: Path, data: dict[str, str], steps: int) -> None:
         run = child(scratch, launcher, json.dumps(settings | {"data": data[kind], "steps": steps}))
         ratios = " | ".join(f"{median(run[f'predicted/{of}']) / median(run[of]):.2f}" for of in ("step", "rollout"))
         print(f"| {name} | {median(run['predicted/step']):.3g} | {spread(run['step'])} | {ratios} |", flush=True)
+
+
+def saving(scratch: Path, data: str, pairs: int) -> None:
+    run = child(scratch, ["benchmarks.saving"], data, str(pairs))
+    added = [during - before for during, before in zip(run["with"], run["without"], strict=True)]
+    print(
+        f"\nA save of {run['bytes'] / 1e9:.2g} GB takes {run['alone']:.3g} s alone, and {spread(run['save'])} s beside "
+        f"a rollout of {spread(run['without'])} s. It adds {spread(added)} s to the step: "
+        f"{median(added) / run['alone']:.2f} of its time alone.",
+        flush=True,
+    )
 
 
 def bridge(scratch: Path) -> None:
@@ -143,6 +155,8 @@ def main() -> None:
         if "optimizer" in args.only:
             rate = step(scratch, "host_optimizer")["rate"]
             print(f"\nThe host optimizer steps {spread(rate)} million parameters a second on one core.")
+        if "save" in args.only:
+            saving(scratch, short["data"], args.steps + 1)
         if "pass" in args.only:
             for name, workload in (("Short", short), ("Long", long | {"prompts": 1})):
                 run = step(scratch, "with_megarl", paired=True, **workload)

@@ -67,19 +67,21 @@ def set_aside(folder: Path, first_step: int) -> Path | None:
 
     The metrics and the settings are copied whole, so that `megarl report` can read that folder.
     """
-    samples = [record for record in read(folder / "samples.jsonl") if record["step"] >= first_step]
+    logs = [path for name in ("metrics", "samples", "errors") if (path := folder / f"{name}.jsonl").exists()]
+    later = {path: [record for record in read(path) if record["step"] >= first_step] for path in logs}
     files = [path for name in ("rollouts", "eval") for n, path in by_step(folder / name).items() if n >= first_step]
-    if not samples and not files and all(record["step"] < first_step for record in read(folder / "metrics.jsonl")):
+    if not files and not any(later.values()):
         return None
     aside = next(path for n in itertools.count(1) if not (path := folder / "superseded" / str(n)).exists())
     with writing(aside):
         aside.mkdir(parents=True)
+        for path, records in later.items():
+            write_whole(aside / path.name, to_lines(records))
         for path in filter(Path.exists, (folder / "metrics.jsonl", folder / "config.yaml")):
             shutil.copyfile(path, aside / path.name)
-        write_whole(aside / "samples.jsonl", to_lines(samples))
         for path in files:
             (aside / path.parent.name).mkdir(exist_ok=True)
             path.rename(aside / path.parent.name / path.name)
-    for name in ("metrics.jsonl", "samples.jsonl"):
-        keep_up_to(folder / name, first_step - 1)
+    for path in logs:
+        keep_up_to(path, first_step - 1)
     return aside

@@ -101,7 +101,7 @@ def _why_not_learning(job: Job) -> str:
                 f"The {role}'s gradient was not finite in {learner.skipped} updates in a row, so they were skipped and "
                 "the run is stopped (--max-skipped-updates). Likely causes: too high a learning rate, weights that "
                 "hold NaN or infinity, huge rewards or coefficients, or a faulty card (`megarl doctor --train`). "
-                "No checkpoint was pruned meanwhile."
+                "No checkpoint was pruned meanwhile, and --resume-from with a new --out goes back to an earlier one."
             )
     return ""
 

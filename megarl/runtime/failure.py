@@ -62,28 +62,30 @@ def _conclude(*messages: str, then: Callback = lambda: None) -> None:
 @contextmanager
 def _alone(on_error: Callback, on_signal: Callback) -> Iterator[Stop]:
     """A single process is unwound and not ended, since it may be a user's program."""
-    stop, first_finisher, saved, unwinding = Stop(), threading.Lock(), threading.Event(), threading.Event()
-    received: list[tuple[int, float]] = []
+    stop = Stop()
+    first_finisher = threading.Lock()  # taken by a signal or by an error, whichever comes first
+    saved, unwinding = threading.Event(), threading.Event()
+    received: list[tuple[int, float]] = []  # signals, with their times
+    main_thread = threading.get_ident()
 
     def handle(number: int) -> None:
         stop.requested = True
         received.append((number, time.monotonic()))
         if saved.is_set() and not unwinding.is_set():
-            unwinding.set()
             raise _interruption(received[0][0])
         if number == signal.SIGINT and not saved.is_set() and time.monotonic() - received[0][1] > REPEAT_SECONDS:
             os._exit(130)
 
     def save_at_a_signal() -> None:
-        with signals:
-            while (byte := signals.recv(1)) and byte[0] not in SIGNALS:
-                pass
-        if byte and first_finisher.acquire(blocking=False):
-            stop.request()
-            _conclude(stop.finish(), "" if byte[0] == signal.SIGINT else _stopped_by(byte[0]), then=on_signal)
-            saved.set()
-            if not unwinding.is_set():
-                signal.pthread_kill(threading.main_thread().ident or 0, byte[0])
+        with signals:  # read until the block has ended, so that later signals can still be written to it
+            for (number,) in iter(lambda: signals.recv(1), b""):
+                if number in SIGNALS and first_finisher.acquire(blocking=False):
+                    stop.request()
+                    _conclude(stop.finish(), "" if number == signal.SIGINT else _stopped_by(number), then=on_signal)
+                    saved.set()
+                    while not unwinding.is_set():  # more than once only if a library swallows the exception
+                        signal.pthread_kill(main_thread, number)
+                        unwinding.wait(5)
 
     with catching_signals(handle) as signals:
         threading.Thread(target=save_at_a_signal, daemon=True).start()

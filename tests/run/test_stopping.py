@@ -21,6 +21,7 @@ from megarl.checkpoint.folder import RunFolder
 from megarl.run.saver import save_interval
 from megarl.runtime import world
 from tests.run.test_resume import SCHEDULE, assert_same_run, wait_for
+from tests.support import episodes
 from tests.support.ranks import ROOT, own_network
 from tests.support.runs import Run, assert_identical, lines, start, weights
 
@@ -50,17 +51,17 @@ def game(job, tmp_path):
 
 
 def at(moment, step, action, rank=0):
-    """A `before` that calls `action` once on one rank, a little way into that step's rollout, updates or evaluation."""
+    """A `before` that calls `action` once on one rank, in that step's rollout, updates or evaluation."""
 
     def before():
-        from megarl.rollout.engine import Engine
         from megarl.run import loop
+        from megarl.run.collect import Collection
         from megarl.run.evaluate import Examiner
         from megarl.training.learner import Learner
 
         owner, name, wanted = {
-            "rollout": (Engine, "step", 2),
-            "updates": (Learner, "step", 1),
+            "rollout": (Collection, "finish", 1),  # the data's position and the carried turns have moved on
+            "updates": (Learner, "step", 2),
             "evaluation": (Examiner, "examine", 1),
         }[moment]
         run, method, calls = loop.run, getattr(owner, name), []
@@ -90,20 +91,22 @@ def steps_in(output):
     return [int(step) for step in re.findall(r"^step +([1-9]\d*)/", output, re.MULTILINE)]
 
 
-def test_every_stop_saves_the_last_finished_step(game, tmp_path):
+def test_every_stop_saves_the_last_finished_step(job, tmp_path):
     """With carried groups, a KL controller and two updates a step. Only one rank ever gets the signal or raises."""
     common = {"steps": 4, "pp": 2, "max_staleness": 1, "updates_per_step": 2, "weight_offload": "all", **SCHEDULE}
-    unbroken, folder, trained = Run(2, game("unbroken", **common)), RunFolder(tmp_path / "run"), []
+    common |= {"model": str(episodes.save(tmp_path / "long_tail", [], ends=5)), "max_new_tokens": 40}
+    unbroken, folder, trained = Run(2, job("unbroken", **common)), RunFolder(tmp_path / "run"), []
     for before, saved, status, cause in (
         (at("rollout", 2, send(signal.SIGTERM, 3600), rank=1), 1, "paused", "Stopped by SIGTERM"),
         (at("updates", 2, send(signal.SIGINT, 0.5)), 2, "paused", "Stopped by SIGINT"),
         (at("rollout", 4, lambda: {}["a fault"], rank=1), 3, "failed", "KeyError: 'a fault'"),
     ):
-        ranks = start(2, game(**common), before)
+        ranks = start(2, job(**common), before)
         assert all(ranks.wait(120)) and f"Saved step {saved}." in ranks.output, ranks.output
         assert cause in ranks.output.splitlines()[-1] and (folder.steps(), folder.status) == ([saved], status)
+        assert '"status": "running"' in (folder.checkpoint(saved) / "carried.json").read_text().lower()
         trained += steps_in(ranks.output)
-    resumed = Run(2, game(**common))
+    resumed = Run(2, job(**common))
     assert trained + steps_in(resumed.output) == [1, 2, 3, 4]
     assert_same_run(resumed, unbroken, 4)
 

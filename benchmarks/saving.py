@@ -1,0 +1,51 @@
+"""The time that a save adds to a step when the optimizer is on the host. Every second step is followed by a save."""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from benchmarks.step import MODEL, never_ties
+
+TOKENS = 96  # a rollout that is longer than the save
+
+
+def measure(folder: Path, data: str, pairs: int) -> dict[str, Any]:
+    """Times all that a save can delay: from the end of one step's weight sync to the next step's updates."""
+    os.environ["MEGARL_THREADS"] = "1"  # on a GPU the rollout leaves the host's cores free, and here it leaves one
+    from megarl.run.launch import launch
+
+    synced, updating, saves = [], [], []
+
+    def watch(job: Any) -> None:
+        sync, pack, save = job.residency.sync, job.trainer.pack, job.store.save
+
+        def timed_sync(*arguments: Any) -> None:
+            sync(*arguments)
+            synced.append(time.perf_counter())
+
+        def timed_pack(*arguments: Any) -> Any:
+            updating.append(time.perf_counter())
+            return pack(*arguments)
+
+        def timed_save(*arguments: Any) -> None:
+            started = time.perf_counter()
+            save(*arguments)
+            saves.append(time.perf_counter() - started)
+
+        job.residency.sync, job.trainer.pack, job.store.save = timed_sync, timed_pack, timed_save
+
+    settings = {"model": MODEL, "data": data, "out": folder / "run", "reward": never_ties, "steps": 2 * pairs + 1}
+    settings |= {"prompts_per_step": 1, "samples_per_prompt": 2, "max_prompt_tokens": 64, "max_new_tokens": TOKENS}
+    settings |= {"optimizer_offload": "on", "save_every": 2, "keep_checkpoints": 1}
+    out = launch(settings | {"sampling_options": {"ignore_eos": True}}, watch)
+    spans = [end - start for start, end in zip(synced, updating, strict=False)]
+    size = sum(file.stat().st_size for file in out.glob("checkpoints/*/*.distcp"))
+    return {"without": spans[1::2], "with": spans[2::2], "save": saves[:-1], "alone": saves[-1], "bytes": size}
+
+
+if __name__ == "__main__":
+    scratch = Path(sys.argv[1])
+    (scratch / "result.json").write_text(json.dumps(measure(scratch, sys.argv[2], int(sys.argv[3]))))
