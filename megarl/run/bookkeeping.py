@@ -45,6 +45,8 @@ def after_a_step(job: Job, carrier: Carrier | None, samples: list[Sample], metri
     job.reporter.keep(job.progress.step, samples, metrics["groups/tied"])
     if problem := _why_not_learning(job):
         job.reporter.log(job.progress.step, job.prepared.total_steps, metrics)
+        if not any(job.progress.updates.values()):
+            job.stop.save = lambda: ""  # nothing was learned, so the next start should have those prompts again
         raise RunError(problem)
     job.progress.unreported = metrics
     carried = _carried_text(carrier)

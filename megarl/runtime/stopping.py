@@ -18,7 +18,7 @@ from megarl.errors import first_line
 from megarl.runtime import world
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_signalled = threading.Event()
+_signalled: list[int] = []  # not an Event, whose lock a handler could meet inside another handler
 
 
 class Stop:
@@ -77,7 +77,7 @@ def catching_signals(handler: Callable[[int], None]) -> Iterator[socket.socket]:
     """
 
     def handle(number: int, _: object) -> None:
-        _signalled.set()
+        _signalled.append(number)
         handler(number)
 
     reader, writer = socket.socketpair()
@@ -108,7 +108,7 @@ def ending_with_the_launcher() -> Iterator[None]:
             if os.getppid() != parent:
                 with suppress(OSError):
                     console.warn("torchrun was killed, so the job ends.")
-                if _signalled.is_set():  # whoever asked for the stop will not wait for it
+                if _signalled:  # whoever asked for the stop will not wait for it
                     os._exit(1)
                 os.kill(os.getpid(), signal.SIGTERM)
                 return

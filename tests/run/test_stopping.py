@@ -205,11 +205,12 @@ def signal_all(processes, number):
 
 
 @pytest.mark.slow
-def test_twenty_faults_at_random_moments(game, tmp_path):
-    """Default saving. torchrun restarts the job after the first eight, and the rest are restarted by hand."""
+def test_twenty_faults_at_random_moments(game, tmp_path, monkeypatch):
+    """Default saving. torchrun restarts the job after the first four, and the rest are restarted by hand."""
     rng, steps, log = random.Random(25), 60, tmp_path / "torchrun.log"
     kinds = ["KILL", "TERM", "INT", "disk"]
-    faults = rng.sample(2 * kinds, 8) + rng.sample(3 * kinds, 12)
+    faults = rng.sample(kinds, 4) + rng.sample(4 * kinds, 16)
+    monkeypatch.setenv("PYTHONFAULTHANDLER", "1")
     unbroken = Run(2, game("unbroken", steps=steps))
     with small_disk(tmp_path / "disk") as disk:
         settings = game("disk/run", steps=steps)
@@ -234,22 +235,23 @@ def test_twenty_faults_at_random_moments(game, tmp_path):
             finished = steps_in(output())
             print(fault, "after steps", finished, "left", folder.steps())
             if fault in ("TERM", "INT") and finished:
-                assert folder.steps()[-1] == finished[-1], output()
+                logs = [path.read_text()[-6000:] for path in folder.path.glob("logs/*")]
+                assert folder.steps()[-1] == finished[-1], "\n".join([output(), *logs])
 
         (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(settings))
-        command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--max-restarts", "8"]
+        command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--max-restarts", "4"]
         command += ["--master-port", "29511", "-m", "megarl", "train", "--config", tmp_path / "recipe.yaml"]
         with log.open("w") as file:
             torchrun = psutil.Popen(command, cwd=ROOT, stdout=file, stderr=file, preexec_fn=own_network)
         try:
-            for number, fault in enumerate([*faults[:8], "TERM"]):
+            for number, fault in enumerate([*faults[:4], "TERM"]):
                 seen = len(log.read_text())
-                last = torchrun if number == 8 else None
+                last = torchrun if number == 4 else None
                 strike(fault, lambda seen=seen: log.read_text()[seen:], torchrun.children, last)
             torchrun.wait(60)
         finally:
             signal_all([*torchrun.children(), torchrun] if is_alive(torchrun) else [], signal.SIGKILL)
-        for fault in faults[8:]:
+        for fault in faults[4:]:
             ranks = start(2, settings)
             try:
                 strike(fault, lambda r=ranks: r.output, lambda r=ranks: [psutil.Process(p.pid) for p in r.processes])
