@@ -67,7 +67,7 @@ class _StreamingWriter(dcp.FileSystemWriter):
                     dtype = self.dtypes.get(item.index.fqn, tensor.dtype)
                     torch.save(tensor.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format), stream)
                 else:
-                    stream.write(data.getbuffer())
+                    stream.write(data.getvalue())
                 if stream.error:
                     raise stream.error
                 place: Any = _StorageInfo(name, offset, file.tell() - offset)

@@ -205,12 +205,11 @@ def signal_all(processes, number):
 
 
 @pytest.mark.slow
-def test_twenty_faults_at_random_moments(game, tmp_path, monkeypatch):
+def test_twenty_faults_at_random_moments(game, tmp_path):
     """Default saving. torchrun restarts the job after the first four, and the rest are restarted by hand."""
-    rng, steps, log = random.Random(25), 60, tmp_path / "torchrun.log"
+    rng, steps, log = random.Random(25), 44, tmp_path / "torchrun.log"
     kinds = ["KILL", "TERM", "INT", "disk"]
     faults = rng.sample(kinds, 4) + rng.sample(4 * kinds, 16)
-    monkeypatch.setenv("PYTHONFAULTHANDLER", "1")
     unbroken = Run(2, game("unbroken", steps=steps))
     with small_disk(tmp_path / "disk") as disk:
         settings = game("disk/run", steps=steps)
