@@ -85,12 +85,13 @@ def predictions(scratch: Path, data: dict[str, str], steps: int) -> None:
         print(f"| {name} | {median(run['predicted/step']):.3g} | {spread(run['step'])} | {ratios} |", flush=True)
 
 
-def saving(scratch: Path, data: str, pairs: int) -> None:
-    run = child(scratch, ["benchmarks.saving"], data, str(pairs))
+def saving(scratch: Path, data: str, pairs: int, rollout: str) -> None:
+    run = child(scratch, ["benchmarks.saving"], data, str(pairs), rollout)
     added = [during - before for during, before in zip(run["with"], run["without"], strict=True)]
     print(
         f"\nA save of {run['bytes'] / 1e9:.2g} GB takes {run['alone']:.3g} s alone, and {spread(run['save'])} s beside "
-        f"a rollout of {spread(run['without'])} s. It adds {spread(added)} s to the step: "
+        f"a rollout that {rollout} for {spread(run['without'])} s. "
+        f"It adds {spread(added)} s to the step: "
         f"{median(added) / run['alone']:.2f} of its time alone.",
         flush=True,
     )
@@ -156,7 +157,8 @@ def main() -> None:
             rate = step(scratch, "host_optimizer")["rate"]
             print(f"\nThe host optimizer steps {spread(rate)} million parameters a second on one core.")
         if "save" in args.only:
-            saving(scratch, short["data"], args.steps + 1)
+            for rollout in ("waits", "computes"):
+                saving(scratch, short["data"], args.steps + 1, rollout)
         if "pass" in args.only:
             for name, workload in (("Short", short), ("Long", long | {"prompts": 1})):
                 run = step(scratch, "with_megarl", paired=True, **workload)

@@ -9,11 +9,19 @@ from typing import Any
 
 from benchmarks.step import MODEL, never_ties
 
-TOKENS = 96  # a rollout that is longer than the save
+TOKENS, WAIT_SECONDS = 96, 7  # either makes a rollout that is longer than the save
 
 
-def measure(folder: Path, data: str, pairs: int) -> dict[str, Any]:
-    """Times all that a save can delay: from the end of one step's weight sync to the next step's updates."""
+def waits(completions: list[Any], **_: Any) -> list[float]:
+    time.sleep(WAIT_SECONDS)
+    return never_ties(completions)
+
+
+def measure(folder: Path, data: str, pairs: int, waiting: bool) -> dict[str, Any]:
+    """Times all that a save can delay: from the end of one step's weight sync to the next step's updates.
+
+    The rollout computes on the host, or with `waiting` mostly waits, as the host does while a GPU generates.
+    """
     os.environ["MEGARL_THREADS"] = "1"  # on a GPU the rollout leaves the host's cores free, and here it leaves one
     from megarl.run.launch import launch
 
@@ -40,6 +48,8 @@ def measure(folder: Path, data: str, pairs: int) -> dict[str, Any]:
     settings = {"model": MODEL, "data": data, "out": folder / "run", "reward": never_ties, "steps": 2 * pairs + 1}
     settings |= {"prompts_per_step": 1, "samples_per_prompt": 2, "max_prompt_tokens": 64, "max_new_tokens": TOKENS}
     settings |= {"optimizer_offload": "on", "save_every": 2, "keep_checkpoints": 1}
+    if waiting:
+        settings |= {"reward": waits, "max_new_tokens": 4}
     out = launch(settings | {"sampling_options": {"ignore_eos": True}}, watch)
     spans = [end - start for start, end in zip(synced, updating, strict=False)]
     size = sum(file.stat().st_size for file in out.glob("checkpoints/*/*.distcp"))
@@ -48,4 +58,6 @@ def measure(folder: Path, data: str, pairs: int) -> dict[str, Any]:
 
 if __name__ == "__main__":
     scratch = Path(sys.argv[1])
-    (scratch / "result.json").write_text(json.dumps(measure(scratch, sys.argv[2], int(sys.argv[3]))))
+    (scratch / "result.json").write_text(
+        json.dumps(measure(scratch, sys.argv[2], int(sys.argv[3]), sys.argv[4] == "waits"))
+    )

@@ -41,6 +41,14 @@ class _ChecksummedFile:
         pass
 
 
+def _with_own_storage(tensor: torch.Tensor) -> torch.Tensor:
+    """The host tensor with a storage of just its elements, since torch.save writes all of a view's.
+
+    A contiguous tensor is not copied.
+    """
+    return torch.from_dlpack(tensor.contiguous())
+
+
 class _StreamingWriter(dcp.FileSystemWriter):
     """Torch's own writer keeps a host copy of every tensor until the file is closed."""
 
@@ -65,7 +73,7 @@ class _StreamingWriter(dcp.FileSystemWriter):
                 if isinstance(data, torch.Tensor):
                     tensor = self.fetch(item.index.fqn) if self.fetch else data
                     dtype = self.dtypes.get(item.index.fqn, tensor.dtype)
-                    torch.save(tensor.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format), stream)
+                    torch.save(_with_own_storage(tensor.to("cpu", dtype)), stream)
                 else:
                     stream.write(data.getvalue())
                 if stream.error:

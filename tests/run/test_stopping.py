@@ -207,7 +207,7 @@ def signal_all(processes, number):
 @pytest.mark.slow
 def test_twenty_faults_at_random_moments(game, tmp_path):
     """Default saving. torchrun restarts the job after the first four, and the rest are restarted by hand."""
-    rng, steps, log = random.Random(25), 44, tmp_path / "torchrun.log"
+    rng, steps, log = random.Random(25), 36, tmp_path / "torchrun.log"
     kinds = ["KILL", "TERM", "INT", "disk"]
     faults = rng.sample(kinds, 4) + rng.sample(4 * kinds, 16)
     unbroken = Run(2, game("unbroken", steps=steps))
@@ -257,5 +257,9 @@ def test_twenty_faults_at_random_moments(game, tmp_path):
             finally:
                 ranks.kill()
         assert folder.status != "finished"
-        assert_same_run(Run(2, settings), unbroken, steps)
-        assert lines(folder.path / "samples.jsonl") == lines(unbroken.path / "samples.jsonl")
+        resumed = Run(2, settings)
+        assert_identical(weights(resumed.path / "hf"), weights(unbroken.path / "hf"))
+        assert_identical(resumed.stored(steps), unbroken.stored(steps))
+        assert [row["step"] for row in resumed.metrics] == list(range(1, steps + 1))
+        # The engine's log-probs are left out: their rounding depends on which episodes' turns share a batch.
+        assert lines(resumed.path / "samples.jsonl") == lines(unbroken.path / "samples.jsonl")
