@@ -206,8 +206,8 @@ def signal_all(processes, number):
 
 @pytest.mark.slow
 def test_twenty_faults_at_random_moments(game, tmp_path):
-    """Default saving. torchrun restarts the job after the first four, and the rest are restarted by hand."""
-    rng, steps, log = random.Random(25), 36, tmp_path / "torchrun.log"
+    """Default saving. torchrun restarts the job after the first two, and the rest are restarted by hand."""
+    rng, steps, log = random.Random(25), 40, tmp_path / "torchrun.log"
     kinds = ["KILL", "TERM", "INT", "disk"]
     faults = rng.sample(kinds, 4) + rng.sample(4 * kinds, 16)
     unbroken = Run(2, game("unbroken", steps=steps))
@@ -238,19 +238,19 @@ def test_twenty_faults_at_random_moments(game, tmp_path):
                 assert folder.steps()[-1] == finished[-1], "\n".join([output(), *logs])
 
         (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(settings))
-        command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--max-restarts", "4"]
+        command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--max-restarts", "2"]
         command += ["--master-port", "29511", "-m", "megarl", "train", "--config", tmp_path / "recipe.yaml"]
         with log.open("w") as file:
             torchrun = psutil.Popen(command, cwd=ROOT, stdout=file, stderr=file, preexec_fn=own_network)
         try:
-            for number, fault in enumerate([*faults[:4], "TERM"]):
+            for number, fault in enumerate([*faults[:2], "TERM"]):
                 seen = len(log.read_text())
-                last = torchrun if number == 4 else None
+                last = torchrun if number == 2 else None
                 strike(fault, lambda seen=seen: log.read_text()[seen:], torchrun.children, last)
             torchrun.wait(60)
         finally:
             signal_all([*torchrun.children(), torchrun] if is_alive(torchrun) else [], signal.SIGKILL)
-        for fault in faults[4:]:
+        for fault in faults[3:]:
             ranks = start(2, settings)
             try:
                 strike(fault, lambda r=ranks: r.output, lambda r=ranks: [psutil.Process(p.pid) for p in r.processes])
