@@ -22,7 +22,7 @@ from megarl.roles import POLICY, TEACHER, Role
 from megarl.run import preflight
 from megarl.run.preflight import Inputs
 from megarl.run.preparation import open_weights, tokenized
-from megarl.runtime import device, failure, world
+from megarl.runtime import device, failure, stopping, world
 
 # What a run's config.yaml may say of training, and what stands for no training at all.
 _NO_TRAINING: dict[str, Any] = {
@@ -51,7 +51,7 @@ def exam(given: dict[str, Any]) -> Path:
     )
     folder = RunFolder(Path(config.out).expanduser())
     with kept_secret(dict(config)), console.diverted() as log_to, ExitStack() as cleanup:
-        cleanup.enter_context(failure.ending_with_the_launcher())
+        cleanup.enter_context(stopping.ending_with_the_launcher())
         world.start(config.timeout_minutes, config.save_timeout_minutes)
         device.select(world.local_rank())
         if config.out and (folder.steps() or folder.result or records.read(folder.path / "metrics.jsonl")):

@@ -71,7 +71,8 @@ class Fork:
     def exchange(self, message: Any, seconds: float) -> Any:
         """Sends a message and waits for one. After `TimedOut` or `Crashed` the process is gone."""
         try:
-            self._connection.send(message)
+            # Not `send`: its buffer stays in the traceback of a failure, and Python 3.12 crashes on collecting that.
+            self._connection.send_bytes(pickle.dumps(message))
             answer = self._connection.recv() if self._connection.poll(min(seconds, MAX_SECONDS)) else TimedOut
         except (EOFError, OSError, pickle.UnpicklingError):
             self.end()
