@@ -30,6 +30,7 @@ PARTS = (
     "scaling",
     "optimizer",
     "save",
+    "experts",
     "bridge",
     "judge",
     "episodes",
@@ -97,6 +98,12 @@ def saving(scratch: Path, data: str, pairs: int, rollout: str) -> None:
     )
 
 
+def experts(scratch: Path, **shape: Any) -> None:
+    print(f"\n| 128 experts, 8 a token: {shape} | forward and backward, s | launches |\n|---|---|---|")
+    for label, run in child(scratch, ["benchmarks.experts"], json.dumps(shape)).items():
+        print(f"| {label} | {spread(run['seconds'])} | {run['launches']:,} |", flush=True)
+
+
 def bridge(scratch: Path) -> None:
     shape = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 8, "num_key_value_heads": 4}
     model = transformers.Qwen2ForCausalLM(transformers.Qwen2Config(vocab_size=8192, num_hidden_layers=8, **shape))
@@ -159,6 +166,9 @@ def main() -> None:
         if "save" in args.only:
             for rollout in ("waits", "computes"):
                 saving(scratch, short["data"], args.steps + 1, rollout)
+        if "experts" in args.only:
+            experts(scratch, hidden=2048, width=768, tokens=1024, dtype="bfloat16")  # Qwen3-30B-A3B's
+            experts(scratch, hidden=256, width=96, tokens=1024, dtype="bfloat16")
         if "pass" in args.only:
             for name, workload in (("Short", short), ("Long", long | {"prompts": 1})):
                 run = step(scratch, "with_megarl", paired=True, **workload)

@@ -78,13 +78,13 @@ def measure(block: Any, forward: Any, x: torch.Tensor) -> dict[str, Any]:
             parameter.grad = None
         device.synchronize()
 
-    with Operations() as operations:
-        step()
     seconds = []
-    for _ in range(ROUNDS):
+    for _ in range(1 + ROUNDS):  # the first is a warm-up
         started = time.perf_counter()
         step()
         seconds.append(time.perf_counter() - started)
+    with Operations() as operations:
+        step()
     return {"seconds": seconds, "launches": operations.count}
 
 

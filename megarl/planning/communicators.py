@@ -7,7 +7,7 @@ Nor is a group of one rank counted, such as DDP's without data parallelism: it h
 
 from megarl.config.grid import Grid
 from megarl.families.architecture import Architecture
-from megarl.roles import POLICY, Role
+from megarl.roles import Role
 
 
 def communicators(grid: Grid, models: dict[Role, Architecture], balances_experts: bool) -> dict[str, int]:
@@ -23,6 +23,6 @@ def communicators(grid: Grid, models: dict[Role, Architecture], balances_experts
         "load balancing": balances_experts and grid.tp > 1 and grid.cp > 1,
         "pipeline": 2 * (grid.pp > 1),  # to each neighbour, or with two stages one each way
         "tied embeddings": grid.pp > 1 and any(arch.tied for arch in models.values()),
-        "engine": (grid.rollout_tp > 1) * (1 + bool(models[POLICY].experts)),
+        "engine": grid.rollout_tp > 1,
     }
     return {name: int(count) for name, count in counts.items() if count}

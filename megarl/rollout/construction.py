@@ -42,6 +42,7 @@ def _plain(arch: Architecture, config: Any) -> Any:
 
 @contextmanager
 def constructing(arch: Architecture) -> Iterator[None]:
+    from vllm.distributed import parallel_state
     from vllm.distributed.aux_output_connector import worker
 
     attributes = {name: values for block in arch.blocks for name, values in block.engine_attributes.items()}
@@ -50,6 +51,11 @@ def constructing(arch: Architecture) -> Iterator[None]:
         if module is not None:
             vars(module).update(attributes.get(name, {}))
 
+    def new_group(*args: Any, **options: Any) -> Any:
+        """An engine cuts its experts by tensor parallelism, so their own group would open NCCL and never use it."""
+        return make_group(*args, **options | {"use_device_communicator": options["group_name"] != "ep"})
+
+    make_group, parallel_state.init_model_parallel_group = parallel_state.init_model_parallel_group, new_group
     # vLLM keeps the experts' record on an engine's first rank. Here every rank has a scheduler, which asks for it.
     real, worker.get_tp_group = worker.get_tp_group, lambda: SimpleNamespace(is_first_rank=True)
     try:
@@ -60,3 +66,4 @@ def constructing(arch: Architecture) -> Iterator[None]:
             yield
     finally:
         worker.get_tp_group = real
+        parallel_state.init_model_parallel_group = make_group

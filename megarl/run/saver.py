@@ -122,4 +122,5 @@ class Saver:
 def _start_thread() -> None:
     world.use_background_group()
     if device.is_gpu():  # the main thread's stream may wait for ever on a rank that has raised
+        torch.cuda.set_device(device.current())
         torch.cuda.set_stream(torch.cuda.Stream(device.current()))

@@ -160,3 +160,19 @@ def test_a_prompt_under_one_block_is_computed_by_every_sample():
 
     assert prefill(512) == pytest.approx(8 * 500 / (500 + 7 * 8.5) * prefill(16), rel=0.1)
     assert estimate().block_tokens == 64
+
+
+def test_an_engine_opens_one_communicator(job, model):
+    settings = job(model=str(model("mixtral")), kv_cache_gib=0.01)
+
+    def on_rank():
+        from vllm.distributed import parallel_state
+
+        from megarl.config.resolve import resolve
+        from megarl.rollout.engine import Engine
+
+        config = resolve(settings)[0]
+        Engine(ModelFiles.find(config.model), config, config, config.engine_limits(1), 2, [])
+        return [name.partition(":")[0] for name, group in parallel_state._groups.items() if group().device_communicator]
+
+    assert on_ranks(2, on_rank) == [["tp"], ["tp"]]
