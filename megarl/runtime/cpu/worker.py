@@ -103,6 +103,8 @@ class Worker(CPUWorker):
         output = super().sample_tokens(grammar_output)
         if not pending:
             return output
+        # The CPU runner writes the next step's figures into these same arrays.
+        pending.token_starts, pending.query_start_loc = pending.token_starts.copy(), pending.query_start_loc.copy()
         sampled = np.array([len(ids) for ids in output.sampled_token_ids])
         pending.enqueue_cpu_copy(sampled, np.zeros_like(sampled))
         return _InFlight(output, pending)
