@@ -40,6 +40,19 @@ def _plain(arch: Architecture, config: Any) -> Any:
     return config
 
 
+def _extend_yarn_table(module: Any, context: int) -> None:
+    """vLLM's table ends at YaRN's original length times its factor. A config may allow more, and would read past it."""
+    from vllm.model_executor.layers.rotary_embedding import DeepseekScalingRotaryEmbedding, YaRNScalingRotaryEmbedding
+
+    if (
+        type(module) in (YaRNScalingRotaryEmbedding, DeepseekScalingRotaryEmbedding)
+        and len(module.cos_sin_cache) < context
+    ):
+        frequencies = module._compute_inv_freq(module.scaling_factor)
+        angles = torch.outer(torch.arange(context).to(frequencies), frequencies)
+        module.cos_sin_cache = (torch.cat([angles.cos(), angles.sin()], 1) * module.mscale).to(module.cos_sin_cache)
+
+
 @contextmanager
 def constructing(arch: Architecture) -> Iterator[None]:
     from vllm.distributed import parallel_state
@@ -50,6 +63,7 @@ def constructing(arch: Architecture) -> Iterator[None]:
     def adjust(_: Any, name: str, module: Any) -> None:
         if module is not None:
             vars(module).update(attributes.get(name, {}))
+            _extend_yarn_table(module, arch.context)
 
     def new_group(*args: Any, **options: Any) -> Any:
         """An engine cuts its experts by tensor parallelism, so their own group would open NCCL and never use it."""

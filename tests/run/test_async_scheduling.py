@@ -37,8 +37,9 @@ def watched(settings, log):
 @pytest.fixture
 def ending(job, tmp_path):
     """About one token in ten ends a turn. The rate keeps Adam from magnifying the rounding of tiny gradients."""
-    rows = [{"question": f"{n}?" + "!" * (70 * (n % 2)), "answer": n} for n in range(24)]
-    settings = {"data": str(tiny.write_rows(tmp_path / "rows.jsonl", rows)), "max_prompt_tokens": 90, "lr": 1e-4}
+    # Half of the prompts fill a block of 64 tokens, and pass the 128 that the tiny DeepSeek's YaRN is scaled to.
+    rows = [{"question": f"{n}?" + "!" * (125 * (n % 2)), "answer": n} for n in range(24)]
+    settings = {"data": str(tiny.write_rows(tmp_path / "rows.jsonl", rows)), "max_prompt_tokens": 150, "lr": 1e-4}
     return lambda family, **changes: job(
         model=str(episodes.save(tmp_path / family, [], family)), max_new_tokens=150, **settings, **changes
     )
@@ -56,6 +57,5 @@ def test_responses_that_end_on_end_tokens(ending, tmp_path, family):
 def test_episodes_that_are_interrupted_and_carried(ending, tmp_path, family):
     (tmp_path / "game.py").write_text(GAME)
     settings = {"environment": f"{tmp_path}/game.py:Game", "max_turns": 3, "max_staleness": 2, "steps": 3}
-    settings["routing_replay"] = family in ("qwen3_moe", "deepseek_v3")
     run, _ = watched(ending(family, **settings), tmp_path / "sleeps")
     assert_matches_each_version(run)
