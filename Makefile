@@ -12,7 +12,7 @@ NEWER_CUBLAS := $(PIP) --quiet --no-deps nvidia-cublas==13.4.1.1
 APEX := git+https://github.com/NVIDIA/apex.git@10417aceddd7d5d05d7cbf7b0fc2daad1105f8b4
 SITE = $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 
-.PHONY: install install-gpu demo lint test test-slow test-gpu bench bench-gpu docs lock
+.PHONY: install install-gpu demo lint test test-rehearsal test-slow test-gpu bench bench-gpu docs lock
 
 install: $(READY)
 
@@ -51,8 +51,18 @@ lint: $(READY)
 test: $(READY)
 	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -q
 
-test-slow: $(READY)
-	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -q -m slow
+# Transformer Engine without its compiled half, and what it imports. It stays out of .venv, where Megatron would import it and fail.
+REHEARSAL := .rehearsal/.transformer-engine-$(TRANSFORMER_ENGINE)
+$(REHEARSAL): | $(READY)
+	@rm -rf $(@D)
+	$(PIP) --quiet --no-deps --target $(@D) transformer-engine==$(TRANSFORMER_ENGINE) onnx==1.24.0 onnx-ir==1.2.0 onnxscript==0.7.2
+	@touch $@
+
+test-rehearsal: $(READY) $(REHEARSAL)
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -q -m '' tests/rehearsal
+
+test-slow: test-rehearsal
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -q -m slow --ignore tests/rehearsal
 
 # These two run in .venv if there is one, and otherwise in the environment at hand, such as a container's.
 # One card is enough, and without any they run on the CPU. `make test-gpu GPU_TESTS=all` runs the longer list.

@@ -7,6 +7,9 @@ import torch
 import torch.nn.functional as F
 from megatron.core.transformer import ModuleSpec, TransformerConfig, TransformerLayer, TransformerLayerSubmodules
 
+from megarl import console
+from megarl.config.grid import Grid
+from megarl.families.architecture import Architecture
 from megarl.families.mixers import DeltaNet
 from megarl.models import context, delta_rule
 from megarl.models.delta_rule import Runs, Steps
@@ -30,6 +33,21 @@ def spec(block: DeltaNet, linears: Linears) -> ModuleSpec:
 
 def finish(layer: Any, block: DeltaNet) -> None:
     layer.self_attn_bda = ResidualAdd(layer.config, block)
+
+
+def autotune(arch: Architecture, grid: Grid, dtype: torch.dtype, trains: bool) -> None:
+    """Tune the delta rule's kernels for this model's heads. Follow it with a barrier that has the long timeout.
+
+    On a cold cache this takes minutes. In the first step each pipeline stage would take them in turn, while the
+    other ranks wait in a collective.
+    """
+    block = next((block for block in arch.blocks if isinstance(block, DeltaNet)), None)  # all have the same sizes
+    if block is None or not delta_rule.has_kernel(device.current(), dtype):
+        return
+    console.say("Tuning the DeltaNet kernels. That takes some minutes on a node's first job.")
+    ranks = grid.tp * grid.cp
+    keys, values = (block.key_heads // ranks, block.key_size), (block.value_heads // ranks, block.value_size)
+    delta_rule.autotune(keys, values, dtype, backward=trains)
 
 
 class Order(NamedTuple):

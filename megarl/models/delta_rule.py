@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from megarl.runtime import device
 
 CHUNK = 64
+TUNING_LENGTHS = [1024] * 4  # the kernels keep one choice for all lengths
 
 
 class Runs(NamedTuple):
@@ -42,8 +43,32 @@ class Steps(NamedTuple):
 
 def scan(steps: Steps, runs: Runs, states: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """The outputs; and for runs that begin from nothing, their last states."""
-    form = kernel if steps.key.device.type != "cpu" and steps.key.dtype != torch.float32 else in_chunks
+    form = kernel if has_kernel(steps.key.device, steps.key.dtype) else in_chunks
     return form(steps, runs, states)
+
+
+def has_kernel(where: torch.device, dtype: torch.dtype) -> bool:
+    return where.type != "cpu" and dtype != torch.float32
+
+
+def autotune(key_shape: tuple[int, int], value_shape: tuple[int, int], dtype: torch.dtype, backward: bool) -> None:
+    """Make each kind of call that a pass makes, so that Triton compiles and times the kernels' configurations now.
+
+    The shapes are (heads, size).
+    """
+    runs, tokens = Runs.of(TUNING_LENGTHS), sum(TUNING_LENGTHS)
+
+    def filled(value: float, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.full((tokens, *shape), value, dtype=dtype, device=device.current(), requires_grad=backward)
+
+    vectors = (filled(1.0, shape, dtype) for shape in (key_shape, key_shape, value_shape))
+    rates = (filled(value, value_shape[:1], torch.float32) for value in (-0.1, 0.5))
+    steps = Steps(*vectors, *rates)
+    with torch.set_grad_enabled(backward):
+        prompts, states = kernel(steps, runs, None)
+        responses, _ = kernel(steps, runs, states)
+        if backward:
+            (prompts + responses).sum().backward()
 
 
 def kernel(steps: Steps, runs: Runs, states: Tensor | None) -> tuple[Tensor, Tensor]:

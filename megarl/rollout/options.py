@@ -9,7 +9,7 @@ from megarl.config.memory import SettledMemory
 from megarl.config.rollout import EngineLimits, RolloutSettings
 from megarl.errors import first_line, suggest
 from megarl.rollout.construction import language_config, whole_config
-from megarl.runtime import cpu, device, world
+from megarl.runtime import compilers, cpu, world
 from megarl.weights.model_files import ModelFiles
 
 _OWN_SAMPLING = {
@@ -65,12 +65,26 @@ def option_problems(settings: RolloutSettings, on_gpu: bool = False) -> list[str
                 problems.append(f"{flag}: vLLM has no option {name}.{suggest(name, known)}")
             elif own is _OWN_SAMPLING and not on_gpu and name not in cpu.SAMPLING_OPTIONS:
                 problems.append(f"{flag}: {name} needs a GPU. Without one there are {', '.join(cpu.SAMPLING_OPTIONS)}.")
+    if not compilers.has_flashinfer_kernels():
+        problems += [
+            f"--engine-options: {name} asks for FlashInfer, whose kernels are not installed. "
+            "Run `python -m flashinfer download-kernels` or `make install-gpu`, or leave the option out."
+            for name, value in settings.engine_options.items()
+            if name not in _OWN_ENGINE and _names_flashinfer(value)
+        ]
     if not problems:
         try:
             SamplingParams(max_tokens=settings.max_new_tokens, **settings.sampling_options)
         except Exception as error:
             problems.append(f"--sampling-options: {first_line(error)}")
     return problems
+
+
+def _names_flashinfer(value: Any) -> bool:
+    """Whether an option's value, at any depth, is the name of one of FlashInfer's backends."""
+    if isinstance(value, dict):
+        return any(map(_names_flashinfer, value.values()))
+    return isinstance(value, str) and value.lower().startswith("flashinfer")
 
 
 def engine_options(
@@ -105,7 +119,7 @@ def engine_options(
         "enable_sleep_mode": True,
         "kv_cache_memory_bytes": int(memory.kv_cache_gib * 2**30),
         "gpu_memory_utilization": 0.05,  # only checked against free memory, once the bytes are given
-        "enforce_eager": not device.is_gpu(),
+        "gdn_prefill_backend": "triton",  # FlashInfer's is compiled at first use, even with its kernels downloaded
     }
     if sees:  # vLLM then builds no tower of its own
         options |= {
@@ -116,7 +130,6 @@ def engine_options(
         options |= {"hf_overrides": partial(whole_config, files.architecture), "skip_tokenizer_init": False}
     if files.architecture.experts:
         options["enable_return_routed_experts"] = True
-    if files.architecture.experts and device.is_gpu():
         options["moe_backend"] = "triton"  # the default kernels rearrange expert weights
     if os.environ.get("VLLM_ALLREDUCE_USE_FLASHINFER") == "0":
         # `enable_allreduce_rms_fusion` in vllm/config/vllm.py picks FlashInfer on Hopper whatever that variable says.

@@ -3,12 +3,11 @@
 import os
 import re
 import resource
-import tempfile
 from pathlib import Path
 
 import torch
 
-from megarl.runtime.compilers import has_flashinfer_kernels
+from megarl.runtime import compilers
 
 _device = torch.device("cpu")
 _registered: list[torch.Tensor] = []  # never freed, since CUDA would still hold their addresses
@@ -22,14 +21,9 @@ def prepare_environment() -> None:
     os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for torch's large host buffers
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    local = f"{tempfile.gettempdir()}/megarl-{os.getuid()}"  # by default these are in a home that the nodes share
     os.environ.setdefault("VLLM_MAX_STOP_STRINGS", "100000")  # its own limit, 4, is meant for a public server
-    os.environ.setdefault("VLLM_CACHE_ROOT", f"{local}/vllm")
-    os.environ.setdefault("TRITON_CACHE_DIR", f"{local}/triton")
-    os.environ.setdefault("FLASHINFER_WORKSPACE_BASE", f"{local}/flashinfer")
-    if not has_flashinfer_kernels():  # both default to 1 in vllm/envs.py, and would compile at first use
-        os.environ.setdefault("VLLM_ALLREDUCE_USE_FLASHINFER", "0")
-        os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")
+    compilers.keep_caches_local()
+    compilers.avoid_nvcc()
     for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
         if name in os.environ:  # expandable segments clash with the pool that lets vLLM sleep
             os.environ[name] = re.sub(r"expandable_segments:\s*True", "expandable_segments:False", os.environ[name])

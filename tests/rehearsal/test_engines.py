@@ -1,0 +1,154 @@
+"""megarl's engine on vLLM's CUDA platform, as on an H100: its config, scheduler, cache plan and model classes."""
+
+import gc
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from tests.rehearsal import hopper, process
+from tests.support import vision
+from tools.make_docs import gpu_recipes, plan_flags
+
+QUICK = "qwen3.5-35b-a3b"  # experts, DeltaNet, and a model class that only CUDA has
+
+
+def pretend_a_card():
+    from megarl.runtime import device
+
+    device.prepare_environment()
+    hopper.stub_torch()
+    hopper.stub_nvml()
+    device.select()
+    import vllm.v1.engine.llm_engine  # noqa: F401
+    from vllm.model_executor.models import registry
+
+    import megarl.run.cast  # noqa: F401
+    import tests.rehearsal.engine_worker  # noqa: F401
+
+    registry._run_in_subprocess = lambda inspect: inspect()  # a new interpreter would not have the stubs
+    gc.freeze()
+
+
+@pytest.fixture(scope="module")
+def on_a_card(tmp_path_factory):
+    with process.node(tmp_path_factory.mktemp("node"), pretend_a_card, CUTE_DSL_ARCH="sm_90a") as run:
+        yield run
+
+
+def planned(flags, sees):
+    """The models and the plan of a job, from the flags of `megarl plan`."""
+    from megarl.commands import plan
+    from megarl.config.flags import parse_settings
+    from megarl.config.resolve import resolve
+    from megarl.config.settings import Config
+    from megarl.planning.choose import choose
+    from megarl.planning.estimate import GIB, Hardware
+    from megarl.run.cast import find_models
+
+    given = parse_settings(plan._parser(), flags)
+    config, problems = resolve({name: given[name] for name in given.keys() & Config.model_fields}, required=("model",))
+    assert not problems
+    models = find_models(config, sees)
+    nodes, gpus, gpu_gib, host_gib = (given[name] for name in plan.HARDWARE)
+    return models, choose(config, models.architectures, Hardware(nodes, gpus, gpu_gib * GIB, host_gib * GIB))
+
+
+def check_engine(flags, sees):
+    """Builds the last rank of an engine, which holds the vocabulary's padding."""
+    from megarl.families.catalog import constants
+    from megarl.planning.choose import settled
+    from megarl.planning.sizes import GPU_BLOCK_TOKENS, cache_block_tokens
+    from megarl.roles import POLICY
+    from megarl.rollout.engine import Engine
+    from megarl.weights.eyes import Eyes
+    from megarl.weights.layouts import engine_layout, matrix
+
+    models, estimate = planned(flags, sees)
+    files, arch, tp = models.files[POLICY], models.architectures[POLICY], estimate.grid.rollout_tp
+    worker = {"worker_cls": "tests.rehearsal.engine_worker.Worker"}
+    config = settled(estimate).replace(engine_options=estimate.config.engine_options | worker)
+    os.environ.update(RANK=str(tp - 1), LOCAL_RANK="0")
+    hopper.stub_collectives(tp - 1, tp)
+    eyes = Eyes(arch.vision, files.processor, config.max_pixels) if sees else None
+    engine = Engine(files, config, config, config.engine_limits(estimate.grid.engines), tp, [2], eyes=eyes)
+
+    vllm, dtype = engine.llm.vllm_config, getattr(torch, config.dtype)
+    assert vllm.device_config.device_type == "cuda" and not vllm.model_config.enforce_eager
+    assert vllm.scheduler_config.async_scheduling and vllm.cache_config.enable_prefix_caching
+    assert engine.block_tokens == cache_block_tokens(arch, tp, dtype.itemsize, GPU_BLOCK_TOKENS)
+
+    parameters = engine.wake_weights()
+    for weight in constants(arch).values():
+        del parameters[weight.engine_name]
+    assert {name: matrix(weight).shape for name, weight in parameters.items()} == engine_layout(arch, tp, tp - 1).shapes
+    assert all(weight.is_contiguous() and weight.dtype in (dtype, torch.float32) for weight in parameters.values())
+
+    choices = kernel_choices(engine.model)
+    print("FOUND", type(engine.model).__module__, engine.block_tokens, vllm.compilation_config.mode, choices)
+    assert not [choice for choice in choices if any(name in choice.lower() for name in ("flashinfer", "deep_gemm"))]
+    assert not [name for name in ("flashinfer", "tilelang", "deep_gemm") if sys.modules.get(name)]
+    assert all(choice.endswith("TRITON") for choice in choices if "unquantized_backend" in choice)
+
+
+def kernel_choices(model):
+    """The switches that are on, and the backends that are named, in the model's modules and their kernels."""
+    owners = [getattr(module, name, module) for module in model.modules() for name in ("impl", "quant_method", "")]
+    return {
+        f"{name}={value}"
+        for owner in filter(None, owners)
+        for name, value in vars(owner).items()
+        if ("use_" in name and value is True) or (name.endswith("backend") and value)
+    }
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [pytest.param(path, id=path.stem, marks=[] if path.stem == QUICK else pytest.mark.slow) for path in gpu_recipes()],
+)
+def test_every_recipe(on_a_card, tmp_path, recipe):
+    flags, sees = plan_flags(recipe), "max_pixels" in recipe.read_text()
+    if sees:  # the recipe's shapes, with a small tokenizer
+        folder = vision.save(tmp_path, "qwen2_5_vl")
+        processor = transformers.AutoProcessor.from_pretrained(folder)
+        size = {"shortest_edge": 56 * 56, "longest_edge": 3584 * 3584}
+        processor.image_processor = transformers.Qwen2VLImageProcessor(size=size)
+        processor.video_processor = transformers.Qwen2VLVideoProcessor(size=size)
+        processor.save_pretrained(folder)
+        shutil.copy(Path(flags[flags.index("--model") + 1]) / "config.json", folder)
+        flags += ["--model", str(folder)]
+    on_a_card(check_engine, flags, sees)
+
+
+def small_job(folder):
+    hardware = "--nodes 1 --gpus-per-node 2 --gpu-memory-gib 79.2 --host-memory-gib 100"
+    return ["--model", str(folder), *f"{hardware} --tp 2 --max-prompt-tokens 64 --max-new-tokens 64".split()]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gemma3", "granite", "mistral", "mixtral"])
+def test_the_families_that_have_no_recipe(on_a_card, model, family):
+    on_a_card(check_engine, small_job(model(family)), False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl", "qwen3_5"])
+def test_the_families_with_images_that_have_no_recipe(on_a_card, tmp_path, family):
+    on_a_card(check_engine, small_job(vision.save(tmp_path, family)), True)
+
+
+def compile_the_routers_product():
+    from vllm.model_executor.kernels.linear.cute_dsl.ll_bf16 import ll_bf16_gemm_kernel
+
+    ll_bf16_gemm_kernel.warmup(shapes=[(2048, 256)], m_values=[1, 16])
+    return len(ll_bf16_gemm_kernel._compiled_cache), len(ll_bf16_gemm_kernel._splitk_cache)
+
+
+@pytest.mark.slow
+def test_the_cute_dsl_compiles_without_a_toolkit(on_a_card):
+    """vLLM has no switch for these kernels, which an MoE engine compiles as it starts (warmup/kernel_warmup.py)."""
+    assert on_a_card(compile_the_routers_product) == (1, 1)

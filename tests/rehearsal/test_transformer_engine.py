@@ -1,0 +1,111 @@
+"""Every family on Transformer Engine's Python modules, with its compiled half stubbed."""
+
+import gc
+import os
+import sys
+from enum import IntEnum
+from unittest import mock
+
+import pytest
+import torch
+
+from tests.rehearsal import hopper, process
+from tests.support import tiny, vision
+from tests.support.ranks import ROOT
+
+pytestmark = pytest.mark.slow
+PYTHON_HALF = ROOT / ".rehearsal"
+
+
+def compiled_half():
+    """`transformer_engine_torch`, some of whose enumerations the Python half checks against its own."""
+    kinds = "Byte Int32 Float32 Float16 BFloat16 Float8E4M3 Float8E5M2 Float8E8M0 Float4E2M1 Float8UE5M3"
+    compiled = mock.MagicMock(__spec__=None, DType=IntEnum("DType", [f"k{kind}" for kind in kinds.split()]))
+    compiled.NVTE_Fused_Attn_Backend = IntEnum("Backend", "NVTE_No_Backend NVTE_F16_arbitrary_seqlen NVTE_FP8")
+    compiled.get_cublasLt_version.return_value = 130400
+    compiled.get_cudnn_version.return_value = 92400
+    return compiled
+
+
+def import_transformer_engine():
+    from megarl.runtime import device
+
+    device.prepare_environment()
+    hopper.stub_torch()
+    device.select()
+    sys.path.append(str(PYTHON_HALF))
+    os.environ["NVTE_PROJECT_BUILDING"] = "1"  # it then loads no shared library (common/__init__.py)
+    sys.modules["transformer_engine_torch"] = compiled_half()
+    sys.modules["transformer_engine.pytorch"] = sys.modules["transformer_engine.jax"] = None  # until the next line
+    import transformer_engine.common
+
+    del sys.modules["transformer_engine.pytorch"]
+    transformer_engine.common.load_framework_extension = hopper.returning(None)
+    import transformer_engine.pytorch
+
+    import megarl.run.cast
+    import megarl.training.assembly  # noqa: F401
+
+    gc.freeze()
+
+
+@pytest.fixture(scope="module")
+def with_transformer_engine(tmp_path_factory):
+    assert (PYTHON_HALF / "transformer_engine").is_dir(), "`make test-rehearsal` fetches Transformer Engine"
+    with process.node(tmp_path_factory.mktemp("node"), import_transformer_engine) as run:
+        yield run
+
+
+def check_models(settings, ranks, rank):
+    """Building a model raises if its parameters differ from the catalog in name or shape."""
+    import transformer_engine.pytorch as te
+
+    from megarl.config.grid import Grid
+    from megarl.config.resolve import resolve
+    from megarl.families.feed_forwards import Mlp
+    from megarl.families.mixers import Attention
+    from megarl.models.sharded import ShardedModel
+    from megarl.run.cast import find_models
+    from megarl.runtime import world
+    from megarl.training.learner import Learner
+
+    config, problems = resolve({"max_prompt_tokens": 32, "max_new_tokens": 16} | settings)
+    assert not problems
+    grid = Grid.of(config, ranks)
+    hopper.stub_collectives(rank, ranks)
+    world.split(grid)
+    for role, arch in find_models(config).architectures.items():
+        model = ShardedModel(arch, grid, torch.bfloat16, trainable=role.trains)
+        assert {name: p.numel() for name, p in model.parameters.items()} == {
+            name: rows * cols for name, (rows, cols) in model.layout.shapes.items()
+        }
+        fused = [
+            module for chunk in model.chunks for module in chunk.modules() if isinstance(module, te.LayerNormLinear)
+        ]
+        blocks = arch.blocks_in(set(grid.layers_on(grid.stage(rank), arch.layers)))
+        assert len(fused) == (0 if arch.lora else sum(isinstance(block, Attention | Mlp) for block in blocks))
+        for layer in fused:
+            assert (layer.normalization, layer.eps) == ("RMSNorm", arch.norm_eps)
+            assert layer.zero_centered_gamma == arch.offset_norms
+            assert layer.layer_norm_weight.sequence_parallel == (grid.tp > 1)  # else its gradient misses tokens
+        if role.trains:
+            adam = Learner(model, config, offload=False).adam
+            assert adam.inner and all(isinstance(inner, te.optimizers.FusedAdam) for inner in adam.inner)
+
+
+@pytest.mark.parametrize("family", tiny.VARIANTS)
+def test_every_family(with_transformer_engine, model, family):
+    has_experts = family.endswith(("moe", "v3", "mixtral"))
+    split = {"tp": 2, "pp": 2, "ep": 1 + has_experts, "algo": "ppo", "kl_coef": 0.1}
+    with_transformer_engine(check_models, {"model": str(model(family))}, 1, 0)
+    with_transformer_engine(check_models, {"model": str(model(family))} | split, 8, 7)
+
+
+@pytest.mark.parametrize("family", vision.FAMILIES)
+def test_every_family_with_images(with_transformer_engine, tmp_path, family):
+    with_transformer_engine(check_models, {"model": str(vision.save(tmp_path, family)), "train_vision": True}, 1, 0)
+
+
+def test_an_adapted_policy_beside_a_fused_teacher(with_transformer_engine, model):
+    settings = {"model": str(model("qwen3")), "teacher_model": str(model()), "lora_rank": 4, "tp": 2}
+    with_transformer_engine(check_models, settings, 2, 1)
