@@ -36,6 +36,7 @@ def has_gpu() -> bool:
 def select(local_rank: int = 0, stand_in: str | None = None) -> None:
     """Take this rank's GPU, or send everything meant for one to the CPU (or to `stand_in`, for a trace)."""
     global _device
+    prepare_environment()  # a trace starts no world, and importing Megatron would import FlashInfer
     if has_gpu() and not stand_in:
         _device = torch.device("cuda", local_rank)
         torch.cuda.set_device(_device)

@@ -51,7 +51,7 @@ def stub_torch():
     """Torch finds a GPU, and tensors that are made for it go to `meta`."""
     import torch._dynamo  # before the stubs, since it would start the card
 
-    describe_the_card()
+    stub_triton()
     cuda, accelerator = torch.cuda, torch.accelerator
     cuda.is_available = cuda.is_bf16_supported = returning(True)
     cuda.is_current_stream_capturing = returning(False)
@@ -90,6 +90,8 @@ class _OnMeta(TorchFunctionMode):
             return args[0]
         if function is torch.Tensor.cuda:
             return args[0].to("meta")
+        if function is torch.Tensor.type and len(args) == 1 and not kwargs:
+            return function(*args).replace("meta", "cuda")
         if function is torch.Tensor.to:
             args = tuple(map(_off_the_card, args))
         return function(*args, **kwargs)

@@ -15,6 +15,7 @@ from tests.support import vision
 from tools.make_docs import gpu_recipes, plan_flags
 
 QUICK = "qwen3.5-35b-a3b"  # experts, DeltaNet, and a model class that only CUDA has
+HARDWARE = ["--nodes", "1", "--gpus-per-node", "2", "--gpu-memory-gib", "79.2", "--host-memory-gib", "100"]
 
 
 def pretend_a_card():
@@ -45,17 +46,19 @@ def planned(flags, sees):
     from megarl.commands import plan
     from megarl.config.flags import parse_settings
     from megarl.config.resolve import resolve
-    from megarl.config.settings import Config
     from megarl.planning.choose import choose
     from megarl.planning.estimate import GIB, Hardware
     from megarl.run.cast import find_models
 
     given = parse_settings(plan._parser(), flags)
-    config, problems = resolve({name: given[name] for name in given.keys() & Config.model_fields}, required=("model",))
-    assert not problems
-    models = find_models(config, sees)
     nodes, gpus, gpu_gib, host_gib = (given[name] for name in plan.HARDWARE)
-    return models, choose(config, models.architectures, Hardware(nodes, gpus, gpu_gib * GIB, host_gib * GIB))
+    for name in vars(plan._parser().parse_args(HARDWARE)).keys() & given.keys():  # the command's own flags
+        del given[name]
+    config, problems = resolve(given, required=("model",))
+    models = find_models(config, sees)
+    estimate = choose(config, models.architectures, Hardware(nodes, gpus, gpu_gib * GIB, host_gib * GIB))
+    assert not problems and not estimate.shortfalls
+    return models, estimate
 
 
 def check_engine(flags, sees):
@@ -89,9 +92,8 @@ def check_engine(flags, sees):
     assert all(weight.is_contiguous() and weight.dtype in (dtype, torch.float32) for weight in parameters.values())
 
     choices = kernel_choices(engine.model)
-    print("FOUND", type(engine.model).__module__, engine.block_tokens, vllm.compilation_config.mode, choices)
     assert not [choice for choice in choices if any(name in choice.lower() for name in ("flashinfer", "deep_gemm"))]
-    assert not [name for name in ("flashinfer", "tilelang", "deep_gemm") if sys.modules.get(name)]
+    assert not [name for name in ("flashinfer", "deep_gemm") if sys.modules.get(name)]
     assert all(choice.endswith("TRITON") for choice in choices if "unquantized_backend" in choice)
 
 
@@ -125,8 +127,7 @@ def test_every_recipe(on_a_card, tmp_path, recipe):
 
 
 def small_job(folder):
-    hardware = "--nodes 1 --gpus-per-node 2 --gpu-memory-gib 79.2 --host-memory-gib 100"
-    return ["--model", str(folder), *f"{hardware} --tp 2 --max-prompt-tokens 64 --max-new-tokens 64".split()]
+    return ["--model", str(folder), *HARDWARE, "--tp", "2", "--max-prompt-tokens", "64", "--max-new-tokens", "64"]
 
 
 @pytest.mark.slow

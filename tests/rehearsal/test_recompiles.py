@@ -23,6 +23,9 @@ def counting(graph, inputs):
 
 
 def turn_dynamo_on():
+    from megarl.runtime import device, fusing
+
+    device.prepare_environment()
     torch.compile = partial(torch.compile, backend=counting)
     from megatron.core.models.hybrid import hybrid_model  # noqa: F401  (jit_fuser decorates as it is imported)
 
@@ -33,7 +36,6 @@ def turn_dynamo_on():
     torch._dynamo.config.disable = False
     torch._dynamo.config.fail_on_recompile_limit_hit = True
     from megarl.models import parts
-    from megarl.runtime import device, fusing
 
     parts.device = fusing.device = SimpleNamespace(is_gpu=hopper.returning(True), current=device.current)
     training.finish_imports()
@@ -67,6 +69,12 @@ def test_a_job_with_every_role_stays_far_from_the_limit(with_dynamo, model, fami
 
     teacher = model(family, hidden_size=64, intermediate_size=80, num_attention_heads=16, num_key_value_heads=16)
     settings = {"model": model(family), "teacher_model": teacher, "algo": "ppo", "kl_coef": 0.1, "entropy_coef": 0.1}
-    settings |= {"recompute": "on", "recompute_layers": 2, "micro_batch_tokens": 24, "temperature": 0.7}
+    settings |= {
+        "recompute": "on",
+        "recompute_layers": 2,
+        "micro_batch_tokens": 24,
+        "temperature": 0.7,
+        "reward": "math",
+    }
     _, counts = with_dynamo(count_compiles, [make_samples(seed) for seed in range(3)], settings)
     assert 0 < max(counts.values()) <= RECOMPILE_LIMIT / 2, counts
