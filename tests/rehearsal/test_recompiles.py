@@ -50,7 +50,6 @@ def with_dynamo(tmp_path_factory):
 def count_compiles(steps, settings):
     outcome = training.learn_here(steps, **settings)
     assert not torch._dynamo.utils.counters["graph_break"]
-    print("FOUND", compiles)
     return outcome, compiles
 
 
