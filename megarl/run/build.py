@@ -8,6 +8,7 @@ from megarl.config.settings import Settled
 from megarl.data.dialogue import Dialogue
 from megarl.environments.host import Host
 from megarl.families.catalog import catalog, shapes
+from megarl.models import delta_net
 from megarl.models.sharded import ShardedModel
 from megarl.pictures import FROZEN
 from megarl.planning.cards import of_this_job
@@ -143,6 +144,7 @@ def _build_trainer(prepared: Prepared, residency: Residency) -> Trainer:
         give_eyes(role, model, prepared.inputs)
         loaded[role] = model
         residency.clear()
+        delta_net.autotune(model.arch, model.grid, model.dtype, role.trains)
         world.barrier()  # disks differ in speed, and the next collective has the shorter timeout
 
     learners, frozen = build_models(

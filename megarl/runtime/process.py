@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from megarl.runtime import device, world
+from megarl.runtime import compilers, device, world
 from megarl.runtime.cpu.undo import patches_undone
 
 
@@ -20,6 +20,7 @@ def restored() -> Iterator[None]:
     """docs/runs.md lists what this cannot undo."""
     with ExitStack() as afterwards:
         afterwards.callback(_set_environment, dict(os.environ))
+        afterwards.callback(compilers.unhide_flashinfer)
         device.prepare_environment()  # before anything below makes torch read it
         afterwards.callback(torch.set_num_threads, torch.get_num_threads())
         afterwards.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())

@@ -89,6 +89,7 @@ def stop() -> None:
 
 def start_alone() -> None:
     """A world of one on the host, for tools that only read and write checkpoints."""
+    device.prepare_environment()
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     if not dist.is_initialized():
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)

@@ -11,7 +11,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megarl.console import progress
 from megarl.models import context
 from megarl.models.sharded import ShardedModel
-from megarl.runtime import device
+from megarl.runtime import device, fusing
 from megarl.training import routes, seeing
 from megarl.training.batches import MicroBatch
 from megarl.training.logprobs import sharded_logprobs
@@ -73,7 +73,11 @@ def run(
 
     for chunk in model.chunks:
         chunk.train(training)
-    with torch.set_grad_enabled(training), progress("training" if training else "scoring", len(batches)) as advance:
+    with (
+        torch.set_grad_enabled(training),
+        fusing.raised_recompile_limit(),
+        progress("training" if training else "scoring", len(batches)) as advance,
+    ):
 
         def counted() -> Iterator[MicroBatch]:
             for batch in batches:

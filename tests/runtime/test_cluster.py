@@ -51,7 +51,7 @@ def test_flashinfer_is_off_without_its_kernels(monkeypatch, model, built):
     from megarl.rollout.options import engine_options, overridden
     from megarl.weights.model_files import ModelFiles
 
-    monkeypatch.setattr(device, "has_flashinfer_kernels", lambda: built)
+    monkeypatch.setattr(compilers, "has_flashinfer_kernels", lambda: built)
     monkeypatch.setattr(os, "environ", {})
     device.prepare_environment()
     memory = SimpleNamespace(dtype="float32", kv_cache_gib=1)

@@ -33,6 +33,16 @@ class TorchCpuPlatform(CpuPlatform):
             cls._align_hybrid_block_size(config, cls._find_non_ssm_backends(config)[0])
 
     @classmethod
+    def apply_config_platform_defaults(cls, config: Any) -> None:
+        """There are no CUDA graphs and no Triton here, and compiling would outlast the job."""
+        from vllm.config import CompilationMode, CUDAGraphMode  # vLLM loads the platform while importing this
+
+        config.model_config.enforce_eager = True
+        config.compilation_config.mode = CompilationMode.NONE
+        config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
+        config.kernel_config.moe_backend = "auto"
+
+    @classmethod
     def check_and_update_config(cls, config: Any) -> None:
         config.parallel_config.worker_cls = "megarl.runtime.cpu.worker.Worker"
         config.compilation_config.cudagraph_capture_sizes = []
