@@ -127,7 +127,7 @@ def _watch(launches: Launches) -> None:
         launches.waits["read_traffic"] += launches.is_counting
         return read_traffic(*args)
 
-    dispatch.read_traffic = waiting
+    dispatch.read_traffic = waiting  # type: ignore[assignment]
     pipeline.run, Fused.__call__ = counted, fused  # type: ignore[method-assign]
     # What stands in for torch's and Megatron's own GPU kernels. The norm's backward has one for each gradient.
     for owner, name, kernels in (

@@ -24,7 +24,8 @@ def join_fake_world(rank: int, size: int) -> None:
     dist.all_gather_object = all_gather_object  # type: ignore[assignment]
     # Adding a storage-free zero works out its shape on `meta`, which would count as device memory.
     torch._efficientzerotensor = lambda shape, **options: torch.zeros((), **options).expand(shape)  # type: ignore[assignment]
-    torch._meta_registrations._meta_grouped_mm_common = _grouped_product  # torch's own refuses float32
+    # Torch's own rule for this shape refuses float32.
+    torch._meta_registrations._meta_grouped_mm_common = _grouped_product  # type: ignore[assignment]
     # Megatron takes a tied weight on `meta` to be unallocated, but here that device plays the GPU.
     LanguageModule._materialize_shared_embedding_weight = lambda self: None
     # The batched form asks for the device's backend, and `meta` has none.
