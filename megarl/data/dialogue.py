@@ -27,7 +27,7 @@ class Dialogue:
 
     @cached_property
     def closes_replies(self) -> bool:
-        """Whether the template has a token that closes a reply. GLM's ends one by opening the next message."""
+        """Whether the template has a token that closes a reply. Some end one by opening the next message."""
         content = [{"type": "text", "text": _REPLY}] if self.template.needs_parts else _REPLY
         text = self.template.render_finished([{"role": role, "content": content} for role in ("user", "assistant")])
         return bool(self.ends.search(text.rpartition(_REPLY)[2]))

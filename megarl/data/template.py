@@ -140,7 +140,7 @@ class Template:
 
     @cached_property
     def needs_text_arguments(self) -> bool:
-        """Most templates take a call's arguments as an object, but DeepSeek's take only JSON text."""
+        """Most templates take a call's arguments as an object, but some take only JSON text."""
         call = {"id": "call00000", "type": "function", "function": {"name": "a", "arguments": {"megarlprobe": 1}}}
         chat: list[dict[str, Any]] = [{"role": "user", "content": "a"}]
         chat.append({"role": "assistant", "content": "", "tool_calls": [call]})

@@ -42,12 +42,8 @@ def _plain(arch: Architecture, config: Any) -> Any:
 
 def _extend_yarn_table(module: Any, context: int) -> None:
     """vLLM's table ends at YaRN's original length times its factor. A config may allow more, and would read past it."""
-    from vllm.model_executor.layers.rotary_embedding import DeepseekScalingRotaryEmbedding, YaRNScalingRotaryEmbedding
-
-    if (
-        type(module) in (YaRNScalingRotaryEmbedding, DeepseekScalingRotaryEmbedding)
-        and len(module.cos_sin_cache) < context
-    ):
+    is_yarn = hasattr(module, "beta_fast") and not hasattr(module, "mrope_section")  # with images it has room to spare
+    if is_yarn and hasattr(module, "cos_sin_cache") and len(module.cos_sin_cache) < context:
         frequencies = module._compute_inv_freq(module.scaling_factor)
         angles = torch.outer(torch.arange(context).to(frequencies), frequencies)
         module.cos_sin_cache = (torch.cat([angles.cos(), angles.sin()], 1) * module.mscale).to(module.cos_sin_cache)

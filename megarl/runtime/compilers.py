@@ -35,8 +35,8 @@ def avoid_nvcc() -> None:
     if not has_flashinfer_kernels():
         os.environ.setdefault("VLLM_ALLREDUCE_USE_FLASHINFER", "0")
         os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")
-        # Other uses have no switch, and go by whether it imports: Qwen3.5's norms and their fused all-reduce
-        # (vllm/models/qwen3_5/nvidia/model.py), attention on Blackwell, and the autotuning at start-up.
+        # Other uses have no switch, and go by whether it imports: the DeltaNet models' norms and their fused
+        # all-reduce (nvidia/model.py under vllm/models/), attention on Blackwell, and the autotuning at start-up.
         sys.modules.setdefault("flashinfer", None)  # type: ignore[arg-type]
 
 

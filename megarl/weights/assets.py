@@ -75,7 +75,7 @@ def set_max_pixels(files: ModelFiles, folder: Path, max_pixels: int) -> None:
         for config in filter(None, (own, whole.get("image_processor"))):
             config.update(options)
             for older, edge in (("min_pixels", "shortest_edge"), ("max_pixels", "longest_edge")):
-                if older in config:  # Qwen's older names outrank `size`
+                if older in config:  # these older names outrank `size`
                     config[older] = options["size"][edge]
 
 

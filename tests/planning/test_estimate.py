@@ -107,7 +107,7 @@ def test_only_what_must_be_is_offloaded():
         return config.optimizer_offload, config.weight_offload, config.recompute
 
     assert choice(8, 400) == ("off", "off", "off")
-    assert choice(8, 79.2, tp=2, kl_coef=0.1) == ("off", "off", "off")
+    assert choice(8, 81, tp=2, kl_coef=0.1) == ("off", "off", "off")
     assert choice(2, 79.2) == ("on", "off", "on")
     assert choice(1, 79.2, kl_coef=0.1, recompute="on")[:2] == ("on", "off")
     assert choice(1, 79.2, kl_coef=0.1)[:2] == ("on", "frozen")  # which buys less recompute

@@ -280,7 +280,7 @@ def test_credentials_are_never_stored_shown_or_compared(job, tmp_path, monkeypat
 
     with serving(answer) as address:
         runs = [Run(1, settings(address, tag, steps), with_a_key) for tag, steps in (("a", 1), ("b", 2))]
-        runs.append(Run(1, settings(address + "/other", "c", 3), refused=True))
+        runs.append(Run(1, settings(address + "/other", "c", 3), with_a_key, refused=True))
     runs.append(Run(1, {"config": tmp_path / "run" / "config.yaml", "out": tmp_path / "run"}, refused=True))
     assert all(f"SECRET{mark}" in " ".join(requests) for mark in ("a2", "a3", "b2", "b5", "7"))
     assert "differs in --reward" in str(runs[2].error) and "Give --reward again" in str(runs[3].error)

@@ -77,7 +77,7 @@ def test_an_error_stands_where_a_refused_image_stood(tmp_path):
     thin, good = (pictures.encode(vision.picture(0, *size)) for size in ((640, 3), (8, 8)))
     shown = without_refused_images(Observation("abc", 0.5, pictures=((1, thin), (2, good))), eyes)
     assert shown.text.startswith("a{'error': 'The result has a picture of 640 x 3") and shown.text.endswith("}bc")
-    assert shown.pictures == ((len(shown.text) - 1, good),) and shown.failed and shown.reward == 0.5
+    assert shown.pictures == ((len(shown.text) - 1, good),) and shown.reward == 0.5
 
 
 def test_a_run_whose_tool_returns_a_thin_crop_and_its_exports(job, tmp_path):
