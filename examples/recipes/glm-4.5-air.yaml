@@ -7,8 +7,8 @@ eval_data: data/gsm8k/test.jsonl
 eval_every: 25
 reward: math
 out: runs/glm-4.5-air
-pp: 2
-ep: 8
+pp: 4
+ep: 4
 rollout_tp: 8
 algo: gspo
 updates_per_step: 4

@@ -8,6 +8,7 @@ eval_every: 25
 reward: math
 out: runs/qwen3-235b-a22b
 pp: 4
+cp: 2
 ep: 8
 rollout_tp: 16
 algo: gspo

@@ -50,7 +50,7 @@ def test_every_recipe_fits(capsys, tmp_path, recipe, method):
     if method == "traced" and (layout := yaml.safe_load(recipe.read_text())).get("ep"):
         recipe = with_few_layers(recipe, 2 * layout.get("pp", 1), tmp_path)
     answer = plan(capsys, recipe, *["--quick"] * (method == "formula"))
-    assert answer["fits"] and answer["kv_sequences"] >= 8, answer
+    assert answer["fits"] and not answer["warning"] and answer["kv_sequences"] >= 8, answer
     assert answer["activations"] == method
     if method == "traced":  # training checks by formula, which must not pass a job that the trace would refuse
         assert plan(capsys, recipe, "--quick")["peak_gpu_gib"] > 0.97 * answer["peak_gpu_gib"]
