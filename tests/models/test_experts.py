@@ -30,19 +30,21 @@ def test_odd_widths_and_a_rank_without_rows():
 
         from megarl.models.dispatch import through_experts
         from megarl.models.experts import grouped_linear
+        from megarl.runtime import device, world
 
         rank, alone, found = dist.get_rank(), dist.new_subgroups(1)[0], []
         for crowded in (False, True):
             (tokens, experts, weights), matrices = inputs(rank, crowded), stacked()
+            *moved, own = (x.to(device.current()) for x in (tokens, experts, weights, matrices.chunk(2)[rank]))
 
-            def compute(rows, row_weights, ends, own=matrices.chunk(2)[rank]):  # noqa: B008
-                assert not len(rows) or ends.diff(prepend=torch.zeros(1)).all()
+            def compute(rows, row_weights, ends, own=own):
+                assert not len(rows) or ends.diff(prepend=ends.new_zeros(1)).all()
                 return grouped_linear(rows, own, ends) * row_weights
 
-            output = through_experts(tokens, experts, weights, EXPERTS, compute, alone, dist.group.WORLD)
+            output = through_experts(*moved, EXPERTS, compute, alone, dist.group.WORLD)
             output.square().sum().backward()
-            dist.all_reduce(matrices.grad)
-            found.append([output.detach(), tokens.grad, weights.grad, matrices.grad])
+            world.total(matrices.grad)
+            found.append([output.detach().cpu(), tokens.grad, weights.grad, matrices.grad])
         return found
 
     for rank, found in enumerate(on_ranks(2, on_rank)):
