@@ -64,6 +64,10 @@ class Architecture:
     def engine_vocab(self) -> int:
         return -(-self.vocab // 64) * 64
 
+    @property
+    def gpu_engine_takes_float32(self) -> bool:
+        return all(block.gpu_engine_takes_float32 for block in self.blocks)
+
     def blocks_in(self, layers: set[int]) -> list[Block]:
         return [block for block in self.blocks if block.layer in layers]
 

@@ -89,6 +89,7 @@ class LatentAttention(Block):
     """Keys and values are unfolded from one narrow vector a token, beside one rotated key that all heads share."""
 
     engine_derives = ("W_UV", "W_UK_T")
+    gpu_engine_takes_float32 = False  # `supported_dtypes` of each backend in vllm/v1/attention/backends/mla/
 
     heads: int
     query_rank: int | None  # queries may pass through a narrow vector too
@@ -169,6 +170,8 @@ class LatentAttention(Block):
 @dataclass(frozen=True, kw_only=True)
 class DeltaNet(Block):
     """Gated DeltaNet: a short convolution, then a matrix for each head that every token decays and corrects."""
+
+    gpu_engine_takes_float32 = False  # an assertion in vllm/third_party/flash_linear_attention/ops/chunk.py
 
     key_heads: int
     value_heads: int

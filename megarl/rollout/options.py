@@ -8,6 +8,7 @@ from typing import Any
 from megarl.config.memory import SettledMemory
 from megarl.config.rollout import EngineLimits, RolloutSettings
 from megarl.errors import first_line, suggest
+from megarl.families.architecture import Architecture
 from megarl.rollout.construction import language_config, whole_config
 from megarl.runtime import compilers, cpu, world
 from megarl.weights.model_files import ModelFiles
@@ -78,6 +79,12 @@ def option_problems(settings: RolloutSettings, on_gpu: bool = False) -> list[str
         except Exception as error:
             problems.append(f"--sampling-options: {first_line(error)}")
     return problems
+
+
+def dtype_problems(dtype: str, arch: Architecture, on_gpu: bool) -> list[str]:
+    if dtype != "float32" or not on_gpu or arch.gpu_engine_takes_float32:
+        return []
+    return ["On a GPU, vLLM has no float32 kernels for latent attention or DeltaNet. Use --dtype bfloat16."]
 
 
 def _names_flashinfer(value: Any) -> bool:

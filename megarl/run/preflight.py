@@ -22,7 +22,7 @@ from megarl.errors import UsageError, collecting
 from megarl.rewards import checks as reward_checks
 from megarl.rewards.items import Description
 from megarl.roles import POLICY
-from megarl.rollout.options import option_problems
+from megarl.rollout.options import dtype_problems, option_problems
 from megarl.run.cast import Models, check_tokenizers, find_models, open_eyes
 from megarl.run.functions import load_functions
 from megarl.runtime import device, extensions, world
@@ -81,6 +81,7 @@ def check(config: Config, problems: list[str], trains: bool = True) -> Inputs:
             models = find_models(config, sees=False)
             template = Template(config, models.files[POLICY].chat_tokenizer)
             check_tokenizers(config, models)
+            problems += dtype_problems(config.dtype, models.architectures[POLICY], device.is_gpu())
 
     descriptions, data, functions = [], {}, {}
     with collecting(problems):

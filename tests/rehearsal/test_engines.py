@@ -10,6 +10,8 @@ import pytest
 import torch
 import transformers
 
+from megarl.families.registry import describe, read_config
+from megarl.rollout.options import dtype_problems
 from tests.rehearsal import hopper, process
 from tests.support import vision
 from tools.make_docs import gpu_recipes, plan_flags
@@ -140,6 +142,26 @@ def test_the_families_that_have_no_recipe(on_a_card, model, family):
 @pytest.mark.parametrize("family", ["idefics3", "qwen3_vl", "qwen3_5"])
 def test_the_families_with_images_that_have_no_recipe(on_a_card, tmp_path, family):
     on_a_card(check_engine, small_job(vision.save(tmp_path, family)), True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "qwen3_5"])
+def test_float32_is_refused_where_vllm_has_no_kernel(on_a_card, model, family):
+    problems = dtype_problems("float32", describe(read_config(model(family)), family), on_gpu=True)
+    assert bool(problems) == (family != "qwen3_moe")
+    flags = [*small_job(model(family)), "--dtype", "float32"]
+    if family == "qwen3_moe":
+        on_a_card(check_engine, flags, False)
+    else:
+        with pytest.raises(AssertionError, match="dtype not supported|does not support float32"):
+            on_a_card(*((check_engine, flags, False) if family == "deepseek_v3" else (prefill_a_delta_net,)))
+
+
+def prefill_a_delta_net():
+    from vllm.third_party.flash_linear_attention.ops.chunk import chunk_gated_delta_rule
+
+    vectors, rates = torch.zeros(1, 4, 2, 32), torch.zeros(1, 4, 2)
+    chunk_gated_delta_rule(vectors, vectors, vectors, rates, rates)
 
 
 def compile_the_routers_product():

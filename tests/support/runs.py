@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -30,6 +31,8 @@ class Run:
     def __init__(self, size, settings, before=None, refused=False):
         ranks = start(size, settings, before)
         self.error, self.output, self.path = ranks.results(900)[0], ranks.output, Path(settings["out"])
+        if "vLLM has no float32 kernels" in str(self.error):
+            pytest.skip(str(self.error))
         assert refused is None or bool(self.error) == refused, self.error or self.output
         self.settings = settings
 

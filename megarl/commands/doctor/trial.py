@@ -111,6 +111,13 @@ def _run_job(config: Config, report: Path, findings: Findings, dtype: str, steps
             world.agree(problems)
             findings.warnings += world.on_first(lambda: write_subject(config, scratch))
         from megarl.run.launch import launch
+        from megarl.weights.model_files import ModelFiles
+
+        arch = ModelFiles.find(str(scratch / "model")).architecture
+    if config.dtype == "auto" and dtype == "float32" and device.is_gpu() and not arch.gpu_engine_takes_float32:
+        findings.warnings.append("Only bfloat16 was checked, since vLLM cannot run this model in float32 on a GPU.")
+        world.barrier()
+        return
     speaks = world.rank() == 0
 
     def watch(job: Any) -> None:
