@@ -36,7 +36,7 @@ PARTS = (
     "episodes",
     "launches",
     "plan",
-    "pictures",
+    "images",
 )
 
 
@@ -192,10 +192,10 @@ def main() -> None:
                 found = child(scratch, ["benchmarks.launches"], json.dumps(changes))
                 kernels, waits = (sum(found[kind].values()) for kind in ("kernels", "waits"))
                 print(f"\nA 72B micro-batch, {name}: {kernels:,.0f} launches and {waits:g} waits (traced).")
-        if "pictures" in args.only:
-            print("\n| Pictures | step, s | generation | training | peak memory, GiB |\n|---|---|---|---|---|")
+        if "images" in args.only:
+            print("\n| Images | step, s | generation | training | peak memory, GiB |\n|---|---|---|---|---|")
             for label in ("megarl", "TRL"):
-                run = child(scratch, ["benchmarks.pictures", f"with_{label.lower()}"], str(args.steps + 1))
+                run = child(scratch, ["benchmarks.images", f"with_{label.lower()}"], str(args.steps + 1))
                 phases = " | ".join(f"{median(run[phase]):.1f}" for phase in ("rollout", "train"))
                 print(f"| {label} | {spread(run['step'])} | {phases} | {run['peak_bytes'] / 2**30:.2f} |", flush=True)
         if "episodes" in args.only:

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from megarl.config.grid import Grid
-from megarl.config.resolve import resolve
+from megarl.config.loading import load_config
 from megarl.families.catalog import catalog, shapes
 from megarl.rollout.engine import Engine
 from megarl.runtime import device, world
@@ -27,15 +27,15 @@ def gathered(model: Any, layouts: list[Any]) -> Iterator[tuple[str, torch.Tensor
     grid, tp_rank = model.grid, model.grid.tp_rank(model.rank)
     for weight in catalog(model.arch):
         stage = next(stage for stage in range(grid.pp) if weight.name in layouts[stage * grid.tp].shapes)
-        holders = layouts[stage * grid.tp : (stage + 1) * grid.tp]
+        owners = layouts[stage * grid.tp : (stage + 1) * grid.tp]
         own = model.parameters.get(weight.name)
-        shard = torch.empty(holders[0].shapes[weight.name]) if own is None else matrix(own.detach())
+        shard = torch.empty(owners[0].shapes[weight.name]) if own is None else matrix(own.detach())
         dist.broadcast(shard, stage * grid.tp + tp_rank, parallel_state.get_pipeline_model_parallel_group())
-        shards = [shard] if weight.cut == "whole" else [torch.empty_like(shard) for _ in holders]
+        shards = [shard] if weight.cut == "whole" else [torch.empty_like(shard) for _ in owners]
         if weight.cut != "whole":
             dist.all_gather(shards, shard, parallel_state.get_tensor_model_parallel_group())
         tensors = {key: torch.empty(shape) for key, shape in shapes([weight]).items()}
-        for layout, values in zip(holders, shards, strict=False):
+        for layout, values in zip(owners, shards, strict=False):
             for piece in (piece for piece in layout.pieces if piece.parameter == weight.name):
                 tensor = tensors[piece.box.key]
                 matrix(tensor)[piece.box.within(whole(piece.box.key, tensor.shape))] = values[piece.slices()]
@@ -66,7 +66,7 @@ def main(folder: Path, source: str, tp: int) -> None:
         "max_prompt_tokens": 8,
         "max_new_tokens": 8,
     }
-    config, files = resolve(settings | {"sampling_options": {"ignore_eos": True}})[0], ModelFiles.find(source)
+    config, files = load_config(settings | {"sampling_options": {"ignore_eos": True}})[0], ModelFiles.find(source)
     grid, arch = Grid.of(config, world.size()), files.architecture
     engine = Engine(files, config, config, config.engine_limits(grid.engines), tp, [])
     device.share_cores(world.local_size())

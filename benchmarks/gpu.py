@@ -45,7 +45,7 @@ def with_megarl(folder: Path, model: str, data: str, steps: int, prompts: int, t
     from megarl.runtime import device
 
     device.prepare_environment()
-    from megarl.run.launch import launch
+    from megarl.startup.launch import launch
 
     passes, optimizer, planned = [], [], {}
 

@@ -4,16 +4,16 @@ import json
 import sys
 from pathlib import Path
 
-from megarl.config.resolve import resolve
+from megarl.config.loading import load_config
 from megarl.planning.choose import choose
 from megarl.planning.estimate import GIB, Hardware
 from megarl.planning.launches import count
-from megarl.run.cast import find_models
+from megarl.startup.model_specs import find_models
 
 JOB = {"config": "examples/recipes/qwen2.5-72b-grpo.yaml", "model": "tests/fixtures/shapes/Qwen2.5-72B"}
 
 if __name__ == "__main__":
     place, changes = sys.argv[1:]
-    config = resolve(JOB | json.loads(changes))[0]
+    config = load_config(JOB | json.loads(changes))[0]
     plan = choose(config, find_models(config).architectures, Hardware(2, 8, 79.2 * GIB, 931 * GIB))
     (Path(place) / "result.json").write_text(json.dumps(count(plan.config, plan.grid, plan.models, stage=1)))

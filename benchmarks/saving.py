@@ -23,12 +23,12 @@ def measure(folder: Path, data: str, pairs: int, waiting: bool) -> dict[str, Any
     The rollout computes on the host, or with `waiting` mostly waits, as the host does while a GPU generates.
     """
     os.environ["MEGARL_THREADS"] = "1"  # on a GPU the rollout leaves the host's cores free, and here it leaves one
-    from megarl.run.launch import launch
+    from megarl.startup.launch import launch
 
     synced, updating, saves = [], [], []
 
     def watch(job: Any) -> None:
-        sync, pack, save = job.residency.sync, job.trainer.pack, job.store.save
+        sync, pack, save = job.offload.sync, job.trainer.pack, job.store.save
 
         def timed_sync(*arguments: Any) -> None:
             sync(*arguments)
@@ -43,7 +43,7 @@ def measure(folder: Path, data: str, pairs: int, waiting: bool) -> dict[str, Any
             save(*arguments)
             saves.append(time.perf_counter() - started)
 
-        job.residency.sync, job.trainer.pack, job.store.save = timed_sync, timed_pack, timed_save
+        job.offload.sync, job.trainer.pack, job.store.save = timed_sync, timed_pack, timed_save
 
     settings = {"model": MODEL, "data": data, "out": folder / "run", "reward": never_ties, "steps": 2 * pairs + 1}
     settings |= {"prompts_per_step": 1, "samples_per_prompt": 2, "max_prompt_tokens": 64, "max_new_tokens": TOKENS}

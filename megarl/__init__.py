@@ -20,6 +20,6 @@ def train(config: Mapping[str, Any]) -> Path:
     from megarl.runtime.process import restored
 
     with restored():
-        from megarl.run.launch import launch
+        from megarl.startup.launch import launch
 
         return launch(dict(config))

@@ -16,7 +16,7 @@ from pathlib import Path
 from megarl import console
 from megarl.config import credentials
 from megarl.config.flags import Parser, parse_settings
-from megarl.config.resolve import resolve
+from megarl.config.loading import load_config
 from megarl.data.survey import DataRows
 from megarl.errors import RunError, UsageError, suggest
 from megarl.roles import CRITIC, POLICY
@@ -114,10 +114,10 @@ def _interrupted_once() -> Iterator[None]:
 def train(argv: list[str]) -> int:
     given = parse_settings(Parser("train", COMMANDS["train"][1]), argv)
     if os.environ.get("RANK", "0") == "0":  # before the slow imports
-        config = resolve(given)[0]
+        config = load_config(given)[0]
         DataRows([*config.data, *config.eval_data], "", "--data", config).refuse_quickly()
-    from megarl.run.launch import launch
     from megarl.runtime import world
+    from megarl.startup.launch import launch
 
     try:
         launch(given)
@@ -128,8 +128,8 @@ def train(argv: list[str]) -> int:
 
 def evaluate(argv: list[str]) -> int:
     given = parse_settings(Parser("eval", COMMANDS["eval"][1]), argv)
-    from megarl.run.exam import exam
     from megarl.runtime import world
+    from megarl.startup.eval_launch import exam
 
     try:
         exam(given)

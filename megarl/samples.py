@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from megarl.pictures import Picture
+from megarl.images import ImageInput
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Prompt:
     answer: Any = None
     source: str = ""
     columns: dict[str, Any] = field(default_factory=dict)
-    pictures: tuple[Picture, ...] = ()
+    images: tuple[ImageInput, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,7 @@ class Sample:
 
     key: Key
     prompt: Prompt
-    holder: int = EVERY_RANK  # the rank that scores the tokens and passes them on
+    owner: int = EVERY_RANK  # the rank that scores the tokens and passes them on
     length: int = 0  # of all tokens after the prompt, for packing
     chosen: int = 0  # of those that the policy chose, for every denominator
     status: Status = Status.RUNNING
@@ -141,15 +141,15 @@ class Sample:
     turns: int = 1
     calls: dict[str, tuple[int, int]] = field(default_factory=dict)  # by tool: how many, and how many failed
     starts_with_group: bool = True  # False: carried by an older checkpoint, whose episodes began from their own seeds
-    closing: str = ""  # on the holder: the chat template's closing text, if that ended the last turn
-    # These two are on the holder only, and only for episodes with turns.
+    closing: str = ""  # on the owner: the chat template's closing text, if that ended the last turn
+    # These two are on the owner only, and only for episodes with turns.
     messages: list[dict[str, Any]] | None = None  # this row's, after its prompt
     transcript: Transcript | None = None
-    # The prompt's pictures and the observations', where the tokens are. On every rank: the digests of the prompt's.
-    pictures: tuple[Picture, ...] = ()
-    picture_keys: tuple[str, ...] = ()
+    # The prompt's images and the observations', where the tokens are. On every rank: the digests of the prompt's.
+    images: tuple[ImageInput, ...] = ()
+    image_keys: tuple[str, ...] = ()
     # The engine's experts, [prompt and response tokens but the last, layers, experts a token]; -1 where not known.
-    # The holder has every layer's. A rank that trains on the sample has its own layers' as `stage_routes`.
+    # The owner has every layer's. A rank that trains on the sample has its own layers' as `stage_routes`.
     routes: torch.Tensor | None = None
     stage_routes: torch.Tensor | None = None
     prompt_routing: str | None = (

@@ -64,12 +64,12 @@ def recipes_page() -> str:
     return "\n".join(lines) + "\n"
 
 
-def draw_report(page: Path, picture: Path) -> None:
+def draw_report(page: Path, image: Path) -> None:
     browser = shutil.which("chromium")
     if not browser:
         sys.exit("Drawing docs/report.png needs Chromium. Install it, and run this again.")
     # Chromium will not start as root with its sandbox, and the page is our own and has no scripts.
-    options = ["--headless", "--no-sandbox", "--hide-scrollbars", "--window-size=1100,820", f"--screenshot={picture}"]
+    options = ["--headless", "--no-sandbox", "--hide-scrollbars", "--window-size=1100,820", f"--screenshot={image}"]
     subprocess.run([browser, *options, page.as_uri()], check=True, capture_output=True)
 
 

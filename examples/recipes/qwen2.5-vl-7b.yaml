@@ -1,6 +1,6 @@
 # Hardware: --nodes 1 --gpus-per-node 8 --gpu-memory-gib 79.2 --host-memory-gib 931
 # Data: python tools/prepare_data.py shapes data/shapes
-# Note: The tower's activations are computed, since a trace shows no pictures. The step's time leaves the tower out.
+# Note: The tower's activations are computed, since a trace shows no images. The step's time leaves the tower out.
 model: Qwen/Qwen2.5-VL-7B-Instruct
 data: data/shapes/train.jsonl
 eval_data: data/shapes/test.jsonl

@@ -1,4 +1,4 @@
-# Counting shapes in pictures, on a CPU.
+# Counting shapes in images, on a CPU.
 # Data: python tools/prepare_data.py shapes data/shapes --rows 630
 model: HuggingFaceTB/SmolVLM-256M-Instruct
 data: data/shapes/train.jsonl

@@ -14,7 +14,7 @@ from typing import Any
 
 from megarl.config.fields import flag
 from megarl.config.flags import Parser, parse_settings
-from megarl.config.resolve import resolve
+from megarl.config.loading import load_config
 from megarl.errors import UsageError, collecting
 
 HARDWARE = {
@@ -55,7 +55,7 @@ def main(argv: list[str]) -> int:
         raise UsageError("The hardware figures must be above 0.")
     if nodes * gpus > MAX_RANKS:
         raise UsageError(f"A plan can have at most {MAX_RANKS:,} GPUs.")
-    config, problems = resolve(given, required=("model",))
+    config, problems = load_config(given, required=("model",))
     for name, mean, limit in zip(MEANS, means, (config.max_prompt_tokens, config.max_new_tokens), strict=True):
         if mean and not 1 <= mean <= limit:
             problems.append(f"{flag(name)} must be from 1 to {flag(name.replace('mean', 'max'))}, which is {limit}.")
@@ -66,8 +66,8 @@ def main(argv: list[str]) -> int:
     from megarl.planning.summary import memory_summary, ranking_summary, text, time_summary
     from megarl.planning.workload import Workload
     from megarl.rollout.options import option_problems
-    from megarl.run.cast import find_models
-    from megarl.run.preflight import world_problems
+    from megarl.startup.model_specs import find_models
+    from megarl.startup.preflight import world_problems
 
     problems += world_problems(config, nodes * gpus, gpus) + option_problems(config, on_gpu=True)
     with collecting(problems):

@@ -1,4 +1,4 @@
-"""Write GSM8K or MATH as JSONL, from the hub or from a local copy, or generate puzzles, sums or pictures."""
+"""Write GSM8K or MATH as JSONL, from the hub or from a local copy, or generate puzzles, sums or images."""
 
 import json
 import random
@@ -25,12 +25,12 @@ def main(argv: list[str]) -> int:
     parser.add_argument("destination", type=Path, help="A folder for train.jsonl and test.jsonl.")
     parser.add_argument("--source", help="A file, a folder or a hub id. A file becomes train.jsonl alone.")
     parser.add_argument("--tags", action="store_true", help="Ask for think and answer tags, for --reward format.")
-    parser.add_argument("--rows", type=int, help="Countdown puzzles or pictures to train on. Default: 10000, or 1000.")
+    parser.add_argument("--rows", type=int, help="Countdown puzzles or images to train on. Default: 10000, or 1000.")
     parser.add_argument("--seed", type=int, default=0, help="For generated tasks. Default: 0.")
     args = parser.parse_args(argv)
     if args.rows is None:
         args.rows = 1000 if args.task == "shapes" else 10000
-    pictures: dict[str, bytes] = {}
+    images: dict[str, bytes] = {}
     if not 1 <= args.rows <= MAX_ROWS:
         raise UsageError(f"--rows must be between 1 and {MAX_ROWS:,}.")
     if args.task in HUB:
@@ -41,7 +41,7 @@ def main(argv: list[str]) -> int:
         rng = random.Random(args.seed)
         held_out = 64 if args.task == "sums" else min(512, args.rows // 10 + 1)
         if args.task == "shapes":
-            rows, pictures = draw_task(rng, args.rows + held_out)
+            rows, images = draw_task(rng, args.rows + held_out)
         else:
             rows = _sums(rng) if args.task == "sums" else _countdown(rng, args.rows + held_out)
         splits = {"train": rows[held_out:], "test": rows[:held_out]}
@@ -51,7 +51,7 @@ def main(argv: list[str]) -> int:
     }
     if others := [path for path, text in files.items() if path.exists() and path.read_bytes() != text]:
         raise UsageError(f"{others[0]} exists and holds other rows. Choose another folder, or remove it.")
-    for path, text in ({args.destination / name: content for name, content in pictures.items()} | files).items():
+    for path, text in ({args.destination / name: content for name, content in images.items()} | files).items():
         _write(path, text)
     written = (f"{len(rows):,} rows to {path}" for path, rows in zip(files, splits.values(), strict=True))
     print(f"Wrote {' and '.join(written)}.")

@@ -10,7 +10,7 @@ from typing import Any
 from megarl import console
 from megarl.config.credentials import kept_secret
 from megarl.config.flags import Parser, parse_settings
-from megarl.config.resolve import resolve
+from megarl.config.loading import load_config
 from megarl.config.settings import Config
 from megarl.data.survey import DataRows
 from megarl.data.template import Template
@@ -32,7 +32,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="Print an object for each row.")
     given = parse_settings(parser, argv)
     column, as_json = given.pop("response_column"), given.pop("json")
-    config, problems = resolve(given, required=("data", "reward"))
+    config, problems = load_config(given, required=("data", "reward"))
     with kept_secret(dict(config)), console.diverted(to_stderr=True):  # what a reward prints is no part of the result
         data = DataRows(config.data, config.data_split, "--data", config)
         rewards, context = _check(config, problems, data, column)
@@ -80,7 +80,7 @@ def _items(config: Config, data: DataRows, column: str) -> Iterator[tuple[str, I
             raise UsageError(f"{place} {error}") from None
         text = prompt + response if config.reward_text == "full" else response
         item = Item(text, [], True, content, row.answer, row.source, row.columns, prompt, response, response)
-        item.pictures = row.pictures
+        item.images = row.images
         if tokenizer and texts:
             item.ids, item.plain_response = tokenizer.encode(response, add_special_tokens=False, verbose=False), None
             texts.fill(item, template.encode([content], [prompt])[0])

@@ -1,4 +1,4 @@
-"""A counting task that draws its own pictures."""
+"""A counting task that draws its own images."""
 
 import io
 import random
@@ -18,14 +18,14 @@ def draw_task(rng: random.Random, count: int) -> tuple[list[dict[str, Any]], dic
         colour, shape, wanted = rng.choice(list(COLOURS)), rng.choice(["circle", "square"]), rng.randint(1, MOST)
         others = [(c, s) for c in COLOURS for s in ("circle", "square") if c != colour]
         items = [(colour, shape)] * wanted + rng.choices(others, k=rng.randint(0, MOST))
-        name = f"pictures/{number:06d}.png"
-        files[name] = _picture(rng, items)
+        name = f"images/{number:06d}.png"
+        files[name] = _image(rng, items)
         question = f"<image>How many {colour} {shape}s are there?"
         rows.append({"question": question, "images": [name], "answer": str(wanted), "data_source": "shapes"})
     return rows, files
 
 
-def _picture(rng: random.Random, items: list[tuple[str, str]]) -> bytes:
+def _image(rng: random.Random, items: list[tuple[str, str]]) -> bytes:
     image, file = Image.new("RGB", (CELL * SIDE, CELL * SIDE), "white"), io.BytesIO()
     canvas = ImageDraw.Draw(image)
     for (colour, shape), cell in zip(items, rng.sample(range(SIDE**2), len(items)), strict=True):

@@ -76,9 +76,9 @@ class DataSettings(Section):
     answer_column: str = setting(
         "", "Default: the first of reward_model.ground_truth, answer, solution, label, ground_truth, final_answer."
     )
-    image_column: str = setting("", "The column of pictures. Default: the first of images, image.")
+    image_column: str = setting("", "The column of images. Default: the first of images, image.")
     max_pixels: Whole = setting(
-        0, "Scale each picture to at most about this many pixels. 0: as the model's processor does."
+        0, "Scale each image to at most about this many pixels. 0: as the model's processor does."
     )
     system_prompt: str = setting("", "Text, or a file holding it, for chats that have no system message.")
     chat_template: str = setting("auto", "auto for the model's own, none for plain text, or a Jinja file.")

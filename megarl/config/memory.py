@@ -35,7 +35,7 @@ class MemorySettings(Section):
     memory_check: bool = setting(True, "Refuse a job that is not expected to fit.", resume="free")
 
 
-class SettledMemory(MemorySettings):
+class ResolvedMemorySettings(MemorySettings):
     """The memory settings once the planner has chosen, with nothing left as `auto`."""
 
     dtype: Literal["bfloat16", "float32"]

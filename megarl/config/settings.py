@@ -6,7 +6,7 @@ from megarl.config import credentials
 from megarl.config.algorithm import AlgorithmSettings
 from megarl.config.data import DataSettings
 from megarl.config.episodes import EpisodeSettings
-from megarl.config.memory import MemorySettings, SettledMemory
+from megarl.config.memory import MemorySettings, ResolvedMemorySettings
 from megarl.config.models import LayoutSettings, ModelSettings
 from megarl.config.optimizer import OptimizerSettings
 from megarl.config.rewards import RewardSettings
@@ -57,7 +57,7 @@ class Config(
 
     @property
     def default_tis_cap(self) -> float:
-        """On wherever the engine's probabilities differ from the trainer's. It is final once `dtype` is settled."""
+        """On wherever the engine's probabilities differ from the trainer's. It is final once `dtype` is resolved."""
         return DEFAULT_TIS_CAP if self.max_staleness or self.dtype == "bfloat16" else 0.0
 
     @property
@@ -91,11 +91,11 @@ class Config(
         """The settings as they are stored and shown, in YAML's and JSON's types, with no credentials."""
         return credentials.stored(self.model_dump(warnings=False))
 
-    def settle(self, **choices: Any) -> "Settled":
-        return Settled(**dict(self) | choices)
+    def resolved(self, **choices: Any) -> "ResolvedConfig":
+        return ResolvedConfig(**dict(self) | choices)
 
 
-class Settled(SettledMemory, Config):
+class ResolvedConfig(ResolvedMemorySettings, Config):
     """The config that a job runs with: the planner has replaced every `auto`."""
 
     dtype: Literal["bfloat16", "float32"]

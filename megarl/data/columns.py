@@ -7,7 +7,7 @@ from megarl.errors import suggest
 
 PROMPT_COLUMNS = ("prompt", "messages", "question", "problem", "input")
 ANSWER_COLUMNS = ("reward_model.ground_truth", "answer", "solution", "label", "ground_truth")
-PICTURE_COLUMNS = ("images", "image")
+IMAGE_COLUMNS = ("images", "image")
 MAX_LISTED = 20
 
 
@@ -23,8 +23,8 @@ class Columns:
         self.answers = (
             (plain_name(settings.answer_column),) if settings.answer_column else (*ANSWER_COLUMNS, "final_answer")
         )
-        pictures = (plain_name(settings.image_column),) if settings.image_column else PICTURE_COLUMNS
-        self.pictures = tuple(name for name in pictures if name not in (*self.prompts, *self.answers))
+        images = (plain_name(settings.image_column),) if settings.image_column else IMAGE_COLUMNS
+        self.images = tuple(name for name in images if name not in (*self.prompts, *self.answers))
         self.prompt_is_optional = settings.prompts_are_optional and not settings.prompt_column
         # A row with any of these has a prompt. Alpaca's is its instruction, followed by its input.
         self.starters = self.prompts if settings.prompt_column else (*self.prompts, "instruction")

@@ -1,12 +1,12 @@
-"""Chat messages in the one form that templates expect: a role in lower case, and text, or parts if one is a picture."""
+"""Chat messages in the one form that templates expect: a role in lower case, and text, or parts if one is an image."""
 
 from typing import Any
 
 from megarl.config.limits import MAX_ROW_DEPTH, broken_limit
 from megarl.data.cells import decode_cell
-from megarl.data.picture_cells import is_picture_part
+from megarl.data.image_columns import is_image_part
 from megarl.errors import PastLimit, UsageError
-from megarl.pictures import with_marks
+from megarl.images import with_marks
 
 Message = dict[str, Any]
 ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
@@ -40,9 +40,9 @@ def _message(column: str, given: Message) -> Message:
     message = {key: value for key, value in given.items() if value is not None}
     message["role"] = ROLES.get(message["role"].strip().lower(), message["role"])
     if isinstance(message.setdefault("content", ""), list):
-        parts = [p if is_picture_part(p) else {"type": "text", "text": _text_of(column, p)} for p in message["content"]]
+        parts = [p if is_image_part(p) else {"type": "text", "text": _text_of(column, p)} for p in message["content"]]
         parts = [{key: value for key, value in part.items() if value is not None} for part in parts]
-        message["content"] = parts if any(map(is_picture_part, parts)) else with_marks(parts)
+        message["content"] = parts if any(map(is_image_part, parts)) else with_marks(parts)
     if calls := _decoded(message.pop("tool_calls", None)):
         if not isinstance(calls, list):
             raise UsageError(f"has tool_calls that are not a list in its {column}. Write each call as {_CALL}.")
@@ -82,7 +82,7 @@ def _text_of(column: str, part: Any) -> str:
     kind = (part.get("type") or "text") if isinstance(part, dict) else type(part).__name__
     if kind not in ("text", "input_text", "output_text"):
         raise UsageError(
-            f"has a part of type {kind!s:.40} in its {column}, and only text and pictures can be read. Remove it."
+            f"has a part of type {kind!s:.40} in its {column}, and only text and images can be read. Remove it."
         )
     if not isinstance(part.get("text"), str):
         raise UsageError(f'has a part with no text in its {column}. Write it as {{"type": "text", "text": "..."}}.')

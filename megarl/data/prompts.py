@@ -20,12 +20,12 @@ from megarl.data.rows import Row
 from megarl.data.survey import DataRows, Survey
 from megarl.data.template import Content, Template
 from megarl.errors import UsageError, collecting, first_line
-from megarl.pictures import MARK, Picture
+from megarl.images import MARK, ImageInput
 from megarl.runtime import world
 from megarl.samples import Prompt
 
 # Raise this whenever the same rows and settings would give other prompts, so that an older cache is not used.
-CACHE_FORMAT = 3
+CACHE_FORMAT = 4
 BATCH_ROWS = 256
 # No tokenizer averages this many characters a token, so a longer prompt is overlong without being tokenized whole.
 MAX_CHARACTERS_PER_TOKEN = 256
@@ -55,7 +55,7 @@ class DataSet(DataRows):
         tokenizer = template.tokenizer
         texts = [template.system, template.custom, tokenizer.chat_template, tokenizer.get_vocab()]
         texts += [list(template.tools.items()), self.reader.text_is_chat]
-        texts += [template.sight and template.sight.recipe, survey.picture_files]
+        texts += [template.image_processor and template.image_processor.recipe, survey.image_files]
         settings = {name: getattr(self.settings, name) for name in DataSettings.model_fields if "data" not in name}
         recipe = json.dumps([CACHE_FORMAT, survey.fingerprint, *texts, settings], sort_keys=True, default=str)
         return hashlib.sha256(recipe.encode()).hexdigest()[:16]
@@ -63,7 +63,7 @@ class DataSet(DataRows):
     def _all_overlong(self, what: str) -> UsageError:
         return UsageError(
             f"Every prompt in {what} is longer than --max-prompt-tokens {self.settings.max_prompt_tokens}, "
-            "template and pictures included. Raise it, or for pictures lower --max-pixels."
+            "template and images included. Raise it, or for images lower --max-pixels."
         )
 
     def _check_ranks_agree(self) -> None:
@@ -98,31 +98,31 @@ class DataSet(DataRows):
                         text = template.render(contents[-1], parsed[-1].columns)
                     except UsageError as error:
                         raise UsageError(f"{place} {error}") from None
-                    texts.append(text if parsed[-1].pictures else text[-MAX_CHARACTERS_PER_TOKEN * (limit + 1) :])
+                    texts.append(text if parsed[-1].images else text[-MAX_CHARACTERS_PER_TOKEN * (limit + 1) :])
                 encoded = _encoded(template, contents, texts, [place for _, (place, _) in batch])
                 for (row, (place, _)), one, content, ids in zip(batch, parsed, contents, encoded, strict=True):
-                    ids, pictures = self._with_pictures(template, ids, one, place)
+                    ids, images = self._with_images(template, ids, one, place)
                     self._check_ids(ids, vocab, place)
-                    cut = _cut_at(len(ids) - limit, pictures)
+                    cut = _cut_at(len(ids) - limit, images)
                     dropped = cut == len(ids) or (cut > 0 and self.settings.overlong_prompts == "drop")
                     entries.append((row, rank, -1 if dropped else part.tell(), len(ids) > limit))
                     if not dropped:
-                        kept = tuple(picture.moved(-cut) for picture in pictures if picture.start >= cut)
+                        kept = tuple(image.moved(-cut) for image in images if image.start >= cut)
                         pickle.dump((row, ids[cut:], content, one.answer, one.source, one.columns, kept), part)
                 index.append(np.array(entries, dtype=np.int64))
                 advance(len(batch) * world.size())
         _save(folder / f"{rank}.npy", np.concatenate([np.zeros((0, 4), dtype=np.int64), *index]))
 
     @staticmethod
-    def _with_pictures(
+    def _with_images(
         template: Template, ids: list[int], row: Row, place: Place
-    ) -> tuple[list[int], tuple[Picture, ...]]:
+    ) -> tuple[list[int], tuple[ImageInput, ...]]:
         try:
-            if template.sight and not row.pictures and not isinstance(row.content, str):
+            if template.image_processor and not row.images and not isinstance(row.content, str):
                 marks = sum(message["content"].count(MARK) for message in row.content)
                 if marks:
-                    raise UsageError(f"marks {marks} pictures in its prompt and has none. Make them equal.")
-            return template.with_pictures(ids, row.pictures)
+                    raise UsageError(f"marks {marks} images in its prompt and has none. Make them equal.")
+            return template.with_images(ids, row.images)
         except UsageError as error:
             raise UsageError(f"{place} {error}") from None
 
@@ -152,9 +152,9 @@ def _encoded(template: Template, contents: list[Content], texts: list[str], plac
         raise
 
 
-def _cut_at(excess: int, pictures: tuple[Picture, ...]) -> int:
-    """Where the kept end of a prompt begins. A picture is kept whole or not at all."""
-    return next((picture.stop for picture in pictures if picture.start < excess < picture.stop), max(0, excess))
+def _cut_at(excess: int, images: tuple[ImageInput, ...]) -> int:
+    """Where the kept end of a prompt begins. An image is kept whole or not at all."""
+    return next((image.stop for image in images if image.start < excess < image.stop), max(0, excess))
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from typing import Any
 from megarl.config.limits import MAX_ROW_DEPTH, broken_limit, too_deep
 from megarl.data.place import Place, Rows
 from megarl.errors import PastLimit, UsageError
-from megarl.pictures import encode, is_image
+from megarl.images import encode, is_image
 
 # A resume compares rows by how they print, which for these is the same in every process.
 _SCALARS = (str, bytes, numbers.Number, datetime.date, datetime.time, datetime.timedelta, uuid.UUID, type(None))

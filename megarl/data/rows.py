@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 from megarl.config.data import DataSettings
 from megarl.config.limits import MAX_COLUMNS, MAX_ROW_DEPTH, TOO_MANY_COLUMNS, broken_limit
 from megarl.data.cells import decode_cell, without_padding
-from megarl.data.columns import ANSWER_COLUMNS, PICTURE_COLUMNS, PROMPT_COLUMNS, Columns, plain_name
+from megarl.data.columns import ANSWER_COLUMNS, IMAGE_COLUMNS, PROMPT_COLUMNS, Columns, plain_name
+from megarl.data.image_columns import placed, sources_in
 from megarl.data.messages import read_messages
-from megarl.data.picture_cells import placed, sources_in
 from megarl.data.template import TOOLS_COLUMN, VARIABLES_COLUMN, Content, row_tools, row_variables
 from megarl.errors import PastLimit, UsageError
-from megarl.pictures import MARK, Source, with_marks
+from megarl.images import MARK, Source, with_marks
 
 # Training without what these hold would be training on other prompts, so a row that fills one is refused.
 UNSUPPORTED_COLUMNS = ("videos", "audios")
@@ -20,7 +20,7 @@ MAYBE_UNSUPPORTED_COLUMNS = ("video", "audio")  # unless they hold plain text, s
 _MEDIA_FILE = re.compile(r"\.(mp4|avi|mov|mkv|webm|wav|mp3|flac|ogg|m4a)\s*$", re.IGNORECASE)
 STRUCT_COLUMNS = ("reward_model", "extra_info", VARIABLES_COLUMN, TOOLS_COLUMN)
 _KNOWN = frozenset(
-    (*PROMPT_COLUMNS, *ANSWER_COLUMNS, *STRUCT_COLUMNS, *UNSUPPORTED_COLUMNS, *PICTURE_COLUMNS, "data_source")
+    (*PROMPT_COLUMNS, *ANSWER_COLUMNS, *STRUCT_COLUMNS, *UNSUPPORTED_COLUMNS, *IMAGE_COLUMNS, "data_source")
 )
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 _LOOKS_LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
@@ -32,7 +32,7 @@ class Row(NamedTuple):
     answer: Any
     source: str
     columns: dict[str, Any]
-    pictures: tuple[Source, ...] = ()
+    images: tuple[Source, ...] = ()
 
     @property
     def has_mark(self) -> bool:
@@ -45,7 +45,7 @@ class RowReader:
         self.columns = Columns(settings)
         self.finds_prompt, self.finds_answer = not settings.prompt_column, not settings.answer_column
         outer = (name.partition(".")[0] for name in self.columns.answers)
-        self.known = _KNOWN.union(self.columns.starters, self.columns.answers, outer, self.columns.pictures, ["output"])
+        self.known = _KNOWN.union(self.columns.starters, self.columns.answers, outer, self.columns.images, ["output"])
         self.text_is_chat = settings.text_is_chat
         self.aliases: dict[tuple[str, ...], list[tuple[str, str]]] = {}  # by the names of a row's columns
 
@@ -66,18 +66,18 @@ class RowReader:
         row_variables(row)
         row_tools(row)
         content: Content = [{"role": "user", "content": ""}]
-        column, pictures = (
+        column, images = (
             "",
-            next(filter(None, (sources_in(row.get(name)) for name in self.columns.pictures)), list[Source]()),
+            next(filter(None, (sources_in(row.get(name)) for name in self.columns.images)), list[Source]()),
         )
         if not self.columns.prompt_is_optional or any(map(row.get, self.columns.starters)):
             column, value = self._prompt(row, names)
             content = self._content(column, value)
-        if isinstance(content, str) and pictures:
+        if isinstance(content, str) and images:
             content = [{"role": "user", "content": content}]
         if not isinstance(content, str):
-            content, pictures = placed(content, pictures)
-        return Row(content, self._answer(row, column), str(row.get("data_source") or ""), row, tuple(pictures))
+            content, images = placed(content, images)
+        return Row(content, self._answer(row, column), str(row.get("data_source") or ""), row, tuple(images))
 
     def _aliases(self, names: tuple[str, ...]) -> list[tuple[str, str]]:
         """A known column in another spelling, such as `Ground Truth`, also gets its plain name."""

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from megarl import pictures
+from megarl import images
 from megarl.config.data import DataSettings, GivenRows
 from megarl.data.files import File, Part
-from megarl.data.picture_cells import located
+from megarl.data.image_columns import located
 from megarl.data.place import Place
 from megarl.data.rows import Row, RowReader
 from megarl.data.sources import Source, open_source
@@ -28,10 +28,10 @@ class Survey:
     columns: set[str] = field(default_factory=set)
     answers: int = 0
     first_without_answer: str = ""
-    first_with_pictures: str = ""
-    lacking: int = 0  # rows that mark a picture and have none. To a model for text alone, the mark is text
+    first_with_images: str = ""
+    lacking: int = 0  # rows that mark an image and have none. To a model for text alone, the mark is text
     first_lacking: str = ""
-    picture_files: str = ""  # a digest of their paths, sizes and times
+    image_files: str = ""  # a digest of their paths, sizes and times
     ends: list[int] = field(default_factory=list)  # for each source, the rows in it and in those before it
 
 
@@ -65,7 +65,7 @@ class DataRows:
 
     def read(self, place: Place, raw: Any) -> Row:
         row = self.reader.read(raw)
-        return row._replace(pictures=tuple(located(source, place) for source in row.pictures)) if row.pictures else row
+        return row._replace(images=tuple(located(source, place) for source in row.images)) if row.images else row
 
     def survey(self) -> Survey:
         """Check every row's form."""
@@ -85,8 +85,8 @@ class DataRows:
             survey.ends.append(survey.rows)
         if self.settings.answer_column and survey.rows and not survey.answers:
             problems.append(f"No row of {self.setting} has a value in --answer-column {self.settings.answer_column}.")
-        if self.settings.image_column and self.setting == "--data" and not survey.first_with_pictures and not problems:
-            problems.append(f"No row of {self.setting} has a picture in --image-column {self.settings.image_column}.")
+        if self.settings.image_column and self.setting == "--data" and not survey.first_with_images and not problems:
+            problems.append(f"No row of {self.setting} has an image in --image-column {self.settings.image_column}.")
         if problems:
             raise UsageError(*problems)
         survey.fingerprint = digest.hexdigest()
@@ -104,8 +104,8 @@ class DataRows:
             try:
                 for at, raw in File(name, Path(name), self.reader.columns).rows():
                     place = f"{at} "
-                    for source in self.read(at, raw).pictures:
-                        pictures.check(source)
+                    for source in self.read(at, raw).images:
+                        images.check(source)
                     place = ""
                     if time.monotonic() > ends:
                         return
@@ -137,8 +137,8 @@ class DataRows:
         for place, raw in part.rows():
             try:
                 row = self.read(place, raw)
-                for source in row.pictures:
-                    pictures.check(source)
+                for source in row.images:
+                    images.check(source)
             except UsageError as error:
                 if str(error) not in seen:  # a missing column is said once, not for each row
                     problems.append(f"{place} {error}")
@@ -147,11 +147,11 @@ class DataRows:
                     return
                 continue
             survey.rows += 1
-            if row.pictures:
-                survey.first_with_pictures = survey.first_with_pictures or str(place)
-                files = [(path, os.stat(path)) for path in row.pictures if isinstance(path, str)]
+            if row.images:
+                survey.first_with_images = survey.first_with_images or str(place)
+                files = [(path, os.stat(path)) for path in row.images if isinstance(path, str)]
                 stamps = [(path, found.st_size, found.st_mtime_ns) for path, found in files]
-                survey.picture_files = pictures.digest(repr((survey.picture_files, stamps)).encode())
+                survey.image_files = images.digest(repr((survey.image_files, stamps)).encode())
             elif row.has_mark:
                 survey.lacking, survey.first_lacking = survey.lacking + 1, survey.first_lacking or str(place)
             survey.answers += row.answer is not None

@@ -9,11 +9,11 @@ from typing import Any, Protocol
 
 from pydantic import TypeAdapter, ValidationError
 
-from megarl import pictures
+from megarl import images
 from megarl.config.data import DataSettings
 from megarl.data.controls import Controls, encode_marked, has_marks, mark
 from megarl.errors import UsageError, first_line
-from megarl.pictures import Picture, Source
+from megarl.images import ImageInput, Source
 from megarl.text import read_text
 
 MAX_TEXT_BYTES = 1 << 20
@@ -82,8 +82,8 @@ def _with_switches(variables: dict[str, Any]) -> dict[str, Any]:
     return read
 
 
-class Sight(Protocol):
-    """What the model's processor says of pictures."""
+class ImageTokenizer(Protocol):
+    """What the model's processor says of images."""
 
     token: int  # the placeholder that the template writes for each
 
@@ -97,7 +97,7 @@ class Sight(Protocol):
 class Template:
     def __init__(self, settings: DataSettings, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
-        self.sight: Sight | None = None  # in a job with pictures
+        self.image_processor: ImageTokenizer | None = None  # in a job with images
         try:
             self.variables = _with_switches(settings.chat_template_kwargs)
         except UsageError as error:
@@ -154,24 +154,24 @@ class Template:
         except Exception:  # a template can raise anything
             return ""
 
-    def with_pictures(self, ids: list[int], sources: Sequence[Source]) -> tuple[list[int], tuple[Picture, ...]]:
-        """Each placeholder becomes its picture's tokens."""
-        if not self.sight:
+    def with_images(self, ids: list[int], sources: Sequence[Source]) -> tuple[list[int], tuple[ImageInput, ...]]:
+        """Each placeholder becomes its image's tokens."""
+        if not self.image_processor:
             if sources:
-                raise UsageError("has a picture, and the model cannot be shown any.")
+                raise UsageError("has an image, and the model cannot be shown any.")
             return ids, ()
-        places = [at for at, token in enumerate(ids) if token == self.sight.token]
+        places = [at for at, token in enumerate(ids) if token == self.image_processor.token]
         if len(places) != len(sources):
             raise UsageError(
-                f"has {len(sources)} pictures, and {len(places)} placeholders after the chat template. "
-                "Check its marks, and that the template shows pictures in such a message."
+                f"has {len(sources)} images, and {len(places)} placeholders after the chat template. "
+                "Check its marks, and that the template shows images in such a message."
             )
         whole: list[int] = []
         found, taken = [], 0
         for at, source in zip(places, sources, strict=True):
-            tokens, grid = self.sight.tokens(*pictures.decode(source).size)
+            tokens, grid = self.image_processor.tokens(*images.decode(source).size)
             whole += ids[taken:at]
-            found.append(Picture(source, pictures.digest(pictures.content_of(source)), len(whole), tokens, grid))
+            found.append(ImageInput(source, images.digest(images.content_of(source)), len(whole), tokens, grid))
             whole += tokens
             taken = at + 1
         return whole + ids[taken:], tuple(found)
@@ -199,8 +199,10 @@ class Template:
 
     def _apply(self, content: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         if self.plain:
-            placeholder = self.tokenizer.convert_ids_to_tokens(self.sight.token) if self.sight else ""
-            return "\n\n".join(pictures.with_marks(message["content"], placeholder) for message in content)
+            placeholder = (
+                self.tokenizer.convert_ids_to_tokens(self.image_processor.token) if self.image_processor else ""
+            )
+            return "\n\n".join(images.with_marks(message["content"], placeholder) for message in content)
         if self.needs_parts:
             content = [
                 m | {"content": [{"type": "text", "text": m["content"]}]} if isinstance(m.get("content"), str) else m

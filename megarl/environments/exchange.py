@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 Message = dict[str, Any]
 Schema = dict[str, Any]
-Pictures = tuple[tuple[int, bytes], ...]  # each one's place in a text, and its file's content
+Images = tuple[tuple[int, bytes], ...]  # each one's place in a text, and its file's content
 
 
 @dataclass(frozen=True)
@@ -40,14 +40,14 @@ class Seeds(NamedTuple):
 class ShownMessage(NamedTuple):
     header: Message  # all but its content
     text: str
-    pictures: Pictures = ()
+    images: Images = ()
 
 
 class Opening(NamedTuple):
     text: str  # to add to the prompt
     has_step: bool
-    pictures: Pictures = ()
-    messages: tuple[ShownMessage, ...] = ()  # in place of the text and the pictures
+    images: Images = ()
+    messages: tuple[ShownMessage, ...] = ()  # in place of the text and the images
 
 
 class Observation(NamedTuple):
@@ -56,7 +56,7 @@ class Observation(NamedTuple):
     done: bool = False
     failed: bool = False
     timed_out: bool = False
-    pictures: Pictures = ()
+    images: Images = ()
     messages: tuple[ShownMessage, ...] = ()  # likewise
 
 

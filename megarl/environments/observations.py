@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from megarl import pictures
+from megarl import images
+from megarl.data.image_columns import is_image_part, source_of
 from megarl.data.messages import ROLES
-from megarl.data.picture_cells import is_picture_part, source_of
-from megarl.environments.exchange import Pictures, ShownMessage
+from megarl.environments.exchange import Images, ShownMessage
 from megarl.errors import UsageError
 
 _KEPT_KEYS = ("name", "tool_call_id", "tool_calls", "reasoning_content")
@@ -34,23 +34,23 @@ def _is_message(value: Any) -> bool:
     return isinstance(value, dict) and "role" in value and ("content" in value or "tool_calls" in value)
 
 
-def read_content(value: Any, limit: int) -> tuple[str, Pictures]:
-    """The text and pictures of anything, a Pillow image, or a list of TRL's content blocks, texts and images."""
+def read_content(value: Any, limit: int) -> tuple[str, Images]:
+    """The text and images of anything, a Pillow image, or a list of TRL's content blocks, texts and images."""
     parts = value if isinstance(value, list) else [value]
     is_blocks = parts is value and all(isinstance(part, dict) and "type" in part for part in parts)
     if is_blocks and (kinds := {"video", "audio"} & {str(part["type"]) for part in parts}):
-        raise ValueError(f"The model cannot be shown {kinds.pop()}, only text and pictures.")
-    if not any(pictures.is_image(part) or (is_blocks and is_picture_part(part)) for part in parts):
+        raise ValueError(f"The model cannot be shown {kinds.pop()}, only text and images.")
+    if not any(images.is_image(part) or (is_blocks and is_image_part(part)) for part in parts):
         is_text = is_blocks and parts and all(isinstance(part.get("text"), str) for part in parts)
         return as_text("".join(part["text"] for part in parts) if is_text else value, limit), ()
     text, seen = "", []
     for part in parts:
-        if not pictures.is_image(part) and not is_picture_part(part):
+        if not images.is_image(part) and not is_image_part(part):
             text += as_text(part.get("text", part) if isinstance(part, dict) else part, limit)
             continue
         try:
-            seen.append((len(text), pictures.content_of(source_of(part) or b"")))
-            pictures.decode(seen[-1][1])
+            seen.append((len(text), images.content_of(source_of(part) or b"")))
+            images.decode(seen[-1][1])
         except UsageError as error:
             raise ValueError(f"The result {error}") from None
     return text, tuple(seen)

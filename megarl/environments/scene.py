@@ -15,10 +15,10 @@ from megarl.environments import instances, seeding
 from megarl.environments.exchange import (
     Ending,
     Failure,
+    Images,
     Observation,
     Opening,
     Order,
-    Pictures,
     Plan,
     Schema,
     Seeds,
@@ -143,7 +143,7 @@ class Scene:
                     raise LookupError(f"Tool {name} not found. The tools are: {', '.join(self.tools)}.")
                 result, reward = self.tools[name].call(arguments, self.row, self._wait)
                 text, seen = read_content(result, self.plan.max_characters)
-                return Observation(text, _number(reward), pictures=seen)
+                return Observation(text, _number(reward), images=seen)
         except Late:
             text = str({"error": f"The tool timed out after {self.plan.timeout:g} s."})
             return Observation(text, failed=True, timed_out=True)
@@ -158,7 +158,7 @@ class Scene:
                 raise TypeError(f"step must return (observation, reward, done), and returned {result!r:.200}")
             done = bool(result[2] or (len(result) == 5 and result[3]))
             text, seen, messages = self._observed(result[0])
-            return Observation(text, _number(result[1]), done, pictures=seen, messages=messages)
+            return Observation(text, _number(result[1]), done, images=seen, messages=messages)
 
     def finish(self, with_copy: bool) -> Ending:
         with self._deadline():
@@ -182,8 +182,8 @@ class Scene:
             with self._deadline():
                 self._wait(environment.close())
 
-    def _observed(self, value: Any) -> tuple[str, Pictures, tuple[ShownMessage, ...]]:
-        """What `reset` or `step` gave: a text with pictures, or else messages."""
+    def _observed(self, value: Any) -> tuple[str, Images, tuple[ShownMessage, ...]]:
+        """What `reset` or `step` gave: a text with images, or else messages."""
         if value is None or (isinstance(value, list) and not value):
             return "", (), ()
         if messages := read_messages(value, self.plan.max_characters):

@@ -88,7 +88,7 @@ class VerlTool:
 def _verl_result(result: Any) -> Result:
     shown, reward, *_ = (*result, None) if isinstance(result, tuple) else (result, None)
     if getattr(shown, "video", None):
-        raise ValueError("The model cannot be shown video, only text and pictures.")
+        raise ValueError("The model cannot be shown video, only text and images.")
     if images := getattr(shown, "image", None):
         parts = [{"type": "image", "image": image} for image in images]
         return [*parts, {"type": "text", "text": getattr(shown, "text", None) or ""}], reward

@@ -34,12 +34,12 @@ class Architecture:
     tied: bool
     names: Names = field(default_factory=Names)
     engine_config: tuple[tuple[str, Any], ...] = ()  # fields that vLLM needs and Transformers takes for granted
-    text_type: str = ""  # the plain family's model_type, where it is the same but for pictures
+    text_type: str = ""  # the plain family's model_type, where it is the same but for images
     offset_norms: bool = False  # they scale by 1 + weight
     embedding_scale: float = 1.0
     rounds_embedding_scale: bool = False  # to the run's type
     logit_divisor: float = 1.0
-    vision: Vision | None = None  # None also where a job shows the model no pictures
+    vision: Vision | None = None  # None also where a job shows the model no images
     value_head: bool = False
     lora: Lora | None = None
 

@@ -64,7 +64,7 @@ class Family:
         return {}
 
     def rope_axes(self, count: int) -> tuple[int, ...]:
-        """For each of so many frequencies, whether it turns with a picture's time (0), row (1) or column (2)."""
+        """For each of so many frequencies, whether it turns with an image's time (0), row (1) or column (2)."""
         return ()
 
     def ropes(self) -> list[dict[str, Any]]:

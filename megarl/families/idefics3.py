@@ -1,4 +1,4 @@
-"""SmolVLM and Idefics3: a Llama that reads each picture as square tiles."""
+"""SmolVLM and Idefics3: a Llama that reads each image as square tiles."""
 
 import math
 from typing import Any
@@ -23,7 +23,7 @@ class Tiles(Vision):
         return self.config.vision_config.num_hidden_layers
 
     def processing(self, image_processor: Any, max_pixels: int) -> dict[str, Any]:
-        """The processor scales every picture, up or down, to whole tiles, of which there is at least one."""
+        """The processor scales every image, up or down, to whole tiles, of which there is at least one."""
         tile = image_processor.max_image_size["longest_edge"]
         edge = min(image_processor.size["longest_edge"], max(1, math.isqrt(max_pixels) // tile) * tile)
         return {"size": {"longest_edge": edge}}

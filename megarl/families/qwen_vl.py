@@ -1,4 +1,4 @@
-"""Qwen2.5-VL and Qwen3-VL, and the tower of Qwen3.5: pictures of any shape, whose rope has a row and a column."""
+"""Qwen2.5-VL and Qwen3-VL, and the tower of Qwen3.5: images of any shape, whose rope has a row and a column."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -15,7 +15,7 @@ class Rope:
     parameters: str  # as JSON, so that blocks with equal ropes share their tables
     hf_config: Any = field(compare=False, repr=False)
     layer_type: str | None = field(default=None, compare=False)  # where the config has a rope for each
-    axes: tuple[int, ...] = ()  # for each frequency, which of a picture's three positions it turns with
+    axes: tuple[int, ...] = ()  # for each frequency, which of an image's three positions it turns with
 
     @classmethod
     def of(cls, config: Any, head_size: int, layer_type: str | None = None) -> "Rope":

@@ -37,7 +37,7 @@ def layout_problems(arch: Architecture, layout: LayoutSettings, name: str, polic
     first = given[0] if given and sum(given) == arch.layers else -(-arch.layers // chunks)
     if arch.vision and (later := arch.vision.later_layers) > first and chunks > 1:
         problems.append(
-            f"{name} adds picture features after its first {later} layers, so the first chunk needs that many. "
+            f"{name} adds image features after its first {later} layers, so the first chunk needs that many. "
             "Lower --pp, or give --stage-layers."
         )
     if policy and given and (len(given) != chunks or sum(given) != arch.layers):

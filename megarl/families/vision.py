@@ -11,11 +11,11 @@ import torch
 
 @dataclass(frozen=True)
 class Vision:
-    """Each family with pictures has a subclass."""
+    """Each family with images has a subclass."""
 
     modules: ClassVar[tuple[str, ...]]  # of Transformers' base model
     language_module: ClassVar[str]
-    engine_body: ClassVar[str]  # vLLM's prefixes, in its class that takes pictures
+    engine_body: ClassVar[str]  # vLLM's prefixes, in its class that takes images
     engine_head: ClassVar[str]
     engine_scratch: ClassVar[str] = ""  # a list of tensors there that must be zero, and that sleep discards
 
@@ -25,7 +25,7 @@ class Vision:
 
     @property
     def token(self) -> int:
-        """The one whose embedding a picture's features replace."""
+        """The one whose embedding an image's features replace."""
         return self.config.image_token_id
 
     @property
@@ -44,7 +44,7 @@ class Vision:
 
     @property
     def activations(self) -> tuple[int, int]:
-        """For one of a picture's tokens: a layer's input and all that it keeps for backward."""
+        """For one of an image's tokens: a layer's input and all that it keeps for backward."""
         tower = self.config.vision_config
         inputs = self.patches_a_token * tower.hidden_size
         return inputs, 12 * inputs + 4 * self.patches_a_token * tower.intermediate_size
@@ -85,7 +85,7 @@ class Vision:
         return None
 
     def features(self, model: Any, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
-        """[tokens, width x (1 + later layers)], from the processor's output for one picture."""
+        """[tokens, width x (1 + later layers)], from the processor's output for one image."""
         raise NotImplementedError
 
     def engine_fields(self, features: torch.Tensor, grid: tuple[int, int] | None) -> dict[str, torch.Tensor]:

@@ -65,7 +65,7 @@ class Segments(PackedSeqParams):
     prompts: list[int | None] = field(default_factory=list)  # for each segment, the one that it continues
     orders: dict[int, Any] = field(default_factory=dict)  # for recurrent blocks, which work out their own
     routes: Any = None
-    seen: Any = None
+    image_features: Any = None
 
 
 class PackedAttention(torch.nn.Module):

@@ -15,7 +15,7 @@ from megarl.models import lora
 from megarl.models.packed_attention import Rotation
 from megarl.models.stack import build_chunks, transformer_config
 from megarl.runtime import device, world
-from megarl.weights.eyes import Eyes
+from megarl.weights.image_processor import ImageProcessor
 from megarl.weights.layouts import Box, Piece, held_by, matrix, trainer_layout
 from megarl.weights.sources import Slab, Source, merge
 
@@ -55,7 +55,7 @@ class ShardedModel:
             raise RuntimeError(f"Megatron's parameters differ from the catalog: {sorted(wrong)[:4]}")
         for name, parameter in self.parameters.items():
             parameter.requires_grad_(trainable and self.weights[name].trained)
-        self.eyes: Eyes | None = None  # these two are set for a job with pictures
+        self.image_processor: ImageProcessor | None = None  # these two are set for a job with images
         self.tower_name = ""  # under which its tower's features are kept, unless that trains
         self.ropes: dict[Rope, tuple[torch.Tensor, float]] = {}
         for rope in {block.rope for block in arch.blocks if isinstance(block, Attention | LatentAttention)}:
@@ -63,7 +63,7 @@ class ShardedModel:
             self.ropes[rope] = device.upload(frequencies), factor
 
     def rotations(self, positions: torch.Tensor) -> dict[Rope, Rotation]:
-        """`positions` is [tokens], or with pictures [tokens, 3]: time, row and column."""
+        """`positions` is [tokens], or with images [tokens, 3]: time, row and column."""
 
         def of(rope: Rope) -> torch.Tensor:
             return positions if positions.dim() == 1 else positions[:, device.upload(torch.tensor(rope.axes))]

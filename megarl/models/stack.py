@@ -17,7 +17,7 @@ from megarl.families.architecture import Architecture
 from megarl.families.blocks import Block
 from megarl.families.feed_forwards import Experts, Mlp
 from megarl.families.mixers import Attention, DeltaNet, LatentAttention
-from megarl.models import attention, delta_net, experts, latent_attention, mlp, sight
+from megarl.models import attention, delta_net, experts, latent_attention, mlp, vision_embedding
 from megarl.models.parts import Linears, Norm, ValueHead
 from megarl.runtime import products
 from megarl.weights.layouts import trainer_vocab
@@ -126,7 +126,9 @@ def build_chunks(arch: Architecture, grid: Grid, stage: int, config: Transformer
         if arch.embedding_scale != 1 and chunk.pre_process:
             chunk.embedding.register_forward_hook(lambda _, __, output: output * embedding_scale)
         if arch.vision and chunk.pre_process:
-            sight.attach(chunk, arch.vision, config.params_dtype, recomputes=bool(config.recompute_granularity))
+            vision_embedding.attach(
+                chunk, arch.vision, config.params_dtype, recomputes=bool(config.recompute_granularity)
+            )
         for layer, block in zip(chunk.decoder.layers, contents[position], strict=True):
             KINDS[type(block)].finish(layer, block)
         chunks.append(chunk)

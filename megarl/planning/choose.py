@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from megarl.config.grid import Grid
-from megarl.config.settings import Config, Settled
+from megarl.config.settings import Config, ResolvedConfig
 from megarl.families.architecture import Architecture
 from megarl.planning.estimate import GIB, Estimate, Hardware, pass_tokens
 from megarl.roles import POLICY, Role
@@ -61,7 +61,7 @@ def choose(config: Config, models: Models, hardware: Hardware) -> Estimate:
             choice = {"dtype": dtype, "optimizer_offload": optimizer, "weight_offload": weights, "recompute": "on"}
             passes = [
                 _least_recompute(
-                    config, Estimate(config.settle(micro_batch_tokens=tokens, **choice), grid, models, hardware)
+                    config, Estimate(config.resolved(micro_batch_tokens=tokens, **choice), grid, models, hardware)
                 )
                 for tokens in budgets
             ]
@@ -87,7 +87,7 @@ def without_training(config: Config, models: Models, hardware: Hardware) -> Esti
     on_gpu = bool(hardware.gpu_bytes)
     choice = {"dtype": _dtype(config, on_gpu), "micro_batch_tokens": _budgets(config, on_gpu)[-1], "recompute": "off"}
     choice |= {"optimizer_offload": "off", "weight_offload": "frozen" if on_gpu else "off"}
-    return Estimate(config.settle(**choice), Grid.of(config, hardware.ranks), models, hardware, trains=False)
+    return Estimate(config.resolved(**choice), Grid.of(config, hardware.ranks), models, hardware, trains=False)
 
 
 def _dtype(config: Config, on_gpu: bool) -> str:
@@ -106,12 +106,12 @@ def could_fit(config: Config, models: Models, hardware: Hardware) -> bool:
     frugal = {"dtype": _dtype(config, on_gpu), "micro_batch_tokens": _budgets(config, on_gpu)[-1], "recompute": "on"}
     frugal |= {"recompute_layers": 0, "weight_offload": "all" if on_gpu else "off"}
     unlimited = replace(hardware, host_bytes=math.inf) if on_gpu else hardware
-    if Estimate(config.settle(**frugal, optimizer_offload="on"), grid, models, unlimited).shortfalls:
+    if Estimate(config.resolved(**frugal, optimizer_offload="on"), grid, models, unlimited).shortfalls:
         return False
     on_host = Estimate(
-        config.settle(**frugal | {"weight_offload": "off"}, optimizer_offload="on"), grid, models, hardware
+        config.resolved(**frugal | {"weight_offload": "off"}, optimizer_offload="on"), grid, models, hardware
     )
-    on_card = Estimate(config.settle(**frugal, optimizer_offload="off"), grid, models, unlimited)
+    on_card = Estimate(config.resolved(**frugal, optimizer_offload="off"), grid, models, unlimited)
     return on_host.host_bytes <= hardware.host_bytes or not on_card.shortfalls
 
 
@@ -156,5 +156,5 @@ def _widest_engine(estimate: Estimate) -> Estimate:
     return estimate
 
 
-def settled(estimate: Estimate) -> Settled:
+def resolved_config(estimate: Estimate) -> ResolvedConfig:
     return estimate.config.replace(kv_cache_gib=estimate.kv_bytes / GIB)

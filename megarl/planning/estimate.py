@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from megarl.config.grid import Grid
-from megarl.config.settings import Settled
+from megarl.config.settings import ResolvedConfig
 from megarl.families.architecture import Architecture
 from megarl.families.catalog import parameter_count
 from megarl.planning.communicators import communicators
@@ -21,7 +21,7 @@ from megarl.planning.sizes import (
 )
 from megarl.roles import POLICY, Role
 from megarl.runtime import cpu
-from megarl.runtime.residency import parks
+from megarl.runtime.offload import parks
 from megarl.training.logprobs import KEPT_LOGITS, chunk_entries
 from megarl.training.packing import KEYS_PER_BUDGET_TOKEN
 
@@ -59,11 +59,11 @@ class Hardware:
         return self.nodes * self.gpus_per_node
 
 
-def item_size(config: Settled) -> int:
+def item_size(config: ResolvedConfig) -> int:
     return 2 if config.dtype == "bfloat16" else 4
 
 
-def pass_tokens(config: Settled) -> int:
+def pass_tokens(config: ResolvedConfig) -> int:
     """The most tokens in one micro-batch: the budget, unless one sample is larger or the whole step is smaller."""
     prompts = config.samples_per_step if config.makes_own_prompts else config.prompts_per_step
     whole_step = prompts * config.max_prompt_tokens + config.samples_per_step * config.max_new_tokens
@@ -72,7 +72,7 @@ def pass_tokens(config: Settled) -> int:
     return max(config.max_tokens, min(config.micro_batch_tokens, whole_step))
 
 
-def pass_keys(config: Settled, tokens: int) -> int:
+def pass_keys(config: ResolvedConfig, tokens: int) -> int:
     """The most keys that attention gathers for a micro-batch of so many tokens: each answer copies its prompt's."""
     if config.agent:
         return KEYS_PER_BUDGET_TOKEN * tokens
@@ -87,7 +87,7 @@ def fullest_stages(grid: Grid) -> list[int]:
 
 @dataclass
 class Estimate:
-    config: Settled
+    config: ResolvedConfig
     grid: Grid
     models: dict[Role, Architecture]
     hardware: Hardware
@@ -222,7 +222,7 @@ class Estimate:
             if self.traced:
                 parts.pop("activations", None)
                 parts["activations"] = max(0, self.traced[stage].tensors[phase] - sum(parts.values()))
-            if tower := self._tower_activations(phase, stage):  # a trace shows no pictures
+            if tower := self._tower_activations(phase, stage):  # a trace shows no images
                 parts["tower activations"] = tower
             if phase == "rollout":
                 parts["engine workspace"] = self._engine_workspace()
@@ -277,7 +277,7 @@ class Estimate:
         return max(widest * size, vocabulary) / self.grid.tp
 
     def _tower_activations(self, phase: str, stage: int) -> float:
-        """At worst a prompt is one picture, and a micro-batch that trains the tower is nothing but pictures."""
+        """At worst a prompt is one image, and a micro-batch that trains the tower is nothing but images."""
         role = POLICY if phase == "rollout" else next((role for role in self.models if role.phase == phase), None)
         if role is None or not (vision := self.models[role].vision) or (stage and phase != "rollout"):
             return 0.0

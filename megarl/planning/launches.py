@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from megarl.config.grid import Grid
-from megarl.config.settings import Settled
+from megarl.config.settings import ResolvedConfig
 from megarl.families.architecture import Architecture
 from megarl.planning.routing import assume_imbalance
 from megarl.planning.trace import rehearse
@@ -64,7 +64,9 @@ class Launches(TorchDispatchMode):
         return counted
 
 
-def count(config: Settled, grid: Grid, models: dict[Role, Architecture], stage: int) -> dict[str, dict[str, float]]:
+def count(
+    config: ResolvedConfig, grid: Grid, models: dict[Role, Architecture], stage: int
+) -> dict[str, dict[str, float]]:
     """For a mean micro-batch of the training passes. It takes over the process, so call it in a new one."""
     from megarl.runtime.cpu.fake import join_fake_world
 

@@ -10,7 +10,7 @@ from megarl.config.memory import MemorySettings
 from megarl.config.settings import Config
 from megarl.families.splitting import cp_sizes, tp_sizes
 from megarl.planning.cards import Speeds
-from megarl.planning.choose import Models, choose, could_fit, settled
+from megarl.planning.choose import Models, choose, could_fit, resolved_config
 from megarl.planning.estimate import Estimate, Hardware
 from megarl.planning.timing import Timing
 from megarl.planning.workload import Workload
@@ -80,7 +80,7 @@ def remedies(config: Config, models: Models, hardware: Hardware) -> list[str]:
     """Changes that would each make the job fit, smallest first."""
     found, open_config = [], config.replace(**OPEN)
     if not (fixed := choose(open_config, models, hardware)).shortfalls:
-        chosen = settled(fixed)
+        chosen = resolved_config(fixed)
         changed = [name for name in OPEN if getattr(config, name) not in (OPEN[name], getattr(chosen, name))]
         found.append(" ".join(f"{flag(name)} {_shown(getattr(chosen, name))}" for name in changed))
     for other in _nearest(open_config, models, hardware):

@@ -15,7 +15,7 @@ from megarl.planning.estimate import Estimate, item_size, pass_tokens
 from megarl.planning.sizes import elements, engine_elements
 from megarl.planning.workload import Workload
 from megarl.roles import POLICY, Role
-from megarl.runtime.residency import parks
+from megarl.runtime.offload import parks
 from megarl.training.logprobs import KEPT_LOGITS
 
 # In operations started from Python: a block's forward pass in the trainer and in an eager engine, with the code around

@@ -7,7 +7,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from megarl.config.grid import Grid
-from megarl.config.settings import Settled
+from megarl.config.settings import ResolvedConfig
 from megarl.families.architecture import Architecture
 from megarl.planning.delta_rule import stand_in_for_the_kernel
 from megarl.planning.estimate import Traced, pass_keys, pass_tokens
@@ -15,8 +15,8 @@ from megarl.planning.ledger import Ledger
 from megarl.planning.routing import assume_imbalance
 from megarl.roles import POLICY, Role
 from megarl.runtime import device, world
+from megarl.runtime.offload import Allocation, OffloadManager
 from megarl.runtime.phases import Phases
-from megarl.runtime.residency import Allocation, Residency
 from megarl.samples import Key, Prompt, Sample, Tokens
 
 
@@ -43,7 +43,7 @@ class EngineWeights:
         """The cache takes what the plan leaves, so it is not part of the plan."""
 
 
-def fullest_steps(config: Settled, grid: Grid) -> list[list[Sample]]:
+def fullest_steps(config: ResolvedConfig, grid: Grid) -> list[list[Sample]]:
     """A few long answers fill a micro-batch, and so do many short ones, each of which copies its prompt's keys."""
     tokens, prompt = pass_tokens(config), config.max_prompt_tokens
     room = max(2, tokens - prompt)
@@ -64,7 +64,7 @@ def _full_batches(grid: Grid, prompt_tokens: int, room: int, answers: int) -> li
     return samples
 
 
-def rehearse(config: Settled, grid: Grid, models: dict[Role, Architecture], phases: Phases) -> None:
+def rehearse(config: ResolvedConfig, grid: Grid, models: dict[Role, Architecture], phases: Phases) -> None:
     """The fullest steps, through the passes that training runs, with no particular weights."""
     from megarl.training import pipeline
     from megarl.training.assembly import build_models, connect_engine
@@ -74,18 +74,18 @@ def rehearse(config: Settled, grid: Grid, models: dict[Role, Architecture], phas
 
     tokens, steps = pass_tokens(config), fullest_steps(config, grid)
     config = config.replace(updates_per_step=1, passes_per_step=1, max_logprob_gap=0)
-    residency = Residency(config.weight_offload, phases)
+    offload = OffloadManager(config.weight_offload, phases)
     layout = engine_layout(models[POLICY], grid.rollout_tp, world.rank() % grid.rollout_tp)
     engine = EngineWeights(layout.shapes, getattr(torch, config.dtype), phases)
     learners, frozen = build_models(
-        models, grid, residency, lambda *_: None, memory=config, optimizer=config, balance_coef=config.moe_balance_coef
+        models, grid, offload, lambda *_: None, memory=config, optimizer=config, balance_coef=config.moe_balance_coef
     )
-    trainer = Trainer(config, config, tokens, residency, learners, frozen)
-    connect_engine(engine, trainer.policy.model, residency, config.bucket_mib)
+    trainer = Trainer(config, config, tokens, offload, learners, frozen)
+    connect_engine(engine, trainer.policy.model, offload, config.bucket_mib)
     for samples in steps:
         for role, model in frozen.items():
             if role.reward_index is not None:
-                with residency.using(role):
+                with offload.using(role):
                     pipeline.infer(model, distribute([samples], model, tokens)[0], "value")
         lesson = trainer.pack(samples)
         trainer.reference_logprobs(lesson)
@@ -95,10 +95,10 @@ def rehearse(config: Settled, grid: Grid, models: dict[Role, Architecture], phas
         trainer.advantages(lesson)
         trainer.update_critic(lesson, config.critic_lr)
         trainer.update_policy(lesson, config.lr)
-    residency.hand_to_engine()
+    offload.hand_to_engine()
 
 
-def trace(config: Settled, grid: Grid, models: dict[Role, Architecture], stage: int) -> Traced:
+def trace(config: ResolvedConfig, grid: Grid, models: dict[Role, Architecture], stage: int) -> Traced:
     """The peaks of one rank of a stage. It takes over the process, so call it in a new one."""
     from megarl.runtime.cpu.fake import join_fake_world
 

@@ -13,7 +13,7 @@ from megarl import console
 from megarl.config import credentials
 from megarl.config.recipe import read_recipe
 from megarl.errors import UsageError
-from megarl.pictures import with_marks
+from megarl.images import with_marks
 from megarl.reporting import records
 from megarl.reporting.changes import Changes
 from megarl.reporting.charts import Chart, Line

@@ -12,7 +12,7 @@ from megarl.checkpoint.folder import write_whole
 from megarl.config.algorithm import AlgorithmSettings
 from megarl.config.rewards import RewardSettings
 from megarl.config.run import RunSettings
-from megarl.pictures import thumbnail
+from megarl.images import thumbnail
 from megarl.reporting import records
 from megarl.reporting.errors import error_records
 from megarl.reporting.metrics import why_no_signal
@@ -22,7 +22,7 @@ from megarl.runtime import world
 from megarl.samples import Prompt, Sample, groups_of, has_signal, rows_of
 
 Record = dict[str, Any]
-KEPT_GROUPS, KEPT_PICTURES = 2, 6
+KEPT_GROUPS, KEPT_IMAGES = 2, 6
 SILENT_STEPS = 3
 COLUMNS = {
     "reward/mean": "reward {:.3f}",
@@ -140,7 +140,7 @@ class Reporter:
             write_whole(self.folder / "eval" / f"step_{step:06d}.jsonl", records.to_lines(everything))
 
     def _gather(self, samples: list[Sample], describe: Callable[[Sample], list[Record]]) -> list[Record]:
-        mine = {number: describe(sample) for number, sample in enumerate(samples) if sample.holder == world.rank()}
+        mine = {number: describe(sample) for number, sample in enumerate(samples) if sample.owner == world.rank()}
         merged = {number: described for part in world.to_first(mine) for number, described in part.items()}
         return [record for number in sorted(merged) for record in merged[number]]
 
@@ -149,8 +149,8 @@ class Reporter:
 
     def _summary(self, sample: Sample) -> Record:
         record = self._with_messages(sample)
-        if sample.pictures:
-            record["thumbnails"] = [thumbnail(picture.source) for picture in sample.pictures[:KEPT_PICTURES]]
+        if sample.images:
+            record["thumbnails"] = [thumbnail(image.source) for image in sample.images[:KEPT_IMAGES]]
         return record
 
     def _readable(self, sample: Sample, row: Sample) -> Record:
@@ -178,15 +178,15 @@ class Reporter:
             record |= {"prompt_ids": row.prompt.ids, "response_ids": tokens.ids.tolist()}
             record |= {"logprobs": tokens.logprobs.tolist(), "loss_mask": tokens.chosen.int().tolist()}
             record["versions"] = tokens.versions.tolist()
-            if row.pictures:
-                record["pictures"] = [{"start": p.start, "tokens": len(p.ids), "digest": p.key} for p in row.pictures]
+            if row.images:
+                record["pictures"] = [{"start": p.start, "tokens": len(p.ids), "digest": p.key} for p in row.images]
             if tokens.rewards.any():
                 record["step_rewards"] = tokens.rewards.tolist()
             complete.append(record)
         return complete
 
     def _advantages(self, rows: list[Sample]) -> dict[int, float | list[float]]:
-        """Collective. Token advantages are on the ranks that trained on a row, which need not include its holder."""
+        """Collective. Token advantages are on the ranks that trained on a row, which need not include its owner."""
         if self.algorithm.advantage not in ("gae", "batch_norm"):
             return {
                 n: row.advantage if row.token_advantages is None else row.token_advantages.tolist()
@@ -209,8 +209,8 @@ def _rank(sample: Sample) -> tuple[float, bool]:
 
 
 def _without_repeats(prompt: Prompt) -> list[int]:
-    """A picture's placeholder once, in place of its many."""
+    """An image's placeholder once, in place of its many."""
     ids = list(prompt.ids)
-    for picture in reversed(prompt.pictures):
-        ids[picture.start : picture.stop] = [statistics.mode(picture.ids)]
+    for image in reversed(prompt.images):
+        ids[image.start : image.stop] = [statistics.mode(image.ids)]
     return ids

@@ -7,7 +7,7 @@ from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
-from megarl import pictures
+from megarl import images
 from megarl.errors import UsageError, suggest
 from megarl.rewards.items import Context, Description, Item, Score, Spec
 from megarl.rewards.results import as_score, as_scores, finite_numbers
@@ -120,22 +120,22 @@ class Function:
         rows = [(item.source, item.text, item.answer, _extra_info(item)) for item in items]
         if self.is_verl_batch:
             columns = dict(zip(_VERL_BATCH_ARGUMENTS, map(list, zip(*rows, strict=True)), strict=True))
-            columns |= self._pictures(items)
+            columns |= self._images(items)
             return self._call(columns, columns["solution_strs"], lambda values: as_scores(values, len(items)))
         arguments = dict(zip(_VERL_ARGUMENTS, *rows, strict=True))
-        arguments |= {name: values[0] for name, values in self._pictures(items).items()}
+        arguments |= {name: values[0] for name, values in self._images(items).items()}
         return self._call(arguments, items[0].text, lambda one: [as_score(one)])
 
-    def _pictures(self, items: list[Item]) -> dict[str, list[Any]]:
+    def _images(self, items: list[Item]) -> dict[str, list[Any]]:
         """Decoded only for a function that names them: `images` is a list for each sample, and `image` its first."""
         names = {"images", "image"} & set(self.parameters.names)
-        if not any(item.pictures for item in items):  # such a column may then be a prompt or an answer
+        if not any(item.images for item in items):  # such a column may then be a prompt or an answer
             names -= {name for item in items for name in names if item.columns.get(name)}
         if not names:
             return {}
-        decode = cache(pictures.decode)
-        images = [[decode(source) for source in item.pictures] for item in items]
-        return {name: images if name == "images" else [next(iter(own), None) for own in images] for name in names}
+        decode = cache(images.decode)
+        decoded = [[decode(source) for source in item.images] for item in items]
+        return {name: decoded if name == "images" else [next(iter(own), None) for own in decoded] for name in names}
 
     def _score_as_trl_or_swift(self, items: list[Item], context: Context) -> Scores:
         logged: list[dict[str, Any]] = [{} for _ in items]
@@ -154,7 +154,7 @@ class Function:
             name: [item.answer for item in items] for name in _ANSWER_NAMES if name in self.parameters.names
         }
         arguments |= {name: [item.columns.get(name) for item in items] for name in context.columns if name != "prompt"}
-        arguments |= self._pictures(items)
+        arguments |= self._images(items)
         arguments["trainer_state"] = SimpleNamespace(
             global_step=context.step, max_steps=context.total_steps, epoch=context.epoch
         )

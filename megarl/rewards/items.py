@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from megarl.pictures import Source, with_marks
+from megarl.images import Source, with_marks
 
 
 @dataclass
@@ -27,7 +27,7 @@ class Item:
     chosen: int | None = None
     tool_rewards: list[float] = field(default_factory=list)
     environment: bytes = b""
-    pictures: tuple[Source, ...] = ()  # the prompt's
+    images: tuple[Source, ...] = ()  # the prompt's
 
     @property
     def response(self) -> str:
@@ -39,7 +39,7 @@ class Item:
 
     @property
     def chat(self) -> list[dict[str, Any]]:
-        """With a mark in place of each picture."""
+        """With a mark in place of each image."""
         return [{"role": "user", "content": self.prompt}] if isinstance(self.prompt, str) else _as_text(self.prompt)
 
     @property

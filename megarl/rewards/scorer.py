@@ -52,11 +52,11 @@ class Scorer:
         self.has_scored_for_training = False
 
     def begin(self, sample: Sample, context: Context) -> None:
-        """On the sample's holder, as soon as it is finished."""
+        """On the sample's owner, as soon as it is finished."""
         prompt, stopped, transcript = sample.prompt, sample.status is Status.STOPPED, sample.transcript
         ids = [token for row in sample.rows for token in row.tokens.ids.tolist()]
         item = Item("", ids, stopped, prompt.content, prompt.answer, prompt.source, prompt.columns)
-        item.pictures = tuple(picture.source for picture in prompt.pictures)
+        item.images = tuple(image.source for image in prompt.images)
         if transcript:
             error = recorded_error(transcript.error)
             # Before the model has said anything, as in `reset`, no response can be the cause.

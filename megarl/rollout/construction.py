@@ -24,7 +24,7 @@ def language_config(arch: Architecture, config: Any) -> Any:
 
 
 def whole_config(arch: Architecture, config: Any) -> Any:
-    """The same, for a job with pictures."""
+    """The same, for a job with images."""
     assert arch.vision
     config.update({"architectures": [type(arch.vision.config).__name__.replace("Config", "ForConditionalGeneration")]})
     config.get_text_config().update({"tie_word_embeddings": arch.tied})

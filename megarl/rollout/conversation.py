@@ -33,9 +33,9 @@ def converse(episode: Episode) -> Play[None]:
             following = [message.header | {"content": _content(message)} for message in observed]
             if (ids := episode.between(row, following, {})) is None:
                 break
-            sources = [content for message in observed for _, content in message.pictures]
-            ids, pictures = episode.rules.dialogue.template.with_pictures(ids, sources)
-            if not episode.show(row, ids, following, pictures):
+            sources = [content for message in observed for _, content in message.images]
+            ids, images = episode.rules.dialogue.template.with_images(ids, sources)
+            if not episode.show(row, ids, following, images):
                 break
         if opening.has_step and not episode.has_stepped:  # the sum over no steps, since having none would be no reward
             episode.earn(0.0)
@@ -54,10 +54,10 @@ def converse(episode: Episode) -> Play[None]:
 
 
 def _content(seen: ShownMessage | Opening) -> str | list[dict[str, Any]]:
-    if not seen.pictures:
+    if not seen.images:
         return seen.text
     parts: list[dict[str, Any]] = []
-    for start, stop in pairwise([0, *(at for at, _ in seen.pictures), None]):
+    for start, stop in pairwise([0, *(at for at, _ in seen.images), None]):
         parts += [{"type": "text", "text": seen.text[start:stop]}, {"type": "image"}]
     return [part for part in parts[:-1] if part.get("text") != ""]
 
@@ -71,10 +71,10 @@ def _first_row(episode: Episode, opening: Opening) -> Row:
             raise CallError(f"its prompt is far above --max-prompt-tokens {limit}")
         extend = partial(_with_messages, default_system=dialogue.template.system) if messages else _extended
         ids = dialogue.prompt(extend(prompt.content, added, dialogue.as_text), prompt.columns)
-        shown = [*opening.pictures, *(picture for message in opening.messages for picture in message.pictures)]
-        sources = [*(picture.source for picture in prompt.pictures), *(content for _, content in shown)]
-        ids, pictures = dialogue.template.with_pictures(ids, sources)
-        prompt = replace(episode.with_prompt(ids, extend(prompt.content, added, copy)), pictures=pictures)
+        shown = [*opening.images, *(image for message in opening.messages for image in message.images)]
+        sources = [*(image.source for image in prompt.images), *(content for _, content in shown)]
+        ids, images = dialogue.template.with_images(ids, sources)
+        prompt = replace(episode.with_prompt(ids, extend(prompt.content, added, copy)), images=images)
     return episode.begin_row(prompt)
 
 
@@ -132,7 +132,7 @@ def _take_turn(episode: Episode, row: Row, process: Process, has_step: bool) -> 
             result = yield from _run(episode, process, call, tools)
             name, call_id = call.name or "tool", call.plain(number)["id"]
             header = {"role": "tool", "name": name, "tool_call_id": call_id}
-            results.append(ShownMessage(header, result.text, result.pictures))
+            results.append(ShownMessage(header, result.text, result.images))
         return results
     for call in calls:  # they are not run, since nobody would read the results
         if call.problem:
@@ -143,8 +143,8 @@ def _take_turn(episode: Episode, row: Row, process: Process, has_step: bool) -> 
         episode.earn(step.reward)
         drawn.tokens.rewards[-1] = step.reward or 0.0
         if not step.done and not is_last:
-            messages = step.messages or [ShownMessage({"role": "user"}, step.text, step.pictures)]
-            return [without_refused_images(message, dialogue.template.sight) for message in messages]
+            messages = step.messages or [ShownMessage({"role": "user"}, step.text, step.images)]
+            return [without_refused_images(message, dialogue.template.image_processor) for message in messages]
     return None
 
 
@@ -157,8 +157,8 @@ def _run(episode: Episode, process: Process, call: Call, tools: list[Any]) -> Pl
             result = yield from answer(process.send(Order("call", (call.name, call.arguments))))
         else:
             result = yield from answer(process.call_alone(call.name, call.arguments))
-        shown = without_refused_images(result, episode.rules.dialogue.template.sight)
-        result = shown._replace(failed=result.failed or len(shown.pictures) < len(result.pictures))
+        shown = without_refused_images(result, episode.rules.dialogue.template.image_processor)
+        result = shown._replace(failed=result.failed or len(shown.images) < len(result.images))
     except CallError as error:
         raise CallError(f"the tool {call.name[:80]} ended its episode: {error}") from None
     finally:

@@ -133,12 +133,14 @@ class Driver:
 
     def _requests(self) -> list[Request]:
         requests = []
-        see = cache(partial(self.engine.see, version=self.version))  # so that a group's features are sent once
+        encode = cache(
+            partial(self.engine.encode_images, version=self.version)
+        )  # so that a group's features are sent once
         for running, turn in self.ready:
             begun = running.history[-1].tokens.ids.tolist()
             ids, room = turn.prompt_ids + begun if begun else turn.prompt_ids, turn.max_tokens - len(begun)
             routes_from = running.history[-1].routes_from(turn)
-            shown = see(turn.pictures)
+            shown = encode(turn.images)
             requests.append(Request(running.number, ids, turn.seed, room, turn.stop, len(begun), routes_from, shown))
             self.drawing[running.number] = running, turn
             self.work.prompt_tokens += len(ids)

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from megarl.config.memory import SettledMemory
+from megarl.config.memory import ResolvedMemorySettings
 from megarl.config.rollout import EngineLimits, RolloutSettings
 from megarl.errors import RunError
 from megarl.families.weight import HEAD
-from megarl.pictures import Picture
+from megarl.images import ImageInput
 from megarl.rollout.construction import constructing
 from megarl.rollout.options import engine_options, overridden
-from megarl.rollout.tower import Shown, Tower, engine_input
+from megarl.rollout.vision_tower import EngineImage, Tower, engine_input
 from megarl.samples import Status
-from megarl.weights.eyes import Eyes
+from megarl.weights.image_processor import ImageProcessor
 from megarl.weights.model_files import ModelFiles
 
 
@@ -28,7 +28,7 @@ class Request(NamedTuple):
     stop: Sequence[str] = ()  # needs an engine that reads text
     begun: int = 0  # tokens at the prompt's end that were drawn for this same turn, by earlier weights
     routes_from: int | None = None  # the first position whose experts are wanted
-    pictures: tuple[Shown, ...] = ()
+    images: tuple[EngineImage, ...] = ()
 
 
 class Reply(NamedTuple):
@@ -47,17 +47,19 @@ class Engine:
         self,
         files: ModelFiles,
         settings: RolloutSettings,
-        memory: SettledMemory,
+        memory: ResolvedMemorySettings,
         limits: EngineLimits,
         tp: int,
         end_tokens: list[int],
         reads_text: bool = False,
-        eyes: Eyes | None = None,
+        image_processor: ImageProcessor | None = None,
     ) -> None:
         from vllm import EngineArgs, LLMEngine
         from vllm.distributed import get_tp_group
 
-        options = overridden(engine_options(files, memory, limits, tp, reads_text, bool(eyes)), settings.engine_options)
+        options = overridden(
+            engine_options(files, memory, limits, tp, reads_text, bool(image_processor)), settings.engine_options
+        )
         with constructing(files.architecture):
             self.llm = LLMEngine.from_engine_args(EngineArgs(**options))
         self.derived = tuple({name for block in files.architecture.blocks for name in block.engine_derives})
@@ -65,7 +67,7 @@ class Engine:
         self.limits, self.host_group = limits, get_tp_group().cpu_group
         self.block_tokens = self.llm.vllm_config.cache_config.block_size  # a prompt is reused in whole blocks only
         self.model = self.llm.apply_model(lambda model: model)[0]
-        self.tower = Tower(eyes, getattr(torch, memory.dtype)) if eyes else None
+        self.tower = Tower(image_processor, getattr(torch, memory.dtype)) if image_processor else None
         getattr(self.model, "language_model", self.model).logits_processor.register_forward_hook(
             self._apply_temperature
         )
@@ -86,9 +88,9 @@ class Engine:
     def busy(self) -> bool:
         return self.llm.has_unfinished_requests()
 
-    def see(self, pictures: tuple[Picture, ...], version: int) -> tuple[Shown, ...]:
+    def encode_images(self, images: tuple[ImageInput, ...], version: int) -> tuple[EngineImage, ...]:
         """On the engine's first rank alone."""
-        return tuple(run for picture in pictures for run in self.tower.see(picture, version)) if self.tower else ()
+        return tuple(run for image in images for run in self.tower.encode_image(image, version)) if self.tower else ()
 
     def submit(self, request: Request) -> None:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
@@ -110,8 +112,8 @@ class Engine:
             **options,
         )
         prompt = {"prompt_token_ids": request.prompt_ids}
-        if request.pictures:
-            prompt = engine_input(request.prompt_ids, request.pictures)
+        if request.images:
+            prompt = engine_input(request.prompt_ids, request.images)
         self.llm.add_request(str(request.number), prompt, sampling)
 
     def step(self) -> list[Reply]:

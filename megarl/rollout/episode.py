@@ -21,7 +21,7 @@ from megarl.data.template import Schema
 from megarl.data.turns import after_closing, closing_text
 from megarl.environments.exchange import Failure, Seeds
 from megarl.environments.host import Host, Process
-from megarl.pictures import Picture
+from megarl.images import ImageInput
 from megarl.samples import Prompt, Sample, Status, Tokens, Transcript
 from megarl.workers.worker import CallError
 
@@ -35,7 +35,7 @@ class Turn(NamedTuple):
     max_tokens: int
     stop: list[str]
     routes_from: int | None = None  # the first position whose experts are wanted
-    pictures: tuple[Picture, ...] = ()
+    images: tuple[ImageInput, ...] = ()
 
 
 class Drawn(NamedTuple):
@@ -84,7 +84,7 @@ class Row:
     parts: list[Tokens] = field(default_factory=list)
     messages: list[Message] = field(default_factory=list)
     routes: list[torch.Tensor] = field(default_factory=list)  # each position's, from the first pass over it
-    pictures: tuple[Picture, ...] = ()
+    images: tuple[ImageInput, ...] = ()
     last_reply: str = ""  # kept only where the template has a closing text
 
 
@@ -116,7 +116,7 @@ class Episode:
             raise CallError(
                 f"its prompt has {len(prompt.ids)} tokens, above --max-prompt-tokens {self.rules.max_prompt_tokens}"
             )
-        self.rows.append(Row(prompt, prompt.ids, pictures=prompt.pictures))
+        self.rows.append(Row(prompt, prompt.ids, images=prompt.images))
         return self.rows[-1]
 
     def draw(self, row: Row, limit: int | None = None, stop: tuple[str, ...] = ()) -> Play[Drawn]:
@@ -124,7 +124,7 @@ class Episode:
         known = sum(map(len, row.routes)) if self.rules.replays_routing or self.sample.key.number == 0 else None
         closing = "" if isinstance(row.prompt.content, str) else self.rules.closing  # plain text has no template
         stops = [*self.rules.settings.stop, *stop, *filter(None, [closing])]
-        drawn: Drawn = yield Turn(row.ids, seed, min(room, limit or room), stops, known, row.pictures)
+        drawn: Drawn = yield Turn(row.ids, seed, min(room, limit or room), stops, known, row.images)
         if known is not None and drawn.routes is not None:
             row.routes.append(drawn.routes[: len(row.ids) + len(drawn.tokens) - 1 - known])
         self.transcript.last_turn = drawn.tokens.ids.tolist()
@@ -150,12 +150,12 @@ class Episode:
         ids = dialogue.between(row.ids[-1], messages, row.prompt.columns, **variables)
         return after_closing(ids, self.rules.closing, row.last_reply, dialogue.tokenizer)
 
-    def show(self, row: Row, ids: list[int], messages: list[Message], pictures: tuple[Picture, ...] = ()) -> bool:
+    def show(self, row: Row, ids: list[int], messages: list[Message], images: tuple[ImageInput, ...] = ()) -> bool:
         """Returns whether they fit, with room to reply. If not, they are dropped and the episode is over."""
         if len(ids) >= self.room(len(row.ids)):
             self.status = Status.TRUNCATED
             return False
-        row.pictures += tuple(picture.moved(len(row.ids)) for picture in pictures)
+        row.images += tuple(image.moved(len(row.ids)) for image in images)
         self._extend(row, Tokens.given(ids, int(row.parts[-1].versions[-1])), ids)
         self.note(row, messages)
         return True
@@ -183,11 +183,11 @@ class Episode:
         """Writes it all into the sample."""
         sample, has_turns = self.sample, self.rules.settings.has_episodes
         rows = self.rows or [Row(sample.prompt, [])]
-        sample.later_rows = [Sample(sample.key, row.prompt, sample.holder) for row in rows[1:]]
+        sample.later_rows = [Sample(sample.key, row.prompt, sample.owner) for row in rows[1:]]
         for target, row in zip(sample.rows, rows, strict=True):
             target.prompt, target.messages = row.prompt, row.messages if has_turns else None
             target.finish(Tokens.joined(row.parts), Status.FAILED if self.transcript.error else self.status)
-            target.pictures, target.picture_keys = row.pictures, tuple(picture.key for picture in row.prompt.pictures)
+            target.images, target.image_keys = row.images, tuple(image.key for image in row.prompt.images)
             if row.routes:
                 routes = torch.cat(row.routes)
                 target.routes = F.pad(routes, (0, 0, 0, 0, 0, len(row.ids) - 1 - len(routes)), value=-1)

@@ -70,7 +70,7 @@ History = list[PastTurn]
 
 def recall(history: History, number: int, turn: Turn) -> PastTurn:
     """The turn of that number as far as it was drawn, which is mostly not at all."""
-    prompt = checksum(array("i", turn.prompt_ids).tobytes() + "".join(p.key for p in turn.pictures).encode())
+    prompt = checksum(array("i", turn.prompt_ids).tobytes() + "".join(p.key for p in turn.images).encode())
     known = history[number] if number < len(history) else None
     # One that no longer fits was drawn under other limits.
     if not known or known.prompt != prompt or len(known.tokens) + (known.status is Status.RUNNING) > turn.max_tokens:

@@ -5,7 +5,7 @@ import os
 from functools import partial
 from typing import Any
 
-from megarl.config.memory import SettledMemory
+from megarl.config.memory import ResolvedMemorySettings
 from megarl.config.rollout import EngineLimits, RolloutSettings
 from megarl.errors import first_line, suggest
 from megarl.rollout.construction import language_config, whole_config
@@ -89,11 +89,11 @@ def _names_flashinfer(value: Any) -> bool:
 
 def engine_options(
     files: ModelFiles,
-    memory: SettledMemory,
+    memory: ResolvedMemorySettings,
     limits: EngineLimits,
     tp: int,
     reads_text: bool = False,
-    sees: bool = False,
+    with_images: bool = False,
 ) -> dict[str, Any]:
     timeout = int(world.timeout().total_seconds())
     options: dict[str, Any] = {
@@ -121,7 +121,7 @@ def engine_options(
         "gpu_memory_utilization": 0.05,  # only checked against free memory, once the bytes are given
         "gdn_prefill_backend": "triton",  # FlashInfer's is compiled at first use, even with its kernels downloaded
     }
-    if sees:  # vLLM then builds no tower of its own
+    if with_images:  # vLLM then builds no tower of its own
         options |= {
             "limit_mm_per_prompt": {"image": 0, "video": 0},
             "enable_mm_embeds": True,

@@ -18,12 +18,12 @@ from megarl.samples import Sample, Status, groups_of
 OnFinish = Callable[[Sample], None]
 
 
-def assign_holders(samples: list[Sample], grid: Grid) -> None:
+def assign_owners(samples: list[Sample], grid: Grid) -> None:
     """Each engine gets equally many samples and a like mix of prompt lengths, with groups whole where they can be."""
     groups = sorted(groups_of(samples), key=lambda group: len(group[0].prompt.ids))
     dealt = [sample for engine in range(grid.engines) for group in groups[engine :: grid.engines] for sample in group]
     for place, sample in enumerate(dealt):
-        sample.holder = place * grid.engines // len(dealt) * grid.rollout_tp
+        sample.owner = place * grid.engines // len(dealt) * grid.rollout_tp
 
 
 @dataclass
@@ -34,7 +34,7 @@ class Sampler:
     work: Work = field(default_factory=Work)
 
     def draw(self, samples: list[Sample], temperature: float, version: int, on_finish: OnFinish) -> None:
-        """Collective, until all have finished. Each gets a holder, which gets its tokens and calls `on_finish`."""
+        """Collective, until all have finished. Each gets a owner, which gets its tokens and calls `on_finish`."""
         limit, share = self.rules.max_new_tokens, -(-len(samples) // self.grid.engines)
         # Progress is in tokens, since no sample finishes for a long while. One that ends early counts in full.
         with progress("generating tokens", share * limit) as advance:
@@ -46,7 +46,7 @@ class Sampler:
             crew = Crew(self, finished)
             crew.start(temperature, version)
             if self.grid.engines == 1 or share <= crew.full_load:
-                assign_holders(samples, self.grid)
+                assign_owners(samples, self.grid)
                 for sample in samples:
                     crew.give(sample, [])
             else:  # engines take groups as they empty
@@ -78,7 +78,7 @@ class _Row(NamedTuple):
     chosen: int
     prompt_ids: list[int] | None  # if they are not the data's
     prompt_routing: str | None
-    picture_keys: tuple[str, ...]
+    image_keys: tuple[str, ...]
 
 
 class _Outcome(NamedTuple):
@@ -113,20 +113,20 @@ class Crew:
         return min(self.loads) < self.full_load
 
     def deal(self, group: list[Sample]) -> list[History]:
-        """To the emptiest engine, whole if an engine can run it whole. The histories fill on their holders."""
+        """To the emptiest engine, whole if an engine can run it whole. The histories fill on their owners."""
         histories: list[History] = []
         for part in batched(group, self.sampler.engine.limits.sequences):
-            holder = self.loads.index(min(self.loads)) * self.grid.rollout_tp
+            owner = self.loads.index(min(self.loads)) * self.grid.rollout_tp
             for sample in part:
-                sample.holder = holder
+                sample.owner = owner
                 histories.append(self.give(sample, []))
         return histories
 
     def give(self, sample: Sample, history: History) -> History:
-        """To the holder that it has."""
+        """To the owner that it has."""
         self.under_way.append(sample)
-        self.loads[sample.holder // self.grid.rollout_tp] += 1
-        if sample.holder == world.rank():
+        self.loads[sample.owner // self.grid.rollout_tp] += 1
+        if sample.owner == world.rank():
             self.driver.add(sample, history)
         return history
 
@@ -152,7 +152,7 @@ class Crew:
         mine = {n: self._outcome(s, distinct) for n, s in enumerate(self.under_way) if s.status is not Status.RUNNING}
         for theirs in world.everyones(mine, patient=False):
             for number, outcome in theirs.items():
-                self.loads[self.under_way[number].holder // self.grid.rollout_tp] -= 1
+                self.loads[self.under_way[number].owner // self.grid.rollout_tp] -= 1
                 if number not in mine:
                     _note(self.under_way[number], outcome)
         self.under_way = [sample for sample in self.under_way if sample.status is Status.RUNNING]
@@ -162,14 +162,14 @@ class Crew:
         for row in sample.rows:
             ids = row.prompt.ids
             shared = distinct.setdefault(tuple(ids), ids) if self.rules.settings.makes_own_prompts else None
-            rows.append(_Row(row.length, row.chosen, shared, row.prompt_routing, row.picture_keys))
+            rows.append(_Row(row.length, row.chosen, shared, row.prompt_routing, row.image_keys))
         return _Outcome(rows, sample.status, sample.turns, sample.calls)
 
 
 def _note(sample: Sample, outcome: _Outcome) -> None:
     sample.turns, sample.calls = outcome.turns, outcome.calls
-    sample.later_rows = [Sample(sample.key, sample.prompt, sample.holder) for _ in outcome.rows[1:]]
+    sample.later_rows = [Sample(sample.key, sample.prompt, sample.owner) for _ in outcome.rows[1:]]
     for row, told in zip(sample.rows, outcome.rows, strict=True):
         row.length, row.chosen, row.status = told.length, told.chosen, outcome.status
         row.prompt = row.prompt if told.prompt_ids is None else replace(row.prompt, ids=told.prompt_ids)
-        row.prompt_routing, row.picture_keys = told.prompt_routing, told.picture_keys
+        row.prompt_routing, row.image_keys = told.prompt_routing, told.image_keys

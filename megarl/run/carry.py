@@ -21,7 +21,7 @@ class Group:
     position: int  # in the stream of prompts
     due: int  # the last step that may train it
     samples: list[Sample]
-    histories: list[History]  # each filled on its sample's holder
+    histories: list[History]  # each filled on its sample's owner
     screened: bool = False  # dynamic sampling has kept it
     scored: bool = False
 
@@ -66,7 +66,7 @@ class Carrier:
                 elif chosen is not None:
                     break
                 else:
-                    self.job.residency.hand_to_engine()  # a sharded reward model may have had the GPU
+                    self.job.offload.hand_to_engine()  # a sharded reward model may have had the GPU
                     self.crew.run_a_little()
                     advance(more := max(0, min(count, sum(group.is_finished for group in self.groups)) - shown))
                     shown += more
@@ -119,7 +119,7 @@ class Carrier:
 
     def score(self, groups: list[Group], context: Context, is_last: bool = False) -> None:
         if samples := [sample for group in groups if not group.scored for sample in group.samples]:
-            self.job.scorer.finish(samples, context, self.job.residency.leave_engine if is_last else None)
+            self.job.scorer.finish(samples, context, self.job.offload.leave_engine if is_last else None)
         for group in groups:
             group.scored = True
 
@@ -129,12 +129,12 @@ class Carrier:
             (group.position, number): [turn.plain() for turn in history]
             for group in self.groups
             for number, history in enumerate(group.histories)
-            if group.samples[number].holder == world.rank()
+            if group.samples[number].owner == world.rank()
         }
         turns = {key: plain for part in world.to_first(mine) for key, plain in part.items()}
         groups: list[dict[str, Any]] = []
         for group in self.groups if world.rank() == 0 else ():
-            engines = [sample.holder // self.crew.grid.rollout_tp for sample in group.samples]
+            engines = [sample.owner // self.crew.grid.rollout_tp for sample in group.samples]
             samples = [{"engine": engine, "turns": turns[group.position, n]} for n, engine in enumerate(engines)]
             stored = {"position": group.position, "due": group.due, "screened": group.screened, "samples": samples}
             groups.append(stored | {"seeded_by_group": group.samples[0].starts_with_group})
@@ -146,9 +146,9 @@ class Carrier:
         for stored in json.loads((checkpoint / CARRIED).read_text()):
             samples, histories = self._samples(stored["position"], len(stored["samples"])), []
             for sample, entry in zip(samples, stored["samples"], strict=True):
-                sample.holder = entry["engine"] % grid.engines * grid.rollout_tp
+                sample.owner = entry["engine"] % grid.engines * grid.rollout_tp
                 sample.starts_with_group = stored.get("seeded_by_group", False)
-                turns = entry["turns"] if sample.holder == world.rank() else []
+                turns = entry["turns"] if sample.owner == world.rank() else []
                 histories.append(self.crew.give(sample, [PastTurn.of(turn) for turn in turns]))
             self.groups.append(Group(stored["position"], stored["due"], samples, histories, stored["screened"]))
         self.crew.catch_up()

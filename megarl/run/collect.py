@@ -36,7 +36,7 @@ class WholeRound:
     def generate(self) -> None:
         """Per-sample rewards start as each sample finishes."""
         job = self.job
-        job.residency.hand_to_engine()
+        job.offload.hand_to_engine()
         with job.phases.phase("rollout"):
             begin_scoring = partial(job.scorer.begin, context=self.context)
             job.sampler.draw(self.samples, self.temperature, job.progress.step, begin_scoring)
@@ -44,7 +44,7 @@ class WholeRound:
     def score(self) -> None:
         job = self.job
         with job.phases.timed("scoring"):
-            job.scorer.finish(self.samples, self.context, job.residency.leave_engine if self.is_last else None)
+            job.scorer.finish(self.samples, self.context, job.offload.leave_engine if self.is_last else None)
 
 
 @dataclass
@@ -58,7 +58,7 @@ class CarriedRound:
     dropped: list[Group] = field(default_factory=list)
 
     def generate(self) -> None:
-        self.job.residency.hand_to_engine()
+        self.job.offload.hand_to_engine()
         with self.job.phases.phase("rollout"):
             self.chosen, self.dropped = self.carrier.gather(self.context)
         for number, group in enumerate(self.chosen + self.dropped):
@@ -145,7 +145,7 @@ class Collection:
         """Collective. Over chosen tokens: how many steps the weights have taken since they drew each."""
         if not self.carrier:
             return {"staleness/mean": 0.0, "staleness/max": 0}
-        mine = [row.tokens.versions[row.tokens.chosen] for row in rows_of(samples) if row.holder == world.rank()]
+        mine = [row.tokens.versions[row.tokens.chosen] for row in rows_of(samples) if row.owner == world.rank()]
         ages = self.job.progress.step - torch.cat([torch.zeros(0, dtype=torch.int32), *mine])
         total, count = world.total(torch.tensor([ages.sum(), len(ages)])).tolist()
         (oldest,) = world.largest(max(ages.tolist(), default=0))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 
-from megarl.config.settings import Settled
+from megarl.config.settings import ResolvedConfig
 from megarl.data.prompts import Prompts
 from megarl.models.sharded import ShardedModel
 from megarl.reporting.held_out import eval_metrics
@@ -14,7 +14,7 @@ from megarl.roles import TEACHER
 from megarl.rollout.sampler import Sampler
 from megarl.run.collect import reward_context
 from megarl.run.job import Job
-from megarl.runtime.residency import Residency
+from megarl.runtime.offload import OffloadManager
 from megarl.samples import Key, Sample
 from megarl.training import distillation
 
@@ -23,8 +23,8 @@ from megarl.training import distillation
 class Examiner:
     """The parts of a job that an evaluation needs."""
 
-    config: Settled
-    residency: Residency
+    config: ResolvedConfig
+    offload: OffloadManager
     sampler: Sampler
     scorer: Scorer
     reporter: Reporter
@@ -32,7 +32,7 @@ class Examiner:
 
     def examine(self, held_out: Prompts, context: Context) -> dict[str, float]:
         """Collective. With the same seeds each time, so that a change in the score comes from the weights."""
-        config, phases, divergences = self.config, self.residency.phases, None
+        config, phases, divergences = self.config, self.offload.phases, None
         samples = [
             Sample(Key(group=group, row=prompt.row, number=number, held_out=True), prompt)
             for group, prompt in enumerate(held_out)
@@ -40,12 +40,12 @@ class Examiner:
         ]
         temperature = config.temperature if config.eval_samples > 1 else 0.0
         with phases.timed("eval"), phases.untimed():
-            self.residency.hand_to_engine()
+            self.offload.hand_to_engine()
             with phases.phase("rollout"):
                 self.sampler.draw(samples, temperature, context.step, partial(self.scorer.begin, context=context))
             self.scorer.finish(samples, context)
             if self.teacher:
-                with self.residency.using(TEACHER):
+                with self.offload.using(TEACHER):
                     divergences = distillation.divergences(
                         self.teacher, samples, config.micro_batch_tokens, temperature or 1.0
                     )
@@ -61,5 +61,5 @@ def evaluate(job: Job) -> dict[str, float]:
     if job.prepared.held_out is None:
         return {}
     teacher = job.trainer.frozen.get(TEACHER)
-    examiner = Examiner(job.config, job.residency, job.sampler, job.scorer, job.reporter, teacher)
+    examiner = Examiner(job.config, job.offload, job.sampler, job.scorer, job.reporter, teacher)
     return examiner.examine(job.prepared.held_out, reward_context(job, "--eval-data", job.prepared.total_steps))

@@ -3,18 +3,18 @@
 from dataclasses import dataclass
 
 from megarl.checkpoint.manifest import Progress
-from megarl.config.settings import Settled
+from megarl.config.settings import ResolvedConfig
 from megarl.planning.cards import Speeds
 from megarl.reporting.reporter import Reporter
 from megarl.rewards.scorer import Scorer
 from megarl.rollout.sampler import Sampler
 from megarl.run.deadline import Deadline
-from megarl.run.preparation import Prepared
 from megarl.run.saver import Saver
 from megarl.run.store import Store
+from megarl.runtime.offload import OffloadManager
 from megarl.runtime.phases import Phases
-from megarl.runtime.residency import Residency
 from megarl.runtime.stopping import Stop
+from megarl.startup.preparation import Prepared
 from megarl.training.trainer import Trainer
 from megarl.weights.bridge import Bridge
 
@@ -23,7 +23,7 @@ from megarl.weights.bridge import Bridge
 class Job:
     prepared: Prepared
     phases: Phases
-    residency: Residency
+    offload: OffloadManager
     sampler: Sampler
     scorer: Scorer
     trainer: Trainer
@@ -36,7 +36,7 @@ class Job:
     speeds: Speeds
 
     @property
-    def config(self) -> Settled:
+    def config(self) -> ResolvedConfig:
         return self.prepared.config
 
     @property
@@ -48,5 +48,5 @@ class Job:
         self.sampler.close()
         self.scorer.close()
         self.reporter.close()
-        self.residency.clear()
+        self.offload.clear()
         self.sampler.engine.close()

@@ -43,4 +43,4 @@ def learn(trainer: Trainer, samples: list[Sample], rates: Rates, version: int = 
 
 def sync_weights(job: Job) -> None:
     """Stream the policy's shards into vLLM, and give it the GPU."""
-    job.residency.hand_to_engine()
+    job.offload.hand_to_engine()

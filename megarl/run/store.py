@@ -15,9 +15,9 @@ from megarl.checkpoint.manifest import Manifest, Progress
 from megarl.errors import RunError, writing
 from megarl.families.catalog import catalog, is_handed_on, shapes
 from megarl.roles import POLICY, Role
-from megarl.run.preparation import Prepared
 from megarl.runtime import world
-from megarl.runtime.residency import Allocation
+from megarl.runtime.offload import Allocation
+from megarl.startup.preparation import Prepared
 from megarl.training.trainer import Trainer
 from megarl.weights import dist_files
 from megarl.weights.adapters import peft_name
@@ -94,7 +94,7 @@ class Store:
         is read, which is up to date from a step's weight sync until the next update.
         """
         learner = self.trainer.learners[role]
-        if offloaded := self.trainer.residency.parked.get(role):
+        if offloaded := self.trainer.offload.parked.get(role):
             learner = copy.copy(learner)
             learner.shards = [
                 replace(shard, state={"master": _host_copy(shard.state["master"], offloaded)})
@@ -135,7 +135,7 @@ class Store:
     def export(self) -> list[Path]:
         """Collective. The policy as hf/, and with LoRA as adapter/."""
         arch = self.trainer.policy.model.arch
-        self.trainer.residency.bring_weights(POLICY)
+        self.trainer.offload.bring_weights(POLICY)
         names = ["adapter"] if arch.lora else []
         if not arch.lora or self.config.lora_export == "merged":
             names.append("hf")

@@ -1,16 +1,16 @@
-"""Build a job's Megatron models, one at a time, and put them under the residency's care."""
+"""Build a job's Megatron models, one at a time, and put them under the offload manager's care."""
 
 from collections.abc import Callable
 
 import torch
 
 from megarl.config.grid import Grid
-from megarl.config.memory import SettledMemory
+from megarl.config.memory import ResolvedMemorySettings
 from megarl.config.optimizer import OptimizerSettings
 from megarl.families.architecture import Architecture
 from megarl.models.sharded import ShardedModel
 from megarl.roles import Role
-from megarl.runtime.residency import Residency, Sleeper
+from megarl.runtime.offload import OffloadManager, Sleeper
 from megarl.training.learner import Learner
 from megarl.weights.bridge import Bridge
 from megarl.weights.sources import Source
@@ -19,10 +19,10 @@ from megarl.weights.sources import Source
 def build_models(
     models: dict[Role, Architecture],
     grid: Grid,
-    residency: Residency,
+    offload: OffloadManager,
     load: Callable[[Role, ShardedModel], None],
     *,
-    memory: SettledMemory,
+    memory: ResolvedMemorySettings,
     optimizer: OptimizerSettings,
     balance_coef: float,
 ) -> tuple[dict[Role, Learner], dict[Role, ShardedModel]]:
@@ -41,13 +41,13 @@ def build_models(
         weights = [
             p for name, p in model.parameters.items() if not (p.requires_grad or model.weights[name].is_constant)
         ]
-        residency.add(role, weights + [b.param_data for b in buffers], [b.grad_data for b in buffers])
+        offload.add(role, weights + [b.param_data for b in buffers], [b.grad_data for b in buffers])
     return learners, frozen
 
 
 def connect_engine(
-    engine: Sleeper, policy: ShardedModel, residency: Residency, bucket_mib: float, source: Source | None = None
+    engine: Sleeper, policy: ShardedModel, offload: OffloadManager, bucket_mib: float, source: Source | None = None
 ) -> Bridge:
     bridge = Bridge(policy.arch, policy.grid, policy.dtype, int(bucket_mib * 2**20), source)
-    residency.connect(engine, lambda parameters: bridge.sync(policy.read, parameters))
+    offload.connect(engine, lambda parameters: bridge.sync(policy.read, parameters))
     return bridge

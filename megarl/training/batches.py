@@ -11,7 +11,7 @@ from megarl.models.packed_attention import Segments
 from megarl.models.sharded import ShardedModel
 from megarl.runtime import device, world
 from megarl.samples import EVERY_RANK, Sample, Tokens
-from megarl.training import routes, seeing
+from megarl.training import image_inputs, routes
 from megarl.training.packing import Bundle, pack
 
 PADDING_RUN = 128
@@ -90,7 +90,7 @@ class MicroBatch:
         padding, mine = torch.arange(len(self.ids), padded), context.own_run(padded)
         runs = [len(run) for run in padding.split(PADDING_RUN) if len(run)]
         query_lengths, key_lengths = self.query_lengths + runs, self.key_lengths + runs
-        positions = seeing.positions(self.bundles) if model.arch.vision else None
+        positions = image_inputs.positions(self.bundles) if model.arch.vision else None
         positions = self.positions if positions is None else positions
         positions = torch.cat([positions, positions.new_zeros(len(padding), *positions.shape[1:])])
         return Segments(
@@ -108,7 +108,7 @@ class MicroBatch:
 
 
 def distribute(
-    parts: list[list[Sample]], model: ShardedModel, budget: int, with_pictures: bool = False, with_routes: bool = False
+    parts: list[list[Sample]], model: ShardedModel, budget: int, with_images: bool = False, with_routes: bool = False
 ) -> list[list[MicroBatch]]:
     """Collective. For each part, this rank's micro-batches."""
     grid = model.grid
@@ -117,24 +117,24 @@ def distribute(
         [sample for part in packed for contents in part[dp_rank] for bundle in contents for sample in bundle.samples]
         for dp_rank in range(grid.dp)
     ]
-    if any(sample.holder != EVERY_RANK for share in shares for sample in share):
+    if any(sample.owner != EVERY_RANK for share in shares for sample in share):
         needed = [shares[grid.dp_rank(rank)] for rank in range(grid.size)]
         _deliver(needed)
-        if with_pictures and model.arch.vision:
-            seeing.deliver(needed, model)
+        if with_images and model.arch.vision:
+            image_inputs.deliver(needed, model)
         if with_routes:
             routes.deliver(needed, model)
     return [[MicroBatch(contents) for contents in part[grid.dp_rank(model.rank)]] for part in packed]
 
 
 def _deliver(needed: list[list[Sample]]) -> None:
-    """Each holder sends each rank what it needs and nothing else."""
+    """Each owner sends each rank what it needs and nothing else."""
     me, ranks = world.rank(), range(world.size())
-    outgoing = [[sample for sample in needed[rank] if sample.holder == me] for rank in ranks]
-    incoming = sorted(needed[me], key=lambda sample: sample.holder)
+    outgoing = [[sample for sample in needed[rank] if sample.owner == me] for rank in ranks]
+    incoming = sorted(needed[me], key=lambda sample: sample.owner)
     counts = [0 for _ in ranks]
     for sample in incoming:
-        counts[sample.holder] += sample.length
+        counts[sample.owner] += sample.length
     nothing = Tokens.given([]).to_rows()
     rows = torch.cat([nothing, *(sample.tokens.to_rows() for samples in outgoing for sample in samples)])
     received = nothing.new_empty(sum(counts), nothing.shape[1])

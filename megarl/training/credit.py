@@ -70,7 +70,7 @@ def _credit_by(users: UserFunction, samples: list[Sample], penalties: dict[Sampl
     lengths = [[row.length for row in sample.rows] for sample in samples]
     columns = torch.zeros(2, len(samples), max(map(sum, lengths)))
     for number, sample in enumerate(samples):
-        if max(0, sample.holder) == world.rank() and sample.length:
+        if max(0, sample.owner) == world.rank() and sample.length:
             tokens = Tokens.joined([row.tokens for row in sample.rows])
             columns[:, number, : len(tokens)] = torch.stack([tokens.chosen, tokens.logprobs])
     mask, logprobs = world.total(columns)

@@ -19,7 +19,7 @@ def ask(teacher: ShardedModel, batches: list[MicroBatch], temperature: float) ->
 def divergences(teacher: ShardedModel, samples: list[Sample], budget: int, temperature: float) -> dict[Sample, float]:
     """Collective. For each sample, the sum over its chosen tokens of the engine's log-prob less the teacher's."""
     rows = [row for row in rows_of(samples) if row.length]
-    (batches,) = distribute([rows], teacher, budget, with_pictures=True)
+    (batches,) = distribute([rows], teacher, budget, with_images=True)
     ask(teacher, batches, temperature)
     sums, numbers = torch.zeros(len(rows), dtype=torch.float64), {row: at for at, row in enumerate(rows)}
     for batch in batches if teacher.reports else ():

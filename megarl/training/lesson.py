@@ -42,7 +42,7 @@ def make_lesson(
         for row in sample.later_rows:
             row.reward, row.errors = sample.reward, sample.errors
     rows = [[row for sample in part if sample in needed for row in sample.rows if row.length] for part in parts]
-    updates = distribute(rows, model, budget, with_pictures=True, with_routes=True)
+    updates = distribute(rows, model, budget, with_images=True, with_routes=True)
     if model.is_last_stage:
         for part, update in zip(parts, updates, strict=True):
             _set_columns(update, part, settings.aggregation, max_new_tokens)
@@ -79,9 +79,9 @@ def _needed(samples: list[Sample], settings: AlgorithmSettings, has_other_terms:
         return set(samples)
     # Broken weights give tied rewards, so some samples, from every engine, are compared with it regardless.
     needed = {sample for sample in samples if sample.advantage}
-    checked = {sample.holder for sample in needed}
+    checked = {sample.owner for sample in needed}
     for sample in samples:
-        if sample.length and (sample.holder not in checked or len(needed) < MIN_CHECKED_SAMPLES):
+        if sample.length and (sample.owner not in checked or len(needed) < MIN_CHECKED_SAMPLES):
             needed.add(sample)
-            checked.add(sample.holder)
+            checked.add(sample.owner)
     return needed

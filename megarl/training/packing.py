@@ -75,7 +75,7 @@ def _by_prompt(group: list[Sample]) -> list[list[Sample]]:
         return [group]
     found: dict[tuple[object, ...], list[Sample]] = {}
     for sample in group:
-        found.setdefault((sample.prompt_routing or "", sample.picture_keys, *sample.prompt.ids), []).append(sample)
+        found.setdefault((sample.prompt_routing or "", sample.image_keys, *sample.prompt.ids), []).append(sample)
     return list(found.values())
 
 

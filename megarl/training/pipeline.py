@@ -12,7 +12,7 @@ from megarl.console import progress
 from megarl.models import context
 from megarl.models.sharded import ShardedModel
 from megarl.runtime import device, fusing
-from megarl.training import routes, seeing
+from megarl.training import image_inputs, routes
 from megarl.training.batches import MicroBatch
 from megarl.training.logprobs import sharded_logprobs
 
@@ -58,7 +58,7 @@ def run(
         rows = torch.arange(mine.start, mine.stop, device=ids.device)[None]
         segments = batch.segments(model, tokens)
         if model.arch.vision and getattr(module, "module", module).pre_process:
-            segments.seen = seeing.seen(batch.bundles, model, tokens)
+            segments.image_features = image_inputs.features(batch.bundles, model, tokens)
         if routing != "own":
             segments.routes = routes.of_batch(batch.bundles, model, tokens, replay=routing == "replayed")
         output = module(

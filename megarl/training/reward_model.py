@@ -7,7 +7,7 @@ from megarl.rewards.items import Item, Score
 from megarl.rewards.models import RewardModel
 from megarl.roles import Role
 from megarl.runtime import world
-from megarl.runtime.residency import Residency
+from megarl.runtime.offload import OffloadManager
 from megarl.samples import Key, Prompt, Sample, Tokens
 from megarl.training import pipeline
 from megarl.training.batches import distribute
@@ -18,7 +18,7 @@ class ShardedReward:
     role: Role
     model: ShardedModel
     reward: RewardModel
-    residency: Residency
+    offload: OffloadManager
     micro_batch_tokens: int
 
     def score(self, items: dict[int, Item]) -> dict[int, Score]:
@@ -27,8 +27,8 @@ class ShardedReward:
         lengths = world.everyones({number: len(tokens) for number, tokens in ids.items()})
         # A value is read before each response token. So all but the first token go in as a response, with one more.
         samples = [
-            Sample(Key(group=number), Prompt(number, [first]), holder, length)
-            for holder, (theirs, firsts) in enumerate(
+            Sample(Key(group=number), Prompt(number, [first]), owner, length)
+            for owner, (theirs, firsts) in enumerate(
                 zip(lengths, world.everyones([t[0] for t in ids.values()]), strict=True)
             )
             for (number, length), first in zip(theirs.items(), firsts, strict=True)
@@ -37,7 +37,7 @@ class ShardedReward:
             if sample.group in ids:
                 sample.finish(Tokens.given([*ids[sample.group][1:], 0]))
         (batches,) = distribute([samples], self.model, self.micro_batch_tokens)
-        with self.residency.using(self.role):
+        with self.offload.using(self.role):
             pipeline.infer(self.model, batches, "value")
         if not self.model.reports:
             return {}

@@ -1,4 +1,4 @@
-"""The engine's experts: from each sample's holder to the ranks that train on it, and into a micro-batch's order."""
+"""The engine's experts: from each sample's owner to the ranks that train on it, and into a micro-batch's order."""
 
 import torch
 import torch.distributed as dist
@@ -21,13 +21,13 @@ def deliver(needed: list[list[Sample]], model: ShardedModel) -> None:
     parts, sent, received = [torch.zeros(0, dtype=torch.int16)], [0] * len(needed), [0] * len(needed)
     for rank, samples in enumerate(needed):
         theirs = _own_layers(model, rank)
-        for routes in (sample.routes for sample in samples if sample.holder == me and sample.routes is not None):
+        for routes in (sample.routes for sample in samples if sample.owner == me and sample.routes is not None):
             parts.append(routes[:, theirs].flatten())
             sent[rank] += parts[-1].nbytes
-    incoming = sorted(needed[me], key=lambda sample: sample.holder)
+    incoming = sorted(needed[me], key=lambda sample: sample.owner)
     sizes = [_fed(sample) * len(layers) * count for sample in incoming]
     for sample, size in zip(incoming, sizes, strict=True):
-        received[sample.holder] += 2 * size
+        received[sample.owner] += 2 * size
     inbox = torch.empty(sum(sizes), dtype=torch.int16)
     outbox = torch.cat(parts).view(torch.uint8)  # gloo has no int16
     dist.all_to_all_single(inbox.view(torch.uint8), outbox, received, sent, group=world.host_group())

@@ -17,7 +17,7 @@ from megarl.errors import RunError
 from megarl.models.sharded import ShardedModel
 from megarl.roles import CRITIC, POLICY, REFERENCE, TEACHER, Role
 from megarl.runtime import world
-from megarl.runtime.residency import Residency
+from megarl.runtime.offload import OffloadManager
 from megarl.samples import Sample
 from megarl.training import distillation, pipeline
 from megarl.training.batches import MicroBatch
@@ -34,7 +34,7 @@ class Trainer:
     settings: AlgorithmSettings
     rollout: RolloutSettings
     micro_batch_tokens: int
-    residency: Residency
+    offload: OffloadManager
     learners: dict[Role, Learner]
     frozen: dict[Role, ShardedModel]
     functions: dict[str, UserFunction] = field(default_factory=dict)  # the user's `advantage` and `loss`
@@ -66,23 +66,23 @@ class Trainer:
         if not self.settings.kl_coef:
             return
         role, model = (REFERENCE, self.frozen[REFERENCE]) if REFERENCE in self.frozen else (POLICY, self.policy.model)
-        with self.residency.using(role), model.without_adapters():
+        with self.offload.using(role), model.without_adapters():
             pipeline.infer(model, lesson.batches, "reference", self.rollout.temperature)
 
     def teacher_logprobs(self, lesson: Lesson) -> None:
         if TEACHER in self.frozen:
-            with self.residency.using(TEACHER):
+            with self.offload.using(TEACHER):
                 distillation.ask(self.frozen[TEACHER], lesson.batches, self.rollout.temperature)
 
     def old_logprobs(self, lesson: Lesson) -> None:
         """A single update needs no pass for them: they are that update's own."""
         if self.settings.updates_per_step * self.settings.passes_per_step > 1 or self._reward_kl_coef:
-            with self.residency.using(POLICY):
+            with self.offload.using(POLICY):
                 pipeline.infer(self.policy.model, lesson.batches, "old", self.rollout.temperature, self._routing)
 
     def critic_values(self, lesson: Lesson) -> None:
         if CRITIC in self.learners:
-            with self.residency.using(CRITIC):
+            with self.offload.using(CRITIC):
                 pipeline.infer(self.learners[CRITIC].model, lesson.batches, "value")
 
     def advantages(self, lesson: Lesson) -> Metrics:
@@ -101,7 +101,7 @@ class Trainer:
             return losses.value_loss(values, batch.on_device(), self.settings.value_clip)
 
         sums, norms = Sums(losses.VALUE_SUMS, critic.model.reports), []
-        with self.residency.using(CRITIC, training=True):
+        with self.offload.using(CRITIC, training=True):
             for update in updates:
                 sums.add(critic.backward(update, finish))
                 norms.append(critic.step(lr))
@@ -121,7 +121,7 @@ class Trainer:
             return losses.policy_loss(logprobs, entropy, batch.on_device(), self.settings, self.kl_coef, users)
 
         sums, norms, max_gap = Sums(losses.POLICY_SUMS, model.reports), [], 0.0
-        with self.residency.using(POLICY, training=lr is not None), expert_load(model) as metrics:
+        with self.offload.using(POLICY, training=lr is not None), expert_load(model) as metrics:
             for update in updates:
                 if lr is None:
                     records = pipeline.run(model, update, finish, temperature, routing=self._routing)

@@ -147,7 +147,7 @@ class SafetensorsWriter:
                 if file not in files:
                     files[file] = os.open(self.folder / file, os.O_WRONLY)
                 width, size = whole(box.key, stored.shape).cols, stored.dtype.itemsize
-                # Always a copy: once numpy has seen a storage, the residency can no longer free it.
+                # Always a copy: once numpy has seen a storage, the offload manager can no longer free it.
                 data = torch.empty(values.shape, dtype=stored.dtype).copy_(values.detach()).view(torch.uint8).numpy()
                 for row, run in enumerate(data.reshape(1 if box.cols == width else box.rows, -1), box.row):
                     rest, at = memoryview(run), start + (row * width + box.col) * size

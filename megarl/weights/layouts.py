@@ -1,4 +1,4 @@
-"""Any holder of weights as a list of pieces: which box of which Hugging Face tensor lies where.
+"""Any owner of weights as a list of pieces: which box of which Hugging Face tensor lies where.
 
 Every tensor is seen as a matrix. A vector is one column, and stacked experts lie one below the other.
 """

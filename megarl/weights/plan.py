@@ -37,10 +37,10 @@ class Plan:
 def make_plan(arch: Architecture, grid: Grid, rank: int, bucket_elements: int) -> Plan:
     """Only the rank's own replica takes part, so the cost does not grow with data parallelism."""
     replica = grid.replica(rank)
-    holders: dict[str, dict[Box, dict[int, Piece]]] = defaultdict(lambda: defaultdict(dict))
+    owners_by_box: dict[str, dict[Box, dict[int, Piece]]] = defaultdict(lambda: defaultdict(dict))
     for peer in replica:
         for piece in trainer_layout(arch, grid, peer).pieces:
-            holders[piece.box.key][piece.box][peer] = piece
+            owners_by_box[piece.box.key][piece.box][peer] = piece
 
     @cache
     def target(tp_rank: int) -> Layout:
@@ -50,7 +50,7 @@ def make_plan(arch: Architecture, grid: Grid, rank: int, bucket_elements: int) -
     for receiver in replica:
         for piece in target(receiver % grid.rollout_tp).pieces:
             covered = 0
-            for box, owners in holders[piece.box.key].items():  # two ranks' boxes are equal or disjoint
+            for box, owners in owners_by_box[piece.box.key].items():  # two ranks' boxes are equal or disjoint
                 if overlap := box.overlap(piece.box):
                     sender = _nearest(grid, owners, receiver)
                     pairs[sender, receiver].append(Transfer(overlap, owners[sender], piece))

@@ -25,14 +25,14 @@ def slabs_to_write(writer: SafetensorsWriter, mine: list[Box], read: Callable[[B
             shares[writer.places[box.key][0]][rank // per_node] += box.size
     nodes = {file: share.most_common(1)[0][0] for file, share in shares.items()}
     # All ranks go through the transfers in one order, so none waits for another that waits for it.
-    for box, holder in sorted((box, rank) for rank, boxes in enumerate(held) for box in boxes):
-        scribe = nodes[writer.places[box.key][0]] * per_node + holder % per_node
-        if me == holder == scribe:
+    for box, owner in sorted((box, rank) for rank, boxes in enumerate(held) for box in boxes):
+        scribe = nodes[writer.places[box.key][0]] * per_node + owner % per_node
+        if me == owner == scribe:
             yield box, read(box)
-        elif me in (holder, scribe):
+        elif me in (owner, scribe):
             values = torch.empty(box.rows, box.cols, dtype=writer.tensors[box.key].dtype)
-            if me == holder:
+            if me == owner:
                 dist.send(values.copy_(read(box).detach()).view(torch.uint8), scribe, world.host_group(patient=True))
             else:
-                dist.recv(values.view(torch.uint8), holder, world.host_group(patient=True))
+                dist.recv(values.view(torch.uint8), owner, world.host_group(patient=True))
                 yield box, values

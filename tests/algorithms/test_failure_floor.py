@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from megarl.algorithms.failures import apply_floors
 from megarl.checkpoint.manifest import Progress
-from megarl.config.resolve import resolve
+from megarl.config.loading import load_config
 from megarl.reporting.errors import by_kind
 from megarl.reporting.held_out import eval_metrics
 from megarl.run import best
@@ -88,7 +88,7 @@ def test_errors_are_sorted_into_kinds():
 
 
 def test_the_flag():
-    values = [resolve({"failure_reward": given})[0].failure_reward for given in (None, "skip", "-1", 0)]
+    values = [load_config({"failure_reward": given})[0].failure_reward for given in (None, "skip", "-1", 0)]
     assert values == ["lowest", "skip", -1, 0]
     for wrong in ("worst", "nan", "1e39", [1]):
-        assert "should be lowest, skip or a finite number" in resolve({"failure_reward": wrong})[1][0]
+        assert "should be lowest, skip or a finite number" in load_config({"failure_reward": wrong})[1][0]

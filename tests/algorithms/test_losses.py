@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from megarl.algorithms.losses import policy_loss
 from megarl.config.algorithm import AlgorithmSettings
-from megarl.config.resolve import resolve
+from megarl.config.loading import load_config
 
 
 def loss_of(tokens, kl_coef, **settings):
@@ -50,4 +50,4 @@ def test_one_bad_token_no_longer_owns_the_kl():
 
 
 def test_a_dual_clip_inside_the_ordinary_one_is_refused():
-    assert resolve({"dual_clip": 0.5})[1] == ["--dual-clip 0.5: Input should be above 1, such as 3, or 0 for none."]
+    assert load_config({"dual_clip": 0.5})[1] == ["--dual-clip 0.5: Input should be above 1, such as 3, or 0 for none."]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from megarl.config.resolve import resolve
+from megarl.config.loading import load_config
 from megarl.families.catalog import parameter_count
 from megarl.families.registry import describe, read_config
 from megarl.families.splitting import layout_problems
@@ -146,7 +146,7 @@ def test_it_checks_the_jobs_own_family_and_features(model, tmp_path, name, famil
 def test_every_recipes_tiny_model_suits_its_layout(recipe):
     flags = plan_flags(recipe)
     real = read_config(Path(flags[flags.index("--model") + 1]))
-    layout = resolve({"config": str(recipe), "stage_layers": []})[0]
+    layout = load_config({"config": str(recipe), "stage_layers": []})[0]
     text = tiny_text_config(real, layout)
     whole = type(real)(text_config=text) if real.get_text_config() is not real else type(real).from_dict(text)
     wanted, arch = describe(real, "real"), describe(whole, "tiny").text_only()

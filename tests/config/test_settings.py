@@ -6,14 +6,14 @@ import pytest
 
 from megarl.config.fields import flag
 from megarl.config.flags import Parser, parse_settings
-from megarl.config.resolve import resolve
+from megarl.config.loading import load_config
 from megarl.config.settings import Config
 from tests.support.ranks import ROOT
 from tools.make_docs import settings_page
 
 
 def settings(*argv):
-    return resolve(parse_settings(Parser("train", ""), [str(word) for word in argv]))
+    return load_config(parse_settings(Parser("train", ""), [str(word) for word in argv]))
 
 
 def test_defaults():
@@ -56,13 +56,13 @@ def test_flags_override_a_recipe_which_overrides_the_preset(tmp_path):
 )
 def test_problems(tmp_path, recipe, message):
     (tmp_path / "r.yaml").write_text(recipe)
-    (problem,) = resolve({"config": tmp_path / "r.yaml"})[1]
+    (problem,) = load_config({"config": tmp_path / "r.yaml"})[1]
     assert message in problem
 
 
 @pytest.mark.parametrize("recipe", sorted(ROOT.glob("examples/recipes/*.yaml")), ids=lambda path: path.stem)
 def test_recipes_are_valid(recipe):
-    assert not resolve({"config": recipe}, required=("model", "data", "reward", "out"))[1]
+    assert not load_config({"config": recipe}, required=("model", "data", "reward", "out"))[1]
 
 
 @pytest.mark.parametrize(

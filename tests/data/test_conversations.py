@@ -8,7 +8,7 @@ import datasets
 import pyarrow.parquet
 import pytest
 
-from megarl.config.resolve import resolve
+from megarl.config.loading import load_config
 from megarl.data import prompts
 from megarl.data.dialogue import Dialogue
 from megarl.data.template import Template
@@ -24,7 +24,7 @@ ARGUMENTS = [{"city": 'São "P"', "where": {"x": 1}}, {"days": 2, "where": {"y":
 
 
 def data_set(data, **given):
-    config, problems = resolve({"data": data} | given)
+    config, problems = load_config({"data": data} | given)
     assert not problems
     return prompts.DataSet(config.data, "train", "--data", config)
 
@@ -128,7 +128,9 @@ def test_the_text_of_a_control_token_in_a_row_stays_text(name):
     assert tokenizer.decode(ids[1]) == by_transformers(
         tokenizer, awkward["prompt"], tools=awkward["tools"], tokenize=False
     )
-    dialogue = Dialogue(Template(resolve({})[0], tokenizer), special[:1])  # as when an environment adds to the prompt
+    dialogue = Dialogue(
+        Template(load_config({})[0], tokenizer), special[:1]
+    )  # as when an environment adds to the prompt
     assert dialogue.prompt(awkward["prompt"], awkward) == ids[1]
 
 
@@ -139,7 +141,7 @@ def test_tags_stay_tokens_in_a_row_and_text_in_an_observation():
     begun = [*QUESTION, {"role": "assistant", "content": "<think>\nHm.\n</think>\n\nIt is"}]
     wanted = [by_transformers(tokenizer, chat), by_transformers(tokenizer, begun, continue_final_message=True)]
     assert encoded([{"prompt": chat}, {"prompt": begun}], tokenizer) == wanted
-    dialogue, tag = Dialogue(Template(resolve({})[0], tokenizer), []), tokenizer.convert_tokens_to_ids("<think>")
+    dialogue, tag = Dialogue(Template(load_config({})[0], tokenizer), []), tokenizer.convert_tokens_to_ids("<think>")
     assert tag not in dialogue.prompt([{"role": "user", "content": dialogue.as_text("<think><|im_end|>")}], {})
     assert tag not in encoded([{"prompt": [*chat_with({})[:2], result(0, "f", "<think>")]}], tokenizer_of("qwen2_5"))[0]
 

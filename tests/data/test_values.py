@@ -14,7 +14,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megarl.config.resolve import resolve
+from megarl.config.loading import load_config
 from megarl.data.order import Mixture
 from megarl.data.survey import DataRows
 from megarl.data.template import Template
@@ -41,7 +41,7 @@ TYPED = st.fixed_dictionaries({"n": st.integers(-(2**63), 2**63 - 1), "texts": s
 
 
 def read(data, **given):
-    config, problems = resolve({"data": data} | given)
+    config, problems = load_config({"data": data} | given)
     assert not problems
     rows = DataRows(config.data, "train", "--data", config)
     rows.survey()
@@ -154,7 +154,7 @@ def test_a_rows_own_template_variables(off):
     tokenizer = tiny.tokenizer("{{ 'off' if enable_thinking is false else 'on' }}")
     (row,) = read([{"question": "q", "chat_template_kwargs": {"enable_thinking": off}}])
     for given_by_flag, columns in ((True, row.columns), (off, {})):
-        config = resolve({"chat_template_kwargs": {"enable_thinking": given_by_flag}})[0]
+        config = load_config({"chat_template_kwargs": {"enable_thinking": given_by_flag}})[0]
         assert Template(config, tokenizer).render(row.content, columns) == "off"
 
 
@@ -171,7 +171,7 @@ def test_a_rows_own_template_variables(off):
 )
 def test_a_settings_type_decides_how_a_recipe_is_read(tmp_path, line, wanted):
     (tmp_path / "r.yaml").write_text(line)
-    config, problems = resolve({"config": tmp_path / "r.yaml"})
+    config, problems = load_config({"config": tmp_path / "r.yaml"})
     assert not problems and getattr(config, line.partition(":")[0]) == wanted
 
 

@@ -4,11 +4,11 @@ import re
 import pytest
 import torch
 
-from megarl.config.resolve import resolve
+from megarl.config.loading import load_config
 from megarl.errors import UsageError
 from megarl.families.registry import FAMILIES
 from megarl.roles import POLICY
-from megarl.run.cast import find_models
+from megarl.startup.model_specs import find_models
 from tests.support import tiny
 from tests.support.ranks import ROOT
 
@@ -18,7 +18,7 @@ def find(tmp_path, family="llama", config=None, **settings):
     (tmp_path / "config.json").write_text(
         json.dumps({key: value for key, value in stored.items() if value is not None})
     )
-    return find_models(resolve({"model": tmp_path, "max_prompt_tokens": 8, "max_new_tokens": 8} | settings)[0])
+    return find_models(load_config({"model": tmp_path, "max_prompt_tokens": 8, "max_new_tokens": 8} | settings)[0])
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,7 @@ def test_a_pass_with_gradients_gives_the_bits_of_one_without(model):
         ((batch,),) = distribute([as_samples(make_samples(groups=8), 1)], policy.model, 1000)
         for router in policy.model.routers():
             router.register_forward_hook(lambda *call: weights.append(call[-1][0].detach()))
-        with trainer.residency.using(POLICY, training=True):
+        with trainer.offload.using(POLICY, training=True):
             pipeline.infer(policy.model, [batch], "old")
             (new,) = policy.backward([batch], lambda _, logprobs, entropy: (logprobs.sum(), logprobs.detach()))
         return batch.columns["old"], new.cpu(), torch.stack(weights).cpu().chunk(2)

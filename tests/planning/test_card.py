@@ -138,10 +138,10 @@ def test_a_sequence_takes_the_blocks_that_vllm_gives_it(job, model, family, base
     settings = job(model=str(model(family)), kv_cache_gib=0.01, dtype="bfloat16", engine_options={"block_size": base})
 
     def on_rank():
-        from megarl.config.resolve import resolve
+        from megarl.config.loading import load_config
         from megarl.rollout.engine import Engine
 
-        config, files = resolve(settings)[0], ModelFiles.find(settings["model"])
+        config, files = load_config(settings)[0], ModelFiles.find(settings["model"])
         engine = Engine(files, config, config, config.engine_limits(1), 1, [])
         cache = engine.llm.engine_core.engine_core.scheduler.kv_cache_config
         blocks = sum(group.max_allocated_blocks_per_request(engine.llm.vllm_config) for group in cache.kv_cache_groups)
@@ -168,10 +168,10 @@ def test_an_engine_opens_one_communicator(job, model):
     def on_rank():
         from vllm.distributed import parallel_state
 
-        from megarl.config.resolve import resolve
+        from megarl.config.loading import load_config
         from megarl.rollout.engine import Engine
 
-        config = resolve(settings)[0]
+        config = load_config(settings)[0]
         Engine(ModelFiles.find(config.model), config, config, config.engine_limits(1), 2, [])
         return [name.partition(":")[0] for name, group in parallel_state._groups.items() if group().device_communicator]
 

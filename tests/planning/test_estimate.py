@@ -7,11 +7,11 @@ import torch
 import transformers
 
 from megarl.config.grid import Grid
-from megarl.config.resolve import resolve
+from megarl.config.loading import load_config
 from megarl.planning.choose import choose
 from megarl.planning.estimate import GIB, Estimate, Hardware
 from megarl.roles import POLICY
-from megarl.run.cast import find_models
+from megarl.startup.model_specs import find_models
 from tests.support.ranks import ROOT
 
 SHAPE = ROOT / "tests" / "fixtures" / "shapes" / "Qwen2.5-7B"
@@ -27,7 +27,7 @@ def parameters():
 
 
 def job(**settings):
-    config, problems = resolve({"model": SHAPE} | settings)
+    config, problems = load_config({"model": SHAPE} | settings)
     assert not problems
     return config, find_models(config).architectures
 
@@ -35,7 +35,9 @@ def job(**settings):
 def estimate(ranks=1, gpu_gib=80, host_gib=1000, **settings):
     fixed = {"dtype": "bfloat16", "recompute": "on", "optimizer_offload": "off", "weight_offload": "off"}
     config, models = job(**fixed | {"micro_batch_tokens": 4096} | settings)
-    return Estimate(config.settle(), Grid.of(config, ranks), models, Hardware(1, ranks, gpu_gib * GIB, host_gib * GIB))
+    return Estimate(
+        config.resolved(), Grid.of(config, ranks), models, Hardware(1, ranks, gpu_gib * GIB, host_gib * GIB)
+    )
 
 
 def chosen(gpus, gpu_gib, **settings):

@@ -8,13 +8,13 @@ import torch
 import yaml
 
 from megarl.config.grid import Grid
-from megarl.config.resolve import resolve
+from megarl.config.loading import load_config
 from megarl.planning.choose import host_limit
 from megarl.planning.estimate import Estimate, Hardware
 from megarl.planning.trace import fullest_steps
 from megarl.roles import POLICY
-from megarl.run.cast import find_models
 from megarl.samples import Key, Prompt, Sample
+from megarl.startup.model_specs import find_models
 from megarl.training.packing import pack
 from tests.support.ranks import CONTEXT, ROOT, on_ranks
 from tests.support.runs import Run
@@ -134,11 +134,11 @@ def rehearsal(model, size, family="qwen2", **settings):
         "micro_batch_tokens": 512,
         "bucket_mib": 1,
     }
-    config, problems = resolve(
+    config, problems = load_config(
         base | {"recompute": "off", "optimizer_offload": "off", "weight_offload": "off"} | settings
     )
     assert not problems
-    return config.settle(), Grid.of(config, size), find_models(config).architectures
+    return config.resolved(), Grid.of(config, size), find_models(config).architectures
 
 
 def traced(config, grid, models):

@@ -28,7 +28,7 @@ def pretend_a_card():
     import vllm.v1.engine.llm_engine  # noqa: F401
     from vllm.model_executor.models import registry
 
-    import megarl.run.cast  # noqa: F401
+    import megarl.startup.model_specs  # noqa: F401
     import tests.rehearsal.engine_worker  # noqa: F401
 
     registry._run_in_subprocess = lambda inspect: inspect()  # a new interpreter would not have the stubs
@@ -41,44 +41,46 @@ def on_a_card(tmp_path_factory):
         yield run
 
 
-def planned(flags, sees):
+def planned(flags, with_images):
     """The models and the plan of a job, from the flags of `megarl plan`."""
     from megarl.commands import plan
     from megarl.config.flags import parse_settings
-    from megarl.config.resolve import resolve
+    from megarl.config.loading import load_config
     from megarl.planning.choose import choose
     from megarl.planning.estimate import GIB, Hardware
-    from megarl.run.cast import find_models
+    from megarl.startup.model_specs import find_models
 
     given = parse_settings(plan._parser(), flags)
     nodes, gpus, gpu_gib, host_gib = (given[name] for name in plan.HARDWARE)
     for name in vars(plan._parser().parse_args(HARDWARE)).keys() & given.keys():  # the command's own flags
         del given[name]
-    config, problems = resolve(given, required=("model",))
-    models = find_models(config, sees)
+    config, problems = load_config(given, required=("model",))
+    models = find_models(config, with_images)
     estimate = choose(config, models.architectures, Hardware(nodes, gpus, gpu_gib * GIB, host_gib * GIB))
     assert not problems and not estimate.shortfalls
     return models, estimate
 
 
-def check_engine(flags, sees):
+def check_engine(flags, with_images):
     """Builds the last rank of an engine, which holds the vocabulary's padding."""
     from megarl.families.catalog import constants
-    from megarl.planning.choose import settled
+    from megarl.planning.choose import resolved_config
     from megarl.planning.sizes import GPU_BLOCK_TOKENS, cache_block_tokens
     from megarl.roles import POLICY
     from megarl.rollout.engine import Engine
-    from megarl.weights.eyes import Eyes
+    from megarl.weights.image_processor import ImageProcessor
     from megarl.weights.layouts import engine_layout, matrix
 
-    models, estimate = planned(flags, sees)
+    models, estimate = planned(flags, with_images)
     files, arch, tp = models.files[POLICY], models.architectures[POLICY], estimate.grid.rollout_tp
     worker = {"worker_cls": "tests.rehearsal.engine_worker.Worker"}
-    config = settled(estimate).replace(engine_options=estimate.config.engine_options | worker)
+    config = resolved_config(estimate).replace(engine_options=estimate.config.engine_options | worker)
     os.environ.update(RANK=str(tp - 1), LOCAL_RANK="0")
     hopper.stub_collectives(tp - 1, tp)
-    eyes = Eyes(arch.vision, files.processor, config.max_pixels) if sees else None
-    engine = Engine(files, config, config, config.engine_limits(estimate.grid.engines), tp, [2], eyes=eyes)
+    image_processor = ImageProcessor(arch.vision, files.processor, config.max_pixels) if with_images else None
+    engine = Engine(
+        files, config, config, config.engine_limits(estimate.grid.engines), tp, [2], image_processor=image_processor
+    )
 
     vllm, dtype = engine.llm.vllm_config, getattr(torch, config.dtype)
     assert vllm.device_config.device_type == "cuda" and not vllm.model_config.enforce_eager
@@ -113,8 +115,8 @@ def kernel_choices(model):
     [pytest.param(path, id=path.stem, marks=[] if path.stem == QUICK else pytest.mark.slow) for path in gpu_recipes()],
 )
 def test_every_recipe(on_a_card, tmp_path, recipe):
-    flags, sees = plan_flags(recipe), "max_pixels" in recipe.read_text()
-    if sees:  # the recipe's shapes, with a small tokenizer
+    flags, with_images = plan_flags(recipe), "max_pixels" in recipe.read_text()
+    if with_images:  # the recipe's shapes, with a small tokenizer
         folder = vision.save(tmp_path, "qwen2_5_vl")
         processor = transformers.AutoProcessor.from_pretrained(folder)
         size = {"shortest_edge": 56 * 56, "longest_edge": 3584 * 3584}
@@ -123,7 +125,7 @@ def test_every_recipe(on_a_card, tmp_path, recipe):
         processor.save_pretrained(folder)
         shutil.copy(Path(flags[flags.index("--model") + 1]) / "config.json", folder)
         flags += ["--model", str(folder)]
-    on_a_card(check_engine, flags, sees)
+    on_a_card(check_engine, flags, with_images)
 
 
 def small_job(folder):

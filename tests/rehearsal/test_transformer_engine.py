@@ -43,7 +43,7 @@ def import_transformer_engine():
     transformer_engine.common.load_framework_extension = hopper.returning(None)
     import transformer_engine.pytorch
 
-    import megarl.run.cast
+    import megarl.startup.model_specs
     import megarl.training.assembly  # noqa: F401
 
     gc.freeze()
@@ -61,15 +61,15 @@ def check_models(settings, ranks, rank):
     import transformer_engine.pytorch as te
 
     from megarl.config.grid import Grid
-    from megarl.config.resolve import resolve
+    from megarl.config.loading import load_config
     from megarl.families.feed_forwards import Mlp
     from megarl.families.mixers import Attention
     from megarl.models.sharded import ShardedModel
-    from megarl.run.cast import find_models
     from megarl.runtime import world
+    from megarl.startup.model_specs import find_models
     from megarl.training.learner import Learner
 
-    config, problems = resolve({"max_prompt_tokens": 32, "max_new_tokens": 16} | settings)
+    config, problems = load_config({"max_prompt_tokens": 32, "max_new_tokens": 16} | settings)
     assert not problems
     grid = Grid.of(config, ranks)
     hopper.stub_collectives(rank, ranks)

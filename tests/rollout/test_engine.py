@@ -8,11 +8,11 @@ def test_requests_can_be_added_and_aborted_between_steps(job, model):
     settings, folder = job(kv_cache_gib=0.01), model()
 
     def on_rank():
-        from megarl.config.resolve import resolve
+        from megarl.config.loading import load_config
         from megarl.rollout.engine import Engine, Request
         from megarl.weights.model_files import ModelFiles
 
-        config = resolve(settings | {"sampling_options": {"ignore_eos": True}})[0]
+        config = load_config(settings | {"sampling_options": {"ignore_eos": True}})[0]
         engine = Engine(ModelFiles.find(config.model), config, config, config.engine_limits(1), 1, [])
         engine.wake_weights()
         engine.model.load_weights(oracle.tensors(oracle.load(folder)).items())

@@ -8,8 +8,8 @@ import yaml
 
 from megarl.algorithms.users import UserFunction
 from megarl.checkpoint.manifest import Manifest
-from megarl.config.resolve import resolve
-from megarl.run.correction import with_tis_cap
+from megarl.config.loading import load_config
+from megarl.startup.tis_default import with_tis_cap
 from tests.support.runs import Run
 
 BF16 = {"dtype": "bfloat16"}
@@ -24,11 +24,11 @@ def takes_anything(logprobs, advantages, **_):
 
 
 def cap(given, stored=None):
-    config, problems = resolve({"dtype": "float32"} | given if "config" not in given else given)
+    config, problems = load_config({"dtype": "float32"} | given if "config" not in given else given)
     assert not problems
     functions = {"loss": UserFunction("loss", "own", given["loss"])} if "loss" in given else {}
     inputs = SimpleNamespace(functions=functions, has_tis_cap="tis_cap" in config.model_fields_set)
-    return with_tis_cap(config, inputs, stored and Manifest(settings=resolve(stored)[0].plain())).tis_cap
+    return with_tis_cap(config, inputs, stored and Manifest(settings=load_config(stored)[0].plain())).tis_cap
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_the_default(given, stored, wanted):
 
 
 def test_it_follows_a_flag_over_a_saved_config(tmp_path):
-    (path := tmp_path / "config.yaml").write_text(json.dumps(resolve({"dtype": "float32"})[0].plain()))
+    (path := tmp_path / "config.yaml").write_text(json.dumps(load_config({"dtype": "float32"})[0].plain()))
     assert [cap({"config": path} | flags) for flags in ({}, BF16, {"max_staleness": 2})] == [0, 2, 2]
 
 

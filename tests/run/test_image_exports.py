@@ -6,25 +6,25 @@ import shutil
 import pytest
 import transformers
 
-from megarl import pictures
+from megarl import images
 from megarl.checkpoint.manifest import Manifest
 from megarl.environments.exchange import Observation
 from megarl.rollout.observed_images import without_refused_images
 from megarl.weights.assets import write_assets
-from megarl.weights.eyes import Eyes
+from megarl.weights.image_processor import ImageProcessor
 from megarl.weights.model_files import ModelFiles
 from tests.support import episodes, tiny, vision
 from tests.support.commands import command
 from tests.support.runs import Run
 
 TEMPLATE = episodes.TEMPLATE.replace(
-    "{{ m.content }}", vision.EITHER.replace("PICTURE", "<|vision_start|><|image_pad|><|vision_end|>")
+    "{{ m.content }}", vision.EITHER.replace("IMAGE", "<|vision_start|><|image_pad|><|vision_end|>")
 )
 CROP = '''
 from PIL import Image
 
 def crop():
-    """Crops the picture."""
+    """Crops the image."""
     return Image.new("RGB", (640, 3))
 '''
 
@@ -46,7 +46,7 @@ def as_released(folder):
 
 def image_tokens(folder, **options):
     processor = transformers.AutoProcessor.from_pretrained(folder)
-    return processor(text=[processor.image_token], images=[[vision.picture(0, 40, 24)]], **options)["input_ids"]
+    return processor(text=[processor.image_token], images=[[vision.image(0, 40, 24)]], **options)["input_ids"]
 
 
 def templates(folder):
@@ -73,11 +73,11 @@ def test_the_exports_processor_has_the_runs_template_and_bound(tmp_path, family,
 
 def test_an_error_stands_where_a_refused_image_stood(tmp_path):
     files = ModelFiles.find(str(vision.save(tmp_path, "qwen3_vl")))
-    eyes = Eyes(files.architecture.vision, files.processor, 0)
-    thin, good = (pictures.encode(vision.picture(0, *size)) for size in ((640, 3), (8, 8)))
-    shown = without_refused_images(Observation("abc", 0.5, pictures=((1, thin), (2, good))), eyes)
-    assert shown.text.startswith("a{'error': 'The result has a picture of 640 x 3") and shown.text.endswith("}bc")
-    assert shown.pictures == ((len(shown.text) - 1, good),) and shown.reward == 0.5
+    image_processor = ImageProcessor(files.architecture.vision, files.processor, 0)
+    thin, good = (images.encode(vision.image(0, *size)) for size in ((640, 3), (8, 8)))
+    shown = without_refused_images(Observation("abc", 0.5, images=((1, thin), (2, good))), image_processor)
+    assert shown.text.startswith("a{'error': 'The result has an image of 640 x 3") and shown.text.endswith("}bc")
+    assert shown.images == ((len(shown.text) - 1, good),) and shown.reward == 0.5
 
 
 def test_a_run_whose_tool_returns_a_thin_crop_and_its_exports(job, tmp_path):

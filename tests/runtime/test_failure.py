@@ -117,12 +117,12 @@ def test_sleep_frees_and_waking_poisons(job):
     settings = job()
 
     def on_rank():
-        from megarl.config.resolve import resolve
+        from megarl.config.loading import load_config
         from megarl.rollout.engine import Engine
         from megarl.rollout.options import option_problems
         from megarl.weights.model_files import ModelFiles
 
-        config = resolve(settings | {"kv_cache_gib": 0.01})[0]
+        config = load_config(settings | {"kv_cache_gib": 0.01})[0]
         engine = Engine(ModelFiles.find(config.model), config, config, config.engine_limits(1), 1, [])
         asleep = sum(parameter.untyped_storage().nbytes() for parameter in engine.model.parameters())
         poisoned = all(parameter.isnan().all() for parameter in engine.wake_weights().values())

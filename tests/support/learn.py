@@ -43,13 +43,13 @@ def assemble(slabs):
 def build(size, settings, overrides=None):
     """On a rank. `overrides` are tensors that replace the loaded ones, by role."""
     from megarl.config.grid import Grid
-    from megarl.config.resolve import resolve
+    from megarl.config.loading import load_config
     from megarl.families.catalog import catalog, shapes
-    from megarl.run.cast import find_models
-    from megarl.run.functions import load_functions
     from megarl.runtime import world
+    from megarl.runtime.offload import OffloadManager
     from megarl.runtime.phases import Phases
-    from megarl.runtime.residency import Residency
+    from megarl.startup.model_specs import find_models
+    from megarl.startup.user_functions import load_functions
     from megarl.training.assembly import build_models
     from megarl.training.trainer import Trainer
     from megarl.weights.layouts import matrix, whole
@@ -65,9 +65,9 @@ def build(size, settings, overrides=None):
         "max_prompt_tokens": 32,
         "max_new_tokens": 16,
     }
-    config, problems = resolve(base | settings)
+    config, problems = load_config(base | settings)
     assert not problems
-    config = config.settle()
+    config = config.resolved()
     models, grid = find_models(config), Grid.of(config, size)
     world.split(grid)
 
@@ -77,11 +77,11 @@ def build(size, settings, overrides=None):
             if (values := (overrides or {}).get(role.name, {}).get(box.key)) is not None:
                 target.copy_(matrix(values)[box.within(whole(box.key, values.shape))])
 
-    residency, balance = Residency(config.weight_offload, Phases()), config.moe_balance_coef
+    offload, balance = OffloadManager(config.weight_offload, Phases()), config.moe_balance_coef
     built = build_models(
-        models.architectures, grid, residency, load, memory=config, optimizer=config, balance_coef=balance
+        models.architectures, grid, offload, load, memory=config, optimizer=config, balance_coef=balance
     )
-    return Trainer(config, config, config.micro_batch_tokens, residency, *built, load_functions(config))
+    return Trainer(config, config, config.micro_batch_tokens, offload, *built, load_functions(config))
 
 
 def take_step(trainer, rows, step=1, steps=1):
@@ -109,7 +109,7 @@ def as_samples(rows, size):
         sample = Sample(Key(group=row["group"]), Prompt(row["group"], row["prompt_ids"]), number % min(size, 2))
         sample.finish(tokens)
         sample.reward = math.nan if row["reward"] is None else row["reward"]
-        if sample.holder != world.rank():
+        if sample.owner != world.rank():
             sample.held = None
         samples.append(sample)
     return samples
@@ -136,7 +136,7 @@ def learn(size, steps, overrides=None, **settings):
         for role, learner in trainer.learners.items():
             samples, model = as_samples(steps[0], size), learner.model
             (batches,) = distribute([samples], model, trainer.micro_batch_tokens)
-            with trainer.residency.using(role):
+            with trainer.offload.using(role):
                 pipeline.infer(model, batches, "out")
             has_a_shard = model.is_last_stage and not role.gives_values and model.grid.cp_rank(model.rank) == 0
             for batch in batches if has_a_shard or model.reports else ():
@@ -150,7 +150,7 @@ def learn(size, steps, overrides=None, **settings):
         pipeline.sharded_logprobs = real
         metrics = [take_step(trainer, rows, number, len(steps)) for number, rows in enumerate(steps, 1)]
         for role, learner in trainer.learners.items():
-            trainer.residency.bring_weights(role)
+            trainer.offload.bring_weights(role)
             model = learner.model
             found[role.name, "weights"] = copied(map(model.slab, model.owned_pieces()))
             found[role.name, "copies"] = copied(map(model.slab, model.layout.pieces))

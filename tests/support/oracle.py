@@ -29,17 +29,17 @@ def load_critic(folder):
 def logits(model, sample):
     """[response tokens, outputs], each from the position before its token."""
     ids = torch.tensor([sample["prompt_ids"] + sample["response_ids"]])
-    outputs = _with_pictures(model, ids, sample) if "pixels" in sample else model(input_ids=ids)
+    outputs = _with_images(model, ids, sample) if "pixels" in sample else model(input_ids=ids)
     return outputs.logits[0, len(sample["prompt_ids"]) - 1 : -1]
 
 
-def _with_pictures(model, ids, sample):
+def _with_images(model, ids, sample):
     """`pixels` is the processor's output. A placeholder that the policy drew is a token like any other."""
     token, embedding = model.config.image_token_id, model.get_input_embeddings()
     drawn = (ids == token) & torch.tensor([[0] * len(sample["prompt_ids"]) + sample["loss_mask"]], dtype=torch.bool)
     ids = ids.masked_fill(drawn, 0)
     kinds = {"mm_token_type_ids": (ids == token).int()} if "image_grid_thw" in sample["pixels"] else {}
-    model.base_model.rope_deltas = None  # or a row without pictures would take the last row's
+    model.base_model.rope_deltas = None  # or a row without images would take the last row's
     with embedding.register_forward_hook(
         lambda _, __, out: torch.where(drawn[..., None], embedding.weight[token], out)
     ):

@@ -13,14 +13,14 @@ from megarl.runtime import device
 device.prepare_environment()
 device.select()
 modules = [
-    "megarl.run.launch",
+    "megarl.startup.launch",
     "megarl.run.loop",
     "megarl.commands.convert",
     "transformers.models.auto.tokenization_auto",
 ]
 folders = {family.model_type.removesuffix("_text") for family in FAMILIES.values()}
 modules += [f"transformers.models.{name}.modeling_{name}" for name in sorted(folders)]
-modules += ["megarl.run.build", "megarl.run.exam", "transformers.models.auto.processing_auto"]
+modules += ["megarl.startup.build", "megarl.startup.eval_launch", "transformers.models.auto.processing_auto"]
 modules += ["megatron.core.models.gpt.experimental_attention_variant_module_specs", "megatron.core.models.mimo"]
 if importlib.util.find_spec("vllm"):
     modules += ["vllm.engine.llm_engine", "vllm.v1.worker.cpu.standalone_model_runner", "megarl.runtime.cpu.worker"]

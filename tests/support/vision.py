@@ -1,4 +1,4 @@
-"""Small random models with a vision tower and a processor, and rows with pictures for them."""
+"""Small random models with a vision tower and a processor, and rows with images for them."""
 
 import json
 
@@ -14,7 +14,7 @@ QWEN_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_p
 TILE_TOKENS = ["<fake_token_around_image>", "<image>", "<end_of_utterance>", "<global-img>"]
 TILE_TOKENS += [f"<row_{row}_col_{col}>" for row in (1, 2) for col in (1, 2)]
 # Like SmolVLM's own, the first shows nothing of a message whose content is plain text.
-PARTS = "{% for p in m.content %}{% if p.type == 'image' %}PICTURE{% elif p.text %}{{ p.text }}{% endif %}{% endfor %}"
+PARTS = "{% for p in m.content %}{% if p.type == 'image' %}IMAGE{% elif p.text %}{{ p.text }}{% endif %}{% endfor %}"
 EITHER = "{% if m.content is string %}{{ m.content }}{% else %}" + PARTS + "{% endif %}"
 
 
@@ -29,8 +29,8 @@ def save(folder, family, seed=0):
     return folder
 
 
-def _template(content, picture):
-    return tiny.TEMPLATE.replace("{{ m.content }}", content.replace("PICTURE", picture))
+def _template(content, image):
+    return tiny.TEMPLATE.replace("{{ m.content }}", content.replace("IMAGE", image))
 
 
 def _tiles(family, tokenizer):
@@ -81,18 +81,18 @@ def _patches(family, tokenizer):
     return config, kind(pixels, tokenizer, video, chat_template=template)
 
 
-def picture(seed, width, height):
+def image(seed, width, height):
     return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8))
 
 
 def write_rows(folder):
-    """Two with one text and different pictures, one with two pictures, and one with none. Returns the file."""
-    (folder / "pictures").mkdir()
+    """Two with one text and different images, one with two images, and one with none. Returns the file."""
+    (folder / "images").mkdir()
     for seed, size in enumerate([(12, 8), (12, 8), (8, 20), (9, 7)]):
-        picture(seed, *size).save(folder / "pictures" / f"{seed}.png")
-    rows = [("<image>What?", [0]), ("<image>What?", [1]), ("a<image>b<image>c", [2, 3]), ("No picture.", [])]
-    rows = [{"question": text, "images": [f"pictures/{n}.png" for n in names], "answer": 1} for text, names in rows]
-    return tiny.write_rows(folder / "pictures.jsonl", rows)
+        image(seed, *size).save(folder / "images" / f"{seed}.png")
+    rows = [("<image>What?", [0]), ("<image>What?", [1]), ("a<image>b<image>c", [2, 3]), ("No image.", [])]
+    rows = [{"question": text, "images": [f"images/{n}.png" for n in names], "answer": 1} for text, names in rows]
+    return tiny.write_rows(folder / "images.jsonl", rows)
 
 
 def processed(model, data, sample, later=(), **options):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from megarl.config.grid import Grid
 from megarl.families.registry import describe
-from megarl.rollout.sampler import assign_holders
+from megarl.rollout.sampler import assign_owners
 from megarl.samples import Key, Prompt, Sample
 from megarl.training.packing import pack, pairs_per_token
 from tests.support import oracle, tiny
@@ -96,16 +96,16 @@ def test_ranks_get_equal_work():
 
 @given(GROUPS.filter(bool), st.integers(1, 5))
 def test_engines_get_equal_counts(groups, engines):
-    assign_holders(samples := samples_of(groups), Grid(dp=2 * engines, rollout_tp=2))
-    counts = [sum(sample.holder == 2 * engine for sample in samples) for engine in range(engines)]
+    assign_owners(samples := samples_of(groups), Grid(dp=2 * engines, rollout_tp=2))
+    counts = [sum(sample.owner == 2 * engine for sample in samples) for engine in range(engines)]
     assert sum(counts) == len(samples) and max(counts) - min(counts) <= 1
 
 
 def test_engines_get_whole_groups_and_a_like_mix_of_prompts():
-    assign_holders(samples := samples_of([(n, [1, 1]) for n in (50, 1, 51, 2)]), Grid(dp=2))
-    assert [sample.holder for sample in samples] == [0, 0, 0, 0, 1, 1, 1, 1]
-    assign_holders(samples := samples_of([(n, [1, 1]) for n in (1, 2, 50, 51)]), Grid(dp=2))
-    assert [sample.holder for sample in samples] == [0, 0, 1, 1, 0, 0, 1, 1]
+    assign_owners(samples := samples_of([(n, [1, 1]) for n in (50, 1, 51, 2)]), Grid(dp=2))
+    assert [sample.owner for sample in samples] == [0, 0, 0, 0, 1, 1, 1, 1]
+    assign_owners(samples := samples_of([(n, [1, 1]) for n in (1, 2, 50, 51)]), Grid(dp=2))
+    assert [sample.owner for sample in samples] == [0, 0, 1, 1, 0, 0, 1, 1]
 
 
 def test_sharded_logprobs_in_chunks_match_dense_ones():

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from megarl.config.resolve import resolve
+from megarl.config.loading import load_config
 from megarl.errors import RunError, UsageError
-from megarl.run.functions import load_functions
+from megarl.startup.user_functions import load_functions
 from tests.support import oracle
 from tests.support.learn import build, learn, make_samples, take_step
 from tests.support.ranks import ROOT, on_ranks
@@ -102,4 +102,4 @@ def test_a_nan_names_the_function_on_every_rank_and_updates_nothing(model):
 )
 def test_a_wrong_function_is_named_before_any_model_loads(settings, message):
     with pytest.raises(UsageError, match=message):
-        load_functions(resolve(settings)[0])
+        load_functions(load_config(settings)[0])

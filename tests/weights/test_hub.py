@@ -72,7 +72,7 @@ def test_a_snapshot_is_completed_at_its_own_commit(hub, folder):
 
 
 def test_a_snapshot_without_its_processor_is_completed(hub, tmp_path):
-    hub.push(NAME, vision.save(tmp_path / "seer", "idefics3"))
+    hub.push(NAME, vision.save(tmp_path / "vision_model", "idefics3"))
     transformers.AutoTokenizer.from_pretrained(NAME)
     transformers.GenerationConfig.from_pretrained(NAME)
     assert ModelFiles.find(NAME).has_processor

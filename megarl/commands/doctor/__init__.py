@@ -5,7 +5,7 @@ Of the training flags it takes the model's family, the layout and the features i
 
 from megarl import console
 from megarl.config.flags import Parser, parse_settings
-from megarl.config.resolve import resolve
+from megarl.config.loading import load_config
 from megarl.errors import UsageError
 
 
@@ -17,7 +17,7 @@ def main(argv: list[str]) -> int:
         if given:
             raise UsageError("Training flags are for `megarl doctor --train`. Add --train, or leave them out.")
         return _check_installation()
-    config, problems = resolve(given)
+    config, problems = load_config(given)
     if problems:
         raise UsageError(*problems)
     from megarl.commands.doctor.trial import run_trial

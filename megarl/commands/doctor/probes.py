@@ -16,10 +16,10 @@ from megarl.errors import RunError
 from megarl.families.catalog import catalog, shapes
 from megarl.roles import CRITIC, POLICY, Role
 from megarl.rollout.engine import Request
-from megarl.run.build import as_stored
 from megarl.run.job import Job
 from megarl.runtime import world
 from megarl.samples import Sample
+from megarl.startup.build import as_stored
 from megarl.training.learner import Learner
 from megarl.weights.layouts import Box, matrix, whole
 from megarl.weights.sources import Slab, read_whole
@@ -65,7 +65,7 @@ class Probes:
                 self.replicas[role] = Replica(model, added, lr, memory, bool(job.progress.step))
             self.base_arch = replace(self.learners[POLICY].model.arch, lora=None)
             self.reference = Plain(scratch / "model", self.base_arch, config.temperature)
-        _follow(job.residency, "sync", self.check_sync)
+        _follow(job.offload, "sync", self.check_sync)
         _follow(job.sampler.engine, "wake_cache", self.check_cache)
         _follow(job.trainer, "pack", self.gather_responses)
         for role, learner in self.learners.items():
@@ -115,11 +115,11 @@ class Probes:
     def gather_responses(self, samples: list[Sample], version: int) -> None:
         def response(sample: Sample) -> Response:
             prompt, tokens = sample.prompt, sample.tokens
-            images, is_fresh = [picture.read() for picture in prompt.pictures], tokens.versions == version
+            images, is_fresh = [image.read() for image in prompt.images], tokens.versions == version
             ids = tokens.ids.tolist()
             return Response(sample.group, prompt.ids, images, ids, sample.reward, tokens.logprobs, is_fresh)
 
-        mine = [response(sample) for sample in samples if sample.holder == world.rank()]
+        mine = [response(sample) for sample in samples if sample.owner == world.rank()]
         self.responses = [one for theirs in world.to_first(mine) for one in theirs]
         self.advantages = plain.group_advantages(self.responses)  # unless there is a critic
 

@@ -72,7 +72,7 @@ def _may_have_images(given: Config) -> bool:
     if given.train_vision or given.tools or given.environment or not given.data:
         return True
     try:
-        return bool(DataSet(given.data, given.data_split, "--data", given).survey().first_with_pictures)
+        return bool(DataSet(given.data, given.data_split, "--data", given).survey().first_with_images)
     except UsageError:  # it may not have been prepared yet
         return True
 

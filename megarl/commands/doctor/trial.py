@@ -110,7 +110,7 @@ def _run_job(config: Config, report: Path, findings: Findings, dtype: str, steps
             findings.installation, problems = installation.examine()
             world.agree(problems)
             findings.warnings += world.on_first(lambda: write_subject(config, scratch))
-        from megarl.run.launch import launch
+        from megarl.startup.launch import launch
     speaks = world.rank() == 0
 
     def watch(job: Any) -> None:
@@ -122,9 +122,9 @@ def _run_job(config: Config, report: Path, findings: Findings, dtype: str, steps
 
         def measure_and_export() -> Any:
             """After training, which has opened the job's communicators, and before the links' own are opened."""
-            job.residency.hand_to_engine()
+            job.offload.hand_to_engine()
             findings.memory_gib = allowances.allowances(context_bytes, job.prepared.estimate)
-            job.residency.leave_engine()
+            job.offload.leave_engine()
             findings.rates = rates.measure() | rates.measure_links()
             findings.warnings += rates.warnings(findings.rates)
             return export()
@@ -146,7 +146,7 @@ def _describe(job: Any) -> dict[str, Any]:
         "LoRA": config.lora_rank,
         "critic": config.has_critic,
         "carried work": config.max_staleness,
-        "images": inputs.eyes,
+        "images": inputs.image_processor,
         "trained vision tower": config.train_vision,
         "routing replay": config.routing_replay,
     }

@@ -12,17 +12,17 @@ from megarl import console
 from megarl.checkpoint.folder import RunFolder, write_whole
 from megarl.config.credentials import kept_secret
 from megarl.config.grid import Grid
-from megarl.config.resolve import resolve
-from megarl.config.settings import Config, Settled
+from megarl.config.loading import load_config
+from megarl.config.settings import Config, ResolvedConfig
 from megarl.errors import UsageError
-from megarl.planning.choose import settled, this_hardware, without_training
+from megarl.planning.choose import resolved_config, this_hardware, without_training
 from megarl.reporting import records
 from megarl.rewards.items import Context
 from megarl.roles import POLICY, TEACHER, Role
-from megarl.run import preflight
-from megarl.run.preflight import Inputs
-from megarl.run.preparation import open_weights, tokenized
 from megarl.runtime import device, failure, stopping, world
+from megarl.startup import preflight
+from megarl.startup.preflight import Inputs
+from megarl.startup.preparation import open_weights, tokenized
 
 # What a run's config.yaml may say of training, and what stands for no training at all.
 _NO_TRAINING: dict[str, Any] = {
@@ -46,7 +46,7 @@ _ONE_STAGE: dict[str, Any] = {"pp": 1, "cp": 1, "ep": 1, "virtual_stages": 1, "s
 
 
 def exam(given: dict[str, Any]) -> Path:
-    config, problems = resolve(
+    config, problems = load_config(
         _ONE_STAGE | given | _NO_TRAINING, required=("model", "eval_data", "reward", "out"), trains=False
     )
     folder = RunFolder(Path(config.out).expanduser())
@@ -75,48 +75,50 @@ def exam(given: dict[str, Any]) -> Path:
     return folder.path
 
 
-def _planned(config: Config, inputs: Inputs) -> tuple[Settled, Grid]:
+def _planned(config: Config, inputs: Inputs) -> tuple[ResolvedConfig, Grid]:
     estimate = without_training(config, inputs.models.architectures, this_hardware())
     if estimate.shortfalls and config.memory_check:
         raise UsageError(
             f"This evaluation does not fit: {', and '.join(estimate.shortfalls)}. Use more GPUs with a larger "
             "--rollout-tp, or lower the lengths. To try it regardless, pass --no-memory-check."
         )
-    return settled(estimate), estimate.grid
+    return resolved_config(estimate), estimate.grid
 
 
-def _examine(config: Settled, grid: Grid, inputs: Inputs, folder: RunFolder, cleanup: ExitStack) -> dict[str, float]:
+def _examine(
+    config: ResolvedConfig, grid: Grid, inputs: Inputs, folder: RunFolder, cleanup: ExitStack
+) -> dict[str, float]:
     from megarl.reporting.reporter import Reporter  # these import Megatron's layers, which need the device first
-    from megarl.run import build
     from megarl.run.evaluate import Examiner
+    from megarl.runtime.offload import OffloadManager
     from megarl.runtime.phases import Phases
-    from megarl.runtime.residency import Residency
+    from megarl.startup import build
     from megarl.training.assembly import build_models
     from megarl.weights.bridge import load_engine
 
     sources, held_out = open_weights(inputs, {}), tokenized(config, inputs, folder)["--eval-data"]
-    residency, models = Residency(config.weight_offload, Phases()), inputs.models.architectures
+    offload, models = OffloadManager(config.weight_offload, Phases()), inputs.models.architectures
 
     def load(role: Role, model: Any) -> None:
         model.load(build.as_stored(role, inputs, sources[role], config.seed))
-        build.give_eyes(role, model, inputs)
+        build.attach_image_processor(role, model, inputs)
         world.barrier()
 
-    with residency.phases.guard("loading"):
+    with offload.phases.guard("loading"):
         scorer, sampler = build.build_scorer(config, inputs, grid), build.build_sampler(config, inputs, grid)
         for close in (sampler.engine.close, scorer.close, sampler.close):
             cleanup.callback(close)
         world.split(grid)
         others = {role: arch for role, arch in models.items() if role != POLICY}
-        _, frozen = build_models(others, grid, residency, load, memory=config, optimizer=config, balance_coef=0)
+        _, frozen = build_models(others, grid, offload, load, memory=config, optimizer=config, balance_coef=0)
     dtype = getattr(torch, config.dtype)
-    residency.connect(sampler.engine, partial(load_engine, models[POLICY], grid.rollout_tp, dtype, sources[POLICY]))
-    build.attach_reward_models(scorer, frozen, inputs, residency, config.micro_batch_tokens)
+    offload.connect(sampler.engine, partial(load_engine, models[POLICY], grid.rollout_tp, dtype, sources[POLICY]))
+    build.attach_reward_models(scorer, frozen, inputs, offload, config.micro_batch_tokens)
     reporter = Reporter(folder.path, 0, scorer.texts.decode, run=config, algorithm=config, rewards=config, recorded={})
     cleanup.callback(reporter.close)
     context = Context(
         max_new_tokens=config.max_new_tokens, columns=tuple(sorted(inputs.data["--eval-data"][1].columns))
     )
-    metrics = Examiner(config, residency, sampler, scorer, reporter, frozen.get(TEACHER)).examine(held_out, context)
+    metrics = Examiner(config, offload, sampler, scorer, reporter, frozen.get(TEACHER)).examine(held_out, context)
     world.on_first(lambda: records.append(folder.path / "metrics.jsonl", [{"step": 0} | dict(sorted(metrics.items()))]))
     return metrics

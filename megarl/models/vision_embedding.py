@@ -1,4 +1,4 @@
-"""Pictures in a Megatron model: a tower on the first stage, whose features take the place of tokens' embeddings."""
+"""Images in a Megatron model: a tower on the first stage, whose features take the place of tokens' embeddings."""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from megarl.models.parts import sum_over_tp
 from megarl.runtime import device
 
 
-class Seen(NamedTuple):
+class ImageFeatures(NamedTuple):
     """For one rank's tokens of a micro-batch."""
 
     rows: torch.Tensor
@@ -19,7 +19,7 @@ class Seen(NamedTuple):
     later: torch.Tensor
 
     @classmethod
-    def of(cls, rows: torch.Tensor, features: torch.Tensor, width: int) -> "Seen":
+    def of(cls, rows: torch.Tensor, features: torch.Tensor, width: int) -> "ImageFeatures":
         return cls(rows, features, features[:, width:].detach().requires_grad_(features.requires_grad))
 
 
@@ -38,25 +38,25 @@ def attach(chunk: Any, vision: Vision, dtype: torch.dtype, recomputes: bool) -> 
 
 
 def _replace(_: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if (seen := kwargs["packed_seq_params"].seen) is None:
+    if (images := kwargs["packed_seq_params"].image_features) is None:
         return None
-    return args, kwargs | {"hidden_states": _Replaced.apply(kwargs["hidden_states"], seen.features, seen)}
+    return args, kwargs | {"hidden_states": _Replaced.apply(kwargs["hidden_states"], images.features, images)}
 
 
 def _add(level: int, _: Any, __: Any, kwargs: dict[str, Any], output: tuple[torch.Tensor, Any]) -> Any:
-    if (seen := kwargs["packed_seq_params"].seen) is None:
+    if (images := kwargs["packed_seq_params"].image_features) is None:
         return output
     hidden, width = output[0], output[0].shape[-1]
-    return hidden.index_add(0, seen.rows, seen.later[:, None, level * width : (level + 1) * width]), *output[1:]
+    return hidden.index_add(0, images.rows, images.later[:, None, level * width : (level + 1) * width]), *output[1:]
 
 
 class _Replaced(torch.autograd.Function):
     """Its backward is the last of the chunk's layers', so the later features have their gradient by then."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: torch.Tensor, features: torch.Tensor, seen: Seen) -> torch.Tensor:
-        ctx.rows, ctx.later = seen.rows, seen.later
-        return hidden.index_copy(0, seen.rows, features[:, None, : hidden.shape[-1]])
+    def forward(ctx: Any, hidden: torch.Tensor, features: torch.Tensor, images: ImageFeatures) -> torch.Tensor:
+        ctx.rows, ctx.later = images.rows, images.later
+        return hidden.index_copy(0, images.rows, features[:, None, : hidden.shape[-1]])
 
     @staticmethod
     def backward(ctx: Any, d_hidden: torch.Tensor) -> Any:

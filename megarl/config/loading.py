@@ -30,7 +30,7 @@ IMPLIED = {
 }
 
 
-def resolve(given: dict[str, Any], required: tuple[str, ...] = (), trains: bool = True) -> tuple[Config, list[str]]:
+def load_config(given: dict[str, Any], required: tuple[str, ...] = (), trains: bool = True) -> tuple[Config, list[str]]:
     """A bad value is reported and replaced by its default, so that later checks can still run."""
     problems: list[str] = []
     given = {setting_name(name): value for name, value in given.items()}
@@ -61,7 +61,7 @@ def _without_outdated(recipe: dict[str, Any], flags: dict[str, Any]) -> dict[str
     """A run's config.yaml spells out what other settings imply. When a flag changes one of those, the rest follow."""
     if not recipe.keys() >= set(IMPLIED["algo"]):
         return recipe
-    implied = resolve({name: recipe.get(name) for name in IMPLIED})[0]
+    implied = load_config({name: recipe.get(name) for name in IMPLIED})[0]
     # With no staleness, a cap of 0 says nothing about stale tokens: it was once the default in bfloat16 too.
     adds_staleness = "max_staleness" in flags and not implied.max_staleness and not recipe.get("tis_cap")
     implied = implied.replace(tis_cap=0.0 if adds_staleness else implied.default_tis_cap)

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw
 
-from megarl import pictures
+from megarl import images
 from megarl.errors import UsageError
-from tests.data.test_pictures import content
+from tests.data.test_images import content
 
 LEVELS = np.arange(256).reshape(16, 16)
 
@@ -23,7 +23,7 @@ def tiff(values, dtype, **options):
 
 def both_ways(stored):
     """As the file is read, and as a tool or a caller's row would hand it over."""
-    return [np.asarray(pictures.decode(one)) for one in (stored, pictures.encode(Image.open(io.BytesIO(stored))))]
+    return [np.asarray(images.decode(one)) for one in (stored, images.encode(Image.open(io.BytesIO(stored))))]
 
 
 GRADIENTS = {
@@ -51,8 +51,8 @@ def test_a_gradient_keeps_its_levels(name):
 )
 def test_values_with_no_agreed_white_are_refused(values, dtype):
     for read, source in (
-        (pictures.decode, tiff(values, dtype)),
-        (pictures.encode, Image.fromarray(values.astype(dtype))),
+        (images.decode, tiff(values, dtype)),
+        (images.encode, Image.fromarray(values.astype(dtype))),
     ):
         with pytest.raises(UsageError, match="do not say what is white; save it with 8 or 16 bits"):
             read(source)
@@ -71,7 +71,7 @@ def test_what_is_drawn_on_transparency_stays_visible(mode, inks, behind):
 def test_white_inside_a_dark_outline_keeps_white_behind_it():
     image = Image.new("RGBA", (20, 20))
     ImageDraw.Draw(image).rectangle((2, 2, 17, 17), "white", "black")
-    assert pictures.decode(content(image)).getpixel((0, 0)) == (255, 255, 255)
+    assert images.decode(content(image)).getpixel((0, 0)) == (255, 255, 255)
 
 
 def test_a_16_bit_image_keeps_its_transparent_level():

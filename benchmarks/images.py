@@ -1,4 +1,4 @@
-"""The job of examples/recipes/shapes.yaml, with a frozen tower and one tile a picture, for one trainer."""
+"""The job of examples/recipes/shapes.yaml, with a frozen tower and one tile an image, for one trainer."""
 
 import json
 import resource

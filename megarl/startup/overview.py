@@ -3,7 +3,7 @@
 from megarl.families.catalog import parameter_count
 from megarl.planning.estimate import GIB
 from megarl.roles import POLICY
-from megarl.run.preparation import Prepared
+from megarl.startup.preparation import Prepared
 
 
 def _count(number: int, noun: str) -> str:

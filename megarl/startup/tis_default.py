@@ -1,11 +1,11 @@
 """The default of --tis-cap, which depends on the planned dtype, the user's loss and the checkpoint."""
 
 from megarl.checkpoint.manifest import Manifest
-from megarl.config.settings import Settled
-from megarl.run.preflight import Inputs
+from megarl.config.settings import ResolvedConfig
+from megarl.startup.preflight import Inputs
 
 
-def with_tis_cap(config: Settled, inputs: Inputs, manifest: Manifest | None) -> Settled:
+def with_tis_cap(config: ResolvedConfig, inputs: Inputs, manifest: Manifest | None) -> ResolvedConfig:
     """Returns the config with its final `tis_cap`. A resumed run keeps its own, unless what decides it has changed."""
     if inputs.has_tis_cap:
         return config

@@ -1,4 +1,4 @@
-"""Pictures: where one is, how it is decoded, and where it stands among a sequence's tokens. No torch."""
+"""Images: where one is, how it is decoded, and where it stands among a sequence's tokens. No torch."""
 
 import base64
 import io
@@ -11,7 +11,7 @@ from typing import Any
 import xxhash
 
 from megarl.errors import PastLimit, UsageError, first_line
-from megarl.pixels import as_rgb
+from megarl.rgb_conversion import as_rgb
 
 MARK = "<image>"  # in a row's text, as verl and ms-swift write it
 MAX_PIXELS, MAX_BYTES = 64_000_000, 256 << 20
@@ -23,7 +23,7 @@ Source = str | bytes  # a file's path, or its content
 
 
 @dataclass(frozen=True, eq=False)
-class Picture:
+class ImageInput:
     source: Source
     key: str  # a digest of the content
     start: int  # of its tokens, which a processor may interleave with others that frame it
@@ -35,13 +35,13 @@ class Picture:
     def stop(self) -> int:
         return self.start + len(self.ids)
 
-    def moved(self, by: int) -> "Picture":
+    def moved(self, by: int) -> "ImageInput":
         return replace(self, start=self.start + by)
 
     def read(self) -> Any:
         content = content_of(self.source)
         if digest(content) != self.key:
-            raise UsageError(f"The picture {self.source!s:.200} has changed since the run began. Start the run again.")
+            raise UsageError(f"The image {self.source!s:.200} has changed since the run began. Start the run again.")
         return decode(content)
 
 
@@ -96,9 +96,9 @@ def thumbnail(source: Source) -> str:
 
 def _checked(path: str) -> Path:
     if not Path(path).is_file():
-        raise UsageError(f"names the picture {path:.200}, which is no file. Paths are relative to the data file.")
+        raise UsageError(f"names the image {path:.200}, which is no file. Paths are relative to the data file.")
     if Path(path).stat().st_size > MAX_BYTES:
-        raise PastLimit(f"names the picture {path:.200}, which has more than {MAX_BYTES >> 20} MiB. Scale it down.")
+        raise PastLimit(f"names the image {path:.200}, which has more than {MAX_BYTES >> 20} MiB. Scale it down.")
     return Path(path)
 
 
@@ -126,12 +126,12 @@ def _named(source: Source) -> Iterator[None]:
     except UsageError:
         raise
     except (OSError, ValueError, SyntaxError, EOFError) as error:
-        name = "a picture" if isinstance(source, bytes) else f"the picture {source:.200},"
+        name = "an image" if isinstance(source, bytes) else f"the image {source:.200},"
         raise UsageError(f"has {name} which cannot be read: {first_line(error):.200}. Replace it.") from None
 
 
 def _too_large() -> PastLimit:
-    return PastLimit(f"has a picture of more than {MAX_PIXELS:,} pixels. Scale it down.")
+    return PastLimit(f"has an image of more than {MAX_PIXELS:,} pixels. Scale it down.")
 
 
 def with_marks(content: Any, mark: str = MARK) -> str:

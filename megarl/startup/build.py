@@ -4,14 +4,14 @@ from collections.abc import Collection
 
 from megarl import console
 from megarl.config.grid import Grid
-from megarl.config.settings import Settled
+from megarl.config.settings import ResolvedConfig
 from megarl.data.dialogue import Dialogue
 from megarl.data.turns import closing_text
 from megarl.environments.host import Host
 from megarl.families.catalog import catalog, shapes
+from megarl.images import FROZEN
 from megarl.models import delta_net
 from megarl.models.sharded import ShardedModel
-from megarl.pictures import FROZEN
 from megarl.planning.cards import of_this_job
 from megarl.planning.estimate import item_size
 from megarl.planning.sizes import elements
@@ -25,14 +25,14 @@ from megarl.rollout.episode import Rules
 from megarl.rollout.sampler import Sampler
 from megarl.run.deadline import Deadline, allocation_end
 from megarl.run.job import Job
-from megarl.run.preflight import Inputs
-from megarl.run.preparation import Prepared
 from megarl.run.saver import Saver
 from megarl.run.store import Store
 from megarl.runtime import device, world
+from megarl.runtime.offload import OffloadManager
 from megarl.runtime.phases import Phases
-from megarl.runtime.residency import Residency
 from megarl.runtime.stopping import Stop
+from megarl.startup.preflight import Inputs
+from megarl.startup.preparation import Prepared
 from megarl.training.assembly import build_models, connect_engine
 from megarl.training.reward_model import ShardedReward
 from megarl.training.trainer import Trainer
@@ -44,18 +44,18 @@ def build_job(prepared: Prepared, stop: Stop) -> Job:
     """Collective."""
     config, inputs, progress, grid = prepared.config, prepared.inputs, prepared.progress, prepared.estimate.grid
     phases, checkpoint_bytes = Phases(), prepared.estimate.checkpoint_bytes
-    residency = Residency(config.weight_offload, phases)
+    offload = OffloadManager(config.weight_offload, phases)
     scorer = build_scorer(config, inputs, grid)
     with phases.guard("loading"):
         # First, while the GPU is empty: vLLM checks free memory when it starts.
         sampler = build_sampler(config, inputs, grid)
         speeds = of_this_job(item_size(config) * elements(prepared.estimate.models[POLICY], grid, 0)[0])
         world.split(grid)
-        trainer = _build_trainer(prepared, residency)
+        trainer = _build_trainer(prepared, offload)
         bridge = connect_engine(
-            sampler.engine, trainer.policy.model, residency, config.bucket_mib, prepared.sources[POLICY]
+            sampler.engine, trainer.policy.model, offload, config.bucket_mib, prepared.sources[POLICY]
         )
-    attach_reward_models(scorer, trainer.frozen, inputs, residency, config.micro_batch_tokens)
+    attach_reward_models(scorer, trainer.frozen, inputs, offload, config.micro_batch_tokens)
     store = Store(prepared, trainer)
     if prepared.checkpoint:
         store.restore_optimizers(prepared.checkpoint, progress)
@@ -72,38 +72,40 @@ def build_job(prepared: Prepared, stop: Stop) -> Job:
     deadline = Deadline(config.deadline or world.on_first(allocation_end), progress, checkpoint_bytes)
     saver = Saver(store, progress, phases, stop)
     return Job(
-        prepared, phases, residency, sampler, scorer, trainer, bridge, store, saver, stop, reporter, deadline, speeds
+        prepared, phases, offload, sampler, scorer, trainer, bridge, store, saver, stop, reporter, deadline, speeds
     )
 
 
-def build_scorer(config: Settled, inputs: Inputs, grid: Grid) -> Scorer:
+def build_scorer(config: ResolvedConfig, inputs: Inputs, grid: Grid) -> Scorer:
     specs = dict(enumerate(specs_of(config, config.swift_arguments)))
     unsharded = {index: spec for index, spec in specs.items() if reward_role(index) not in inputs.models.files}
     return Scorer(config, inputs.rewards, unsharded, inputs.template.tokenizer, grid.engines, _episodes(config))
 
 
-def build_sampler(config: Settled, inputs: Inputs, grid: Grid) -> Sampler:
+def build_sampler(config: ResolvedConfig, inputs: Inputs, grid: Grid) -> Sampler:
     files, limits, reads_text = (
         inputs.models.files[POLICY],
         config.engine_limits(grid.engines),
         bool(config.stop or config.agent or closing_text(inputs.template)),
     )
-    engine = Engine(files, config, config, limits, grid.rollout_tp, inputs.end_tokens, reads_text, inputs.eyes)
+    engine = Engine(
+        files, config, config, limits, grid.rollout_tp, inputs.end_tokens, reads_text, inputs.image_processor
+    )
     device.share_cores(world.local_size())
     return Sampler(engine, grid, _rules(config, inputs, grid))
 
 
 def attach_reward_models(
-    scorer: Scorer, frozen: dict[Role, ShardedModel], inputs: Inputs, residency: Residency, budget: int
+    scorer: Scorer, frozen: dict[Role, ShardedModel], inputs: Inputs, offload: OffloadManager, budget: int
 ) -> None:
     for role, model in frozen.items():
         if (index := role.reward_index) is not None:
-            scorer.sharded[index] = ShardedReward(role, model, inputs.models.rewards[index], residency, budget)
+            scorer.sharded[index] = ShardedReward(role, model, inputs.models.rewards[index], offload, budget)
 
 
-def give_eyes(role: Role, model: ShardedModel, inputs: Inputs) -> None:
-    if inputs.eyes and model.arch.vision:
-        files, model.eyes = inputs.models.files, inputs.eyes.through(model.arch.vision)
+def attach_image_processor(role: Role, model: ShardedModel, inputs: Inputs) -> None:
+    if inputs.image_processor and model.arch.vision:
+        files, model.image_processor = inputs.models.files, inputs.image_processor.for_tower(model.arch.vision)
         model.tower_name = FROZEN if files[role] == files[POLICY] else role.name
 
 
@@ -116,12 +118,12 @@ def as_stored(role: Role, inputs: Inputs, source: Source, seed: int, without: Co
     return Fresh(source, wanted, seed, label)
 
 
-def _episodes(config: Settled) -> Description | None:
+def _episodes(config: ResolvedConfig) -> Description | None:
     names = [name for name in ("agent", "environment", "tools") if getattr(config, name)]
     return Description(names[0]) if names else None
 
 
-def _rules(config: Settled, inputs: Inputs, grid: Grid) -> Rules:
+def _rules(config: ResolvedConfig, inputs: Inputs, grid: Grid) -> Rules:
     leads = world.rank() % grid.rollout_tp == 0
     return Rules(
         config,
@@ -135,7 +137,7 @@ def _rules(config: Settled, inputs: Inputs, grid: Grid) -> Rules:
     )
 
 
-def _build_trainer(prepared: Prepared, residency: Residency) -> Trainer:
+def _build_trainer(prepared: Prepared, offload: OffloadManager) -> Trainer:
     config, files = prepared.config, prepared.inputs.models.files
     loaded: dict[Role, ShardedModel] = {}
 
@@ -143,26 +145,26 @@ def _build_trainer(prepared: Prepared, residency: Residency) -> Trainer:
         twin = None
         if role != POLICY and not prepared.progress.step and files[role] == files[POLICY]:
             twin = loaded[POLICY]  # each weight is read from disk once
-            residency.bring_weights(POLICY)
+            offload.bring_weights(POLICY)
         with console.progress(f"loading the {role}", len(model.layout.pieces)) as advance:
             for source in _sources(prepared, role):
                 model.load(source, advance, twin)
-        give_eyes(role, model, prepared.inputs)
+        attach_image_processor(role, model, prepared.inputs)
         loaded[role] = model
-        residency.clear()
+        offload.clear()
         delta_net.autotune(model.arch, model.grid, model.dtype, role.trains)
         world.barrier()  # disks differ in speed, and the next collective has the shorter timeout
 
     learners, frozen = build_models(
         prepared.inputs.models.architectures,
         prepared.estimate.grid,
-        residency,
+        offload,
         load,
         memory=config,
         optimizer=config,
         balance_coef=config.moe_balance_coef,
     )
-    return Trainer(config, config, config.micro_batch_tokens, residency, learners, frozen, prepared.inputs.functions)
+    return Trainer(config, config, config.micro_batch_tokens, offload, learners, frozen, prepared.inputs.functions)
 
 
 def _sources(prepared: Prepared, role: Role) -> list[Source]:

@@ -23,10 +23,10 @@ from megarl.rewards import checks as reward_checks
 from megarl.rewards.items import Description
 from megarl.roles import POLICY
 from megarl.rollout.options import option_problems
-from megarl.run.cast import Models, check_tokenizers, find_models, open_eyes
-from megarl.run.functions import load_functions
 from megarl.runtime import device, extensions, world
-from megarl.weights.eyes import Eyes
+from megarl.startup.model_specs import Models, check_tokenizers, find_models, open_image_processor
+from megarl.startup.user_functions import load_functions
+from megarl.weights.image_processor import ImageProcessor
 from megarl.weights.model_files import ModelFiles
 
 
@@ -37,7 +37,7 @@ class Inputs:
     data: dict[str, tuple[DataSet, Survey]]  # by flag
     rewards: list[Description]
     end_tokens: list[int]  # each ends a response, in training and in the export
-    eyes: Eyes | None = None  # in a job with pictures
+    image_processor: ImageProcessor | None = None  # in a job with images
     functions: dict[str, UserFunction] = field(default_factory=dict)
     has_tis_cap: bool = False  # whether the user gave one
 
@@ -78,7 +78,7 @@ def check(config: Config, problems: list[str], trains: bool = True) -> Inputs:
     models = Models()
     with collecting(problems):
         if config.model:
-            models = find_models(config, sees=False)
+            models = find_models(config, with_images=False)
             template = Template(config, models.files[POLICY].chat_tokenizer)
             check_tokenizers(config, models)
 
@@ -108,9 +108,17 @@ def check(config: Config, problems: list[str], trains: bool = True) -> Inputs:
                 problems += reward_checks.missing_columns(descriptions, data[setting][1], setting)
     world.agree(problems)
     template.tools = tools
-    template.sight = eyes = open_eyes(config, models, [survey for _, survey in data.values()])
+    template.image_processor = image_processor = open_image_processor(
+        config, models, [survey for _, survey in data.values()]
+    )
     inputs = Inputs(
-        models, template, data, descriptions, _end_tokens(config, models.files[POLICY], template), eyes, functions
+        models,
+        template,
+        data,
+        descriptions,
+        _end_tokens(config, models.files[POLICY], template),
+        image_processor,
+        functions,
     )
     inputs.has_tis_cap = "tis_cap" in config.model_fields_set
     if any(tools.values()):

@@ -58,7 +58,7 @@ class Allocation:
         self.present = True
 
 
-class Residency:
+class OffloadManager:
     """The engine starts asleep. Gradients exist only while their model trains, and are never copied."""
 
     def __init__(self, weight_offload: str, phases: Phases) -> None:

@@ -1,6 +1,6 @@
-"""The engine's vision tower. It is Transformers' own and runs outside vLLM, which is given each picture's features.
+"""The engine's vision tower. It is Transformers' own and runs outside vLLM, which is given each image's features.
 
-So a picture passes through a tower once, for all of its samples and, while that tower is frozen, for training too.
+So an image passes through a tower once, for all of its samples and, while that tower is frozen, for training too.
 """
 
 from collections import OrderedDict
@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 import torch
 
 from megarl.families.weight import TOWER
-from megarl.pictures import FROZEN, Picture
+from megarl.images import FROZEN, ImageInput
 from megarl.runtime import device
-from megarl.runtime.residency import Allocation
-from megarl.weights.eyes import Eyes
+from megarl.runtime.offload import Allocation
+from megarl.weights.image_processor import ImageProcessor
 
-KEPT_BYTES = 256 << 20  # of the most recent features, for pictures that come again
+KEPT_BYTES = 256 << 20  # of the most recent features, for images that come again
 
 
-class Shown(NamedTuple):
-    """An unbroken run of a picture's features, such as a tile's, as every rank of an engine needs it."""
+class EngineImage(NamedTuple):
+    """An unbroken run of an image's features, such as a tile's, as every rank of an engine needs it."""
 
     name: str  # under which vLLM caches it, and whatever follows it in a prompt
     start: int
@@ -30,8 +30,8 @@ class Shown(NamedTuple):
 class Tower:
     """It sleeps with the engine, and its weights come over the bridge with the others."""
 
-    def __init__(self, eyes: Eyes, dtype: torch.dtype) -> None:
-        self.eyes, self.vision = eyes, eyes.vision
+    def __init__(self, image_processor: ImageProcessor, dtype: torch.dtype) -> None:
+        self.image_processor, self.vision = image_processor, image_processor.vision
         with torch.device(device.current()):
             self.model = self.vision.build(dtype)
         self.parameters = {TOWER + name: weight for name, weight in self.model.named_parameters()}
@@ -40,28 +40,28 @@ class Tower:
         self.kept_bytes = 0
 
     @torch.no_grad()
-    def see(self, picture: Picture, version: int) -> list[Shown]:
-        name = f"{picture.key} {version}" if self.vision.trained else picture.key
-        features = picture.features.get(FROZEN, self.recent.get(name))
+    def encode_image(self, image: ImageInput, version: int) -> list[EngineImage]:
+        name = f"{image.key} {version}" if self.vision.trained else image.key
+        features = image.features.get(FROZEN, self.recent.get(name))
         if features is None:
-            features = self.recent[name] = self.eyes.features(self.model, picture).cpu()
+            features = self.recent[name] = self.image_processor.features(self.model, image).cpu()
             self.kept_bytes += features.nbytes
             while self.kept_bytes > KEPT_BYTES and len(self.recent) > 1:
                 self.kept_bytes -= self.recent.popitem(last=False)[1].nbytes
         if not self.vision.trained:
-            picture.features[FROZEN] = features
-        shown, at, taken = [], picture.start, 0
-        for token, run in groupby(picture.ids):
+            image.features[FROZEN] = features
+        runs, at, taken = [], image.start, 0
+        for token, run in groupby(image.ids):
             length = len(list(run))
             if token == self.vision.token:
-                fields = self.vision.engine_fields(features[taken : taken + length], picture.grid)
-                shown.append(Shown(f"{name} {taken}", at, length, fields))
+                fields = self.vision.engine_fields(features[taken : taken + length], image.grid)
+                runs.append(EngineImage(f"{name} {taken}", at, length, fields))
                 taken += length
             at += length
-        return shown
+        return runs
 
 
-def engine_input(ids: list[int], shown: tuple[Shown, ...]) -> Any:
+def engine_input(ids: list[int], runs: tuple[EngineImage, ...]) -> Any:
     """Already processed, so that vLLM neither expands a placeholder again nor minds one that the policy drew."""
     from vllm.inputs.engine import mm_input
     from vllm.multimodal import inputs
@@ -76,6 +76,6 @@ def engine_input(ids: list[int], shown: tuple[Shown, ...]) -> Any:
             {name: inputs.MultiModalFieldElem(x, kinds[name]) for name, x in fields.items()}
         )
 
-    places = [inputs.PlaceholderRange(one.start, one.length) for one in shown]
-    items = inputs.MultiModalKwargsItems({"image": [item(one.fields) for one in shown]})
-    return mm_input(ids, items, {"image": [one.name for one in shown]}, {"image": places})
+    places = [inputs.PlaceholderRange(one.start, one.length) for one in runs]
+    items = inputs.MultiModalKwargsItems({"image": [item(one.fields) for one in runs]})
+    return mm_input(ids, items, {"image": [one.name for one in runs]}, {"image": places})

@@ -1,4 +1,4 @@
-"""A row's pictures, from its column, its messages' parts and its marks, as parts of its messages.
+"""A row's images, from its column, its messages' parts and its marks, as parts of its messages.
 
 A problem is raised as the rest of a sentence that starts with the row's place.
 """
@@ -13,19 +13,19 @@ from urllib.parse import unquote, urlparse
 from megarl.data.cells import decode_cell
 from megarl.data.place import Place
 from megarl.errors import UsageError
-from megarl.pictures import MARK, Source, encode, is_image
+from megarl.images import MARK, Source, encode, is_image
 
 Message = dict[str, Any]
-PICTURE_PARTS = ("image", "image_url", "input_image")
+IMAGE_PARTS = ("image", "image_url", "input_image")
 _BASE64 = re.compile(r"(iVBORw0KGgo|/9j/|R0lGOD|UklGR)[A-Za-z0-9+/=\s]{40,}")  # PNG, JPEG, GIF and WebP
 
 
-def is_picture_part(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") in PICTURE_PARTS
+def is_image_part(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in IMAGE_PARTS
 
 
 def sources_in(value: Any) -> list[Source]:
-    """A cell holds one picture, a list of them, or none."""
+    """A cell holds one image, a list of them, or none."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         value = decode_cell(value)
     return [source for item in (value if isinstance(value, list | tuple) else [value]) if (source := source_of(item))]
@@ -35,7 +35,7 @@ def source_of(value: Any) -> Source | None:
     if isinstance(value, dict):  # a data set's image feature, a content part, or OpenAI's image_url
         names = ("bytes", "image", "image_url", "url", "path")
         if value.keys().isdisjoint((*names, "type")):
-            raise UsageError(f"has a picture with none of {', '.join(names)}. Give its path or its bytes.")
+            raise UsageError(f"has an image with none of {', '.join(names)}. Give its path or its bytes.")
         return next(filter(None, (source_of(value.get(name)) for name in names)), None)
     if value is None or value != value:  # NaN is pandas' empty cell
         return None
@@ -44,7 +44,7 @@ def source_of(value: Any) -> Source | None:
     if isinstance(value, bytes | bytearray):
         return bytes(value) or None
     if not isinstance(value, str | os.PathLike):
-        raise UsageError(f"has a picture of type {type(value).__name__}. Give its path or its bytes.")
+        raise UsageError(f"has an image of type {type(value).__name__}. Give its path or its bytes.")
     return _from_text(os.fspath(value).strip())
 
 
@@ -55,11 +55,11 @@ def _from_text(text: str) -> Source | None:
         try:
             return base64.b64decode(text.rpartition(",")[2])
         except (binascii.Error, ValueError):
-            raise UsageError("has a picture whose base64 is broken. Encode it again.") from None
+            raise UsageError("has an image whose base64 is broken. Encode it again.") from None
     if text.startswith("file://"):
         return unquote(urlparse(text).path)
     if re.match(r"\w+://", text):
-        raise UsageError("gives a picture as an address, and none is ever fetched. Download it, and give its path.")
+        raise UsageError("gives an image as an address, and none is ever fetched. Download it, and give its path.")
     return text
 
 
@@ -73,21 +73,21 @@ def located(source: Source, place: Place) -> Source:
 
 
 def placed(messages: list[Message], given: list[Source]) -> tuple[list[Message], list[Source]]:
-    """Each picture as a bare part, and all of them in order. Without a mark, they lead the first user message."""
+    """Each image as a bare part, and all of them in order. Without a mark, they lead the first user message."""
     has_parts = any(isinstance(message["content"], list) for message in messages)
     if not has_parts and not given:
         return messages, []
     contents = [_parts(message["content"], with_marks=not has_parts) for message in messages]
-    slots = [source_of(part) for content in contents for part in content if is_picture_part(part)]
+    slots = [source_of(part) for content in contents for part in content if is_image_part(part)]
     if not slots:
         first = next((at for at, message in enumerate(messages) if message["role"] == "user"), 0)
         contents[first][:0] = [{"type": "image"} for _ in given]
         slots = [None] * len(given)
     if slots.count(None) != len(given):
-        raise UsageError(f"marks {slots.count(None)} pictures in its prompt and has {len(given)}. Make them equal.")
+        raise UsageError(f"marks {slots.count(None)} images in its prompt and has {len(given)}. Make them equal.")
     rest, result = iter(given), []
     for message, content in zip(messages, contents, strict=True):
-        bare = [{"type": "image"} if is_picture_part(part) else part for part in content]
+        bare = [{"type": "image"} if is_image_part(part) else part for part in content]
         result.append(message | {"content": bare} if {"type": "image"} in bare else message)
     return result, [source or next(rest) for source in slots]
 

@@ -4,10 +4,10 @@ from typing import Any
 
 from megarl.config.recipe import setting_name
 from megarl.config.settings import Config
-from megarl.run.preparation import Prepared
+from megarl.startup.preparation import Prepared
 
 
-def surprises(flags: dict[str, Any], given: Config, job: Prepared) -> list[str]:
+def config_warnings(flags: dict[str, Any], given: Config, job: Prepared) -> list[str]:
     """`flags` are the command's own settings, and `given` is those over the recipe's."""
     config, step, total, found = job.config, job.progress.step, job.total_steps, []
     lengths = {"steps", "epochs"} & given.model_fields_set

@@ -10,12 +10,12 @@ from megarl.errors import UsageError, collecting
 from megarl.families.architecture import Architecture
 from megarl.families.registry import FAMILIES, FIRST_FAMILIES
 from megarl.families.splitting import layout_problems
-from megarl.pictures import MARK
+from megarl.images import MARK
 from megarl.rewards import checks as reward_checks
 from megarl.rewards.kinds import is_model
 from megarl.rewards.models import RewardModel
 from megarl.roles import CRITIC, POLICY, REFERENCE, TEACHER, Role, reward_role
-from megarl.weights.eyes import Eyes
+from megarl.weights.image_processor import ImageProcessor
 from megarl.weights.model_files import ModelFiles
 
 _VISION_MODELS = ", ".join(name for name, family in FAMILIES.items() if family.vision and not name.endswith("_text"))
@@ -30,13 +30,13 @@ class Models:
     rewards: dict[int, RewardModel] = field(default_factory=dict)
 
 
-def find_models(config: Config, sees: bool = True) -> Models:
-    """Reads configs only. Unless the job `sees` pictures, no model has a tower."""
+def find_models(config: Config, with_images: bool = True) -> Models:
+    """Reads configs only. Unless the job is `with_images`, no model has a tower."""
     models, problems = Models(), []
 
     def add(role: Role, files: ModelFiles) -> None:
         arch = files.architecture.with_value_head() if role.gives_values else files.architecture
-        if not sees or role.reward_index is not None or not models.architectures.get(POLICY, arch).vision:
+        if not with_images or role.reward_index is not None or not models.architectures.get(POLICY, arch).vision:
             arch = arch.text_only()
         elif config.train_vision and role.trains:
             arch = arch.with_trained_tower()
@@ -73,7 +73,7 @@ def find_models(config: Config, sees: bool = True) -> Models:
         if config.teacher_model:
             add(TEACHER, ModelFiles.find(config.teacher_model, "--teacher-model"))
         if config.train_vision and not policy.architecture.vision:
-            problems.append(f"--train-vision needs a model that reads pictures: {_VISION_MODELS}.")
+            problems.append(f"--train-vision needs a model that reads images: {_VISION_MODELS}.")
     with collecting(problems):
         specs = enumerate(reward_checks.specs_of(config, config.swift_arguments))
         models.rewards = {index: RewardModel.find(spec) for index, spec in specs if is_model(spec)}
@@ -96,27 +96,27 @@ def _can_shard(files: ModelFiles, config: Config) -> bool:
         return False
 
 
-def open_eyes(config: Config, models: Models, surveys: list[Survey]) -> Eyes | None:
-    """Gives the models their towers, if the data has pictures or if tools could bring some."""
-    policy, place = models.files[POLICY], next(filter(None, (survey.first_with_pictures for survey in surveys)), "")
+def open_image_processor(config: Config, models: Models, surveys: list[Survey]) -> ImageProcessor | None:
+    """Gives the models their towers, if the data has images or if tools could bring some."""
+    policy, place = models.files[POLICY], next(filter(None, (survey.first_with_images for survey in surveys)), "")
     if place and not policy.architecture.vision:
         raise UsageError(
-            f"{place} has a picture, and {policy.name} cannot be shown any. Use one of {_VISION_MODELS}, "
+            f"{place} has an image, and {policy.name} cannot be shown any. Use one of {_VISION_MODELS}, "
             "or rename the column if only a reward needs it."
         )
     for survey in surveys if policy.architecture.vision else ():
         # Among rows of text alone, a few marks are more likely to be markup than a column that was not found.
         if survey.lacking and (place or 2 * survey.lacking > survey.rows):
             raise UsageError(
-                f"{survey.first_lacking} marks a picture with {MARK} and has none ({survey.lacking:,} such rows). "
-                "Give it one, name the pictures' --image-column, or remove the mark."
+                f"{survey.first_lacking} marks an image with {MARK} and has none ({survey.lacking:,} such rows). "
+                "Give it one, name the images' --image-column, or remove the mark."
             )
     if place and config.agent:
-        raise UsageError(f"{place} has a picture, and an --agent's endpoint takes text only. Use an --environment.")
+        raise UsageError(f"{place} has an image, and an --agent's endpoint takes text only. Use an --environment.")
     may_get_some = (config.tools or config.environment) and policy.architecture.vision and policy.has_processor
     if not place and not may_get_some:
         if config.train_vision:
-            raise UsageError("--train-vision needs pictures, and the data has none. Name their --image-column.")
+            raise UsageError("--train-vision needs images, and the data has none. Name their --image-column.")
         return None
     models.architectures = find_models(config).architectures
     vision = models.architectures[POLICY].vision
@@ -124,9 +124,9 @@ def open_eyes(config: Config, models: Models, surveys: list[Survey]) -> Eyes | N
     for role, arch in models.architectures.items():
         if role.reward_index is None and (not arch.vision or arch.vision.tokenization != vision.tokenization):
             raise UsageError(
-                f"The {role}, {models.files[role].name}, must read pictures as --model does. Use a model of its family."
+                f"The {role}, {models.files[role].name}, must read images as --model does. Use a model of its family."
             )
-    return Eyes(vision, policy.processor, config.max_pixels)
+    return ImageProcessor(vision, policy.processor, config.max_pixels)
 
 
 def check_tokenizers(config: Config, models: Models) -> None:

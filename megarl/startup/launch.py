@@ -10,13 +10,13 @@ import yaml
 from megarl import console
 from megarl.checkpoint.folder import RunFolder, write_whole
 from megarl.config.credentials import kept_secret
-from megarl.config.resolve import resolve
+from megarl.config.loading import load_config
 from megarl.reporting import records
-from megarl.run import branch, preflight
-from megarl.run.overview import overview
-from megarl.run.preparation import Prepared, plan_memory, prepare
-from megarl.run.surprises import surprises
 from megarl.runtime import device, failure, stopping, world
+from megarl.startup import branch, preflight
+from megarl.startup.config_warnings import config_warnings
+from megarl.startup.overview import overview
+from megarl.startup.preparation import Prepared, plan_memory, prepare
 
 if TYPE_CHECKING:
     from megarl.run.job import Job
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 def launch(given: dict[str, Any], watch: Callable[["Job"], None] = lambda job: None) -> Path:
     """`watch` is given the job once it is built, before its first step. The doctor and the benchmarks use it."""
-    config, problems = resolve(branch.with_inherited_settings(given), required=("model", "data", "reward", "out"))
+    config, problems = load_config(branch.with_inherited_settings(given), required=("model", "data", "reward", "out"))
     folder = RunFolder(Path(config.out).expanduser())
     with kept_secret(dict(config)), console.diverted() as log_to, ExitStack() as cleanup:
         cleanup.enter_context(stopping.ending_with_the_launcher())
@@ -43,7 +43,7 @@ def launch(given: dict[str, Any], watch: Callable[["Job"], None] = lambda job: N
             console.say(f"{folder.path} has finished its {prepared.progress.step} steps. A larger --steps carries on.")
         else:
             with failure.together(lambda: folder.set_status("failed"), lambda: folder.set_status("paused")) as stop:
-                _train(prepared, surprises(given, config, prepared), stop, cleanup, watch)
+                _train(prepared, config_warnings(given, config, prepared), stop, cleanup, watch)
     return folder.path
 
 
@@ -75,7 +75,7 @@ def _train(
     prepared: Prepared, warnings: list[str], stop: stopping.Stop, cleanup: ExitStack, watch: Callable[["Job"], None]
 ) -> None:
     from megarl.run import loop  # these import Megatron's layers, which need the device to be chosen first
-    from megarl.run.build import build_job
+    from megarl.startup.build import build_job
 
     folder, progress, first_step = prepared.folder, prepared.progress, prepared.progress.step
     world.on_first(lambda: folder.set_status("running"))

@@ -1,4 +1,4 @@
-"""Whole runs with pictures, replayed through plain Transformers with the model's own processor."""
+"""Whole runs with images, replayed through plain Transformers with the model's own processor."""
 
 import json
 from functools import cache
@@ -10,9 +10,9 @@ import transformers
 from PIL import Image
 
 from megarl import UsageError
-from megarl.config.resolve import resolve
+from megarl.config.loading import load_config
 from megarl.data.survey import DataRows
-from megarl.run.cast import find_models, open_eyes
+from megarl.startup.model_specs import find_models, open_image_processor
 from tests.commands.test_convert import commands, round_trip
 from tests.support import oracle, tiny, vision
 from tests.support.learn import assemble
@@ -23,7 +23,7 @@ slow = pytest.mark.slow
 
 
 @pytest.fixture(scope="session")
-def seer(tmp_path_factory):
+def vision_model(tmp_path_factory):
     return cache(lambda family: vision.save(tmp_path_factory.mktemp(family), family))
 
 
@@ -33,18 +33,18 @@ def data(tmp_path):
 
 
 @pytest.fixture
-def seeing(job, seer, data):
+def vision_job(job, vision_model, data):
     base = {"data": str(data), "prompts_per_step": 4, "samples_per_prompt": 3, "max_prompt_tokens": 96}
-    return lambda family, **changes: job(model=str(seer(family)), **base | changes)
+    return lambda family, **changes: job(model=str(vision_model(family)), **base | changes)
 
 
 def watch(folder):
     """Keeps each rank's first gradient, and counts its towers' passes."""
     from megarl.runtime import world
     from megarl.training.learner import Learner
-    from megarl.weights.eyes import Eyes
+    from megarl.weights.image_processor import ImageProcessor
 
-    step, features = Learner.step, Eyes.features
+    step, features = Learner.step, ImageProcessor.features
 
     def keeping(learner, lr):
         if not learner.updates and not learner.model.arch.value_head:
@@ -52,12 +52,12 @@ def watch(folder):
             torch.save(slabs, folder / f"gradient_{world.rank()}.pt")
         return step(learner, lr)
 
-    def counting(eyes, tower, picture):
+    def counting(image_processor, tower, image):
         with (folder / "passes").open("a") as file:
-            file.write(picture.key + "\n")
-        return features(eyes, tower, picture)
+            file.write(image.key + "\n")
+        return features(image_processor, tower, image)
 
-    Learner.step, Eyes.features = keeping, counting
+    Learner.step, ImageProcessor.features = keeping, counting
 
 
 def replayed(run, data, later=lambda sample: (), **options):
@@ -96,8 +96,8 @@ def in_modules(tensors, family):
         for trained in (False, True)
     ],
 )
-def test_gradients_and_the_engines_logprobs(seeing, data, tmp_path, family, trained):
-    settings = seeing(family, tp=2, pp=2, train_vision=trained, kl_coef=0.1, recompute="on" if trained else "off")
+def test_gradients_and_the_engines_logprobs(vision_job, data, tmp_path, family, trained):
+    settings = vision_job(family, tp=2, pp=2, train_vision=trained, kl_coef=0.1, recompute="on" if trained else "off")
     run = Run(
         4, settings | {"micro_batch_tokens": 110, "passes_per_step": 1 if trained else 2}, lambda: watch(tmp_path)
     )
@@ -114,14 +114,14 @@ def test_gradients_and_the_engines_logprobs(seeing, data, tmp_path, family, trai
         assert len(set(passes)) == 4 and len(passes) <= 8 and max(map(passes.count, passes)) <= 2
 
 
-def test_equal_texts_with_other_pictures_share_nothing_and_a_drawn_placeholder_is_a_token(seeing, data, tmp_path):
+def test_equal_texts_with_other_images_share_nothing_and_a_drawn_placeholder_is_a_token(vision_job, data, tmp_path):
     """One engine runs a sample at a time, so that each finds its predecessors' prompts in the cache."""
     reward = tmp_path / "reward.py"
     reward.write_text(
         "def size(completions, images):\n"
         "    return [sum(p.width for p in own) + len(c[0]['content']) / 100 for c, own in zip(completions, images)]"
     )
-    settings = seeing(
+    settings = vision_job(
         "idefics3", steps=1, max_new_tokens=30, temperature=4, samples_per_prompt=6, engine_sequences=1, max_pixels=64
     )
     run = Run(
@@ -141,7 +141,7 @@ def test_equal_texts_with_other_pictures_share_nothing_and_a_drawn_placeholder_i
 
 
 CAMERA = """
-from drawing import picture  # a neighbour, which the reward's copy of the environment needs too
+from drawing import image  # a neighbour, which the reward's copy of the environment needs too
 
 class Camera:
     def reset(self, **row):
@@ -149,8 +149,8 @@ class Camera:
 
     def step(self, reply):
         self.turns += 1
-        shown = [{"type": "text", "text": "<|image_pad|>"}, {"type": "image", "image": picture(len(reply), 8, 12)}]
-        return shown if self.turns == 1 else picture(7, 4, 4), len(reply) / 10, self.turns == 3
+        shown = [{"type": "text", "text": "<|image_pad|>"}, {"type": "image", "image": image(len(reply), 8, 12)}]
+        return shown if self.turns == 1 else image(7, 4, 4), len(reply) / 10, self.turns == 3
 """
 
 
@@ -158,13 +158,13 @@ class Camera:
 @pytest.mark.parametrize(
     ("family", "changes"), [("qwen3_vl", {"cp": 2, "train_vision": True}), ("idefics3", {"pp": 2})]
 )
-def test_an_environment_returns_pictures(seeing, data, tmp_path, family, changes):
+def test_an_environment_returns_images(vision_job, data, tmp_path, family, changes):
     (tmp_path / "camera.py").write_text(CAMERA)
     (tmp_path / "drawing.py").write_text(
-        "import numpy as np\nfrom PIL import Image\ndef picture(seed, width, height):\n"
+        "import numpy as np\nfrom PIL import Image\ndef image(seed, width, height):\n"
         "    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8))"
     )
-    settings = seeing(
+    settings = vision_job(
         family, environment=f"{tmp_path}/camera.py:Camera", max_prompt_tokens=64, max_new_tokens=64, **changes
     )
     run = Run(
@@ -172,7 +172,7 @@ def test_an_environment_returns_pictures(seeing, data, tmp_path, family, changes
     )
 
     def later(sample):
-        shown = [vision.picture(len(sample["messages"][0]["content"]), 8, 12), vision.picture(7, 4, 4)]
+        shown = [vision.image(len(sample["messages"][0]["content"]), 8, 12), vision.image(7, 4, 4)]
         return shown[: sum(message["role"] == "user" for message in sample["messages"])]
 
     replayed(run, data, later, **{"size": {"longest_edge": 8}} if family == "idefics3" else {})
@@ -181,8 +181,8 @@ def test_an_environment_returns_pictures(seeing, data, tmp_path, family, changes
 
 @slow
 @pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl"])
-def test_ppo_resumes_with_its_towers_and_both_converters_keep_them(seeing, tmp_path, family):
-    settings = seeing(
+def test_ppo_resumes_with_its_towers_and_both_converters_keep_them(vision_job, tmp_path, family):
+    settings = vision_job(
         family, algo="ppo", train_vision=True, weight_offload="all", kl_coef=0.1, dtype="bfloat16", steps=1
     )
     Run(2, settings | {"tp": 2})
@@ -197,8 +197,8 @@ def test_ppo_resumes_with_its_towers_and_both_converters_keep_them(seeing, tmp_p
 
 @slow
 @pytest.mark.parametrize(("family", "trained"), [("idefics3", False), ("qwen2_5_vl", True)])
-def test_an_adapter_loads_in_peft_and_the_export_in_vllm(seeing, data, tmp_path, family, trained):
-    settings = seeing(family, lora_rank=2, lr=0.02, train_vision=trained, kl_coef=0.1)
+def test_an_adapter_loads_in_peft_and_the_export_in_vllm(vision_job, data, tmp_path, family, trained):
+    settings = vision_job(family, lora_rank=2, lr=0.02, train_vision=trained, kl_coef=0.1)
     run = Run(1, settings)
     assert max(row["logprob_gap/max"] for row in run.metrics) < 1e-3
     sample = vision.processed(settings["model"], data, next(s for s in run.rollouts(1) if s["row"] == 2))[0]
@@ -224,11 +224,11 @@ def test_an_adapter_loads_in_peft_and_the_export_in_vllm(seeing, data, tmp_path,
 
 @slow
 @pytest.mark.parametrize("family", vision.FAMILIES[:3])
-def test_text_alone_needs_no_tower(job, seer, family):
-    run = Run(1, job(model=str(seer(family))))
+def test_text_alone_needs_no_tower(job, vision_model, family):
+    run = Run(1, job(model=str(vision_model(family))))
     assert max(row["logprob_gap/max"] for row in run.metrics) < 1e-3
     before, after = (
-        {k: v for k, v in weights(path).items() if is_tower(k)} for path in (seer(family), run.path / "hf")
+        {k: v for k, v in weights(path).items() if is_tower(k)} for path in (vision_model(family), run.path / "hf")
     )
     assert_identical(after, before)
 
@@ -242,14 +242,16 @@ def test_text_alone_needs_no_tower(job, seer, family):
         ("llama", {}, 3, False),
     ],
 )
-def test_a_mark_without_its_picture_is_not_trained_as_text(job, seer, model, tmp_path, family, last, marked, refused):
+def test_a_mark_without_its_image_is_not_trained_as_text(
+    job, vision_model, model, tmp_path, family, last, marked, refused
+):
     Image.new("RGB", (8, 8)).save(tmp_path / "a.png")
     rows = [{"question": "<image>" * (n < marked) + "What is it?"} for n in range(3)] + [{"question": "And?"} | last]
     data = tiny.write_rows(tmp_path / "marks.jsonl", rows)
-    config, _ = resolve(job(model=str(model() if family == "llama" else seer(family)), data=str(data)))
+    config, _ = load_config(job(model=str(model() if family == "llama" else vision_model(family)), data=str(data)))
     surveys = [DataRows(config.data, "train", "--data", config).survey()]
     if refused:
-        with pytest.raises(UsageError, match=rf"line 1 marks a picture .* \({marked} such rows\).*--image-column"):
-            open_eyes(config, find_models(config), surveys)
+        with pytest.raises(UsageError, match=rf"line 1 marks an image .* \({marked} such rows\).*--image-column"):
+            open_image_processor(config, find_models(config), surveys)
     else:
-        assert open_eyes(config, find_models(config), surveys) is None
+        assert open_image_processor(config, find_models(config), surveys) is None

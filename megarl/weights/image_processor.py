@@ -1,4 +1,4 @@
-"""A model's processor and its tower: from a picture to its tokens, and to the features that stand for them."""
+"""A model's processor and its tower: from an image to its tokens, and to the features that stand for them."""
 
 import copy
 from functools import lru_cache
@@ -8,11 +8,11 @@ import torch
 
 from megarl.errors import UsageError, first_line
 from megarl.families.vision import Vision
-from megarl.pictures import Picture
+from megarl.images import ImageInput
 from megarl.runtime import device
 
 
-class Eyes:
+class ImageProcessor:
     """One processing for every model of a job, the engine's included."""
 
     def __init__(self, vision: Vision, processor: Any, max_pixels: int) -> None:
@@ -20,7 +20,7 @@ class Eyes:
         self.options = vision.processing(processor.image_processor, max_pixels) if max_pixels else {}
         self.tokens = lru_cache(4096)(self._tokens)
 
-    def through(self, vision: Vision) -> "Eyes":
+    def for_tower(self, vision: Vision) -> "ImageProcessor":
         """For another model's tower."""
         other = copy.copy(self)
         other.vision = vision
@@ -28,23 +28,23 @@ class Eyes:
 
     @property
     def recipe(self) -> str:
-        """All that decides a picture's tokens."""
+        """All that decides an image's tokens."""
         return repr((self.processor.image_processor.to_json_string(), self.options, self.vision.tokenization[1:]))
 
     def _tokens(self, width: int, height: int) -> tuple[tuple[int, ...], tuple[int, int] | None]:
-        """What stands in place of the placeholder for a picture of this size, and its grid."""
+        """What stands in place of the placeholder for an image of this size, and its grid."""
         from PIL import Image
 
         try:
             inputs = self._processed(Image.new("RGB", (width, height)))
         except Exception as error:  # a processor can raise anything
             raise UsageError(
-                f"has a picture of {width} x {height} pixels that the processor refuses: {first_line(error)}"
+                f"has an image of {width} x {height} pixels that the processor refuses: {first_line(error)}"
             ) from None
         return tuple(inputs["input_ids"][0].tolist()), self.vision.grid(inputs)
 
-    def features(self, tower: Any, picture: Picture) -> torch.Tensor:
-        inputs = {name: device.upload(values) for name, values in self._processed(picture.read()).items()}
+    def features(self, tower: Any, image: ImageInput) -> torch.Tensor:
+        inputs = {name: device.upload(values) for name, values in self._processed(image.read()).items()}
         return self.vision.features(tower, inputs)
 
     def _processed(self, image: Any) -> Any:

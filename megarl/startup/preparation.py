@@ -11,25 +11,25 @@ from megarl import console
 from megarl.algorithms.schedules import learning_rates
 from megarl.checkpoint.folder import RunFolder
 from megarl.checkpoint.manifest import Manifest, Progress
-from megarl.config.settings import Config, Settled
+from megarl.config.settings import Config, ResolvedConfig
 from megarl.data.prompts import Prompts
 from megarl.errors import UsageError, collecting
 from megarl.families.catalog import parameter_count
-from megarl.planning.choose import choose, settled, this_hardware
+from megarl.planning.choose import choose, resolved_config, this_hardware
 from megarl.planning.estimate import Estimate, item_size
 from megarl.planning.layouts import refusal
 from megarl.roles import CRITIC, POLICY, REFERENCE, TEACHER, Role
-from megarl.run import branch
-from megarl.run.correction import with_tis_cap
-from megarl.run.preflight import Inputs
-from megarl.run.resume import CONTENTS, check_continues
 from megarl.runtime import world
+from megarl.startup import branch
+from megarl.startup.preflight import Inputs
+from megarl.startup.resume import CONTENTS, check_continues
+from megarl.startup.tis_default import with_tis_cap
 from megarl.weights.sources import Source
 
 
 @dataclass
 class Prepared:
-    config: Settled
+    config: ResolvedConfig
     inputs: Inputs
     estimate: Estimate
     folder: RunFolder
@@ -70,7 +70,7 @@ def plan_memory(config: Config, inputs: Inputs) -> Estimate:
 
 def prepare(inputs: Inputs, estimate: Estimate, folder: RunFolder) -> Prepared:
     """Collective, with the folder locked."""
-    config, files = settled(estimate), inputs.models.files
+    config, files = resolved_config(estimate), inputs.models.files
     checkpoint, manifest = world.on_first(lambda: _beginning(config, folder))
     config = with_tis_cap(config, inputs, manifest)
     sources = open_weights(inputs, manifest.fingerprints if manifest else {})
