@@ -1,12 +1,46 @@
 """RLHF on Megatron-Core and vLLM. The names in `__all__` are the whole public Python surface."""
 
-from collections.abc import Mapping
+import importlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from megarl.errors import RunError, UsageError
 
-__all__ = ["RunError", "UsageError", "train"]
+if TYPE_CHECKING:
+    from megarl.datum import Datum
+    from megarl.rollout.generator import Generator
+    from megarl.training.trainer import Trainer
+    from megarl.trajectories import RolloutRequest, Trajectory
+
+__all__ = [
+    "Datum",
+    "Generator",
+    "RolloutRequest",
+    "RunError",
+    "Trainer",
+    "Trajectory",
+    "UsageError",
+    "once",
+    "setup",
+    "train",
+]
+
+# Imported at first use, so that `import megarl` and `--help` stay quick.
+_MODULES = {
+    "Datum": "megarl.datum",
+    "Generator": "megarl.rollout.generator",
+    "RolloutRequest": "megarl.trajectories",
+    "Trainer": "megarl.training.trainer",
+    "Trajectory": "megarl.trajectories",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'megarl' has no attribute {name!r}")
+    return getattr(importlib.import_module(_MODULES[name]), name)
 
 
 def train(config: Mapping[str, Any]) -> Path:
@@ -23,3 +57,26 @@ def train(config: Mapping[str, Any]) -> Path:
         from megarl.startup.launch import launch
 
         return launch(dict(config))
+
+
+@contextmanager
+def setup(config: Mapping[str, Any]) -> Iterator[tuple["Trainer", "Generator"]]:
+    """Plan the memory, load `model`, and yield its trainer and its generator, for a loop of your own.
+
+    `config` has a recipe's keys, and needs no data and no reward. Under torchrun, every rank makes the same calls with
+    the same arguments and gets the same results. A wrong call raises `UsageError` on all of them.
+    """
+    from megarl.runtime.process import restored
+
+    with restored():
+        from megarl.startup import script_api
+
+        with script_api.setup(dict(config)) as pair:
+            yield pair
+
+
+def once[T](function: Callable[[], T]) -> T:
+    """Call `function` on one rank, and give every rank its result or its error."""
+    from megarl.startup import script_api
+
+    return script_api.once(function)

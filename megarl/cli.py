@@ -129,10 +129,10 @@ def train(argv: list[str]) -> int:
 def evaluate(argv: list[str]) -> int:
     given = parse_settings(Parser("eval", COMMANDS["eval"][1]), argv)
     from megarl.runtime import world
-    from megarl.startup.eval_launch import exam
+    from megarl.startup.eval_launch import launch_eval
 
     try:
-        exam(given)
+        launch_eval(given)
     finally:
         world.stop()
     return 0

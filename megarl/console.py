@@ -9,7 +9,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from typing import IO, Any, TextIO
 
@@ -96,6 +96,13 @@ def progress(name: str, total: int) -> Iterator[Callable[[int], Any]]:
 
 
 @contextmanager
+def python_output_restored() -> Iterator[None]:
+    """Inside `diverted`, lets a script's `print` through again. The libraries' loggers keep their own streams."""
+    with redirect_stdout(_stream("stdout")), redirect_stderr(_stream("stderr")):
+        yield
+
+
+@contextmanager
 def muffled() -> Iterator[None]:
     """For tools with no log folder: Megatron warns on import about kernels that they do not use."""
     logging.disable(logging.WARNING)
@@ -124,7 +131,7 @@ def diverted(to_stderr: bool = False) -> Iterator[Callable[[Path], None]]:
                 shutil.copyfileobj(early, log)
 
     for name, descriptor in (("stdout", 1), ("stderr", 2)):
-        _streams[name] = os.fdopen(os.dup(descriptor), "w", errors="backslashreplace")
+        _streams[name] = os.fdopen(os.dup(descriptor), "w", buffering=1, errors="backslashreplace")
     with tempfile.TemporaryFile() as early:
         point_at(_streams["stderr"] if to_stderr else early)
         try:

@@ -23,6 +23,10 @@ class PastLimit(UsageError):
     """Input that is larger or deeper than the manual allows."""
 
 
+class MisuseError(UsageError):
+    """A script's call is wrong. Every rank raises it, so a script may catch it and go on."""
+
+
 class Damaged(UsageError):
     """A checkpoint's file is not as it was written. Whoever knows the run folder adds what to do."""
 

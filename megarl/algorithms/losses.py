@@ -4,6 +4,7 @@ Each token carries its weight in the whole update's loss, so micro-batches and r
 """
 
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import torch
 
@@ -13,14 +14,31 @@ POLICY_SUMS = ("loss", "tokens", "fresh", "gap", "entropy", "kl", "clipped", "te
 VALUE_SUMS = ("loss", "tokens", "clipped")
 MAX_LOG_RATIO = 20.0
 
-Columns = Mapping[str, torch.Tensor]
+
+class PolicyInputs(NamedTuple):
+    mask: torch.Tensor  # 1 for sampled tokens
+    weight: torch.Tensor
+    advantages: torch.Tensor
+    sequence: torch.Tensor  # which response a token is of
+    engine_logprobs: torch.Tensor
+    is_fresh: torch.Tensor  # 1 for sampled tokens that this step's weights sampled
+    old_logprobs: torch.Tensor | None = None  # None: the weights have not moved in this step
+    reference_logprobs: torch.Tensor | None = None
+    teacher_logprobs: torch.Tensor | None = None
+    teacher_mask: torch.Tensor | None = None  # 1 for sampled tokens that the teacher's vocabulary has
 
 
-def token_weight(aggregation: str, chosen: int, samples: int, tokens: int, max_new_tokens: int) -> float:
-    """For a sample with so many `chosen` tokens, in an update of so many samples and chosen tokens over all ranks."""
+class ValueInputs(NamedTuple):
+    old_values: torch.Tensor  # at rollout time
+    returns: torch.Tensor
+    weight: torch.Tensor
+
+
+def token_weight(aggregation: str, sampled: int, samples: int, tokens: int, max_new_tokens: int) -> float:
+    """For a sample with so many `sampled` tokens, in an update of so many samples and sampled tokens over all ranks."""
     denominators = {
         "token_mean": tokens,
-        "sequence_mean": samples * chosen,
+        "sequence_mean": samples * sampled,
         "sequence_sum": samples,
         "constant": samples * max_new_tokens,
     }
@@ -32,14 +50,18 @@ def _exp(log_ratio: torch.Tensor) -> torch.Tensor:
 
 
 def _clipped(
-    logprobs: torch.Tensor, old: torch.Tensor, advantage: torch.Tensor, columns: Columns, settings: AlgorithmSettings
+    logprobs: torch.Tensor,
+    old: torch.Tensor,
+    advantage: torch.Tensor,
+    inputs: PolicyInputs,
+    settings: AlgorithmSettings,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Each token's loss, and whether it was clipped."""
-    mask = columns["mask"]
+    mask = inputs.mask
     log_ratio = (logprobs - old) * mask
     if settings.ratio == "sequence":
-        sums, counts = (torch.zeros_like(mask).index_add(0, columns["sample"], x) for x in (log_ratio, mask))
-        log_ratio = (sums / counts.clamp(min=1))[columns["sample"]]
+        sums, counts = (torch.zeros_like(mask).index_add(0, inputs.sequence, x) for x in (log_ratio, mask))
+        log_ratio = (sums / counts.clamp(min=1))[inputs.sequence]
     ratio = _exp(log_ratio)
     bounded = ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high)
     if settings.clipping == "weight":
@@ -55,33 +77,34 @@ def _clipped(
 def policy_loss(
     logprobs: torch.Tensor,
     entropy: torch.Tensor,
-    columns: Columns,
+    inputs: PolicyInputs,
     settings: AlgorithmSettings,
     kl_coef: float,
-    users: Callable[[Columns], torch.Tensor] | None = None,
+    users: Callable[[Mapping[str, torch.Tensor]], torch.Tensor] | None = None,
 ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
-    """Columns: `advantage`, `weight`, `mask`, `sample` (which response), `engine` and optionally `old`, `reference`
-    and `teacher` log-probs. Without `old`, these weights have not moved in this step. `fresh` marks the tokens that
-    this step's weights drew, where not all were, and `taught` those that the teacher has."""
-    advantage, mask, old = columns["advantage"], columns["mask"], columns.get("old", logprobs.detach())
+    """Returns the loss, and sums for the metrics. The teacher's term joins the advantage here, where `old` is known."""
+    advantage = inputs.advantages
+    mask = inputs.mask
+    old = logprobs.detach() if inputs.old_logprobs is None else inputs.old_logprobs
     stats = {}
-    if "teacher" in columns:
-        stats["teacher_kl"] = (old - columns["teacher"]) * columns["taught"]
+    if inputs.teacher_logprobs is not None and inputs.teacher_mask is not None:
+        stats["teacher_kl"] = (old - inputs.teacher_logprobs) * inputs.teacher_mask
         advantage = advantage - settings.teacher_coef * stats["teacher_kl"]
     if users:
-        tensors = {f"{name}_logprobs": columns[name] for name in ("engine", "reference", "teacher") if name in columns}
+        tensors = {name: one for name, one in inputs._asdict().items() if "logprobs" in name and one is not None}
         tensors |= {"logprobs": logprobs, "old_logprobs": old, "advantages": advantage, "entropy": entropy}
         # Through log-probs that count for nothing, so that a loss that ignores them still has a backward.
         losses = torch.where(mask > 0, users(tensors | {"mask": mask}), 0) + 0 * logprobs
-        clipped, stats["broken"] = torch.zeros_like(mask), ~losses.isfinite() & logprobs.isfinite()
+        clipped = torch.zeros_like(mask)
+        stats["broken"] = ~losses.isfinite() & logprobs.isfinite()
     else:
-        losses, clipped = _clipped(logprobs, old, advantage, columns, settings)
+        losses, clipped = _clipped(logprobs, old, advantage, inputs, settings)
     if settings.tis_cap:
-        losses = losses * _exp(old - columns["engine"]).clamp(max=settings.tis_cap)
+        losses = losses * _exp(old - inputs.engine_logprobs).clamp(max=settings.tis_cap)
 
     kl = torch.zeros_like(mask)
-    if "reference" in columns:  # Schulman's k3 estimator
-        distance = ((columns["reference"] - logprobs) * mask).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
+    if inputs.reference_logprobs is not None:  # Schulman's k3 estimator
+        distance = ((inputs.reference_logprobs - logprobs) * mask).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
         kl = distance.expm1() - distance
         if settings.kl_cap:
             kl = kl.clamp(max=settings.kl_cap)
@@ -90,18 +113,16 @@ def policy_loss(
     if settings.entropy_coef:
         losses = losses - settings.entropy_coef * entropy
 
-    loss = (losses * columns["weight"] * mask).sum()
-    fresh = columns.get("fresh", mask)
-    gap = (old - columns["engine"]).abs() * fresh
+    loss = (losses * inputs.weight * mask).sum()
+    gap = (old - inputs.engine_logprobs).abs() * inputs.is_fresh
     stats |= {"loss": loss, "tokens": mask, "gap": gap, "entropy": entropy * mask, "kl": kl, "clipped": clipped * mask}
-    stats["fresh"] = fresh
+    stats["fresh"] = inputs.is_fresh
     sums_and_max = {name: values.detach().sum() for name, values in stats.items()}
     return loss, sums_and_max | {"max_gap": torch.cat([gap, gap.new_zeros(1)]).max()}
 
 
-def value_loss(values: torch.Tensor, columns: Columns, clip: float) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
-    """Columns: `value` (at rollout time), `return` and `value_weight`."""
-    old, target, weight = columns["value"], columns["return"], columns["value_weight"]
+def value_loss(values: torch.Tensor, inputs: ValueInputs, clip: float) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+    old, target, weight = inputs
     errors = (values - target).square()
     bounded = (values.clamp(old - clip, old + clip) - target).square() if clip else errors
     clipped = bounded > errors

@@ -40,8 +40,7 @@ def to_megatron(name: str, destination: Path, verify: bool) -> None:
         empty = (torch.empty(stored.shape, dtype=stored.dtype, device="meta") for stored in tensors.values())
         slabs = [(whole(key, shape), matrix(t)) for (key, shape), t in zip(shapes.items(), empty, strict=True)]
         with console.muffled():
-            world.start_alone()
-            dist_files.save(folder, slabs, shapes, fetch)
+            dist_files.save(folder, slabs, shapes, world.start_alone(), fetch)
         copy_assets(files, folder / "policy")
         Manifest(settings={"model": files.lasting_name} if files.is_plain else {}).write(folder)
         if verify:

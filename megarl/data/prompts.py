@@ -21,8 +21,8 @@ from megarl.data.survey import DataRows, Survey
 from megarl.data.template import Content, Template
 from megarl.errors import UsageError, collecting, first_line
 from megarl.images import MARK, ImageInput
-from megarl.runtime import world
-from megarl.samples import Prompt
+from megarl.runtime.ranks import RankGroup
+from megarl.trajectories import Prompt
 
 # Raise this whenever the same rows and settings would give other prompts, so that an older cache is not used.
 CACHE_FORMAT = 4
@@ -32,16 +32,16 @@ MAX_CHARACTERS_PER_TOKEN = 256
 
 
 class DataSet(DataRows):
-    def tokenized(self, survey: Survey, template: Template, vocab: int, cache: Path) -> "Prompts":
+    def tokenized(self, survey: Survey, template: Template, vocab: int, cache: Path, ranks: RankGroup) -> "Prompts":
         """Collective."""
         folder = cache / self.setting.lstrip("-") / self._cache_key(survey, template)
-        if world.on_first(lambda: _begin(folder)):
-            self._check_ranks_agree()
+        if ranks.run_on_first(lambda: _begin(folder)):
+            self._check_ranks_agree(ranks)
             problems: list[str] = []
             with collecting(problems):
-                self._write_part(folder, template, vocab, survey.rows)
-            world.agree(problems)
-            world.on_first(lambda: _join_indexes(folder))
+                self._write_part(folder, template, vocab, survey.rows, ranks)
+            ranks.raise_problems(problems)
+            ranks.run_on_first(lambda: _join_indexes(folder, ranks.size))
         weights = self.settings.data_weights if self.setting == "--data" else []
         prompts = Prompts(folder, self.settings.shuffle, survey.ends, weights)
         if not len(prompts):
@@ -66,9 +66,9 @@ class DataSet(DataRows):
             "template and images included. Raise it, or for images lower --max-pixels."
         )
 
-    def _check_ranks_agree(self) -> None:
+    def _check_ranks_agree(self, ranks: RankGroup) -> None:
         """Collective. Each rank tokenizes a share of its own copy of the rows that were given from Python."""
-        if world.size() == 1 or not any(isinstance(name, GivenRows) for name in self.names):
+        if ranks.size == 1 or not any(isinstance(name, GivenRows) for name in self.names):
             return
         fingerprints: list[str] = []
         problems: list[str] = []
@@ -76,20 +76,20 @@ class DataSet(DataRows):
             for name, source in zip(self.names, self.files(), strict=True):
                 if isinstance(name, GivenRows):
                     fingerprints += [part.fingerprint() for part in source.parts.values()]
-        world.agree(problems)
-        if any(theirs != fingerprints for theirs in world.everyones(fingerprints)):
+        ranks.raise_problems(problems)
+        if any(theirs != fingerprints for theirs in ranks.all_gather(fingerprints)):
             raise UsageError(
                 f"The ranks were given different rows as {self.setting}. "
                 "Give each the whole data set in the same order, with a seed for any shuffle."
             )
 
-    def _write_part(self, folder: Path, template: Template, vocab: int, rows: int) -> None:
+    def _write_part(self, folder: Path, template: Template, vocab: int, rows: int, ranks: RankGroup) -> None:
         """Index rows are (row, part, offset or -1 if dropped, overlong)."""
-        rank, limit, index = world.rank(), self.settings.max_prompt_tokens, []
+        rank, limit, index = ranks.rank, self.settings.max_prompt_tokens, []
         everything = enumerate(found for source in self.files() for found in source.rows())
         path = folder / f"{rank}.pickle"
         with _writing(path), path.open("wb") as part, progress("tokenizing", rows) as advance:
-            for batch in batched(islice(everything, rank, None, world.size()), BATCH_ROWS):
+            for batch in batched(islice(everything, rank, None, ranks.size), BATCH_ROWS):
                 parsed, contents, texts, entries = [], [], [], []
                 for _, (place, raw) in batch:
                     try:
@@ -110,7 +110,7 @@ class DataSet(DataRows):
                         kept = tuple(image.moved(-cut) for image in images if image.start >= cut)
                         pickle.dump((row, ids[cut:], content, one.answer, one.source, one.columns, kept), part)
                 index.append(np.array(entries, dtype=np.int64))
-                advance(len(batch) * world.size())
+                advance(len(batch) * ranks.size)
         _save(folder / f"{rank}.npy", np.concatenate([np.zeros((0, 4), dtype=np.int64), *index]))
 
     @staticmethod
@@ -186,9 +186,9 @@ def _begin(folder: Path) -> bool:
     return True
 
 
-def _join_indexes(folder: Path) -> None:
+def _join_indexes(folder: Path, parts: int) -> None:
     with _writing(folder / "index.npy"):
-        index = np.concatenate([np.load(folder / f"{rank}.npy") for rank in range(world.size())])
+        index = np.concatenate([np.load(folder / f"{rank}.npy") for rank in range(parts)])
         _save(folder / "index.npy", index[index[:, 0].argsort()])
         (folder / "stamp").write_bytes(_stamp(folder))
 

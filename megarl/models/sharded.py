@@ -14,7 +14,7 @@ from megarl.families.rope import Rope
 from megarl.models import lora
 from megarl.models.packed_attention import Rotation
 from megarl.models.stack import build_chunks, transformer_config
-from megarl.runtime import device, world
+from megarl.runtime import device
 from megarl.weights.image_processor import ImageProcessor
 from megarl.weights.layouts import Box, Piece, held_by, matrix, trainer_layout
 from megarl.weights.sources import Slab, Source, merge
@@ -37,12 +37,16 @@ class ShardedModel:
         self,
         arch: Architecture,
         grid: Grid,
+        rank: int,
         dtype: torch.dtype,
         trainable: bool = False,
         recomputed: int = 0,
         balance_coef: float = 0.0,
     ) -> None:
-        self.arch, self.grid, self.dtype, self.rank = arch, grid, dtype, world.rank()
+        self.arch = arch
+        self.grid = grid
+        self.rank = rank
+        self.dtype = dtype
         self.config = transformer_config(arch, grid, dtype, recomputed, balance_coef, trainable)
         self.chunks = build_chunks(arch, grid, grid.stage(self.rank), self.config)
         self.layout = trainer_layout(arch, grid, self.rank)

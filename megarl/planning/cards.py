@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 
 from megarl.errors import UsageError, first_line, suggest
-from megarl.runtime import device, rates, world
+from megarl.runtime import device, rates
+from megarl.runtime.ranks import RankGroup
 
 
 @dataclass(frozen=True)
@@ -112,9 +113,9 @@ def from_file(path: Path) -> Speeds:
         ) from error
 
 
-def of_this_job(weight_bytes: float) -> Speeds:
+def of_this_job(ranks: RankGroup, weight_bytes: float) -> Speeds:
     """Collective. A card that the table lacks, or a CPU, is measured, which takes a fraction of a second."""
-    here = world.on_first(lambda: torch.cuda.get_device_name() if device.is_gpu() else "")
+    here = ranks.run_on_first(lambda: torch.cuda.get_device_name() if device.is_gpu() else "")
     if name := next((name for name in CARDS if name in here), None):
         return from_table(name)
-    return from_measured(rates.measure(weight_bytes), "this machine's rates")
+    return from_measured(rates.measure(ranks, weight_bytes), "this machine's rates")

@@ -13,7 +13,8 @@ from megarl.config.settings import Config, ResolvedConfig
 from megarl.families.architecture import Architecture
 from megarl.planning.estimate import GIB, Estimate, Hardware, pass_tokens
 from megarl.roles import POLICY, Role
-from megarl.runtime import device, world
+from megarl.runtime import device
+from megarl.runtime.ranks import RankGroup
 
 GOOD_SEQUENCES, ENOUGH_SEQUENCES = 128, 32  # full-length sequences in an engine's cache
 CARD_SHARE = 0.9  # activations are kept, not recomputed, while a phase then takes at most this much of a card
@@ -24,11 +25,11 @@ PASS_OVERHEAD = 400
 Models = dict[Role, Architecture]
 
 
-def this_hardware() -> Hardware:
+def this_hardware(ranks: RankGroup) -> Hardware:
     """Collective. The smallest card and the tightest host in the job."""
     mine = torch.cuda.get_device_properties(device.current()).total_memory if device.is_gpu() else 0
-    gpu, host = (-value for value in world.largest(-mine, -host_limit()))
-    return Hardware(world.size() // world.local_size(), world.local_size(), gpu, host)
+    gpu, host = (-value for value in ranks.all_reduce_max(-mine, -host_limit()))
+    return Hardware(ranks.size // ranks.local_size, ranks.local_size, gpu, host)
 
 
 def host_limit(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:

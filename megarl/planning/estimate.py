@@ -21,7 +21,7 @@ from megarl.planning.sizes import (
 )
 from megarl.roles import POLICY, Role
 from megarl.runtime import cpu
-from megarl.runtime.offload import parks
+from megarl.runtime.offload import is_offloaded
 from megarl.training.logprobs import KEPT_LOGITS, chunk_entries
 from megarl.training.packing import KEYS_PER_BUDGET_TOKEN
 
@@ -164,7 +164,7 @@ class Estimate:
             total = HOST_PROCESS if on_gpu else CPU_PROCESS + max(self.peak(), self.peak("rollout") + self.kv_bytes)
             for role, arch in self.sharded.items():
                 weights, _, kept = elements(arch, self.grid, stage)
-                if parks(config.weight_offload, role):
+                if is_offloaded(config.weight_offload, role):
                     total += weights * item_size(config)
                 if role.trains and config.optimizer_offload == "on":
                     total += 12 * kept
@@ -236,7 +236,7 @@ class Estimate:
         config, size, parts = self.config, item_size(self.config), {}
         for role, arch in self.sharded.items():
             weights, trained, kept = elements(arch, self.grid, stage)
-            if role == turn or not parks(config.weight_offload, role):
+            if role == turn or not is_offloaded(config.weight_offload, role):
                 parts[f"{role} weights"] = float(weights * size)
             if role.trains and config.optimizer_offload == "off":
                 parts[f"{role} optimizer"] = kept * (12 if size == 2 else 8)

@@ -14,9 +14,8 @@ from megarl.config.grid import Grid
 from megarl.config.settings import ResolvedConfig
 from megarl.families.architecture import Architecture
 from megarl.planning.routing import assume_imbalance
-from megarl.planning.trace import rehearse
+from megarl.planning.trace import join_as_stage, run_fullest_steps
 from megarl.roles import Role
-from megarl.runtime import device, world
 from megarl.runtime.fusing import Fused
 from megarl.runtime.phases import Phases
 
@@ -68,15 +67,11 @@ def count(
     config: ResolvedConfig, grid: Grid, models: dict[Role, Architecture], stage: int
 ) -> dict[str, dict[str, float]]:
     """For a mean micro-batch of the training passes. It takes over the process, so call it in a new one."""
-    from megarl.runtime.cpu.fake import join_fake_world
-
-    device.select(stand_in="meta")
-    join_fake_world(stage * grid.stage_size, grid.size)
-    world.split(grid)
+    ranks = join_as_stage(grid, stage)
     launches = Launches()
     _watch(launches)
     with FakeTensorMode(allow_non_fake_inputs=True), launches:
-        rehearse(config, grid, models, Phases())
+        run_fullest_steps(config, grid, models, Phases(), ranks)
     found = {"kernels": launches.kernels, "waits": launches.waits}
     return {
         kind: {name: n / launches.micro_batches for name, n in ops.most_common() if n} for kind, ops in found.items()
@@ -110,11 +105,11 @@ def _watch(launches: Launches) -> None:
     run = pipeline.run
 
     def counted(
-        model: Any, batches: list[Any], finish: Any, temperature: float, wrapped: Any = None, routing: Any = "own"
+        model: Any, batches: list[Any], loss_of: Any, temperature: float, wrapped: Any = None, routing: Any = "own"
     ) -> Any:
         launches.micro_batches += len(batches) if wrapped else 0
         with launches.counting(bool(wrapped)):
-            return run(model, batches, finish, temperature, wrapped, routing)
+            return run(model, batches, loss_of, temperature, wrapped, routing)
 
     def fused(self: Fused, *args: Any) -> Any:
         name, once = self.function.__name__, launches.as_one(self.function, self.function.__name__)

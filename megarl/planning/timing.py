@@ -15,7 +15,7 @@ from megarl.planning.estimate import Estimate, item_size, pass_tokens
 from megarl.planning.sizes import elements, engine_elements
 from megarl.planning.workload import Workload
 from megarl.roles import POLICY, Role
-from megarl.runtime.offload import parks
+from megarl.runtime.offload import is_offloaded
 from megarl.training.logprobs import KEPT_LOGITS
 
 # In operations started from Python: a block's forward pass in the trainer and in an eager engine, with the code around
@@ -189,7 +189,7 @@ class Timing:
         return seconds + kept * OPTIMIZER_BYTES / speeds.memory
 
     def _offload(self, role: Role) -> float:
-        if not parks(self.config.weight_offload, role):
+        if not is_offloaded(self.config.weight_offload, role):
             return 0.0
         weights = elements(self.estimate.models[role], self.grid, 0)[0] * self.size
         return weights * (1 + role.trains) / self.speeds.host_copy

@@ -3,6 +3,8 @@
 `meta` plays the GPU, so host and device memory stay apart, and a tensor on the wrong side is an error.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
@@ -17,7 +19,17 @@ from megarl.roles import POLICY, Role
 from megarl.runtime import device, world
 from megarl.runtime.offload import Allocation, OffloadManager
 from megarl.runtime.phases import Phases
-from megarl.samples import Key, Prompt, Sample, Tokens
+from megarl.runtime.ranks import RankGroup
+from megarl.trajectories import (
+    Prompt,
+    RolloutRequest,
+    SampleKey,
+    ScoredTrajectory,
+    Tokens,
+    TokenSequence,
+    Trajectory,
+    TrajectoryHeader,
+)
 
 
 class EngineWeights:
@@ -33,82 +45,106 @@ class EngineWeights:
         self.sleep()
 
     def sleep(self) -> None:
-        self.memory.leave()
+        self.memory.release()
 
     def wake_weights(self) -> dict[str, torch.Tensor]:
-        self.memory.enter()
+        self.memory.restore()
         return self.parameters
 
     def wake_cache(self) -> None:
         """The cache takes what the plan leaves, so it is not part of the plan."""
 
 
-def fullest_steps(config: ResolvedConfig, grid: Grid) -> list[list[Sample]]:
+class TracedRanks(RankGroup):
+    """One rank of a job whose others do not exist. Fake tensors have no contents, so no object can travel."""
+
+    def all_gather[T](self, value: T, after_io: bool = True) -> list[T]:
+        return [value] * self.size
+
+    def all_to_all[T](self, outgoing: Sequence[T]) -> list[T]:
+        return [outgoing[self.rank]]
+
+
+def join_as_stage(grid: Grid, stage: int) -> RankGroup:
+    """Makes this process the first rank of a stage, for good."""
+    from megarl.runtime.cpu.fake import join_fake_world
+
+    ranks = TracedRanks(stage * grid.stage_size, grid.size)
+    device.select(stand_in="meta")
+    join_fake_world(ranks.rank, ranks.size)
+    world.split(grid, ranks.timeout)
+    return ranks
+
+
+def fullest_steps(config: ResolvedConfig, grid: Grid) -> list[list[ScoredTrajectory]]:
     """A few long answers fill a micro-batch, and so do many short ones, each of which copies its prompt's keys."""
-    tokens, prompt = pass_tokens(config), config.max_prompt_tokens
+    tokens = pass_tokens(config)
+    prompt = config.max_prompt_tokens
     room = max(2, tokens - prompt)
     few = max(2, -(-room // config.max_new_tokens))
     many = min(room // 2, (pass_keys(config, tokens) - tokens) // prompt)
     return [_full_batches(grid, prompt, room, answers) for answers in sorted({few, max(few, many)})]
 
 
-def _full_batches(grid: Grid, prompt_tokens: int, room: int, answers: int) -> list[Sample]:
-    """A group for each micro-batch, and as many as a pipeline ever has in flight."""
-    prompt, samples = Prompt(0, [0] * prompt_tokens), []
+def _full_batches(grid: Grid, prompt_tokens: int, room: int, answers: int) -> list[ScoredTrajectory]:
+    """A group for each micro-batch, and as many as a pipeline ever has in flight. Every rank owns all of them."""
+    prompt = Prompt(0, [0] * prompt_tokens)
+    samples = []
     for group in range(grid.dp * grid.pp * min(2, grid.virtual_stages)):
         for number in range(answers):
             length = (room + number) // answers
-            tokens = Tokens.drawn([0] * length, [0.0] * length)
-            reward = number % 2  # none equals the mean, so none skips the pass
-            samples.append(Sample(Key(group=group), prompt, length=length, chosen=length, held=tokens, reward=reward))
+            sequence = TokenSequence(prompt, Tokens.sampled([0] * length, [0.0] * length))
+            header = TrajectoryHeader.of(Trajectory(RolloutRequest(key=SampleKey(group=group)), (sequence,)), owner=0)
+            reward = float(number % 2)  # none equals the mean, so none skips the pass
+            samples.append(ScoredTrajectory(**vars(header), reward=reward))
     return samples
 
 
-def rehearse(config: ResolvedConfig, grid: Grid, models: dict[Role, Architecture], phases: Phases) -> None:
-    """The fullest steps, through the passes that training runs, with no particular weights."""
-    from megarl.training import pipeline
-    from megarl.training.assembly import build_models, connect_engine
-    from megarl.training.batches import distribute
-    from megarl.training.trainer import Trainer
+def run_fullest_steps(
+    config: ResolvedConfig, grid: Grid, models: dict[Role, Architecture], phases: Phases, ranks: RankGroup
+) -> None:
+    """Trains on the fullest steps, with no particular weights, and then syncs."""
+    from megarl.rl.train_batch import pack_samples
+    from megarl.rl.update import Updater
+    from megarl.training.assembly import build_trainers
     from megarl.weights.layouts import engine_layout
 
-    tokens, steps = pass_tokens(config), fullest_steps(config, grid)
-    config = config.replace(updates_per_step=1, passes_per_step=1, max_logprob_gap=0)
+    steps = fullest_steps(config, grid)
+    config = config.replace(micro_batch_tokens=pass_tokens(config), max_logprob_gap=0)
+    config = config.replace(updates_per_step=1, passes_per_step=1, critic_warmup=0)
     offload = OffloadManager(config.weight_offload, phases)
-    layout = engine_layout(models[POLICY], grid.rollout_tp, world.rank() % grid.rollout_tp)
+    layout = engine_layout(models[POLICY], grid.rollout_tp, ranks.rank % grid.rollout_tp)
     engine = EngineWeights(layout.shapes, getattr(torch, config.dtype), phases)
-    learners, frozen = build_models(
-        models, grid, offload, lambda *_: None, memory=config, optimizer=config, balance_coef=config.moe_balance_coef
+    trainers = build_trainers(
+        models,
+        grid,
+        offload,
+        ranks,
+        lambda role, model: None,
+        memory=config,
+        optimizer=config,
+        max_tokens=config.max_tokens,
+        temperature=config.temperature,
+        balance_coef=config.moe_balance_coef,
+        routing_replay=config.routing_replay,
     )
-    trainer = Trainer(config, config, tokens, offload, learners, frozen)
-    connect_engine(engine, trainer.policy.model, offload, config.bucket_mib)
+    updater = Updater(
+        trainers, ranks, algorithm=config, optimizer=config, max_new_tokens=config.max_new_tokens, schedule_steps=1
+    )
     for samples in steps:
-        for role, model in frozen.items():
-            if role.reward_index is not None:
-                with offload.using(role):
-                    pipeline.infer(model, distribute([samples], model, tokens)[0], "value")
-        lesson = trainer.pack(samples)
-        trainer.reference_logprobs(lesson)
-        trainer.teacher_logprobs(lesson)
-        trainer.old_logprobs(lesson)
-        trainer.critic_values(lesson)
-        trainer.advantages(lesson)
-        trainer.update_critic(lesson, config.critic_lr)
-        trainer.update_policy(lesson, config.lr)
-    offload.hand_to_engine()
+        for trainer in (trainer for role, trainer in trainers.items() if role.reward_index is not None):
+            trainer.forward_packed(pack_samples(samples, trainer).micro_batches)
+        updater.update(samples, step=1)
+    offload.wake_engine(engine, updater.policy.write_into)
 
 
 def trace(config: ResolvedConfig, grid: Grid, models: dict[Role, Architecture], stage: int) -> Traced:
-    """The peaks of one rank of a stage. It takes over the process, so call it in a new one."""
-    from megarl.runtime.cpu.fake import join_fake_world
-
-    device.select(stand_in="meta")
-    join_fake_world(stage * grid.stage_size, grid.size)
-    world.split(grid)
+    """Returns the peaks of one rank of a stage. It takes over the process, so call it in a new one."""
+    ranks = join_as_stage(grid, stage)
     assume_imbalance()
     stand_in_for_the_kernel()
     ledger = Ledger()
     ledger.watch_torch()
     with FakeTensorMode(allow_non_fake_inputs=True), ledger:
-        rehearse(config, grid, models, ledger)
+        run_fullest_steps(config, grid, models, ledger, ranks)
     return Traced(dict(ledger.peaks), dict(ledger.held))

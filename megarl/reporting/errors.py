@@ -2,10 +2,9 @@
 
 import re
 from collections import Counter, defaultdict
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-if TYPE_CHECKING:  # it imports torch, which the report does not need
-    from megarl.samples import Sample
+from megarl.trajectories import ScoredTrajectory
 
 MAX_VARIANTS = 5  # of one origin's message; more than that, and it is taken to quote the response
 _LAST_FRAME = re.compile(r'.*\n  (File "[^\n]*", line \d+)[^\n]*\n(?: [^\n]*\n)*([\w.]+)(.*)', re.DOTALL)
@@ -34,7 +33,7 @@ def by_kind(errors: list[str]) -> dict[Kind, list[str]]:
     return found
 
 
-def error_records(step: int, samples: list["Sample"]) -> list[dict[str, Any]]:
+def error_records(step: int, samples: list[ScoredTrajectory]) -> list[dict[str, Any]]:
     """The lines of errors.jsonl for a step or an evaluation: one for each kind, with its count and its first text."""
     return [
         {"step": step, "held_out": samples[0].key.held_out, "name": name, "count": len(alike), "error": alike[0]}

@@ -5,7 +5,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable
 
-from megarl.samples import Sample, Status, groups_of, has_signal, rows_of
+from megarl.trajectories import FinishReason, ScoredTrajectory, groups_of, rewards_differ
 
 
 def mean(values: Iterable[float]) -> float:
@@ -13,15 +13,15 @@ def mean(values: Iterable[float]) -> float:
     return statistics.fmean(known) if known else math.nan
 
 
-def by_source(samples: list[Sample]) -> dict[str, list[Sample]]:
+def by_source(samples: list[ScoredTrajectory]) -> dict[str, list[ScoredTrajectory]]:
     sources = defaultdict(list)
     for sample in samples:
-        if sample.prompt.source:
-            sources[sample.prompt.source].append(sample)
+        if sample.request.prompt.source:
+            sources[sample.request.prompt.source].append(sample)
     return sources
 
 
-def reward_metrics(samples: list[Sample]) -> dict[str, float]:
+def reward_metrics(samples: list[ScoredTrajectory]) -> dict[str, float]:
     scores = defaultdict(list)
     for sample in samples:
         for name, value in sample.scores.items():
@@ -31,41 +31,41 @@ def reward_metrics(samples: list[Sample]) -> dict[str, float]:
         **{f"source/{name}/reward/mean": mean(s.reward for s in part) for name, part in by_source(samples).items()},
         "reward/mean": mean(sample.reward for sample in samples),
         "reward/failures": sum(sample.failed for sample in samples),
-        "length/mean": mean(sample.chosen_in_all for sample in samples),
-        "length/truncated": mean(sample.status is Status.TRUNCATED for sample in samples),
+        "length/mean": mean(sample.sampled_tokens for sample in samples),
+        "length/truncated": mean(sample.finish_reason is FinishReason.TRUNCATED for sample in samples),
         "turns/mean": mean(sample.turns for sample in samples),
         **_calls(samples),
     }
 
 
-def _calls(samples: list[Sample]) -> dict[str, float]:
+def _calls(samples: list[ScoredTrajectory]) -> dict[str, float]:
     totals: dict[str, float] = defaultdict(int)
     for sample in samples:
-        for name, (calls, failed) in sample.calls.items():
+        for name, (calls, failed) in sample.tool_calls.items():
             totals[f"tools/{name}/calls"] += calls
             totals[f"tools/{name}/failed"] += failed
     return totals
 
 
-def rollout_metrics(samples: list[Sample]) -> dict[str, float]:
-    rewards, groups = [sample.reward for sample in samples if sample.scored], groups_of(samples)
+def rollout_metrics(samples: list[ScoredTrajectory]) -> dict[str, float]:
+    rewards, groups = [sample.reward for sample in samples if sample.has_reward], groups_of(samples)
     compared = groups if len(groups) < len(samples) else [samples]  # lone samples are compared across the step
     return reward_metrics(samples) | {
         "reward/std": statistics.pstdev(rewards) if rewards else math.nan,
         "reward/unscored": len(samples) - len(rewards),
-        "groups/tied": mean(not has_signal(group) for group in compared),
-        "tokens/prompt": sum(len(row.prompt.ids) for row in rows_of(samples)),
-        "tokens/response": sum(row.length for row in rows_of(samples)),
+        "groups/tied": mean(not rewards_differ(group) for group in compared),
+        "tokens/prompt": sum(len(sequence.prompt_ids) for sample in samples for sequence in sample.sequences),
+        "tokens/response": sum(sequence.length for sample in samples for sequence in sample.sequences),
     }
 
 
-def why_no_signal(samples: list[Sample]) -> str:
-    rewards = {sample.reward for sample in samples if sample.scored}
+def why_no_signal(samples: list[ScoredTrajectory]) -> str:
+    rewards = {sample.reward for sample in samples if sample.has_reward}
     if not rewards:
         return "no sample got a reward: every reward failed or returned None"
     if failures := sum(sample.failed for sample in samples):
         return f"{failures} of {len(samples)} responses failed (see errors.jsonl), and no group's rewards differ"
-    if mean(sample.status is Status.TRUNCATED for sample in samples) > 0.9 and max(rewards) <= 0:
+    if mean(sample.finish_reason is FinishReason.TRUNCATED for sample in samples) > 0.9 and max(rewards) <= 0:
         return "nearly every response was cut off before it could earn a reward. Raise --max-new-tokens"
     if len(rewards) > 1:
         return "all responses to each prompt got the same reward. Raise --temperature or --samples-per-prompt"

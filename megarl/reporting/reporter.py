@@ -1,28 +1,24 @@
 """What a run writes and says at each step."""
 
 import math
-import statistics
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from megarl import console
 from megarl.checkpoint.folder import write_whole
-from megarl.config.algorithm import AlgorithmSettings
 from megarl.config.rewards import RewardSettings
 from megarl.config.run import RunSettings
-from megarl.images import thumbnail
 from megarl.reporting import records
 from megarl.reporting.errors import error_records
 from megarl.reporting.metrics import why_no_signal
-from megarl.reporting.records import by_reward
+from megarl.reporting.sample_records import Record, SampleRecords
 from megarl.reporting.trackers import Trackers
-from megarl.runtime import world
-from megarl.samples import Prompt, Sample, groups_of, has_signal, rows_of
+from megarl.runtime.ranks import RankGroup
+from megarl.trajectories import ScoredTrajectory, Trajectory, groups_of, rewards_differ
 
-Record = dict[str, Any]
-KEPT_GROUPS, KEPT_IMAGES = 2, 6
+KEPT_GROUPS = 2
 SILENT_STEPS = 3
 COLUMNS = {
     "reward/mean": "reward {:.3f}",
@@ -48,20 +44,25 @@ class Reporter:
         folder: Path,
         step: int,
         decode: Callable[..., str],
+        ranks: RankGroup,
         *,
         run: RunSettings,
-        algorithm: AlgorithmSettings,
         rewards: RewardSettings,
         recorded: dict[str, Any],
         has_teacher: bool = False,
     ) -> None:
         """`recorded` is every setting, as trackers may store it."""
-        self.folder, self.decode, self.run, self.algorithm, self.rewards = folder, decode, run, algorithm, rewards
+        self.folder = folder
+        self.ranks = ranks
+        self.run = run
+        self.rewards = rewards
+        self.sample_records = SampleRecords(decode, rewards.reward_special_tokens)
         self.has_teacher = has_teacher
         self.recent_seconds: deque[float] = deque(maxlen=10)
-        self.silent_steps, self.next_warning = 0, SILENT_STEPS
+        self.silent_steps = 0
+        self.next_warning = SILENT_STEPS
         self.saw_unlike_starts = False
-        if world.rank() == 0:
+        if self.ranks.rank == 0:
             self._forget_after(step if step else -1)
             self.trackers = Trackers(run, recorded, step)
 
@@ -74,8 +75,8 @@ class Reporter:
                 if number > step:
                     path.unlink()
 
-    def log(self, step: int, total_steps: int, metrics: dict[str, float]) -> None:
-        if world.rank() != 0:
+    def log_metrics(self, step: int, total_steps: int, metrics: dict[str, float]) -> None:
+        if self.ranks.rank != 0:
             return
         records.append(self.folder / "metrics.jsonl", [{"step": step} | dict(sorted(metrics.items()))])
         self.trackers.log(step, metrics)
@@ -94,17 +95,26 @@ class Reporter:
                 "A gradient was not finite, so its update was skipped. If this repeats, lower the learning rate."
             )
 
-    def keep(self, step: int, samples: list[Sample], tied_share: float) -> None:
-        """Collective. Always the best and worst of a few groups, and with --save-rollouts everything."""
+    def log_samples(
+        self, step: int, samples: list[ScoredTrajectory], advantages: Mapping[int, Any], tied_share: float
+    ) -> None:
+        """Collective. Writes the best and worst of a few groups, and with --save-rollouts everything.
+
+        `advantages` is this rank's part of them, by the sequence's number in the step.
+        """
         groups = groups_of(samples)
         self._check_starts(groups)
-        groups = sorted(groups, key=lambda group: not has_signal(group)) if len(groups) < len(samples) else [samples]
+        groups = (
+            sorted(groups, key=lambda group: not rewards_differ(group)) if len(groups) < len(samples) else [samples]
+        )
         ranked = (sorted(group, key=_rank) for group in groups[:KEPT_GROUPS])
         few = list(dict.fromkeys(sample for group in ranked for sample in (group[-1], group[0])))
-        if kept := self._gather(few, lambda sample: [{"step": step} | self._summary(sample)]):
+        if kept := self._gather(few, lambda *one: [{"step": step} | self.sample_records.summary(*one)]):
             records.append(self.folder / "samples.jsonl", kept)
         if self.run.save_rollouts:
-            everything, advantages = self._gather(samples, self._complete), self._advantages(rows_of(samples))
+            everything = self._gather(samples, self.sample_records.complete)
+            mine = {index: one if isinstance(one, float) else one.tolist() for index, one in advantages.items()}
+            advantages = {index: one for theirs in self.ranks.gather(mine) for index, one in theirs.items()}
             if everything:
                 lines = records.to_lines(row | {"advantage": advantages.get(n)} for n, row in enumerate(everything))
                 write_whole(self.folder / "rollouts" / f"step_{step:06d}.jsonl", lines)
@@ -114,9 +124,10 @@ class Reporter:
             steps = "This step" if self.silent_steps == 1 else f"The last {self.silent_steps} steps"
             console.warn(f"{steps} carried no learning signal: {why_no_signal(samples)}.")
 
-    def _check_starts(self, groups: list[list[Sample]]) -> None:
+    def _check_starts(self, groups: list[list[ScoredTrajectory]]) -> None:
         """Seeding makes a group start alike, but cannot reach a problem that comes from a service or the clock."""
-        starts = ({tuple(s.prompt.ids) for s in group if s.length and s.starts_with_group} for group in groups)
+        seeded = ([s.sequences[0] for s in group if s.request.environment_seed is not None] for group in groups)
+        starts = ({tuple(first.prompt_ids) for first in firsts if first.length} for firsts in seeded)
         if not self.saw_unlike_starts and any(len(prompts) > 1 for prompts in starts):
             self.saw_unlike_starts = True
             console.warn(
@@ -124,93 +135,34 @@ class Reporter:
                 "as replies. Give `reset`, or the agent's `run`, a parameter `seed`, and choose the problem by it."
             )
 
-    def keep_errors(self, step: int, samples: list[Sample]) -> None:
+    def log_errors(self, step: int, samples: list[ScoredTrajectory]) -> None:
         """Appends each kind of error among a step's or an evaluation's samples to errors.jsonl."""
-        if world.rank() == 0 and (found := error_records(step, samples)):
+        if self.ranks.rank == 0 and (found := error_records(step, samples)):
             records.append(self.folder / "errors.jsonl", found)
 
-    def keep_held_out(self, step: int, samples: list[Sample]) -> None:
+    def log_held_out(self, step: int, samples: list[ScoredTrajectory]) -> None:
         """Collective."""
 
-        def describe(sample: Sample) -> list[Record]:
-            record = {"step": step} | self._with_messages(sample)
+        def describe(sample: ScoredTrajectory, trajectory: Trajectory) -> list[Record]:
+            record = {"step": step} | self.sample_records.with_messages(sample, trajectory)
             return [record | {"passed": sample.passes(self.run.pass_reward)}]
 
         if everything := self._gather(samples, describe):
             write_whole(self.folder / "eval" / f"step_{step:06d}.jsonl", records.to_lines(everything))
 
-    def _gather(self, samples: list[Sample], describe: Callable[[Sample], list[Record]]) -> list[Record]:
-        mine = {number: describe(sample) for number, sample in enumerate(samples) if sample.owner == world.rank()}
-        merged = {number: described for part in world.to_first(mine) for number, described in part.items()}
+    def _gather(
+        self, samples: list[ScoredTrajectory], describe: Callable[[ScoredTrajectory, Trajectory], list[Record]]
+    ) -> list[Record]:
+        """Each owner describes its own. Returns all records on rank 0."""
+        mine = {number: describe(one, one.trajectory) for number, one in enumerate(samples) if one.trajectory}
+        merged = {number: described for part in self.ranks.gather(mine) for number, described in part.items()}
         return [record for number in sorted(merged) for record in merged[number]]
 
-    def _with_messages(self, sample: Sample) -> Record:
-        return self._readable(sample, sample) | ({"messages": sample.transcript.messages} if sample.transcript else {})
-
-    def _summary(self, sample: Sample) -> Record:
-        record = self._with_messages(sample)
-        if sample.images:
-            record["thumbnails"] = [thumbnail(image.source) for image in sample.images[:KEPT_IMAGES]]
-        return record
-
-    def _readable(self, sample: Sample, row: Sample) -> Record:
-        record = {
-            "group": sample.group,
-            "prompt": self.decode(_without_repeats(row.prompt)),
-            "response": self.decode(row.tokens.ids.tolist(), self.rewards.reward_special_tokens),
-            "finish_reason": sample.status.value,
-            "reward": sample.reward,
-            "scores": by_reward(sample.scores),
-            "answer": sample.prompt.answer,
-            "source": sample.prompt.source,
-            "row": sample.prompt.row,
-        }
-        if sample.failed:
-            record["error"] = "\n".join(sample.errors.values())
-        return record
-
-    def _complete(self, sample: Sample) -> list[Record]:
-        complete = []
-        for row in sample.rows:
-            record, tokens = self._readable(sample, row), row.tokens
-            reply = [{"role": "assistant", "content": record["response"]}]
-            record |= {"episode": sample.key.name, "messages": reply if row.messages is None else row.messages}
-            record |= {"prompt_ids": row.prompt.ids, "response_ids": tokens.ids.tolist()}
-            record |= {"logprobs": tokens.logprobs.tolist(), "loss_mask": tokens.chosen.int().tolist()}
-            record["versions"] = tokens.versions.tolist()
-            if row.images:
-                record["pictures"] = [{"start": p.start, "tokens": len(p.ids), "digest": p.key} for p in row.images]
-            if tokens.rewards.any():
-                record["step_rewards"] = tokens.rewards.tolist()
-            complete.append(record)
-        return complete
-
-    def _advantages(self, rows: list[Sample]) -> dict[int, float | list[float]]:
-        """Collective. Token advantages are on the ranks that trained on a row, which need not include its owner."""
-        if self.algorithm.advantage not in ("gae", "batch_norm"):
-            return {
-                n: row.advantage if row.token_advantages is None else row.token_advantages.tolist()
-                for n, row in enumerate(rows)
-            }
-        mine: dict[int, float | list[float]] = {}
-        for number, row in enumerate(rows):
-            if (values := row.token_advantages) is not None:
-                mine[number] = values.tolist() if self.algorithm.has_critic else values[row.tokens.chosen].mean().item()
-        return {number: advantage for part in world.to_first(mine) for number, advantage in part.items()}
-
     def close(self) -> None:
-        if world.rank() == 0:
+        if self.ranks.rank == 0:
             self.trackers.close()
 
 
-def _rank(sample: Sample) -> tuple[float, bool]:
+def _rank(sample: ScoredTrajectory) -> tuple[float, bool]:
     """Worst first. Of equal rewards, a failure is the worse."""
-    return sample.reward if sample.scored else -math.inf, not sample.failed
-
-
-def _without_repeats(prompt: Prompt) -> list[int]:
-    """An image's placeholder once, in place of its many."""
-    ids = list(prompt.ids)
-    for image in reversed(prompt.images):
-        ids[image.start : image.stop] = [statistics.mode(image.ids)]
-    return ids
+    return sample.reward if sample.has_reward else -math.inf, not sample.failed

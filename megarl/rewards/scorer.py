@@ -1,17 +1,16 @@
 """Score each sample once with every reward, and tell all ranks."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Protocol
 
-from megarl.algorithms.failures import apply_floors
+from megarl.algorithms.failure_rewards import with_floors
 from megarl.config.rewards import RewardSettings
 from megarl.rewards.failures import FailureWatch, warn_if_constant
 from megarl.rewards.items import Context, Description, Item, Score, Spec
 from megarl.rewards.panel import Panel, Pending, combine, recorded_error
 from megarl.rewards.texts import Texts
-from megarl.runtime import world
-from megarl.samples import Sample, Status
+from megarl.runtime.ranks import RankGroup
+from megarl.trajectories import FinishReason, RolloutRequest, ScoredTrajectory, Trajectory, TrajectoryHeader
 
 
 class CollectiveReward(Protocol):
@@ -21,7 +20,7 @@ class CollectiveReward(Protocol):
 
 
 class Scorer:
-    """Per-sample rewards run beside the engine that drew the sample. A batched one gets the whole step, on rank 0."""
+    """Per-sample rewards run beside the sample's engine. A batched one gets the whole step, on rank 0."""
 
     def __init__(
         self,
@@ -30,111 +29,110 @@ class Scorer:
         specs: dict[int, Spec],
         tokenizer: Any,
         engines: int,
+        ranks: RankGroup,
         episodes: Description | None = None,
     ) -> None:
         """`specs` are the rewards that run in worker processes: all but sharded models.
 
         `episodes` names the tools, environment or agent. Their reward and their failures count as one more reward's.
         """
-        self.settings, self.rewards, self.texts = settings, rewards, Texts(settings, tokenizer)
+        self.settings = settings
+        self.rewards = rewards
+        self.ranks = ranks
+        self.texts = Texts(settings, tokenizer)
         self.per_sample = [index for index in specs if not rewards[index].batched]
         self.batched = [index for index in specs if rewards[index].batched]
-        here = self.per_sample if world.rank() % (world.size() // engines) == 0 else []
-        if world.rank() == 0:
+        here = self.per_sample if self.ranks.rank % (self.ranks.size // engines) == 0 else []
+        if self.ranks.rank == 0:
             here = here + self.batched
         self.panel = Panel(settings, rewards, {index: specs[index] for index in here}, engines)
         self.sharded: dict[int, CollectiveReward] = {}
-        self.items: dict[Sample, Item] = {}
-        self.running: list[tuple[int, list[Sample], Pending]] = []
+        self.items: dict[RolloutRequest, Item] = {}
+        self.running: list[tuple[int, list[RolloutRequest], Pending]] = []
         self.parts = [*rewards, episodes] if episodes else rewards
-        self.own: dict[Sample, Score] = {}
+        self.own: dict[RolloutRequest, Score] = {}
         self.watches = [FailureWatch(part.name, settings.max_reward_failures, part is episodes) for part in self.parts]
         self.has_scored_for_training = False
 
-    def begin(self, sample: Sample, context: Context) -> None:
-        """On the sample's owner, as soon as it is finished."""
-        prompt, stopped, transcript = sample.prompt, sample.status is Status.STOPPED, sample.transcript
-        ids = [token for row in sample.rows for token in row.tokens.ids.tolist()]
+    def begin(self, trajectory: Trajectory, context: Context) -> None:
+        """Starts the per-sample rewards. It is called on the trajectory's owner, as soon as that has finished."""
+        request = trajectory.request
+        prompt = trajectory.sequences[0].prompt
+        responses = [sequence.response for sequence in trajectory.sequences]
+        ids = [token for response in responses for token in response.ids.tolist()]
+        stopped = trajectory.finish_reason is FinishReason.STOPPED
         item = Item("", ids, stopped, prompt.content, prompt.answer, prompt.source, prompt.columns)
         item.images = tuple(image.source for image in prompt.images)
-        if transcript:
-            error = recorded_error(transcript.error)
+        if trajectory.messages is not None:
+            error = recorded_error(trajectory.error)
             # Before the model has said anything, as in `reset`, no response can be the cause.
-            self.own[sample] = Score(None if error else transcript.reward, error=error, outage=not ids)
+            self.own[request] = Score(None if error else trajectory.reward, error=error, outage=not ids)
             if error:  # a broken episode is shown to no reward
                 return
-            item.messages, item.chosen = transcript.messages, sample.chosen_in_all
-            item.tool_rewards, item.environment = transcript.tool_rewards, transcript.environment
-        last_turn = transcript.last_turn if transcript else None
-        self.items[sample] = self.texts.fill(item, prompt.ids, last_turn, sample.closing)
+            item.messages = trajectory.messages
+            item.chosen = sum(int(response.loss_mask.sum()) for response in responses)
+            item.tool_rewards = trajectory.tool_rewards
+            item.environment = trajectory.environment
+        self.items[request] = self.texts.fill(item, prompt.ids, trajectory.last_turn_ids, trajectory.closing_text)
         for index in self.per_sample:
-            self.running.append((index, [sample], self.panel.submit(index, [item], context)))
+            self.running.append((index, [request], self.panel.submit(index, [item], context)))
 
-    def finish(self, samples: list[Sample], context: Context, meanwhile: Callable[[], None] | None = None) -> None:
-        """Collective. Sets each sample's `reward`, `scores` and `errors`. Others that have begun are left for later."""
-        numbers = {sample: number for number, sample in enumerate(samples)}
-        mine = {number: self.items.pop(sample) for sample, number in numbers.items() if sample in self.items}
-        self._start_batched(samples, mine, context)
+    def finish(self, headers: list[TrajectoryHeader], context: Context) -> list[ScoredTrajectory]:
+        """Collective. Returns these with their scores. Others that have begun are left for later."""
+        numbers = {header.request: number for number, header in enumerate(headers)}
+        mine = {number: self.items.pop(request) for request, number in numbers.items() if request in self.items}
+        self._start_batched(headers, mine, context)
         found = {(i, n): score for i, model in self.sharded.items() for n, score in model.score(mine).items()}
-        if meanwhile:
-            meanwhile()
-        for index, scored, pending in self.running:
-            if scored[0] in numbers:
-                found |= {(index, numbers[sample]): score for sample, score in zip(scored, pending(), strict=True)}
+        for index, requests, pending in self.running:
+            if requests[0] in numbers:
+                found |= {(index, numbers[request]): score for request, score in zip(requests, pending(), strict=True)}
         self.running = [entry for entry in self.running if entry[1][0] not in numbers]
-        found |= {(len(self.rewards), n): score for n, score in self._episode_scores(samples).items()}
-        found = {key: score for theirs in world.everyones(found) for key, score in theirs.items()}
-        table = [[found.get((i, n)) or Score() for n in range(len(samples))] for i in range(len(self.parts))]
-        for number, sample in enumerate(samples):
-            self._set_reward(sample, [column[number] for column in table])
-        apply_floors(samples)
-        held_out = samples[0].key.held_out
+        found |= {(len(self.rewards), n): score for n, score in self._episode_scores(headers).items()}
+        found = {key: score for theirs in self.ranks.all_gather(found) for key, score in theirs.items()}
+        table = [[found.get((i, n)) or Score() for n in range(len(headers))] for i in range(len(self.parts))]
+        held_out = headers[0].key.held_out
+        is_first = not held_out and not context.step and not self.has_scored_for_training
         for reward, watch, column in zip(self.parts, self.watches, table, strict=True):
             watch.see([score.error for score in column], context.step, held_out)
-            if (
-                mine
-                and reward in self.rewards
-                and not held_out
-                and not context.step
-                and not self.has_scored_for_training
-            ):
+            if is_first and mine and reward in self.rewards:
                 warn_if_constant(reward, column, mine[min(mine)])
         self.has_scored_for_training |= not held_out
+        return with_floors([self._scored(one, [column[n] for column in table]) for n, one in enumerate(headers)])
 
-    def _episode_scores(self, samples: list[Sample]) -> dict[int, Score]:
-        """Collective. What the tools, environment or agent gave to those of the samples that this rank holds.
+    def _episode_scores(self, headers: list[TrajectoryHeader]) -> dict[int, Score]:
+        """Collective. Returns what the tools, environment or agent gave to the trajectories that this rank owns.
 
         An agent that was cut off has failed, unless it gives no rewards in any case and others judge its episode.
         """
         if len(self.parts) == len(self.rewards):
             return {}
-        scores = {number: self.own.pop(sample) for number, sample in enumerate(samples) if sample in self.own}
-        if any(world.everyones(any(score.value is not None for score in scores.values()))) or not self.rewards:
+        scores = {number: self.own.pop(one.request) for number, one in enumerate(headers) if one.request in self.own}
+        if any(self.ranks.all_gather(any(score.value is not None for score in scores.values()))) or not self.rewards:
             for number, score in scores.items():
-                if (transcript := samples[number].transcript) and transcript.cut_off:
-                    score.error = score.error or recorded_error(transcript.cut_off)
+                if (trajectory := headers[number].trajectory) and trajectory.cut_off:
+                    score.error = score.error or recorded_error(trajectory.cut_off)
         return scores
 
-    def _set_reward(self, sample: Sample, scores: list[Score]) -> None:
+    def _scored(self, header: TrajectoryHeader, scores: list[Score]) -> ScoredTrajectory:
         weights = [*self.settings.reward_weights, 1.0][: len(self.parts)]
-        sample.reward, sample.scores = combine(self.parts, weights, scores)
-        sample.errors = {part.name: score.error for part, score in zip(self.parts, scores, strict=True) if score.error}
-        if sample.key.held_out:
-            sample.takes_floor = sample.failed
-        elif any(score.error and not score.outage for score in scores):
+        reward, figures = combine(self.parts, weights, scores)
+        errors = {part.name: score.error for part, score in zip(self.parts, scores, strict=True) if score.error}
+        takes_floor = header.key.held_out and bool(errors)
+        if not header.key.held_out and any(score.error and not score.outage for score in scores):
             rule = self.settings.failure_reward
-            sample.takes_floor = rule == "lowest"
-            if not isinstance(rule, str):
-                sample.reward = rule
+            takes_floor = rule == "lowest"
+            reward = reward if isinstance(rule, str) else rule
+        return ScoredTrajectory(**vars(header), reward=reward, scores=figures, errors=errors, takes_floor=takes_floor)
 
-    def _start_batched(self, samples: list[Sample], mine: dict[int, Item], context: Context) -> None:
+    def _start_batched(self, headers: list[TrajectoryHeader], mine: dict[int, Item], context: Context) -> None:
         if not self.batched:
             return
         needs_ids = any(self.rewards[index].needs_ids for index in self.batched)
-        parts = world.to_first({n: item if needs_ids else replace(item, ids=[]) for n, item in mine.items()})
+        parts = self.ranks.gather({n: item if needs_ids else replace(item, ids=[]) for n, item in mine.items()})
         if gathered := {number: item for part in parts for number, item in part.items()}:
-            scored, ordered = [samples[n] for n in sorted(gathered)], [gathered[n] for n in sorted(gathered)]
-            self.running += [(index, scored, self.panel.submit(index, ordered, context)) for index in self.batched]
+            requests = [headers[number].request for number in sorted(gathered)]
+            items = [gathered[number] for number in sorted(gathered)]
+            self.running += [(index, requests, self.panel.submit(index, items, context)) for index in self.batched]
 
     def end_step(self) -> None:
         """After a training step's last round. Stops the run if a reward fails too often."""

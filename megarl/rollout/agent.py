@@ -1,4 +1,4 @@
-"""An episode that the user's agent leads. Each of its requests continues a row that is held, or begins a new one."""
+"""An episode that the user's agent leads. Each of its requests continues an open sequence, or begins a new one."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,8 +7,8 @@ from megarl import console
 from megarl.data.messages import Message
 from megarl.environments.exchange import ChatRequest, Completion, Ending, Order, Refusal
 from megarl.errors import UsageError
-from megarl.rollout.episode import PIECE_CHARACTERS, Episode, Play, Row, answer
-from megarl.samples import Status
+from megarl.rollout.episode import PIECE_CHARACTERS, Episode, EpisodeSteps, SequenceBuilder, answer
+from megarl.trajectories import FinishReason
 from megarl.workers.worker import CallError, TimedOut
 
 # Past its limits an agent gets empty replies, so that it can end in its own way and give a reward. Then it gets errors.
@@ -18,9 +18,9 @@ _RESERVED = {"self", "content", "columns", "last", "following"}  # the parameter
 
 
 @dataclass
-class _Held:
-    row: Row
-    request: ChatRequest  # the row's last, with the reply among its messages
+class _OpenSequence:
+    sequence: SequenceBuilder
+    request: ChatRequest  # the sequence's last, with the reply among its messages
 
     def is_continued_by(self, request: ChatRequest) -> bool:
         mine, new = self.request.messages, request.messages[len(self.request.messages) :]
@@ -34,7 +34,7 @@ def _gist(message: Message) -> tuple[Any, ...]:
     return message["role"], message["content"].strip(), [call["function"] for call in message.get("tool_calls", ())]
 
 
-def follow_agent(episode: Episode) -> Play[None]:
+def follow_agent(episode: Episode) -> EpisodeSteps[None]:
     process, session = episode.process(), _Session(episode)
     try:
         yield from answer(process.send(process.opening))
@@ -43,26 +43,26 @@ def follow_agent(episode: Episode) -> Play[None]:
             reply = said if isinstance(said, Refusal) else (yield from session.complete(said))
             session.note(reply)
             said = yield from answer(process.send(reply, renews_timeout=not isinstance(reply, Refusal)))
-        episode.earn(said.reward)
+        episode.add_reward(said.reward)
     except CallError as error:
         cause = f"{error} (see --tool-timeout)" if isinstance(error, TimedOut) else str(error)
         if session.requests_past_the_end:
-            episode.transcript.cut_off = f"it gave no reward after --max-new-tokens or --max-turns ran out: {cause}"
+            episode.cut_off = f"it gave no reward after --max-new-tokens or --max-turns ran out: {cause}"
         elif session.refusals and session.refusal not in cause:
             episode.fail(f"{cause}\nIts last request was refused: {session.refusal}")
         else:
             episode.fail(cause)
-    if not episode.rows and session.refusals:
+    if not episode.sequences and session.refusals:
         episode.fail(f"all of its requests were refused. The last: {session.refusal}")
-    elif not episode.rows:
+    elif not episode.sequences:
         episode.fail("the agent asked the model nothing. Have it use the base_url that it is given")
     process.end()
 
 
 class _Session:
     def __init__(self, episode: Episode) -> None:
-        self.episode, self.dialogue = episode, episode.rules.dialogue
-        self.held: list[_Held] = []
+        self.episode, self.dialogue = episode, episode.config.dialogue
+        self.open: list[_OpenSequence] = []
         self.requests_past_the_end, self.calls = 0, 0
         self.refusals, self.refusal = 0, ""  # how many in a row, and the last
 
@@ -72,79 +72,83 @@ class _Session:
             self.refusals = 0
             return
         if reply.text != self.refusal:
-            line = f"Episode {self.episode.sample.key.name}: a request was refused with {reply.status}: {reply.text}"
+            line = f"Episode {self.episode.request.key.name}: a request was refused with {reply.status}: {reply.text}"
             print(console.printable(console.censored(line)), flush=True)
         self.refusals, self.refusal = self.refusals + 1, reply.text
         if self.refusals >= MAX_REFUSALS:
             raise CallError(f"{self.refusals} of its requests in a row were refused. The last: {reply.text}")
 
-    def complete(self, request: ChatRequest) -> Play[Completion | Refusal]:
+    def complete(self, request: ChatRequest) -> EpisodeSteps[Completion | Refusal]:
         episode = self.episode
         try:
-            held = None if self.requests_past_the_end or episode.is_out_of_turns else self._place(request)
+            current = None if self.requests_past_the_end or episode.is_out_of_turns else self._place(request)
         except UsageError as error:
             return Refusal(f"The conversation {error}")
-        if held is None:
+        if current is None:
             self.requests_past_the_end += 1
             if self.requests_past_the_end > MAX_EMPTY_REPLIES:
                 return Refusal("The episode has used up --max-new-tokens or --max-turns.")
             return Completion({"role": "assistant", "content": ""}, "length")
-        before = held.row.ids
-        drawn = yield from episode.draw(held.row, request.max_tokens, tuple(request.stop))
+        before = current.sequence.ids
+        turn = yield from episode.sample_turn(current.sequence, request.max_tokens, tuple(request.stop))
         reply = self._reply(before, request)
-        episode.note(held.row, [reply])
-        held.request = request._replace(messages=[*request.messages, reply])
-        reason = "tool_calls" if "tool_calls" in reply and drawn.status is Status.STOPPED else drawn.status.value
-        return Completion(reply, reason, len(before), len(drawn.tokens))
+        episode.add_messages(current.sequence, [reply])
+        current.request = request._replace(messages=[*request.messages, reply])
+        reason = (
+            "tool_calls"
+            if "tool_calls" in reply and turn.finish_reason is FinishReason.STOPPED
+            else turn.finish_reason.value
+        )
+        return Completion(reply, reason, len(before), len(turn.tokens))
 
-    def _place(self, request: ChatRequest) -> _Held | None:
-        """The row that is ready for the model's turn, or None if there is no room for one."""
-        episode, dialogue, columns = self.episode, self.dialogue, self.episode.sample.prompt.columns
+    def _place(self, request: ChatRequest) -> _OpenSequence | None:
+        """The sequence that is ready for the model's turn, or None if there is no room for one."""
+        episode, dialogue, columns = self.episode, self.dialogue, self.episode.request.prompt.columns
         variables = request.variables | {"tools": request.tools or None}
         if reserved := sorted(_RESERVED & variables.keys()):
             raise UsageError(f"sets {reserved[0]} in its chat_template_kwargs. Give that variable another name.")
         if request.tools:
-            _ = dialogue.call_format  # its refusal comes before any token is drawn
-        if continued := [held for held in self.held if held.is_continued_by(request)]:
-            held = max(reversed(continued), key=lambda held: len(held.request.messages))
-            new = request.messages[len(held.request.messages) :]
-            ids = episode.between(held.row, new, variables)
-            return held if ids is not None and episode.show(held.row, ids, new) else None
+            _ = dialogue.call_format  # its refusal comes before any token is sampled
+        if continued := [one for one in self.open if one.is_continued_by(request)]:
+            current = max(reversed(continued), key=lambda one: len(one.request.messages))
+            new = request.messages[len(current.request.messages) :]
+            ids = episode.between(current.sequence, new, variables)
+            return current if ids is not None and episode.add_observation(current.sequence, ids, new) else None
         if self._is_far_too_long(request, variables):
-            if not self.held:
-                raise CallError(f"its prompt is far above --max-prompt-tokens {episode.rules.max_prompt_tokens}")
-            episode.status = Status.TRUNCATED
+            if not self.open:
+                raise CallError(f"its prompt is far above --max-prompt-tokens {episode.config.max_prompt_tokens}")
+            episode.finish_reason = FinishReason.TRUNCATED
             return None
         marked = [m if m["role"] == "assistant" else dialogue.as_text(m) for m in request.messages]
         ids = dialogue.prompt(marked, columns, **variables)
-        if self.held and episode.room(len(ids)) < 1:
-            episode.status = Status.TRUNCATED
+        if self.open and episode.room(len(ids)) < 1:
+            episode.finish_reason = FinishReason.TRUNCATED
             return None
-        if self.held:  # rewards see what the model was told since it last spoke
+        if self.open:  # rewards see what the model was told since it last spoke
             spoke = [at for at, message in enumerate(request.messages) if message["role"] in ("assistant", "system")]
-            episode.transcript.messages += request.messages[max(spoke, default=-1) + 1 :]
-        self.held.append(_Held(episode.begin_row(episode.with_prompt(ids, request.messages)), request))
-        return self.held[-1]
+            episode.messages += request.messages[max(spoke, default=-1) + 1 :]
+        self.open.append(_OpenSequence(episode.begin_sequence(episode.with_prompt(ids, request.messages)), request))
+        return self.open[-1]
 
     def _is_far_too_long(self, request: ChatRequest, variables: dict[str, Any]) -> bool:
         """Found without tokenizing all of it, which for megabytes would hold up every episode of the engine."""
-        rules = self.episode.rules
-        limit = rules.max_prompt_tokens + rules.max_new_tokens
+        config = self.episode.config
+        limit = config.max_prompt_tokens + config.max_new_tokens
         if request.size <= PIECE_CHARACTERS:
             return False
         if len(request.messages) > limit:
             return True
-        text = self.dialogue.template.render(request.messages, self.episode.sample.prompt.columns, **variables)
-        return rules.is_far_over(text, limit)
+        text = self.dialogue.template.render(request.messages, self.episode.request.prompt.columns, **variables)
+        return config.is_far_over(text, limit)
 
     def _reply(self, before: list[int], request: ChatRequest) -> Message:
         text = self.episode.reply()
-        for stop in request.stop:  # as OpenAI does; the row keeps every token
+        for stop in request.stop:  # as OpenAI does; the sequence keeps every token
             text = text.partition(stop)[0]
         words, calls = self.dialogue.read(before, text, request.tools)
         reply: Message = {"role": "assistant", "content": words}
         for call in calls:
-            self.episode.count(call.name, request.tools, failed=bool(call.problem))
+            self.episode.count_call(call.name, request.tools, failed=bool(call.problem))
         if calls and not any(call.problem for call in calls):
             reply["tool_calls"] = [call.plain(number) for number, call in enumerate(calls, self.calls)]
             self.calls += len(calls)

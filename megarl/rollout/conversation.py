@@ -13,37 +13,37 @@ from megarl.environments.exchange import Ending, Observation, Opening, Order, Sh
 from megarl.environments.host import Process
 from megarl.errors import UsageError
 from megarl.families.call_formats import Call
-from megarl.rollout.episode import Episode, Play, Row, answer
+from megarl.rollout.episode import Episode, EpisodeSteps, SequenceBuilder, answer
 from megarl.rollout.observed_images import without_refused_images
-from megarl.samples import Status
+from megarl.trajectories import FinishReason
 from megarl.workers.worker import CallError
 
 
-def respond(episode: Episode) -> Play[None]:
+def respond(episode: Episode) -> EpisodeSteps[None]:
     """The simplest episode."""
-    yield from episode.draw(episode.begin_row(episode.sample.prompt))
+    yield from episode.sample_turn(episode.begin_sequence(episode.request.prompt))
 
 
-def converse(episode: Episode) -> Play[None]:
-    process, has_environment = episode.process(), bool(episode.rules.settings.environment)
+def converse(episode: Episode) -> EpisodeSteps[None]:
+    process, has_environment = episode.process(), bool(episode.config.settings.environment)
     try:
         opening: Opening = (yield from answer(process.send(process.opening))) if has_environment else Opening("", False)
-        row = _first_row(episode, opening)
-        while (observed := (yield from _take_turn(episode, row, process, opening.has_step))) is not None:
+        sequence = _first_sequence(episode, opening)
+        while (observed := (yield from _take_turn(episode, sequence, process, opening.has_step))) is not None:
             following = [message.header | {"content": _content(message)} for message in observed]
-            if (ids := episode.between(row, following, {})) is None:
+            if (ids := episode.between(sequence, following, {})) is None:
                 break
             sources = [content for message in observed for _, content in message.images]
-            ids, images = episode.rules.dialogue.template.with_images(ids, sources)
-            if not episode.show(row, ids, following, images):
+            ids, images = episode.config.dialogue.template.with_images(ids, sources)
+            if not episode.add_observation(sequence, ids, following, images):
                 break
         if opening.has_step and not episode.has_stepped:  # the sum over no steps, since having none would be no reward
-            episode.earn(0.0)
+            episode.add_reward(0.0)
         if has_environment:
-            order = Order("finish", (episode.rules.copies_environments,))
+            order = Order("finish", (episode.config.copies_environments,))
             ending: Ending = yield from answer(process.send(order))
-            episode.earn(ending.reward)
-            episode.transcript.environment = ending.environment
+            episode.add_reward(ending.reward)
+            episode.environment = ending.environment
     except CallError as error:
         episode.fail(str(error))
     except UsageError as error:
@@ -62,12 +62,12 @@ def _content(seen: ShownMessage | Opening) -> str | list[dict[str, Any]]:
     return [part for part in parts[:-1] if part.get("text") != ""]
 
 
-def _first_row(episode: Episode, opening: Opening) -> Row:
-    prompt, dialogue = episode.sample.prompt, episode.rules.dialogue
+def _first_sequence(episode: Episode, opening: Opening) -> SequenceBuilder:
+    prompt, dialogue = episode.request.prompt, episode.config.dialogue
     messages = [message.header | {"content": _content(message)} for message in opening.messages]
     added: Any = messages or _content(opening)
     if added:
-        if episode.rules.is_far_over(str(added), limit := episode.rules.max_prompt_tokens):
+        if episode.config.is_far_over(str(added), limit := episode.config.max_prompt_tokens):
             raise CallError(f"its prompt is far above --max-prompt-tokens {limit}")
         extend = partial(_with_messages, default_system=dialogue.template.system) if messages else _extended
         ids = dialogue.prompt(extend(prompt.content, added, dialogue.as_text), prompt.columns)
@@ -75,7 +75,7 @@ def _first_row(episode: Episode, opening: Opening) -> Row:
         sources = [*(image.source for image in prompt.images), *(content for _, content in shown)]
         ids, images = dialogue.template.with_images(ids, sources)
         prompt = replace(episode.with_prompt(ids, extend(prompt.content, added, copy)), images=images)
-    return episode.begin_row(prompt)
+    return episode.begin_sequence(prompt)
 
 
 def _with_messages(content: Content, added: list[Message], mark: Callable[[Any], Any], default_system: str) -> Content:
@@ -113,19 +113,21 @@ def _extended(content: Any, added: Any, mark: Callable[[Any], Any]) -> Any:
     return [*messages[:-1], messages[-1] | {"content": both[0] + both[1]}]
 
 
-def _take_turn(episode: Episode, row: Row, process: Process, has_step: bool) -> Play[list[ShownMessage] | None]:
+def _take_turn(
+    episode: Episode, sequence: SequenceBuilder, process: Process, has_step: bool
+) -> EpisodeSteps[list[ShownMessage] | None]:
     """Returns what the model reads next, or None at the end."""
-    dialogue, before = episode.rules.dialogue, row.ids
-    tools = dialogue.template.tools_for(row.prompt.columns)
-    drawn = yield from episode.draw(row)
+    dialogue, before = episode.config.dialogue, sequence.ids
+    tools = dialogue.template.tools_for(sequence.prompt.columns)
+    turn = yield from episode.sample_turn(sequence)
     text = episode.reply()
     words, calls = dialogue.read(before, text, tools)
     reply: Message = {"role": "assistant", "content": words}
-    first = sum(message["role"] == "tool" for message in row.messages)
+    first = sum(message["role"] == "tool" for message in sequence.messages)
     if calls and not any(call.problem for call in calls):
         reply["tool_calls"] = [call.plain(number) for number, call in enumerate(calls, first)]
-    episode.note(row, [reply])
-    is_last = drawn.status is Status.TRUNCATED or episode.is_out_of_turns
+    episode.add_messages(sequence, [reply])
+    is_last = turn.finish_reason is FinishReason.TRUNCATED or episode.is_out_of_turns
     if calls and not is_last:
         results = []
         for number, call in enumerate(calls, first):
@@ -136,33 +138,33 @@ def _take_turn(episode: Episode, row: Row, process: Process, has_step: bool) -> 
         return results
     for call in calls:  # they are not run, since nobody would read the results
         if call.problem:
-            episode.count("", tools, failed=True)
+            episode.count_call("", tools, failed=True)
     if has_step:
         step: Observation = yield from answer(process.send(Order("step", (text,))))
         episode.has_stepped = True
-        episode.earn(step.reward)
-        drawn.tokens.rewards[-1] = step.reward or 0.0
+        episode.add_reward(step.reward)
+        sequence.reward_last_token(step.reward or 0.0)
         if not step.done and not is_last:
             messages = step.messages or [ShownMessage({"role": "user"}, step.text, step.images)]
             return [without_refused_images(message, dialogue.template.image_processor) for message in messages]
     return None
 
 
-def _run(episode: Episode, process: Process, call: Call, tools: list[Any]) -> Play[Observation]:
+def _run(episode: Episode, process: Process, call: Call, tools: list[Any]) -> EpisodeSteps[Observation]:
     result = Observation(str({"error": call.problem}), failed=True)
     try:
         if call.problem:
             return result
-        if episode.rules.settings.environment:
+        if episode.config.settings.environment:
             result = yield from answer(process.send(Order("call", (call.name, call.arguments))))
         else:
             result = yield from answer(process.call_alone(call.name, call.arguments))
-        shown = without_refused_images(result, episode.rules.dialogue.template.image_processor)
+        shown = without_refused_images(result, episode.config.dialogue.template.image_processor)
         result = shown._replace(failed=result.failed or len(shown.images) < len(result.images))
     except CallError as error:
         raise CallError(f"the tool {call.name[:80]} ended its episode: {error}") from None
     finally:
-        episode.count(call.name, tools, result.failed)
+        episode.count_call(call.name, tools, result.failed)
     if result.reward is not None:
-        episode.transcript.tool_rewards.append(result.reward)
+        episode.tool_rewards.append(result.reward)
     return result

@@ -1,4 +1,4 @@
-"""Run many episodes on one engine. Its first rank plays them, and tells the others what to submit before each step."""
+"""Run many episodes on one engine. Its first rank advances them, and tells the others what to submit."""
 
 import itertools
 import pickle
@@ -16,26 +16,24 @@ import torch.distributed as dist
 
 from megarl.rollout.agent import follow_agent
 from megarl.rollout.conversation import converse, respond
-from megarl.rollout.engine import Engine, Reply, Request
-from megarl.rollout.episode import Drawn, Episode, Play, Rules, Turn
-from megarl.rollout.history import History, recall
-from megarl.samples import Sample, Status
+from megarl.rollout.engine import Engine, EngineOutput, EngineRequest
+from megarl.rollout.episode import Episode, EpisodeConfig, EpisodeSteps, SampledTurn, TurnRequest
+from megarl.rollout.history import History, recorded_turn
+from megarl.trajectories import FinishReason, RolloutRequest, Trajectory
 
-IDLE_SECONDS = 1.0  # between orders while every episode waits for its tool, so that no rank's wait times out
+IDLE_SECONDS = 1.0  # between commands while every episode waits for its tool, so that no rank's wait times out
 BRIEFLY_IDLE_SECONDS = 0.02  # likewise, while other engines wait for this one
 
 
 @dataclass
-class Orders:
-    submit: list[Request] = field(default_factory=list)
+class EngineCommand:
+    submit: list[EngineRequest] = field(default_factory=list)
     interrupt: bool = False
     is_last: bool = False
 
 
 @dataclass
-class Work:
-    """What an engine has done."""
-
+class EngineStats:
     steps: int = 0
     sequences: int = 0  # summed over its steps
     prompt_tokens: int = 0
@@ -46,141 +44,157 @@ class Work:
 class _Running:
     number: int  # in the order of arrival
     episode: Episode
-    play: Play[None]
+    steps: EpisodeSteps[None]
     history: History
+    on_finish: Callable[[Trajectory], None]
 
 
-class Driver:
-    """Its other ranks call `follow` whenever the first calls `run`, `catch_up` or `pause`."""
+class EngineDriver:
+    """The engine's other ranks call `follow` whenever the first calls `run`, `replay_histories` or `pause`."""
 
-    def __init__(self, engine: Engine, rules: Rules, on_finish: Callable[[Sample], None]) -> None:
-        self.engine, self.rules, self.on_finish = engine, rules, on_finish
-        self.version, self.work, self.numbers = 0, Work(), itertools.count()
-        self.waiting: deque[tuple[Sample, History]] = deque()
+    def __init__(self, engine: Engine, config: EpisodeConfig) -> None:
+        self.engine = engine
+        self.config = config
+        self.version = 0
+        self.stats = EngineStats()
+        self.numbers = itertools.count()
+        self.waiting: deque[tuple[RolloutRequest, History, Callable[[Trajectory], None]]] = deque()
         self.running: set[_Running] = set()
-        self.ready: list[tuple[_Running, Turn]] = []  # to be submitted
-        self.drawing: dict[int, tuple[_Running, Turn]] = {}  # by request
+        self.ready: list[tuple[_Running, TurnRequest]] = []  # to be submitted
+        self.in_engine: dict[int, tuple[_Running, TurnRequest]] = {}  # by request
         self.answered: SimpleQueue[tuple[_Running, Future[Any]]] = SimpleQueue()
+        self.unused_tokens = 0  # of episodes that ended early, not yet counted as progress
 
-    def add(self, sample: Sample, history: History) -> None:
-        """`history` gains each turn as it is drawn."""
-        self.waiting.append((sample, history))
+    def add(self, request: RolloutRequest, history: History, on_finish: Callable[[Trajectory], None]) -> None:
+        """`history` gains each turn as it is sampled."""
+        self.waiting.append((request, history, on_finish))
 
     def run(self, steps: int | None, on_tokens: Callable[[int], Any]) -> None:
-        """So many engine steps, or with None until all have finished."""
+        """Runs so many engine steps, or with None until all episodes have finished."""
         for _ in itertools.count() if steps is None else range(steps):
-            self._play(IDLE_SECONDS if steps is None else BRIEFLY_IDLE_SECONDS)
-            if not self.running or (steps and not self.ready and not self.drawing):
+            self._advance_episodes(IDLE_SECONDS if steps is None else BRIEFLY_IDLE_SECONDS)
+            if not self.running or (steps and not self.ready and not self.in_engine):
                 break
-            self._order(Orders(self._requests()))
-            on_tokens(self.engine.drawn)
-        self._agree(Orders(is_last=True))
+            self._command(EngineCommand(self._requests()))
+            on_tokens(self.engine.sampled_tokens + self.unused_tokens)
+            self.unused_tokens = 0
+        self._broadcast(EngineCommand(is_last=True))
 
-    def catch_up(self) -> None:
-        """Plays restored episodes as far as their histories go."""
-        self._play(0)
+    def replay_histories(self) -> None:
+        """Advances restored episodes as far as their histories go."""
+        self._advance_episodes(0)
         while len(self.ready) < len(self.running):
-            self._play(IDLE_SECONDS, patient=True)
-            self._order(Orders())
+            self._advance_episodes(IDLE_SECONDS, wait_for_all=True)
+            self._command(EngineCommand())
         self.pause()
 
     def pause(self) -> None:
-        """Leaves the engine empty. The next `run` takes up each turn where it was, oldest episode first."""
-        self._order(Orders(interrupt=True))
+        """Empties the engine. The next `run` takes up each turn where it was, oldest episode first."""
+        self._command(EngineCommand(interrupt=True))
         self.ready.sort(key=lambda pair: pair[0].number)
-        self._agree(Orders(is_last=True))
+        self._broadcast(EngineCommand(is_last=True))
 
     def follow(self) -> None:
-        while not (orders := self._agree(None)).is_last:
-            self._carry_out(orders)
+        while not (command := self._broadcast(None)).is_last:
+            self._execute(command)
 
-    def _play(self, seconds: float, patient: bool = False) -> None:
+    def _advance_episodes(self, seconds: float, wait_for_all: bool = False) -> None:
         """Advances the episodes that can. It waits for one only if the engine would stand idle."""
-        self._begin_waiting()
+        self._start_waiting()
         with suppress(Empty):
             while self.running:
-                is_idle = len(self.ready) < len(self.running) if patient else not self.ready and not self.drawing
-                running, future = self.answered.get(is_idle, seconds)
+                waits = len(self.ready) < len(self.running) if wait_for_all else not self.ready and not self.in_engine
+                running, future = self.answered.get(waits, seconds)
                 if error := future.exception():
-                    self._advance(running, running.play.throw, error)
+                    self._advance(running, running.steps.throw, error)
                 else:
-                    self._advance(running, running.play.send, future.result())
-                self._begin_waiting()
+                    self._advance(running, running.steps.send, future.result())
+                self._start_waiting()
 
-    def _begin_waiting(self) -> None:
-        settings = self.rules.settings
-        play = follow_agent if settings.agent else converse if settings.has_episodes else respond
+    def _start_waiting(self) -> None:
+        settings = self.config.settings
+        steps_of = follow_agent if settings.agent else converse if settings.has_episodes else respond
         while self.waiting and (not settings.has_episodes or len(self.running) < settings.episode_concurrency):
-            sample, history = self.waiting.popleft()
-            episode = Episode(sample, self.rules)
-            self.running.add(running := _Running(next(self.numbers), episode, play(episode), history))
-            self._advance(running, running.play.send, None)
+            request, history, on_finish = self.waiting.popleft()
+            episode = Episode(request, self.config)
+            running = _Running(next(self.numbers), episode, steps_of(episode), history, on_finish)
+            self.running.add(running)
+            self._advance(running, running.steps.send, None)
 
-    def _advance(self, running: _Running, resume: Callable[[Any], Turn | Future[Any]], value: Any) -> None:
+    def _advance(self, running: _Running, resume: Callable[[Any], TurnRequest | Future[Any]], value: Any) -> None:
         try:
             wanted = resume(value)
-            while isinstance(wanted, Turn):
-                past = recall(running.history, running.episode.turns, wanted)
-                if past.status is Status.RUNNING:
+            while isinstance(wanted, TurnRequest):
+                record = recorded_turn(running.history, running.episode.turns, wanted)
+                if record.finish_reason is FinishReason.RUNNING:
                     self.ready.append((running, wanted))
                     return
-                wanted = running.play.send(Drawn(past.tokens, past.status, past.routes))
+                wanted = running.steps.send(SampledTurn(record.tokens, record.finish_reason, record.routes))
             wanted.add_done_callback(lambda future: self.answered.put((running, future)))
         except StopIteration:
             self.running.remove(running)
-            running.episode.finish()
-            self.on_finish(running.episode.sample)
+            self.unused_tokens += running.episode.tokens_left
+            running.on_finish(running.episode.trajectory())
 
-    def _requests(self) -> list[Request]:
+    def _requests(self) -> list[EngineRequest]:
         requests = []
-        encode = cache(
-            partial(self.engine.encode_images, version=self.version)
-        )  # so that a group's features are sent once
+        # Cached, so that a group's features are sent once.
+        encode_images = cache(partial(self.engine.encode_images, version=self.version))
         for running, turn in self.ready:
-            begun = running.history[-1].tokens.ids.tolist()
-            ids, room = turn.prompt_ids + begun if begun else turn.prompt_ids, turn.max_tokens - len(begun)
-            routes_from = running.history[-1].routes_from(turn)
-            shown = encode(turn.images)
-            requests.append(Request(running.number, ids, turn.seed, room, turn.stop, len(begun), routes_from, shown))
-            self.drawing[running.number] = running, turn
-            self.work.prompt_tokens += len(ids)
+            record = running.history[-1]
+            begun = record.tokens.ids.tolist()
+            request = EngineRequest(
+                running.number,
+                turn.prompt_ids + begun if begun else turn.prompt_ids,
+                turn.seed,
+                turn.max_tokens - len(begun),
+                turn.stop,
+                len(begun),
+                record.routes_from(turn),
+                encode_images(turn.images),
+            )
+            requests.append(request)
+            self.in_engine[running.number] = running, turn
+            self.stats.prompt_tokens += len(request.prompt_ids)
         self.ready = []
         return requests
 
-    def _order(self, orders: Orders) -> None:
-        for reply in self._carry_out(self._agree(orders)):
-            running, turn = self.drawing.pop(reply.number)
-            self.work.cached_tokens += reply.cached
-            past = running.history[-1]
-            past.extend(reply, self.version, turn, self.rules.dialogue)
-            if past.status is Status.RUNNING:
+    def _command(self, command: EngineCommand) -> None:
+        for output in self._execute(self._broadcast(command)):
+            running, turn = self.in_engine.pop(output.number)
+            self.stats.cached_tokens += output.cached
+            record = running.history[-1].extended(output, self.version, turn, self.config.dialogue)
+            running.history[-1] = record
+            if record.finish_reason is FinishReason.RUNNING:
                 self.ready.append((running, turn))
             else:
-                self._advance(running, running.play.send, Drawn(past.tokens, past.status, past.routes))
+                self._advance(
+                    running, running.steps.send, SampledTurn(record.tokens, record.finish_reason, record.routes)
+                )
 
-    def _carry_out(self, orders: Orders) -> list[Reply]:
-        self.engine.drawn = 0
-        if orders.interrupt:
+    def _execute(self, command: EngineCommand) -> list[EngineOutput]:
+        self.engine.sampled_tokens = 0
+        if command.interrupt:
             return self.engine.interrupt()
-        for request in orders.submit:
+        for request in command.submit:
             self.engine.submit(request)
         if not self.engine.busy:
             return []
-        replies = self.engine.step()
-        self.work.steps += 1
-        self.work.sequences += self.engine.drawn
-        return replies
+        outputs = self.engine.step()
+        self.stats.steps += 1
+        self.stats.sequences += self.engine.sampled_tokens
+        return outputs
 
-    def _agree(self, orders: Orders | None) -> Orders:
-        """The first rank's orders. Most steps have none, and cost one broadcast of eight bytes."""
+    def _broadcast(self, command: EngineCommand | None) -> EngineCommand:
+        """Returns the first rank's command. Most steps have an empty one, and cost one broadcast of eight bytes."""
         group = self.engine.host_group
-        if orders and group.size() == 1:
-            return orders
-        data = pickle.dumps(orders) if orders and orders != Orders() else b""
+        if command and group.size() == 1:
+            return command
+        data = pickle.dumps(command) if command and command != EngineCommand() else b""
         size = torch.tensor([len(data)])
         dist.broadcast(size, group=group, group_src=0)
         if not size:
-            return Orders()
+            return EngineCommand()
         buffer = bytearray(data or int(size))
         dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), group=group, group_src=0)
-        return orders or pickle.loads(buffer)
+        return command or pickle.loads(buffer)

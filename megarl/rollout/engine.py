@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from datetime import timedelta
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,29 +16,29 @@ from megarl.images import ImageInput
 from megarl.rollout.construction import constructing
 from megarl.rollout.options import engine_options, overridden
 from megarl.rollout.vision_tower import EngineImage, Tower, engine_input
-from megarl.samples import Status
+from megarl.trajectories import FinishReason
 from megarl.weights.image_processor import ImageProcessor
 from megarl.weights.model_files import ModelFiles
 
 
-class Request(NamedTuple):
+class EngineRequest(NamedTuple):
     number: int  # not shared with another unfinished request
     prompt_ids: list[int]
     seed: int
     max_tokens: int
     stop: Sequence[str] = ()  # needs an engine that reads text
-    begun: int = 0  # tokens at the prompt's end that were drawn for this same turn, by earlier weights
+    begun: int = 0  # tokens at the prompt's end that were sampled for this same turn, by earlier weights
     routes_from: int | None = None  # the first position whose experts are wanted
     images: tuple[EngineImage, ...] = ()
 
 
-class Reply(NamedTuple):
+class EngineOutput(NamedTuple):
     number: int
     ids: list[int]
     logprobs: list[float]
-    status: Status
+    finish_reason: FinishReason
     cached: int = 0  # tokens of the prompt that were found in the prefix cache
-    routes: torch.Tensor | None = None  # [positions, layers with experts, experts a token], up to the last token fed
+    routes: np.ndarray | None = None  # [positions, layers with experts, experts a token], up to the last token fed
 
 
 class Engine:
@@ -51,6 +52,7 @@ class Engine:
         limits: EngineLimits,
         tp: int,
         end_tokens: list[int],
+        timeout: timedelta = timedelta(minutes=30),
         reads_text: bool = False,
         image_processor: ImageProcessor | None = None,
     ) -> None:
@@ -58,13 +60,16 @@ class Engine:
         from vllm.distributed import get_tp_group
 
         options = overridden(
-            engine_options(files, memory, limits, tp, reads_text, bool(image_processor)), settings.engine_options
+            engine_options(files, memory, limits, tp, timeout, reads_text, bool(image_processor)),
+            settings.engine_options,
         )
         with constructing(files.architecture):
             self.llm = LLMEngine.from_engine_args(EngineArgs(**options))
         self.derived = tuple({name for block in files.architecture.blocks for name in block.engine_derives})
         self.expert_layers = [block.layer for block in files.architecture.expert_blocks]
-        self.limits, self.host_group = limits, get_tp_group().cpu_group
+        self.vocab = files.architecture.vocab
+        self.limits = limits
+        self.host_group = get_tp_group().cpu_group
         self.block_tokens = self.llm.vllm_config.cache_config.block_size  # a prompt is reused in whole blocks only
         self.model = self.llm.apply_model(lambda model: model)[0]
         self.tower = Tower(image_processor, getattr(torch, memory.dtype)) if image_processor else None
@@ -72,7 +77,7 @@ class Engine:
             self._apply_temperature
         )
         self.temperature = 1.0  # of every unfinished request; 0 is greedy
-        self.drawn = 0  # tokens, in the last step
+        self.sampled_tokens = 0  # tokens, in the last step
         self.sampling = dict(settings.sampling_options)
         if not self.sampling.get("ignore_eos"):
             self.sampling["stop_token_ids"] = end_tokens
@@ -81,7 +86,7 @@ class Engine:
     def _apply_temperature(self, _: Any, __: Any, logits: torch.Tensor | None) -> torch.Tensor | None:
         """vLLM's raw log-probs leave out temperature, and its processed ones are renormalised after top-p and top-k.
         With the temperature applied here, the raw ones describe the same distribution as the trainer's."""
-        self.drawn = 0 if logits is None else len(logits)
+        self.sampled_tokens = 0 if logits is None else len(logits)
         return logits if logits is None or self.temperature in (0, 1) else logits.float() / self.temperature
 
     @property
@@ -92,7 +97,7 @@ class Engine:
         """On the engine's first rank alone."""
         return tuple(run for image in images for run in self.tower.encode_image(image, version)) if self.tower else ()
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: EngineRequest) -> None:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         options = self.sampling | {"skip_special_tokens": False, "spaces_between_special_tokens": False}
@@ -116,38 +121,43 @@ class Engine:
             prompt = engine_input(request.prompt_ids, request.images)
         self.llm.add_request(str(request.number), prompt, sampling)
 
-    def step(self) -> list[Reply]:
+    def step(self) -> list[EngineOutput]:
         """Starts a forward pass over the running requests. Returns those that the pass before it finished."""
-        self.drawn = 0
-        return [self._reply(result) for result in self.llm.step()]
+        self.sampled_tokens = 0
+        return [self._output(result) for result in self.llm.step()]
 
-    def _reply(self, result: Any) -> Reply:
+    def _output(self, result: Any) -> EngineOutput:
         (output,) = result.outputs
-        if output.finish_reason not in (Status.STOPPED, Status.TRUNCATED):
+        if output.finish_reason not in (FinishReason.STOPPED, FinishReason.TRUNCATED):
             raise RunError(f"vLLM ended a response with the reason {output.finish_reason}.")
-        logprobs, status = _chosen(output.logprobs), Status(output.finish_reason)
+        logprobs, status = _sampled_logprobs(output.logprobs), FinishReason(output.finish_reason)
         routes = self._routes([] if output.routed_experts is None else [output.routed_experts])
-        return Reply(
+        return EngineOutput(
             int(result.request_id), list(output.token_ids), logprobs, status, result.num_cached_tokens or 0, routes
         )
 
-    def _routes(self, parts: list[np.ndarray]) -> torch.Tensor | None:
-        return torch.from_numpy(np.concatenate(parts)[:, self.expert_layers].astype(np.int16)) if parts else None
+    def _routes(self, parts: list[np.ndarray]) -> np.ndarray | None:
+        return np.concatenate(parts)[:, self.expert_layers].astype(np.int16) if parts else None
 
     def abort(self, numbers: list[int]) -> None:
-        """These requests free their cache and give no reply."""
+        """These requests free their cache and give no output."""
         self.llm.abort_request([str(number) for number in numbers])
 
-    def interrupt(self) -> list[Reply]:
-        """Ends every request, and gives what each has drawn so far. vLLM's own outputs have that only step by step."""
-        replies = []
+    def interrupt(self) -> list[EngineOutput]:
+        """Ends every request, and returns what each has sampled. vLLM's own outputs have that only step by step."""
+        outputs = []
         for state in self.llm.output_processor.request_states.values():
             assert state.detokenizer and state.logprobs_processor
-            ids, logprobs = list(state.detokenizer.output_token_ids), _chosen(state.logprobs_processor.logprobs)
+            ids, logprobs = (
+                list(state.detokenizer.output_token_ids),
+                _sampled_logprobs(state.logprobs_processor.logprobs),
+            )
             cached, routes = state.num_cached_tokens, self._routes(state.routed_experts_chunks)
-            replies.append(Reply(int(state.external_req_id), ids, logprobs, Status.RUNNING, cached, routes))
-        self.abort([reply.number for reply in replies])
-        return replies
+            outputs.append(
+                EngineOutput(int(state.external_req_id), ids, logprobs, FinishReason.RUNNING, cached, routes)
+            )
+        self.abort([output.number for output in outputs])
+        return outputs
 
     def close(self) -> None:
         """The job's last act, since vLLM destroys every process group, the world's included."""
@@ -169,17 +179,22 @@ class Engine:
         self._drain()
         self.llm.sleep(level=2)  # discards weights and cache, and keeps buffers such as rope tables
         if self.tower:
-            self.tower.memory.leave()
+            self.tower.memory.release()
 
     def wake_weights(self) -> dict[str, torch.Tensor]:
         self.llm.wake_up(["weights"])
+        if self.tower:
+            self.tower.memory.restore()
+            for scratch in getattr(self.model, self.tower.vision.engine_scratch, ()):
+                scratch.zero_()
+        return self.parameters()
+
+    def parameters(self) -> dict[str, torch.Tensor]:
+        """Returns the weights that a sync writes, under the weight plan's names. They are valid only while awake."""
         weights = {name: weight for name, weight in self.model.named_parameters() if not name.endswith(self.derived)}
         if not self.tower:
             return weights
-        self.tower.memory.enter()
         vision = self.tower.vision
-        for scratch in getattr(self.model, vision.engine_scratch, ()):
-            scratch.zero_()
         plain = {
             name.replace(vision.engine_body, "model.").replace(vision.engine_head, HEAD): w
             for name, w in weights.items()
@@ -187,7 +202,7 @@ class Engine:
         return plain | self.tower.parameters
 
     def wake_cache(self) -> None:
-        """Once the weights are written."""
+        """Wakes the rest of the engine, once the weights are written."""
         for module in self.model.modules() if self.derived else ():
             if any(name.endswith(self.derived) for name, _ in module.named_parameters(recurse=False)):
                 module.process_weights_after_loading()  # in place, where CUDA graphs look for them
@@ -196,5 +211,5 @@ class Engine:
             raise RunError("vLLM did not wake with an empty prefix cache, so it could reuse older weights' results.")
 
 
-def _chosen(flat: Any) -> list[float]:
+def _sampled_logprobs(flat: Any) -> list[float]:
     return [flat.logprobs[start] for start in flat.start_indices]

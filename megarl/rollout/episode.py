@@ -1,7 +1,7 @@
 """The tokens of one episode as they grow, within its limits.
 
-An episode is played by a generator. It yields a `Turn` and is sent what was drawn, or yields a future of its process
-and is sent the result. The driver runs many of them at once.
+An episode's steps are a Python generator. It yields a `TurnRequest` and is sent what was sampled, or yields a future of
+its process and is sent the result. The driver runs many of them at once.
 """
 
 from collections.abc import Generator
@@ -10,10 +10,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import torch
-import torch.nn.functional as F
+import numpy as np
 
-from megarl.checkpoint.checksums import checksum
 from megarl.config.episodes import EpisodeSettings
 from megarl.data.dialogue import Dialogue
 from megarl.data.messages import Message
@@ -22,14 +20,14 @@ from megarl.data.turns import after_closing, closing_text
 from megarl.environments.exchange import Failure, Seeds
 from megarl.environments.host import Host, Process
 from megarl.images import ImageInput
-from megarl.samples import Prompt, Sample, Status, Tokens, Transcript
+from megarl.trajectories import FinishReason, Prompt, RolloutRequest, Tokens, TokenSequence, Trajectory
 from megarl.workers.worker import CallError
 
 MALFORMED, UNKNOWN = "malformed", "unknown"  # in place of a tool's name, so that the model cannot name metrics
 PIECE_CHARACTERS = 1 << 16  # a longer text is measured piece by piece before it is tokenized whole
 
 
-class Turn(NamedTuple):
+class TurnRequest(NamedTuple):
     prompt_ids: list[int]
     seed: int
     max_tokens: int
@@ -38,22 +36,21 @@ class Turn(NamedTuple):
     images: tuple[ImageInput, ...] = ()
 
 
-class Drawn(NamedTuple):
+class SampledTurn(NamedTuple):
     tokens: Tokens
-    status: Status
-    routes: torch.Tensor | None = None
+    finish_reason: FinishReason
+    routes: np.ndarray | None = None
 
 
-type Play[T] = Generator[Turn | Future[Any], Any, T]
+type EpisodeSteps[T] = Generator[TurnRequest | Future[Any], Any, T]
 
 
 @dataclass(frozen=True)
-class Rules:
-    """What all episodes of a run share."""
+class EpisodeConfig:
+    """What all episodes of a job share."""
 
     settings: EpisodeSettings
     dialogue: Dialogue
-    seed: int
     max_prompt_tokens: int
     max_new_tokens: int
     copies_environments: bool = False  # for a reward that asks for them
@@ -76,136 +73,177 @@ class Rules:
 
 
 @dataclass
-class Row:
-    """One sequence."""
-
+class SequenceBuilder:
     prompt: Prompt
     ids: list[int]  # the prompt's too
     parts: list[Tokens] = field(default_factory=list)
     messages: list[Message] = field(default_factory=list)
-    routes: list[torch.Tensor] = field(default_factory=list)  # each position's, from the first pass over it
+    routes: list[np.ndarray] = field(default_factory=list)  # each position's, from the first pass over it
     images: tuple[ImageInput, ...] = ()
     last_reply: str = ""  # kept only where the template has a closing text
 
+    def reward_last_token(self, reward: float) -> None:
+        rewards = self.parts[-1].rewards.copy()
+        rewards[-1] = reward
+        self.parts[-1] = replace(self.parts[-1], rewards=rewards)
+
+    def build(self, with_messages: bool) -> TokenSequence:
+        routes = None
+        if self.routes:
+            routes = np.concatenate(self.routes)
+            routes = np.pad(routes, ((0, len(self.ids) - 1 - len(routes)), (0, 0), (0, 0)), constant_values=-1)
+        messages = self.messages if with_messages else None
+        return TokenSequence(self.prompt, Tokens.concatenate(self.parts), messages, self.images, routes)
+
 
 class Episode:
-    def __init__(self, sample: Sample, rules: Rules) -> None:
-        self.sample, self.rules, self.transcript = sample, rules, Transcript()
-        self.rows: list[Row] = []
-        self.turns, self.tokens_left, self.status = 0, rules.max_new_tokens, Status.STOPPED
+    def __init__(self, request: RolloutRequest, config: EpisodeConfig) -> None:
+        self.request = request
+        self.config = config
+        self.sequences: list[SequenceBuilder] = []
+        self.turns = 0
+        self.tokens_left = request.max_new_tokens or config.max_new_tokens
+        self.finish_reason = FinishReason.STOPPED
         self.has_stepped = False
+        # These become the trajectory's fields of the same names.
+        self.messages: list[Message] = []
+        self.last_turn_ids: list[int] = []
+        self.closing_text = ""
+        self.reward: float | None = None
+        self.error = ""
+        self.cut_off = ""
+        self.tool_calls: dict[str, tuple[int, int]] = {}
+        self.tool_rewards: list[float] = []
+        self.environment = b""
 
     def process(self) -> Process:
-        assert self.rules.host
-        prompt = self.sample.prompt
+        assert self.config.host
+        prompt = self.request.prompt
         row = prompt.columns | {"prompt": prompt.columns.get("prompt") or prompt.content}
-        key, seed = self.sample.key, self.rules.seed
-        group = key.group_seed(seed) if self.sample.starts_with_group else None
-        return Process(self.rules.host, row, Seeds(group, key.seed(seed, turn=-1)))
+        return Process(self.config.host, row, Seeds(self.request.environment_seed, self._seed(turn=-1)))
 
     @property
     def is_out_of_turns(self) -> bool:
-        return 0 < self.rules.settings.max_turns <= self.turns
+        return 0 < self.config.settings.max_turns <= self.turns
 
     def room(self, length: int) -> int:
-        """How many tokens may still follow a sequence of this length."""
-        return min(self.tokens_left, self.rules.max_prompt_tokens + self.rules.max_new_tokens - length)
+        """Returns how many tokens may still follow a sequence of this length."""
+        return min(self.tokens_left, self.config.max_prompt_tokens + self.config.max_new_tokens - length)
 
-    def begin_row(self, prompt: Prompt) -> Row:
-        if not self.rows and len(prompt.ids) > self.rules.max_prompt_tokens:
+    def begin_sequence(self, prompt: Prompt) -> SequenceBuilder:
+        if not self.sequences and len(prompt.ids) > self.config.max_prompt_tokens:
             raise CallError(
-                f"its prompt has {len(prompt.ids)} tokens, above --max-prompt-tokens {self.rules.max_prompt_tokens}"
+                f"its prompt has {len(prompt.ids)} tokens, above --max-prompt-tokens {self.config.max_prompt_tokens}"
             )
-        self.rows.append(Row(prompt, prompt.ids, images=prompt.images))
-        return self.rows[-1]
+        self.sequences.append(SequenceBuilder(prompt, prompt.ids, images=prompt.images))
+        return self.sequences[-1]
 
-    def draw(self, row: Row, limit: int | None = None, stop: tuple[str, ...] = ()) -> Play[Drawn]:
-        room, seed = self.room(len(row.ids)), self.sample.key.seed(self.rules.seed, self.turns)
-        known = sum(map(len, row.routes)) if self.rules.replays_routing or self.sample.key.number == 0 else None
-        closing = "" if isinstance(row.prompt.content, str) else self.rules.closing  # plain text has no template
-        stops = [*self.rules.settings.stop, *stop, *filter(None, [closing])]
-        drawn: Drawn = yield Turn(row.ids, seed, min(room, limit or room), stops, known, row.images)
-        if known is not None and drawn.routes is not None:
-            row.routes.append(drawn.routes[: len(row.ids) + len(drawn.tokens) - 1 - known])
-        self.transcript.last_turn = drawn.tokens.ids.tolist()
-        self._extend(row, drawn.tokens, self.transcript.last_turn)
-        row.last_reply = self.rules.dialogue.text_of(self.transcript.last_turn) if closing else ""
-        self.sample.closing = closing if closing in row.last_reply else ""
+    def sample_turn(
+        self, sequence: SequenceBuilder, limit: int | None = None, stop: tuple[str, ...] = ()
+    ) -> EpisodeSteps[SampledTurn]:
+        room = self.room(len(sequence.ids))
+        keeps_routes = self.config.replays_routing or self.request.key.number == 0
+        known = sum(map(len, sequence.routes)) if keeps_routes else None
+        closing = "" if isinstance(sequence.prompt.content, str) else self.config.closing  # plain text has no template
+        stops = [*self.config.settings.stop, *stop, *filter(None, [closing])]
+        request = TurnRequest(
+            sequence.ids, self._seed(self.turns), min(room, limit or room), stops, known, sequence.images
+        )
+        turn: SampledTurn = yield request
+        if known is not None and turn.routes is not None:
+            sequence.routes.append(turn.routes[: len(sequence.ids) + len(turn.tokens) - 1 - known])
+        self.last_turn_ids = turn.tokens.ids.tolist()
+        self._extend(sequence, turn.tokens, self.last_turn_ids)
+        sequence.last_reply = self.config.dialogue.text_of(self.last_turn_ids) if closing else ""
+        self.closing_text = closing if closing in sequence.last_reply else ""
         self.turns += 1
-        self.status = drawn.status
-        return drawn
+        self.finish_reason = turn.finish_reason
+        return turn
 
     def reply(self) -> str:
-        """The last turn's text, without the token or the template's text that ended it."""
-        text, closing = self.rules.dialogue.text_of(self.transcript.last_turn), self.sample.closing
-        return text.partition(closing)[0].rstrip() if closing else text
+        """Returns the last turn's text, without the token or the template's text that ended it."""
+        text = self.config.dialogue.text_of(self.last_turn_ids)
+        return text.partition(self.closing_text)[0].rstrip() if self.closing_text else text
 
-    def between(self, row: Row, messages: list[Message], variables: dict[str, Any]) -> list[int] | None:
-        """The tokens from a row's last turn to its next. None if they are far from fitting, which ends the episode."""
-        dialogue, room = self.rules.dialogue, self.room(len(row.ids))
+    def between(
+        self, sequence: SequenceBuilder, messages: list[Message], variables: dict[str, Any]
+    ) -> list[int] | None:
+        """Returns the tokens up to the next turn, or None if they are far from fitting, which ends the episode."""
+        dialogue = self.config.dialogue
+        room = self.room(len(sequence.ids))
         text = "".join(str(value) for message in messages for value in message.values())
-        if len(messages) > room or self.rules.is_far_over(text, room):
-            self.status = Status.TRUNCATED
+        if len(messages) > room or self.config.is_far_over(text, room):
+            self.finish_reason = FinishReason.TRUNCATED
             return None
-        ids = dialogue.between(row.ids[-1], messages, row.prompt.columns, **variables)
-        return after_closing(ids, self.rules.closing, row.last_reply, dialogue.tokenizer)
+        ids = dialogue.between(sequence.ids[-1], messages, sequence.prompt.columns, **variables)
+        return after_closing(ids, self.config.closing, sequence.last_reply, dialogue.tokenizer)
 
-    def show(self, row: Row, ids: list[int], messages: list[Message], images: tuple[ImageInput, ...] = ()) -> bool:
-        """Returns whether they fit, with room to reply. If not, they are dropped and the episode is over."""
-        if len(ids) >= self.room(len(row.ids)):
-            self.status = Status.TRUNCATED
+    def add_observation(
+        self, sequence: SequenceBuilder, ids: list[int], messages: list[Message], images: tuple[ImageInput, ...] = ()
+    ) -> bool:
+        """Returns whether the tokens fit, with room to reply. If not, they are dropped and the episode is over."""
+        if len(ids) >= self.room(len(sequence.ids)):
+            self.finish_reason = FinishReason.TRUNCATED
             return False
-        row.images += tuple(image.moved(len(row.ids)) for image in images)
-        self._extend(row, Tokens.given(ids, int(row.parts[-1].versions[-1])), ids)
-        self.note(row, messages)
+        sequence.images += tuple(image.moved(len(sequence.ids)) for image in images)
+        self._extend(sequence, Tokens.observed(ids, int(sequence.parts[-1].versions[-1])), ids)
+        self.add_messages(sequence, messages)
         return True
 
-    def note(self, row: Row, messages: list[Message]) -> None:
-        row.messages += messages
-        self.transcript.messages += messages
+    def add_messages(self, sequence: SequenceBuilder, messages: list[Message]) -> None:
+        sequence.messages += messages
+        self.messages += messages
 
-    def count(self, name: str, tools: list[Schema], failed: bool) -> None:
+    def count_call(self, name: str, tools: list[Schema], failed: bool) -> None:
         if not name:
             name = MALFORMED
         elif not any(tool.get("function", tool).get("name") == name for tool in tools):
-            name, failed = UNKNOWN, True
-        calls, failures = self.sample.calls.get(name, (0, 0))
-        self.sample.calls[name] = (calls + 1, failures + failed)
+            name = UNKNOWN
+            failed = True
+        calls, failures = self.tool_calls.get(name, (0, 0))
+        self.tool_calls[name] = (calls + 1, failures + failed)
 
-    def earn(self, reward: float | None) -> None:
+    def add_reward(self, reward: float | None) -> None:
         if reward is not None:
-            self.transcript.reward = (self.transcript.reward or 0.0) + reward
+            self.reward = (self.reward or 0.0) + reward
 
     def fail(self, reason: str) -> None:
-        self.transcript.error = self.transcript.error or reason
+        self.error = self.error or reason
 
-    def finish(self) -> None:
-        """Writes it all into the sample."""
-        sample, has_turns = self.sample, self.rules.settings.has_episodes
-        rows = self.rows or [Row(sample.prompt, [])]
-        sample.later_rows = [Sample(sample.key, row.prompt, sample.owner) for row in rows[1:]]
-        for target, row in zip(sample.rows, rows, strict=True):
-            target.prompt, target.messages = row.prompt, row.messages if has_turns else None
-            target.finish(Tokens.joined(row.parts), Status.FAILED if self.transcript.error else self.status)
-            target.images, target.image_keys = row.images, tuple(image.key for image in row.prompt.images)
-            if row.routes:
-                routes = torch.cat(row.routes)
-                target.routes = F.pad(routes, (0, 0, 0, 0, 0, len(row.ids) - 1 - len(routes)), value=-1)
-                of_prompt = routes[: len(row.prompt.ids)].sort().values.contiguous()
-                target.prompt_routing = checksum(of_prompt.numpy().tobytes()) if self.rules.replays_routing else ""
-        sample.turns, sample.transcript = self.turns, self.transcript if has_turns else None
+    def trajectory(self) -> Trajectory:
+        has_turns = self.config.settings.has_episodes
+        builders = self.sequences or [SequenceBuilder(self.request.prompt, [])]
+        return Trajectory(
+            self.request,
+            tuple(builder.build(with_messages=has_turns) for builder in builders),
+            FinishReason.FAILED if self.error else self.finish_reason,
+            text=self.reply(),
+            closing_text=self.closing_text,
+            turns=self.turns,
+            messages=self.messages if has_turns else None,
+            last_turn_ids=self.last_turn_ids if has_turns else None,
+            reward=self.reward,
+            error=self.error,
+            cut_off=self.cut_off,
+            tool_calls=self.tool_calls,
+            tool_rewards=self.tool_rewards,
+            environment=self.environment,
+        )
 
     def with_prompt(self, ids: list[int], content: Any) -> Prompt:
-        return replace(self.sample.prompt, ids=ids, content=content)
+        return replace(self.request.prompt, ids=ids, content=content)
 
-    def _extend(self, row: Row, tokens: Tokens, ids: list[int]) -> None:
-        row.parts.append(tokens)
-        row.ids = row.ids + ids  # a new list, since the first is the prompt's own
+    def _seed(self, turn: int) -> int:
+        return self.request.key.seed(self.request.seed or 0, turn)
+
+    def _extend(self, sequence: SequenceBuilder, tokens: Tokens, ids: list[int]) -> None:
+        sequence.parts.append(tokens)
+        sequence.ids = sequence.ids + ids  # a new list, since the first is the prompt's own
         self.tokens_left -= len(ids)
 
 
-def answer(future: Future[Any]) -> Play[Any]:
-    """What the episode's process says. Raises `CallError` if the user's code failed."""
+def answer(future: Future[Any]) -> EpisodeSteps[Any]:
+    """Returns what the episode's process says. Raises `CallError` if the user's code failed."""
     result = yield future
     if isinstance(result, Failure):
         raise CallError(result.text)

@@ -1,78 +1,82 @@
-"""What has been drawn for an episode, turn by turn. It is all that a checkpoint needs of one that is under way.
+"""What has been sampled for an episode, turn by turn. It is all that a checkpoint needs of one that is under way.
 
-A restored episode is played again from its start, with these turns in place of the engine's for as long as their
+A restored episode is run again from its start, with these turns in place of the engine's for as long as their
 prompts come out the same.
 """
 
 from array import array
 from base64 import b64decode, b64encode
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from megarl.checkpoint.checksums import checksum
 from megarl.data.dialogue import Dialogue
-from megarl.rollout.engine import Reply
-from megarl.rollout.episode import Turn
-from megarl.samples import Status, Tokens
+from megarl.rollout.engine import EngineOutput
+from megarl.rollout.episode import TurnRequest
+from megarl.trajectories import FinishReason, Tokens
 
 
-@dataclass
-class PastTurn:
-    prompt: str  # a checksum
+@dataclass(frozen=True, eq=False)
+class TurnRecord:
+    prompt_checksum: str
     tokens: Tokens
-    status: Status = Status.RUNNING
-    routes: torch.Tensor | None = None  # from the position that its turn asked for
+    finish_reason: FinishReason = FinishReason.RUNNING
+    routes: np.ndarray | None = None  # from the position that its turn asked for
 
-    def routes_from(self, turn: Turn) -> int | None:
+    def routes_from(self, turn: TurnRequest) -> int | None:
         if turn.routes_from is None or self.routes is None:
             return turn.routes_from
         return turn.routes_from + len(self.routes)
 
-    def extend(self, reply: Reply, version: int, turn: Turn, dialogue: Dialogue) -> None:
-        stop = turn.stop
-        if turn.routes_from is not None and reply.routes is not None:
-            self.routes = reply.routes if self.routes is None else torch.cat([self.routes, reply.routes])
-        begun, more = len(self.tokens), Tokens.drawn(reply.ids, reply.logprobs, version)
-        self.tokens, self.status = Tokens.joined([self.tokens, more]) if begun else more, reply.status
-        if not begun or not stop:
-            return
-        # The engine looks for a stop text only in what it drew this time, and one may have begun before.
-        reach = max(len(text.encode()) for text in stop)
-        ids = self.tokens.ids[max(0, begun - reach) : begun].tolist()
-        for count, token in enumerate(reply.ids[:reach], begun + 1):
-            ids.append(token)
-            if any(text in dialogue.decode(ids) for text in stop):
-                self.tokens, self.status = self.tokens.first(count), Status.STOPPED
-                return
+    def extended(self, output: EngineOutput, version: int, turn: TurnRequest, dialogue: Dialogue) -> "TurnRecord":
+        """Returns the turn with the engine's new tokens."""
+        routes = self.routes
+        if turn.routes_from is not None and output.routes is not None:
+            routes = output.routes if routes is None else np.concatenate([routes, output.routes])
+        begun = len(self.tokens)
+        more = Tokens.sampled(output.ids, output.logprobs, version)
+        tokens = Tokens.concatenate([self.tokens, more]) if begun else more
+        if begun and turn.stop:
+            # The engine looks for a stop text only in what it sampled this time, and one may have begun before.
+            reach = max(len(text.encode()) for text in turn.stop)
+            ids = tokens.ids[max(0, begun - reach) : begun].tolist()
+            for count, token in enumerate(output.ids[:reach], begun + 1):
+                ids.append(token)
+                if any(text in dialogue.decode(ids) for text in turn.stop):
+                    return TurnRecord(self.prompt_checksum, tokens.first(count), FinishReason.STOPPED, routes)
+        return TurnRecord(self.prompt_checksum, tokens, output.finish_reason, routes)
 
-    def plain(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, Any]:
         columns = {name: getattr(self.tokens, name).tolist() for name in ("ids", "logprobs", "versions")}
         if self.routes is not None:
-            packed = b64encode(self.routes.contiguous().numpy().tobytes()).decode()
-            columns["routes"] = {"shape": list(self.routes.shape), "int16": packed}
-        return {"prompt": self.prompt, "status": self.status.value} | columns
+            columns["routes"] = {"shape": list(self.routes.shape), "int16": b64encode(self.routes.tobytes()).decode()}
+        return {"prompt": self.prompt_checksum, "status": self.finish_reason.value} | columns
 
     @classmethod
-    def of(cls, plain: dict[str, Any]) -> "PastTurn":
-        tokens = Tokens.drawn(plain["ids"], plain["logprobs"])
-        tokens.versions.copy_(torch.tensor(plain["versions"]))
+    def from_json(cls, stored: dict[str, Any]) -> "TurnRecord":
+        tokens = replace(
+            Tokens.sampled(stored["ids"], stored["logprobs"]), versions=np.array(stored["versions"], np.int32)
+        )
         routes = None
-        if stored := plain.get("routes"):
-            routes = torch.tensor(np.frombuffer(b64decode(stored["int16"]), np.int16)).view(stored["shape"])
-        return cls(plain["prompt"], tokens, Status(plain["status"]), routes)
+        if packed := stored.get("routes"):
+            routes = np.frombuffer(b64decode(packed["int16"]), np.int16).reshape(packed["shape"])
+        return cls(stored["prompt"], tokens, FinishReason(stored["status"]), routes)
 
 
-History = list[PastTurn]
+History = list[TurnRecord]
 
 
-def recall(history: History, number: int, turn: Turn) -> PastTurn:
-    """The turn of that number as far as it was drawn, which is mostly not at all."""
-    prompt = checksum(array("i", turn.prompt_ids).tobytes() + "".join(p.key for p in turn.images).encode())
+def recorded_turn(history: History, number: int, turn: TurnRequest) -> TurnRecord:
+    """Returns the turn of that number as far as it was sampled. One that no longer suits is begun anew."""
+    prompt = checksum(array("i", turn.prompt_ids).tobytes() + "".join(image.key for image in turn.images).encode())
     known = history[number] if number < len(history) else None
-    # One that no longer fits was drawn under other limits.
-    if not known or known.prompt != prompt or len(known.tokens) + (known.status is Status.RUNNING) > turn.max_tokens:
-        history[number:] = [PastTurn(prompt, Tokens.given([]))]
+    # One that no longer fits was sampled under other limits.
+    if (
+        not known
+        or known.prompt_checksum != prompt
+        or len(known.tokens) + (known.finish_reason is FinishReason.RUNNING) > turn.max_tokens
+    ):
+        history[number:] = [TurnRecord(prompt, Tokens.observed([]))]
     return history[number]

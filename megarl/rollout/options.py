@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,7 @@ from megarl.config.memory import ResolvedMemorySettings
 from megarl.config.rollout import EngineLimits, RolloutSettings
 from megarl.errors import first_line, suggest
 from megarl.rollout.construction import language_config, whole_config
-from megarl.runtime import compilers, cpu, world
+from megarl.runtime import compilers, cpu
 from megarl.weights.model_files import ModelFiles
 
 _OWN_SAMPLING = {
@@ -92,16 +93,17 @@ def engine_options(
     memory: ResolvedMemorySettings,
     limits: EngineLimits,
     tp: int,
+    timeout: timedelta,
     reads_text: bool = False,
     with_images: bool = False,
 ) -> dict[str, Any]:
-    timeout = int(world.timeout().total_seconds())
+    seconds = int(timeout.total_seconds())
     options: dict[str, Any] = {
         "model": str(files.folder),
         "tensor_parallel_size": tp,
         "distributed_executor_backend": "external_launcher",
-        "distributed_timeout_seconds": timeout,
-        "cpu_distributed_timeout_seconds": timeout,
+        "distributed_timeout_seconds": seconds,
+        "cpu_distributed_timeout_seconds": seconds,
         "dtype": memory.dtype,
         "seed": 0,
         "disable_log_stats": True,

@@ -1,1 +1,1 @@
-"""A training job: checking, building, the loop, collecting, evaluating, saving and the deadline."""
+"""What surrounds the steps of any training loop: its length, checkpoints and deadline."""

@@ -7,7 +7,7 @@ import time
 from collections import deque
 
 from megarl.checkpoint.manifest import Progress
-from megarl.runtime import world
+from megarl.runtime.ranks import RankGroup
 
 ASSUMED_BYTES_PER_SECOND = 1e9  # until a save has been timed
 REMEMBERED_STEPS = 10
@@ -29,8 +29,11 @@ def allocation_end() -> float:
 class Deadline:
     """Goes by this start's recent steps, so that one stall is forgotten and never reaches a later allocation."""
 
-    def __init__(self, end: float, progress: Progress, checkpoint_bytes: int) -> None:
-        self.end, self.progress, self.checkpoint_bytes = end, progress, checkpoint_bytes
+    def __init__(self, end: float, progress: Progress, checkpoint_bytes: int, ranks: RankGroup) -> None:
+        self.end = end
+        self.progress = progress
+        self.checkpoint_bytes = checkpoint_bytes
+        self.ranks = ranks
         self.step_seconds: deque[float] = deque([0.0], maxlen=REMEMBERED_STEPS)
 
     def note(self, costs: dict[str, float]) -> None:
@@ -45,4 +48,4 @@ class Deadline:
 
     def is_near(self) -> bool:
         """Collective, by rank 0's clock."""
-        return math.isfinite(self.end) and world.on_first(lambda: self.end - time.time() < self.margin)
+        return math.isfinite(self.end) and self.ranks.run_on_first(lambda: self.end - time.time() < self.margin)

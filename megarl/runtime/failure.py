@@ -21,7 +21,7 @@ import torch.distributed as dist
 
 from megarl import console
 from megarl.errors import RunError, UsageError
-from megarl.runtime import world
+from megarl.runtime.ranks import RankGroup
 from megarl.runtime.stopping import SIGNALS, Stop, catching_signals
 
 AGAIN = "The same command resumes from the last checkpoint."
@@ -32,12 +32,14 @@ _STOP, _FAILED, _END = b"s", b"f", b"e"  # from rank 0 to every rank
 Callback = Callable[[], None]
 
 
-def together(on_error: Callback, on_signal: Callback = lambda: None) -> AbstractContextManager[Stop]:
+def together(
+    ranks: RankGroup, on_error: Callback = lambda: None, on_signal: Callback = lambda: None
+) -> AbstractContextManager[Stop]:
     """Collective. After a signal or an error in the block, every rank runs the `save` of the yielded `Stop`, and ends.
 
     `on_error` or `on_signal` then runs on rank 0. Neither does if a rank was lost.
     """
-    return _alone(on_error, on_signal) if world.size() == 1 else _with_others(on_error, on_signal)
+    return (_alone if ranks.size == 1 else _with_others)(ranks, on_error, on_signal)
 
 
 def is_lost_peer(error: BaseException) -> bool:
@@ -60,9 +62,9 @@ def _conclude(*messages: str, then: Callback = lambda: None) -> None:
 
 
 @contextmanager
-def _alone(on_error: Callback, on_signal: Callback) -> Iterator[Stop]:
+def _alone(ranks: RankGroup, on_error: Callback, on_signal: Callback) -> Iterator[Stop]:
     """A single process is unwound and not ended, since it may be a user's program."""
-    stop = Stop()
+    stop = Stop(ranks)
     first_finisher = threading.Lock()  # taken by a signal or by an error, whichever comes first
     saved, unwinding = threading.Event(), threading.Event()
     received: list[tuple[int, float]] = []  # signals, with their times
@@ -109,17 +111,17 @@ def _interruption(number: int) -> BaseException:
 
 
 @contextmanager
-def _with_others(on_error: Callback, on_signal: Callback) -> Iterator[Stop]:
-    host = "127.0.0.1" if world.size() == world.local_size() else os.environ["MASTER_ADDR"]
-    port, token = world.on_first(lambda: _start_hub(host, {"error": on_error, "signal": on_signal}))
+def _with_others(ranks: RankGroup, on_error: Callback, on_signal: Callback) -> Iterator[Stop]:
+    host = "127.0.0.1" if ranks.size == ranks.local_size else os.environ["MASTER_ADDR"]
+    port, token = ranks.run_on_first(lambda: _start_hub(host, ranks.size, {"error": on_error, "signal": on_signal}))
     line = _keep_alive(socket.create_connection((host, port)))
-    _send(line, token=token, rank=world.rank(), host=socket.gethostname())
-    stop, leaving = Stop(), threading.Event()
+    _send(line, token=token, rank=ranks.rank, host=socket.gethostname())
+    stop, leaving = Stop(ranks), threading.Event()
     with catching_signals(lambda _: setattr(stop, "requested", True)) as signals:
         threading.Thread(target=_watch, args=(line, signals, stop, leaving), daemon=True).start()
         try:
             yield stop
-            world.barrier()
+            ranks.barrier()
             stop.defer()
         except BaseException as error:
             with suppress(OSError):
@@ -127,13 +129,13 @@ def _with_others(on_error: Callback, on_signal: Callback) -> Iterator[Stop]:
             _report(line, error, stop)
         leaving.set()
         _send(line, done=True)
-        world.barrier()
+        ranks.barrier()
     line.shutdown(socket.SHUT_RDWR)
 
 
 def _report(line: socket.socket, error: BaseException, stop: Stop) -> NoReturn:
     details = str(error) if isinstance(error, RunError | UsageError) else traceback.format_exc().rstrip()
-    cause = f"Rank {world.rank()} failed: {details}"
+    cause = f"Rank {stop.ranks.rank} failed: {details}"
     if lost := is_lost_peer(error):
         time.sleep(2)  # the rank at the other end is the first cause, if it can be found
     _send(line, cause=cause, kind="lost" if lost else "error")
@@ -163,16 +165,16 @@ def _watch(line: socket.socket, signals: socket.socket, stop: Stop, leaving: thr
                     saving.start()
             else:
                 break
-    if not orders and world.rank() == 1:
+    if not orders and stop.ranks.rank == 1:
         _conclude(f"Rank 0 was killed, or its node was lost. {AGAIN}")
-    if world.rank() > 0:  # rank 0 ends when its hub has told everyone
+    if stop.ranks.rank > 0:  # rank 0 ends when its hub has told everyone
         os._exit(1)
 
 
-def _start_hub(host: str, callbacks: dict[str, Callback]) -> tuple[int, str]:
-    server = socket.create_server((host if host == "127.0.0.1" else "", 0), backlog=world.size())
+def _start_hub(host: str, size: int, callbacks: dict[str, Callback]) -> tuple[int, str]:
+    server = socket.create_server((host if host == "127.0.0.1" else "", 0), backlog=size)
     token = secrets.token_hex(16)
-    threading.Thread(target=_hub, args=(server, token, world.size(), callbacks), daemon=True).start()
+    threading.Thread(target=_hub, args=(server, token, size, callbacks), daemon=True).start()
     return server.getsockname()[1], token
 
 

@@ -1,6 +1,6 @@
-"""The one place that decides what is on the GPU. Everything else says what it is about to use."""
+"""The one place that decides what is on the GPU. Trainers and the generator say what they are about to use."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Protocol
 
@@ -11,7 +11,7 @@ from megarl.runtime import device
 from megarl.runtime.phases import Phases
 
 
-class Sleeper(Protocol):
+class SleepingEngine(Protocol):
     def sleep(self) -> None: ...
 
     def wake_weights(self) -> dict[str, torch.Tensor]: ...
@@ -19,36 +19,45 @@ class Sleeper(Protocol):
     def wake_cache(self) -> None: ...
 
 
-def parks(weight_offload: str, role: Role) -> bool:
+def is_offloaded(weight_offload: str, role: Role) -> bool:
     """Whether a model waits on the host between its turns."""
     return weight_offload == "all" or (weight_offload == "frozen" and not role.trains)
 
 
 class Allocation:
-    """Tensors whose memory can be given up and taken again. Views into them stay valid."""
+    """Tensors whose memory can be released and restored. Views into them stay valid."""
 
-    def __init__(self, tensors: list[torch.Tensor], keep_contents: bool) -> None:
-        self.tensors, self.present = [tensor.detach() for tensor in tensors], True
+    def __init__(
+        self, tensors: Sequence[torch.Tensor], keep_contents: bool, before_release: Callable[[], None] = lambda: None
+    ) -> None:
+        self.tensors = [tensor.detach() for tensor in tensors]
         self.sizes = [tensor.untyped_storage().nbytes() for tensor in tensors]
+        self.before_release = before_release
+        self.present = True
+        self.changed = True  # since the host's copies were made
         self.copies: list[torch.Tensor] = []
-        self.changed = True
         if keep_contents and tensors:
             flat = device.pinned(sum(tensor.numel() for tensor in tensors), tensors[0].dtype)
             parts = flat.split([tensor.numel() for tensor in tensors])
             self.copies = [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
 
-    def leave(self) -> None:
-        if not self.present:
-            return
+    def copy_to_host(self) -> None:
         if self.copies and self.changed:
             for copy, tensor in zip(self.copies, self.tensors, strict=True):
                 copy.copy_(tensor, non_blocking=True)
         device.synchronize()
+        self.changed = False
+
+    def release(self) -> None:
+        if not self.present:
+            return
+        self.before_release()
+        self.copy_to_host()
         for tensor in self.tensors:
             tensor.untyped_storage().resize_(0)
-        self.present = self.changed = False
+        self.present = False
 
-    def enter(self) -> None:
+    def restore(self) -> None:
         if self.present:
             return
         for tensor, size in zip(self.tensors, self.sizes, strict=True):
@@ -57,79 +66,93 @@ class Allocation:
             tensor.copy_(copy, non_blocking=True)
         self.present = True
 
+    def host_copy(self, flat: torch.Tensor) -> torch.Tensor:
+        """Returns the same elements in the host's copy, if `flat` is a view into these tensors; otherwise `flat`."""
+        for tensor, host in zip(self.tensors, self.copies, strict=True):
+            if tensor.untyped_storage() is flat.untyped_storage():
+                start = flat.storage_offset() - tensor.storage_offset()
+                return host.view(-1)[start : start + flat.numel()]
+        return flat
+
 
 class OffloadManager:
-    """The engine starts asleep. Gradients exist only while their model trains, and are never copied."""
+    """The engine starts asleep. Gradients are on the GPU only while their model trains."""
 
     def __init__(self, weight_offload: str, phases: Phases) -> None:
-        self.weight_offload, self.phases = weight_offload, phases
-        self.parked: dict[Role, Allocation] = {}
+        self.weight_offload = weight_offload
+        self.phases = phases
+        self.offloaded: dict[Role, Allocation] = {}  # weights
         self.gradients: dict[Role, Allocation] = {}
-        self.engine: Sleeper | None = None
-        self.engine_awake = False
+        self.awake_engine: SleepingEngine | None = None
 
-    def add(self, role: Role, weights: list[torch.Tensor], gradients: list[torch.Tensor]) -> None:
-        self.gradients[role] = Allocation(gradients, keep_contents=False)
-        if parks(self.weight_offload, role):
-            self.parked[role] = Allocation(weights, keep_contents=True)
+    def add(
+        self,
+        role: Role,
+        weights: Sequence[torch.Tensor],
+        gradients: Sequence[torch.Tensor] = (),
+        save_gradients: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`save_gradients` is called before their memory is released."""
+        self.gradients[role] = Allocation(gradients, keep_contents=False, before_release=save_gradients)
+        if is_offloaded(self.weight_offload, role):
+            self.offloaded[role] = Allocation(weights, keep_contents=True)
         self._keep_only(None)
 
-    def connect(self, engine: Sleeper, sync: Callable[[dict[str, torch.Tensor]], None]) -> None:
-        self.engine, self.sync = engine, sync
-
     @contextmanager
-    def using(self, role: Role, training: bool = False) -> Iterator[None]:
-        """A model's turn. What it brought in stays until another turn needs the room."""
+    def using(self, role: Role, training: bool = False, changes_weights: bool = False) -> Iterator[None]:
+        """Gives a model the GPU. What it brought in stays until something else needs the room."""
         with self.phases.guard(role.phase):
-            self.leave_engine()
+            self.sleep_engine()
             self._keep_only(role, training)
+        if role in self.offloaded:
+            self.offloaded[role].changed |= training or changes_weights
         with self.phases.phase(role.phase):
             yield
 
-    def bring_weights(self, *roles: Role) -> None:
-        """Make models' weights readable, for a save or an export. They take less room than one model in training."""
-        if allocations := [self.parked[role] for role in roles if role in self.parked]:
-            self.leave_engine()
-            self._keep_only(None)
-            for allocation in allocations:
-                allocation.enter()
+    def bring_weights(self, role: Role) -> None:
+        """Makes a model's weights readable. The engine stays awake if they never left."""
+        if role in self.offloaded:
+            self.sleep_engine()
+            self._keep_only(role)
 
-    def hand_to_engine(self) -> None:
-        """Wake the engine with the policy's current weights, unless it is awake and so has them already."""
-        if self.engine_awake:
+    def refresh_host_copy(self, role: Role) -> None:
+        if role in self.offloaded:
+            self.offloaded[role].copy_to_host()
+
+    def wake_engine(self, engine: SleepingEngine, write_weights: Callable[[dict[str, torch.Tensor]], None]) -> None:
+        """Gives the engine the GPU, unless it has it. Sleep discards its weights, so waking writes them again."""
+        if self.awake_engine:
             return
-        assert self.engine
         with self.phases.guard("sync"), self.phases.timed("sync"):
             self._keep_only(POLICY)
             device.release_cache()
         with self.phases.phase("sync"):
-            self.sync(self.engine.wake_weights())
-            self.clear()
+            write_weights(engine.wake_weights())
+            self.release_models()
         with self.phases.phase("rollout"):
-            self.engine.wake_cache()
-        self.engine_awake = True
+            engine.wake_cache()
+        self.awake_engine = engine
 
-    def clear(self) -> None:
+    def sleep_engine(self) -> None:
+        if self.awake_engine:
+            self.awake_engine.sleep()
+            self.awake_engine = None
+
+    def release_models(self) -> None:
         self._keep_only(None)
         device.release_cache()
 
-    def leave_engine(self) -> None:
-        if self.engine and self.engine_awake:
-            self.engine.sleep()
-            self.engine_awake = False
-
-    def _keep_only(self, role: Role | None, training: bool = False) -> None:
+    def _keep_only(self, role: Role | None, with_gradients: bool = False) -> None:
         wanted = []
-        if role in self.parked:
-            wanted.append(self.parked[role])
-        if role and training:
+        if role in self.offloaded:
+            wanted.append(self.offloaded[role])
+        if role and with_gradients:
             wanted.append(self.gradients[role])
-        allocations = [*self.gradients.values(), *self.parked.values()]
+        allocations = [*self.gradients.values(), *self.offloaded.values()]
         if any(one.tensors and one.present != (one in wanted) for one in allocations):
             for allocation in allocations:
                 if allocation not in wanted:
-                    allocation.leave()
+                    allocation.release()
             device.release_cache()  # or the next lasting tensor is cut from a freed block, and keeps all of it
         for allocation in wanted:
-            allocation.enter()
-            allocation.changed |= training
+            allocation.restore()

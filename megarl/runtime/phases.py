@@ -8,7 +8,8 @@ from contextlib import contextmanager
 import torch
 
 from megarl.errors import RunError, first_line
-from megarl.runtime import device, world
+from megarl.runtime import device
+from megarl.runtime.ranks import RankGroup
 
 # The parts of a step in which different things are on the GPU.
 MEMORY_PHASES = ("rollout", "reward", "reference", "critic", "policy", "sync")
@@ -64,10 +65,10 @@ class Phases:
                 ) from error
             raise
 
-    def collect(self) -> dict[str, float]:
+    def collect(self, ranks: RankGroup) -> dict[str, float]:
         """Collective. The largest figures of any rank since the last call."""
         metrics = {f"time/{name}": value for name, value in sorted(self.seconds.items())}
         metrics |= {f"memory/{name}_gib": self.peaks[name] / 2**30 for name in MEMORY_PHASES if name in self.peaks}
         self.seconds.clear()
         self.peaks.clear()
-        return dict(zip(metrics, world.largest(*metrics.values()), strict=True))
+        return dict(zip(metrics, ranks.all_reduce_max(*metrics.values()), strict=True))

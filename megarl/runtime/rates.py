@@ -11,7 +11,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch.optim.adamw import adamw
 
-from megarl.runtime import device, world
+from megarl.runtime import device
+from megarl.runtime.ranks import RankGroup
 
 # InfiniBand gives 12 GB/s or more for each adapter, and NCCL over TCP rarely half of this.
 SOCKET_SPEED = 5.0
@@ -23,7 +24,7 @@ def unit(name: str) -> str:
     return _UNITS.get(name, "GB/s")
 
 
-def measure(weight_bytes: float = math.inf) -> dict[str, float]:
+def measure(ranks: RankGroup, weight_bytes: float = math.inf) -> dict[str, float]:
     """Collective. It works on no more memory than a rank's weights take, since small ones stay in the cache."""
     on_gpu, here = device.is_gpu(), device.current()
     side, dtype = (8192, torch.bfloat16) if on_gpu else (768, torch.float32)
@@ -32,22 +33,22 @@ def measure(weight_bytes: float = math.inf) -> dict[str, float]:
     weights, few, one = matrix.repeat(count, 1, 1), matrix[:8], matrix[0, :1]
     # As in a pass, each operation reads other weights and writes a new tensor.
     some, (left, right) = weights[:8], weights.chunk(2)
-    rates = {"matmul": 2 * side**3 * len(some) / _seconds(lambda: [F.linear(matrix, w) for w in some]) / 1e12}
-    rates["memory"] = 3 * left.nbytes / _seconds(lambda: [a + b for a, b in zip(left, right, strict=True)]) / 1e9
-    rates["weights, in decoding"] = weights.nbytes / _seconds(lambda: [F.linear(few, w) for w in weights]) / 1e9
-    rates["operation"] = _seconds(lambda: [one[None].mul(1) for _ in range(200)]) / 200 * 1e6
+    rates = {"matmul": 2 * side**3 * len(some) / _seconds(ranks, lambda: [F.linear(matrix, w) for w in some]) / 1e12}
+    rates["memory"] = 3 * left.nbytes / _seconds(ranks, lambda: [a + b for a, b in zip(left, right, strict=True)]) / 1e9
+    rates["weights, in decoding"] = weights.nbytes / _seconds(ranks, lambda: [F.linear(few, w) for w in weights]) / 1e9
+    rates["operation"] = _seconds(ranks, lambda: [one[None].mul(1) for _ in range(200)]) / 200 * 1e6
     load = left.flatten().view(torch.float32).zero_()
     host = device.pinned(len(load), torch.float32).zero_()
-    rates["copy to the host"] = load.nbytes / _seconds(lambda: host.copy_(load, non_blocking=True)) / 1e9
-    rates["copy from the host"] = load.nbytes / _seconds(lambda: load.copy_(host, non_blocking=True)) / 1e9
-    rates["host optimizer"] = _host_optimizer(host)
-    if world.size() > 1:
-        rates[ALL_RANKS] = _bus_rate(load if on_gpu else load[: 1 << 20], dist.group.WORLD)
-        rates["message"] = _seconds(lambda: dist.all_reduce(load[:1])) * 1e6
+    rates["copy to the host"] = load.nbytes / _seconds(ranks, lambda: host.copy_(load, non_blocking=True)) / 1e9
+    rates["copy from the host"] = load.nbytes / _seconds(ranks, lambda: load.copy_(host, non_blocking=True)) / 1e9
+    rates["host optimizer"] = _host_optimizer(ranks, host)
+    if ranks.size > 1:
+        rates[ALL_RANKS] = _bus_rate(ranks, load if on_gpu else load[: 1 << 20], dist.group.WORLD)
+        rates["message"] = _seconds(ranks, lambda: dist.all_reduce(load[:1])) * 1e6
     return rates
 
 
-def _host_optimizer(memory: torch.Tensor) -> float:
+def _host_optimizer(ranks: RankGroup, memory: torch.Tensor) -> float:
     """The fused update and one copy, as in training/adam.py."""
     master, gradient, first, second = memory.fill_(1).view(4, -1)
     options: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "lr": 0.0, "weight_decay": 0.0, "eps": 1e-8}
@@ -57,10 +58,10 @@ def _host_optimizer(memory: torch.Tensor) -> float:
         adamw([master], [gradient], [first], [second], [], count, fused=True, amsgrad=False, maximize=False, **options)
         gradient.copy_(master)
 
-    return len(master) / _seconds(step) / 1e9
+    return len(master) / _seconds(ranks, step) / 1e9
 
 
-def measure_links() -> dict[str, float]:
+def measure_links(ranks: RankGroup) -> dict[str, float]:
     """Collective, once Megatron's groups exist."""
     from megatron.core import parallel_state as state
 
@@ -72,32 +73,32 @@ def measure_links() -> dict[str, float]:
         "all-reduce, data": state.get_data_parallel_group(),
         "all-reduce, expert": state.get_expert_model_parallel_group(),
     }
-    if (per_node := world.local_size()) < world.size():
-        across = [list(range(first, world.size(), per_node)) for first in range(per_node)]
-        groups[BETWEEN_NODES] = dist.new_subgroups_by_enumeration(across, timeout=world.timeout())[0]
+    if (per_node := ranks.local_size) < ranks.size:
+        across = [list(range(first, ranks.size, per_node)) for first in range(per_node)]
+        groups[BETWEEN_NODES] = dist.new_subgroups_by_enumeration(across, timeout=ranks.timeout)[0]
     for name, group in groups.items():
         if dist.get_world_size(group) > 1:
-            rates[name] = _bus_rate(load, group)
+            rates[name] = _bus_rate(ranks, load, group)
     return rates
 
 
-def _bus_rate(load: torch.Tensor, group: Any) -> float:
+def _bus_rate(ranks: RankGroup, load: torch.Tensor, group: Any) -> float:
     """As nccl-tests counts it: the bytes that each rank has to send."""
-    ranks = dist.get_world_size(group)
-    return 2 * (ranks - 1) / ranks * load.nbytes / _seconds(lambda: dist.all_reduce(load, group=group)) / 1e9
+    size = dist.get_world_size(group)
+    return 2 * (size - 1) / size * load.nbytes / _seconds(ranks, lambda: dist.all_reduce(load, group=group)) / 1e9
 
 
-def _seconds(work: Callable[[], Any], rounds: int = 5, repeats: int = 2) -> float:
+def _seconds(ranks: RankGroup, work: Callable[[], Any], rounds: int = 5, repeats: int = 2) -> float:
     """The median round. The first warms up and any may be disturbed, but no step runs at the best one's speed."""
     times = []
     for _ in range(rounds):
         device.synchronize()
-        world.barrier()
+        ranks.barrier()
         started = time.perf_counter()
         for _ in range(repeats):
             work()
         device.synchronize()
-        times.append(world.largest(time.perf_counter() - started)[0] / repeats)
+        times.append(ranks.all_reduce_max(time.perf_counter() - started)[0] / repeats)
     return statistics.median(times)
 
 

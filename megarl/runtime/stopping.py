@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 
 from megarl import console
 from megarl.errors import first_line
-from megarl.runtime import world
+from megarl.runtime.ranks import RankGroup
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _signalled: list[int] = []  # not an Event, whose lock a handler could meet inside another handler
@@ -24,7 +24,8 @@ _signalled: list[int] = []  # not an Event, whose lock a handler could meet insi
 class Stop:
     """One rank's side of a stop. The main thread calls `defer` and `allow`; other threads call the rest."""
 
-    def __init__(self) -> None:
+    def __init__(self, ranks: RankGroup) -> None:
+        self.ranks = ranks
         self.save: Callable[[], str] = lambda: ""  # collective; returns a sentence on what was saved
         self.requested = False
         self._failed = False
@@ -42,7 +43,7 @@ class Stop:
         with self._changed:
             refuses = self.requested
             self._deferred = not refuses
-        if world.largest(refuses)[0]:
+        if self.ranks.all_reduce_max(refuses)[0]:
             self.allow()
             while True:  # until the process is ended, or this thread interrupted
                 time.sleep(0.1)

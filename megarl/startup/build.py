@@ -1,6 +1,7 @@
-"""Start the engine, load the models, and wire a job together."""
+"""Build the generator, the trainers and the scorer from a job's checked inputs. Every function is collective."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from pathlib import Path
 
 from megarl import console
 from megarl.config.grid import Grid
@@ -12,163 +13,126 @@ from megarl.families.catalog import catalog, shapes
 from megarl.images import FROZEN
 from megarl.models import delta_net
 from megarl.models.sharded import ShardedModel
-from megarl.planning.cards import of_this_job
-from megarl.planning.estimate import item_size
-from megarl.planning.sizes import elements
-from megarl.reporting.reporter import Reporter
 from megarl.rewards.checks import specs_of
 from megarl.rewards.items import Description
 from megarl.rewards.scorer import Scorer
+from megarl.rl.reward_model import ShardedReward
 from megarl.roles import POLICY, Role, reward_role
 from megarl.rollout.engine import Engine
-from megarl.rollout.episode import Rules
-from megarl.rollout.sampler import Sampler
-from megarl.run.deadline import Deadline, allocation_end
-from megarl.run.job import Job
-from megarl.run.saver import Saver
-from megarl.run.store import Store
+from megarl.rollout.episode import EpisodeConfig
+from megarl.rollout.generator import Generator
 from megarl.runtime import device, world
 from megarl.runtime.offload import OffloadManager
-from megarl.runtime.phases import Phases
-from megarl.runtime.stopping import Stop
+from megarl.runtime.ranks import RankGroup
 from megarl.startup.preflight import Inputs
-from megarl.startup.preparation import Prepared
-from megarl.training.assembly import build_models, connect_engine
-from megarl.training.reward_model import ShardedReward
+from megarl.training import assembly
+from megarl.training.origin import ModelOrigin
 from megarl.training.trainer import Trainer
 from megarl.weights.dist_files import DistFiles
 from megarl.weights.sources import Fresh, Source
 
 
-def build_job(prepared: Prepared, stop: Stop) -> Job:
-    """Collective."""
-    config, inputs, progress, grid = prepared.config, prepared.inputs, prepared.progress, prepared.estimate.grid
-    phases, checkpoint_bytes = Phases(), prepared.estimate.checkpoint_bytes
-    offload = OffloadManager(config.weight_offload, phases)
-    scorer = build_scorer(config, inputs, grid)
-    with phases.guard("loading"):
-        # First, while the GPU is empty: vLLM checks free memory when it starts.
-        sampler = build_sampler(config, inputs, grid)
-        speeds = of_this_job(item_size(config) * elements(prepared.estimate.models[POLICY], grid, 0)[0])
-        world.split(grid)
-        trainer = _build_trainer(prepared, offload)
-        bridge = connect_engine(
-            sampler.engine, trainer.policy.model, offload, config.bucket_mib, prepared.sources[POLICY]
+def build_generator(
+    config: ResolvedConfig, inputs: Inputs, grid: Grid, offload: OffloadManager, ranks: RankGroup
+) -> Generator:
+    """It must come before the trainers, while the GPU is empty: vLLM checks free memory when it starts."""
+    with offload.phases.guard("loading"):
+        engine = Engine(
+            inputs.models.files[POLICY],
+            config,
+            config,
+            config.engine_limits(grid.engines),
+            grid.rollout_tp,
+            inputs.end_tokens,
+            ranks.timeout,
+            reads_text=bool(config.stop or config.agent or closing_text(inputs.template)),
+            image_processor=inputs.image_processor,
         )
-    attach_reward_models(scorer, trainer.frozen, inputs, offload, config.micro_batch_tokens)
-    store = Store(prepared, trainer)
-    if prepared.checkpoint:
-        store.restore_optimizers(prepared.checkpoint, progress)
-    reporter = Reporter(
-        prepared.folder.path,
-        progress.step,
-        scorer.texts.decode,
-        run=config,
-        algorithm=config,
-        rewards=config,
-        recorded=config.plain(),
-        has_teacher=bool(config.teacher_model),
-    )
-    deadline = Deadline(config.deadline or world.on_first(allocation_end), progress, checkpoint_bytes)
-    saver = Saver(store, progress, phases, stop)
-    return Job(
-        prepared, phases, offload, sampler, scorer, trainer, bridge, store, saver, stop, reporter, deadline, speeds
-    )
-
-
-def build_scorer(config: ResolvedConfig, inputs: Inputs, grid: Grid) -> Scorer:
-    specs = dict(enumerate(specs_of(config, config.swift_arguments)))
-    unsharded = {index: spec for index, spec in specs.items() if reward_role(index) not in inputs.models.files}
-    return Scorer(config, inputs.rewards, unsharded, inputs.template.tokenizer, grid.engines, _episodes(config))
-
-
-def build_sampler(config: ResolvedConfig, inputs: Inputs, grid: Grid) -> Sampler:
-    files, limits, reads_text = (
-        inputs.models.files[POLICY],
-        config.engine_limits(grid.engines),
-        bool(config.stop or config.agent or closing_text(inputs.template)),
-    )
-    engine = Engine(
-        files, config, config, limits, grid.rollout_tp, inputs.end_tokens, reads_text, inputs.image_processor
-    )
-    device.share_cores(world.local_size())
-    return Sampler(engine, grid, _rules(config, inputs, grid))
-
-
-def attach_reward_models(
-    scorer: Scorer, frozen: dict[Role, ShardedModel], inputs: Inputs, offload: OffloadManager, budget: int
-) -> None:
-    for role, model in frozen.items():
-        if (index := role.reward_index) is not None:
-            scorer.sharded[index] = ShardedReward(role, model, inputs.models.rewards[index], offload, budget)
-
-
-def attach_image_processor(role: Role, model: ShardedModel, inputs: Inputs) -> None:
-    if inputs.image_processor and model.arch.vision:
-        files, model.image_processor = inputs.models.files, inputs.image_processor.for_tower(model.arch.vision)
-        model.tower_name = FROZEN if files[role] == files[POLICY] else role.name
-
-
-def as_stored(role: Role, inputs: Inputs, source: Source, seed: int, without: Collection[str] = ()) -> Source:
-    """With the adapters and the head that a first start adds."""
-    wanted = {
-        key: shape for key, shape in shapes(catalog(inputs.models.architectures[role])).items() if key not in without
-    }
-    label = -1 if role.reward_index is None else inputs.models.rewards[role.reward_index].label
-    return Fresh(source, wanted, seed, label)
-
-
-def _episodes(config: ResolvedConfig) -> Description | None:
-    names = [name for name in ("agent", "environment", "tools") if getattr(config, name)]
-    return Description(names[0]) if names else None
-
-
-def _rules(config: ResolvedConfig, inputs: Inputs, grid: Grid) -> Rules:
-    leads = world.rank() % grid.rollout_tp == 0
-    return Rules(
+    device.share_cores(ranks.local_size)
+    episodes = EpisodeConfig(
         config,
         Dialogue(inputs.template, inputs.end_tokens),
-        config.seed,
         config.max_prompt_tokens,
         config.max_new_tokens,
         copies_environments=any(reward.needs_environments for reward in inputs.rewards),
-        host=Host(config) if leads and config.has_episodes else None,
+        host=Host(config) if config.has_episodes and ranks.rank % grid.rollout_tp == 0 else None,
         replays_routing=config.routing_replay,
     )
+    return Generator(engine, episodes, config.temperature, config.seed, grid, offload, ranks)
 
 
-def _build_trainer(prepared: Prepared, offload: OffloadManager) -> Trainer:
-    config, files = prepared.config, prepared.inputs.models.files
+def build_trainers(
+    config: ResolvedConfig,
+    inputs: Inputs,
+    sources: Mapping[Role, Source],
+    grid: Grid,
+    offload: OffloadManager,
+    ranks: RankGroup,
+    *,
+    fingerprints: dict[str, str],
+    checkpoint: Path | None = None,
+    without: Collection[Role] = (),
+) -> dict[Role, Trainer]:
+    """What trains comes from the `checkpoint`, if there is one. All else is always the original model."""
+    files = inputs.models.files
     loaded: dict[Role, ShardedModel] = {}
 
     def load(role: Role, model: ShardedModel) -> None:
         twin = None
-        if role != POLICY and not prepared.progress.step and files[role] == files[POLICY]:
+        if POLICY in loaded and not checkpoint and files[role] == files[POLICY]:
             twin = loaded[POLICY]  # each weight is read from disk once
             offload.bring_weights(POLICY)
+        saved = [DistFiles(checkpoint, f"{role}/")] if checkpoint and role.trains else []
+        original = initial_weights(role, inputs, sources[role], config.seed, without=saved[0].tensors if saved else ())
         with console.progress(f"loading the {role}", len(model.layout.pieces)) as advance:
-            for source in _sources(prepared, role):
+            for source in [*saved, original]:
                 model.load(source, advance, twin)
-        attach_image_processor(role, model, prepared.inputs)
+        if inputs.image_processor and model.arch.vision:
+            model.image_processor = inputs.image_processor.for_tower(model.arch.vision)
+            model.tower_name = FROZEN if files[role] == files[POLICY] else role.name
         loaded[role] = model
-        offload.clear()
+        offload.release_models()
         delta_net.autotune(model.arch, model.grid, model.dtype, role.trains)
-        world.barrier()  # disks differ in speed, and the next collective has the shorter timeout
+        ranks.barrier()  # disks differ in speed, and the next collective has the shorter timeout
 
-    learners, frozen = build_models(
-        prepared.inputs.models.architectures,
-        prepared.estimate.grid,
-        offload,
-        load,
-        memory=config,
-        optimizer=config,
-        balance_coef=config.moe_balance_coef,
-    )
-    return Trainer(config, config, config.micro_batch_tokens, offload, learners, frozen, prepared.inputs.functions)
+    def origin(role: Role) -> ModelOrigin:
+        assets = (config.dtype, inputs.template.custom, inputs.end_tokens, config.max_pixels)
+        return ModelOrigin(files[role], sources[role], *assets, config.plain(), fingerprints)
+
+    models = {role: arch for role, arch in inputs.models.architectures.items() if role not in without}
+    with offload.phases.guard("loading"):
+        world.split(grid, ranks.timeout)
+        return assembly.build_trainers(
+            models,
+            grid,
+            offload,
+            ranks,
+            load,
+            memory=config,
+            optimizer=config,
+            max_tokens=max(config.max_tokens, config.micro_batch_tokens),
+            temperature=config.temperature,
+            balance_coef=config.moe_balance_coef,
+            routing_replay=config.routing_replay,
+            origins={role: origin(role) for role in models},
+        )
 
 
-def _sources(prepared: Prepared, role: Role) -> list[Source]:
-    """What trains comes from the checkpoint, if there is one. All else is always the original model."""
-    saved: list[Source] = [DistFiles(prepared.checkpoint, f"{role}/")] if prepared.checkpoint and role.trains else []
-    known = saved[0].tensors if saved else ()
-    return [*saved, as_stored(role, prepared.inputs, prepared.sources[role], prepared.config.seed, without=known)]
+def initial_weights(role: Role, inputs: Inputs, source: Source, seed: int, without: Collection[str] = ()) -> Source:
+    """Returns the model's weights with the adapters and the head that a first start adds."""
+    every = shapes(catalog(inputs.models.architectures[role]))
+    label = -1 if role.reward_index is None else inputs.models.rewards[role.reward_index].label
+    return Fresh(source, {key: shape for key, shape in every.items() if key not in without}, seed, label)
+
+
+def build_scorer(config: ResolvedConfig, inputs: Inputs, grid: Grid, ranks: RankGroup) -> Scorer:
+    specs = dict(enumerate(specs_of(config, config.swift_arguments)))
+    unsharded = {index: spec for index, spec in specs.items() if reward_role(index) not in inputs.models.files}
+    episodes = next((Description(name) for name in ("agent", "environment", "tools") if getattr(config, name)), None)
+    return Scorer(config, inputs.rewards, unsharded, inputs.template.tokenizer, grid.engines, ranks, episodes)
+
+
+def attach_reward_models(scorer: Scorer, trainers: Mapping[Role, Trainer], inputs: Inputs) -> None:
+    for role, trainer in trainers.items():
+        if (index := role.reward_index) is not None:
+            scorer.sharded[index] = ShardedReward(trainer, inputs.models.rewards[index])

@@ -1,6 +1,5 @@
 """A training job from start to end: check, prepare, loop, export."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,47 +8,45 @@ import yaml
 
 from megarl import console
 from megarl.checkpoint.folder import RunFolder, write_whole
-from megarl.config.credentials import kept_secret
 from megarl.config.loading import load_config
 from megarl.reporting import records
-from megarl.runtime import device, failure, stopping, world
+from megarl.runtime import failure
+from megarl.runtime.ranks import RankGroup
+from megarl.runtime.stopping import Stop
 from megarl.startup import branch, preflight
 from megarl.startup.config_warnings import config_warnings
+from megarl.startup.job_process import job_process
 from megarl.startup.overview import overview
 from megarl.startup.preparation import Prepared, plan_memory, prepare
 
 if TYPE_CHECKING:
-    from megarl.run.job import Job
+    from megarl.startup.build_loop import MakeCallbacks
 
 
-def launch(given: dict[str, Any], watch: Callable[["Job"], None] = lambda job: None) -> Path:
-    """`watch` is given the job once it is built, before its first step. The doctor and the benchmarks use it."""
+def launch(given: dict[str, Any], make_callbacks: "MakeCallbacks | None" = None) -> Path:
+    """Returns the run folder. `make_callbacks` is called once the models are built."""
     config, problems = load_config(branch.with_inherited_settings(given), required=("model", "data", "reward", "out"))
     folder = RunFolder(Path(config.out).expanduser())
-    with kept_secret(dict(config)), console.diverted() as log_to, ExitStack() as cleanup:
-        cleanup.enter_context(stopping.ending_with_the_launcher())
-        world.start(config.timeout_minutes, config.save_timeout_minutes)
-        device.select(world.local_rank())
-        inputs = preflight.check(config, problems)
-        estimate = plan_memory(config, inputs)
+    with job_process(config) as (ranks, cleanup, log_in):
+        inputs = preflight.check(config, problems, ranks)
+        estimate = plan_memory(config, inputs, ranks)
         if config.resume_from and not folder.steps():  # before --out is made, which might be inside the other run
-            world.on_first(lambda: branch.origin(config.resume_from, folder.path))
-        world.on_first(folder.lock)
+            ranks.run_on_first(lambda: branch.origin(config.resume_from, folder.path))
+        ranks.run_on_first(folder.lock)
         cleanup.callback(folder.unlock)
-        _check_shared(folder)
-        log_to(folder.path / "logs" / f"rank_{world.rank()}.log")
-        prepared = prepare(inputs, estimate, folder)
-        if prepared.finished and world.on_first(lambda: folder.status == "finished" and bool(folder.result)):
+        unseen = f"Not every node sees --out {folder.path}. Put it on a shared file system."
+        ranks.raise_problems([] if folder.path.is_dir() else [unseen])
+        log_in(folder.path)
+        prepared = prepare(inputs, estimate, folder, ranks)
+        if prepared.length.finished and ranks.run_on_first(lambda: folder.status == "finished" and bool(folder.result)):
             console.say(f"{folder.path} has finished its {prepared.progress.step} steps. A larger --steps carries on.")
         else:
-            with failure.together(lambda: folder.set_status("failed"), lambda: folder.set_status("paused")) as stop:
-                _train(prepared, config_warnings(given, config, prepared), stop, cleanup, watch)
+            with failure.together(
+                ranks, lambda: folder.set_status("failed"), lambda: folder.set_status("paused")
+            ) as stop:
+                _announce(prepared, config_warnings(given, config, prepared), ranks)
+                _train(prepared, stop, ranks, cleanup, make_callbacks)
     return folder.path
-
-
-def _check_shared(folder: RunFolder) -> None:
-    problem = f"Not every node sees --out {folder.path}. Put it on a shared file system."
-    world.agree([] if folder.path.is_dir() else [problem])
 
 
 def _prepare_records(prepared: Prepared) -> list[str]:
@@ -71,33 +68,41 @@ def _prepare_records(prepared: Prepared) -> list[str]:
     ]
 
 
-def _train(
-    prepared: Prepared, warnings: list[str], stop: stopping.Stop, cleanup: ExitStack, watch: Callable[["Job"], None]
-) -> None:
-    from megarl.run import loop  # these import Megatron's layers, which need the device to be chosen first
-    from megarl.startup.build import build_job
-
-    folder, progress, first_step = prepared.folder, prepared.progress, prepared.progress.step
-    world.on_first(lambda: folder.set_status("running"))
-    warnings = world.on_first(lambda: _prepare_records(prepared)) + warnings
+def _announce(prepared: Prepared, warnings: list[str], ranks: RankGroup) -> None:
+    """Marks the folder as running, stores the settings, and says what is about to happen."""
+    folder = prepared.folder
+    ranks.run_on_first(lambda: folder.set_status("running"))
+    warnings = ranks.run_on_first(lambda: _prepare_records(prepared)) + warnings
     reusable = prepared.config.replace(deadline=0.0, accept_changes=False)  # these hold for one start only
-    world.on_first(lambda: write_whole(folder.path / "config.yaml", yaml.safe_dump(reusable.plain(), sort_keys=False)))
+    ranks.run_on_first(
+        lambda: write_whole(folder.path / "config.yaml", yaml.safe_dump(reusable.plain(), sort_keys=False))
+    )
     console.say(overview(prepared))
     for warning in warnings:
         console.warn(warning)
+
+
+def _train(
+    prepared: Prepared, stop: Stop, ranks: RankGroup, cleanup: ExitStack, make_callbacks: "MakeCallbacks | None"
+) -> None:
+    from megarl.startup.build_loop import build_loop  # it imports Megatron's layers, which need the device first
+
+    folder = prepared.folder
+    progress = prepared.progress
+    first_step = progress.step
     with folder.advising():
-        job = build_job(prepared, stop)
-    cleanup.callback(job.close)
-    watch(job)
-    loop.run(job)
-    if not prepared.finished or (progress.step > first_step and job.deadline.is_near()):  # exporting takes time too
+        loop = build_loop(prepared, stop, ranks, cleanup, make_callbacks)
+    loop.run()
+    # Exporting takes time too.
+    if not prepared.length.finished or (progress.step > first_step and loop.bookkeeper.deadline.is_near()):
         stop.defer()
-        world.on_first(lambda: folder.set_status("paused"))
+        ranks.run_on_first(lambda: folder.set_status("paused"))
         console.say(f"Saved step {progress.step} and stopped before the deadline. The same command carries on.")
         return
-    written = job.store.export()
+    loop.callbacks.before_export()
+    written = loop.bookkeeper.saver.checkpointer.export(merge_lora=prepared.config.lora_export == "merged")
     stop.defer()
-    world.on_first(lambda: folder.set_status("finished"))
+    ranks.run_on_first(lambda: folder.set_status("finished"))
     scores = [
         row["eval/reward/mean"]
         for row in records.read(folder.path / "metrics.jsonl")

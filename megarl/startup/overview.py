@@ -56,7 +56,7 @@ def overview(job: Prepared) -> str:
         "Turns": _turns(job),
         "Reward": " + ".join(terms)
         + "".join(f"; {reward.name} sees {reward.sees}" for reward in job.inputs.rewards if reward.sees),
-        "Run": f"{_count(job.total_steps, 'step')} over {_count(len(job.prompts), 'prompt')}"
+        "Run": f"{_count(job.length.total_steps, 'step')} over {_count(len(job.prompts), 'prompt')}"
         + (f", with {len(job.held_out):,} held out" if job.held_out else "")
         + (f"; resuming after step {job.progress.step}" if job.progress.step else ""),
         "Memory": f"about {estimate.peak() / GIB:.1f} GiB a rank, {estimate.kv_bytes / GIB:.3g} GiB of KV cache; "

@@ -6,7 +6,7 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from megarl.algorithms.users import UserFunction
+from megarl.algorithms.user_functions import UserFunction
 from megarl.checkpoint.folder import RunFolder
 from megarl.config.data import GivenRows
 from megarl.config.fields import flag
@@ -23,7 +23,8 @@ from megarl.rewards import checks as reward_checks
 from megarl.rewards.items import Description
 from megarl.roles import POLICY
 from megarl.rollout.options import option_problems
-from megarl.runtime import device, extensions, world
+from megarl.runtime import device, extensions
+from megarl.runtime.ranks import RankGroup
 from megarl.startup.model_specs import Models, check_tokenizers, find_models, open_image_processor
 from megarl.startup.user_functions import load_functions
 from megarl.weights.image_processor import ImageProcessor
@@ -63,18 +64,18 @@ def world_problems(config: Config, ranks: int, ranks_per_node: int, command: str
     return [f"{problem} Run: torchrun {nodes}--nproc-per-node {per_node} {command}"]
 
 
-def check(config: Config, problems: list[str], trains: bool = True) -> Inputs:
+def check(config: Config, problems: list[str], ranks: RankGroup, trains: bool = True) -> Inputs:
     """Collective. `problems` are those found in the settings themselves."""
     main = sys.modules["__main__"]
     script = ["-m", "megarl"] if getattr(main.__spec__, "name", "") == "megarl.__main__" else sys.argv[:1]
-    problems += world_problems(config, world.size(), world.local_size(), shlex.join([*script, *sys.argv[1:]]))
+    problems += world_problems(config, ranks.size, ranks.local_size, shlex.join([*script, *sys.argv[1:]]))
     problems += option_problems(config, device.is_gpu())
     with collecting(problems):
         for module in extensions.NAMES:
             extensions.active(module)
     with collecting(problems):
         if config.out:
-            _check_out(config)
+            _check_out(config, ranks)
     models = Models()
     with collecting(problems):
         if config.model:
@@ -88,13 +89,13 @@ def check(config: Config, problems: list[str], trains: bool = True) -> Inputs:
     problems += reward_checks.kwargs_problems(config)
     with collecting(problems):
         specs = reward_checks.specs_of(config, config.swift_arguments)
-        descriptions = world.on_first(lambda: reward_checks.describe(specs))
+        descriptions = ranks.run_on_first(lambda: reward_checks.describe(specs))
         for index, model in models.rewards.items():
             descriptions[index] = model.describe(specs[index].name)
     tools: dict[str | None, list[Schema]] = {None: []}
     with collecting(problems):
         if config.has_episodes:
-            tools = world.on_first(lambda: host.describe(config))
+            tools = ranks.run_on_first(lambda: host.describe(config))
     # An environment or an agent may make every prompt itself.
     blank: list[str | GivenRows] = [GivenRows([{"prompt": ""}] * config.prompts_per_step)]
     for setting, names, split in (
@@ -104,9 +105,9 @@ def check(config: Config, problems: list[str], trains: bool = True) -> Inputs:
         with collecting(problems):
             if names:
                 dataset = DataSet(names, split, setting, config)
-                data[setting] = dataset, world.on_first(dataset.survey)
+                data[setting] = dataset, ranks.run_on_first(dataset.survey)
                 problems += reward_checks.missing_columns(descriptions, data[setting][1], setting)
-    world.agree(problems)
+    ranks.raise_problems(problems)
     template.tools = tools
     template.image_processor = image_processor = open_image_processor(
         config, models, [survey for _, survey in data.values()]
@@ -137,9 +138,9 @@ def _end_tokens(config: Config, policy: ModelFiles, template: Template) -> list[
     return sorted(tokens)
 
 
-def _check_out(config: Config) -> None:
+def _check_out(config: Config, ranks: RankGroup) -> None:
     out = Path(config.out).expanduser()
-    if world.rank() == 0:
+    if ranks.rank == 0:
         RunFolder(out).check()
     for name in ("model", "reference_model", "teacher_model", "resume_from"):
         if (given := getattr(config, name)) and Path(given).expanduser().resolve().is_relative_to(out.resolve()):

@@ -1,7 +1,6 @@
 """From checked inputs to a job that can start: the memory plan, the run folder, the data and the weights' files."""
 
 import hashlib
-import math
 import shutil
 from dataclasses import dataclass
 from functools import partial
@@ -19,7 +18,8 @@ from megarl.planning.choose import choose, resolved_config, this_hardware
 from megarl.planning.estimate import Estimate, item_size
 from megarl.planning.layouts import refusal
 from megarl.roles import CRITIC, POLICY, REFERENCE, TEACHER, Role
-from megarl.runtime import world
+from megarl.run.length import RunLength
+from megarl.runtime.ranks import RankGroup
 from megarl.startup import branch
 from megarl.startup.preflight import Inputs
 from megarl.startup.resume import CONTENTS, check_continues
@@ -41,22 +41,12 @@ class Prepared:
     checkpoint: Path | None = None  # the one that the job begins from
 
     @property
-    def prompt_limit(self) -> float:
-        return math.inf if self.config.steps else math.ceil((self.config.epochs or 1) * len(self.prompts))
-
-    @property
-    def total_steps(self) -> int:
-        """With dynamic sampling, a run measured in epochs may end sooner."""
-        left = max(0, self.prompt_limit - self.progress.position) + self.progress.carried
-        return self.config.steps or self.progress.step + math.ceil(left / self.config.prompts_per_step)
-
-    @property
-    def finished(self) -> bool:
-        return self.progress.step >= self.total_steps
+    def length(self) -> RunLength:
+        return RunLength(self.config, self.progress, len(self.prompts), self.config.prompts_per_step)
 
 
-def plan_memory(config: Config, inputs: Inputs) -> Estimate:
-    estimate = choose(config, inputs.models.architectures, this_hardware())
+def plan_memory(config: Config, inputs: Inputs, ranks: RankGroup) -> Estimate:
+    estimate = choose(config, inputs.models.architectures, this_hardware(ranks))
     if estimate.shortfalls and config.memory_check:
         raise UsageError(f"{refusal(config, estimate)} To try it regardless, pass --no-memory-check.")
     if estimate.warning:
@@ -68,23 +58,23 @@ def plan_memory(config: Config, inputs: Inputs) -> Estimate:
     return estimate
 
 
-def prepare(inputs: Inputs, estimate: Estimate, folder: RunFolder) -> Prepared:
+def prepare(inputs: Inputs, estimate: Estimate, folder: RunFolder, ranks: RankGroup) -> Prepared:
     """Collective, with the folder locked."""
     config, files = resolved_config(estimate), inputs.models.files
-    checkpoint, manifest = world.on_first(lambda: _beginning(config, folder))
+    checkpoint, manifest = ranks.run_on_first(lambda: _beginning(config, folder))
     config = with_tis_cap(config, inputs, manifest)
-    sources = open_weights(inputs, manifest.fingerprints if manifest else {})
+    sources = open_weights(inputs, manifest.fingerprints if manifest else {}, ranks)
     fingerprints = {"data": inputs.data["--data"][1].fingerprint}
-    fingerprints["model"] = world.on_first(lambda: files[POLICY].fingerprint(sources[POLICY]))
+    fingerprints["model"] = ranks.run_on_first(lambda: files[POLICY].fingerprint(sources[POLICY]))
     fingerprints["template"] = hashlib.sha256(
         repr((inputs.template.system, inputs.template.custom)).encode()
     ).hexdigest()
     if config.has_critic and config.lora_rank:  # its frozen weights are not in the checkpoint
-        fingerprints["critic"] = world.on_first(lambda: files[CRITIC].fingerprint(sources[CRITIC]))
+        fingerprints["critic"] = ranks.run_on_first(lambda: files[CRITIC].fingerprint(sources[CRITIC]))
     for role, given in ((REFERENCE, config.reference_model), (TEACHER, config.teacher_model)):
-        fingerprints[role.name] = world.on_first(partial(files[role].fingerprint, sources[role])) if given else ""
-    progress, changes = world.on_first(lambda: _resume_point(config, inputs, folder, manifest, fingerprints))
-    prompts = tokenized(config, inputs, folder)
+        fingerprints[role.name] = ranks.run_on_first(partial(files[role].fingerprint, sources[role])) if given else ""
+    progress, changes = ranks.run_on_first(lambda: _resume_point(config, inputs, folder, manifest, fingerprints))
+    prompts = tokenized(config, inputs, folder, ranks)
     prepared = Prepared(
         config,
         inputs,
@@ -97,16 +87,16 @@ def prepare(inputs: Inputs, estimate: Estimate, folder: RunFolder) -> Prepared:
         prompts.get("--eval-data"),
         checkpoint,
     )
-    progress.schedule_steps = config.schedule_steps or progress.schedule_steps or prepared.total_steps
+    progress.schedule_steps = config.schedule_steps or progress.schedule_steps or prepared.length.total_steps
     is_branch = checkpoint and checkpoint.parent != folder.checkpoints
-    if is_branch and changes and prepared.finished:
+    if is_branch and changes and prepared.length.finished:
         raise UsageError(
             f"This branch would train nothing: it begins after step {progress.step}, where its length is used up. "
             f"Give --steps above {progress.step}, or more --epochs."
         )
-    if not prepared.finished:
+    if not prepared.length.finished:
         _check_schedule(prepared)
-        world.on_first(lambda: _check_disk(prepared))
+        ranks.run_on_first(lambda: _check_disk(prepared))
     if changes:
         console.warn(f"{'Branching' if is_branch else 'Resuming'} with changes to {', '.join(changes)}.")
     return prepared
@@ -128,11 +118,11 @@ def _beginning(config: Config, folder: RunFolder) -> tuple[Path | None, Manifest
     return None, None
 
 
-def tokenized(config: Config, inputs: Inputs, folder: RunFolder) -> dict[str, Prompts]:
+def tokenized(config: Config, inputs: Inputs, folder: RunFolder, ranks: RankGroup) -> dict[str, Prompts]:
     """Collective. By flag."""
     prompts, vocab = {}, inputs.models.architectures[POLICY].vocab
     for setting, (dataset, survey) in inputs.data.items():
-        prompts[setting] = dataset.tokenized(survey, inputs.template, vocab, folder.path / "cache")
+        prompts[setting] = dataset.tokenized(survey, inputs.template, vocab, folder.path / "cache", ranks)
         if count := prompts[setting].overlong:
             action = "dropped" if config.overlong_prompts == "drop" else "cut to their end"
             console.warn(
@@ -141,21 +131,21 @@ def tokenized(config: Config, inputs: Inputs, folder: RunFolder) -> dict[str, Pr
     return prompts
 
 
-def open_weights(inputs: Inputs, fingerprints: dict[str, str]) -> dict[Role, Source]:
+def open_weights(inputs: Inputs, fingerprints: dict[str, str], ranks: RankGroup) -> dict[Role, Source]:
     models, sources = inputs.models, {}
     problems: list[str] = []
     with collecting(problems):
         for files in [*models.files.values(), *(model.files for model in models.rewards.values())]:
-            if world.local_rank() == 0:
+            if ranks.local_rank == 0:
                 files.download_weights(announce=console.say)
-    world.agree(problems)
+    ranks.raise_problems(problems)
     with collecting(problems):
         same = [role for role, files in models.files.items() if role != POLICY and files is models.files[POLICY]]
         for role, name in ((POLICY, "model"), (CRITIC, "critic")):
             if name in fingerprints and role in models.files:
                 models.files[role] = models.files[role].as_first_read(fingerprints[name])
         sources = {role: files.weights() for role, files in models.files.items() if role not in same}
-    world.agree(problems)
+    ranks.raise_problems(problems)
     return sources | dict.fromkeys(same, sources[POLICY])
 
 
@@ -185,7 +175,7 @@ def _resume_point(
 
 def _check_schedule(job: Prepared) -> None:
     """Refuses steps that would train at a rate of 0 because the schedule has ended."""
-    config, end, total = job.config, job.progress.schedule_steps, job.total_steps
+    config, end, total = job.config, job.progress.schedule_steps, job.length.total_steps
     if not config.lr or learning_rates(config, total, end, config.critic_warmup).policy != 0:
         return
     first = max(end, job.progress.step) + 1
@@ -210,12 +200,12 @@ def _check_disk(job: Prepared) -> None:
     config, size = job.config, job.estimate.checkpoint_bytes
     at_once = 1
     if config.save_every:
-        at_once += (job.total_steps - 1) // config.save_every - job.progress.step // config.save_every
+        at_once += (job.length.total_steps - 1) // config.save_every - job.progress.step // config.save_every
     interim = job.folder.interim_steps()
     if config.keep_checkpoints:
         at_once = min(at_once, max(1, config.keep_checkpoints + 1 - len(job.folder.steps()) + len(interim)))
     at_once += bool(config.keep_best)
-    at_once += bool(config.save_minutes and not interim and job.total_steps - job.progress.step > 1)
+    at_once += bool(config.save_minutes and not interim and job.length.total_steps - job.progress.step > 1)
     needed = at_once * size
     if not config.lora_rank or config.lora_export == "merged":
         needed += item_size(config) * parameter_count(job.estimate.models[POLICY])

@@ -2,7 +2,7 @@
 
 import torch
 
-from megarl.algorithms.users import OFFERED, UserFunction
+from megarl.algorithms.user_functions import OFFERED, UserFunction
 from megarl.config.settings import Config
 from megarl.errors import RunError, UsageError, first_line
 from megarl.workers import specs

@@ -1,6 +1,6 @@
-"""Build a job's Megatron models, one at a time, and put them under the offload manager's care."""
+"""Build a job's trainers, one at a time, and register their memory with the offload manager."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 
@@ -9,45 +9,60 @@ from megarl.config.memory import ResolvedMemorySettings
 from megarl.config.optimizer import OptimizerSettings
 from megarl.families.architecture import Architecture
 from megarl.models.sharded import ShardedModel
-from megarl.roles import Role
-from megarl.runtime.offload import OffloadManager, Sleeper
-from megarl.training.learner import Learner
+from megarl.roles import POLICY, Role
+from megarl.runtime.offload import OffloadManager
+from megarl.runtime.ranks import RankGroup
+from megarl.training.optimizer import ShardedOptimizer
+from megarl.training.origin import ModelOrigin
+from megarl.training.trainer import Trainer
 from megarl.weights.bridge import Bridge
-from megarl.weights.sources import Source
 
 
-def build_models(
-    models: dict[Role, Architecture],
+def build_trainers(
+    models: Mapping[Role, Architecture],
     grid: Grid,
     offload: OffloadManager,
+    ranks: RankGroup,
     load: Callable[[Role, ShardedModel], None],
     *,
     memory: ResolvedMemorySettings,
     optimizer: OptimizerSettings,
+    max_tokens: int,
+    temperature: float,
     balance_coef: float,
-) -> tuple[dict[Role, Learner], dict[Role, ShardedModel]]:
-    """Returns those that train and those that are frozen."""
-    learners, frozen, dtype = {}, {}, getattr(torch, memory.dtype)
+    routing_replay: bool,
+    origins: Mapping[Role, ModelOrigin] = {},
+) -> dict[Role, Trainer]:
+    """Collective. `load` sets a model's weights."""
+    trainers = {}
+    dtype = getattr(torch, memory.dtype)
     for role, arch in models.items():
         if role.trains:
-            model = ShardedModel(arch, grid, dtype, True, memory.recomputed(arch.layers), balance_coef)
-            load(role, model)
-            learners[role] = Learner(model, optimizer, offload=memory.optimizer_offload == "on")
-            buffers = learners[role].buffers  # trained weights are views into these
+            model = ShardedModel(arch, grid, ranks.rank, dtype, True, memory.recomputed(arch.layers), balance_coef)
         else:
-            model = frozen[role] = ShardedModel(arch, grid, dtype)
-            load(role, model)
-            buffers = []
-        weights = [
-            p for name, p in model.parameters.items() if not (p.requires_grad or model.weights[name].is_constant)
-        ]
-        offload.add(role, weights + [b.param_data for b in buffers], [b.grad_data for b in buffers])
-    return learners, frozen
-
-
-def connect_engine(
-    engine: Sleeper, policy: ShardedModel, offload: OffloadManager, bucket_mib: float, source: Source | None = None
-) -> Bridge:
-    bridge = Bridge(policy.arch, policy.grid, policy.dtype, int(bucket_mib * 2**20), source)
-    offload.connect(engine, lambda parameters: bridge.sync(policy.read, parameters))
-    return bridge
+            model = ShardedModel(arch, grid, ranks.rank, dtype)
+        load(role, model)
+        frozen = [p for name, p in model.parameters.items() if not (p.requires_grad or model.weights[name].is_constant)]
+        sharded = None
+        if role.trains:
+            sharded = ShardedOptimizer(model, optimizer, ranks, on_host=memory.optimizer_offload == "on")
+            weights = frozen + [buffer.param_data for buffer in sharded.buffers]  # trained weights are views into these
+            offload.add(role, weights, [buffer.grad_data for buffer in sharded.buffers], sharded.move_gradient_to_host)
+        else:
+            offload.add(role, frozen)
+        trainers[role] = Trainer(
+            role,
+            model,
+            sharded,
+            offload,
+            ranks,
+            micro_batch_tokens=memory.micro_batch_tokens,
+            max_tokens=max_tokens,
+            temperature=temperature,
+            routing="own" if role != POLICY else "replayed" if routing_replay else "compared",
+            origin=origins.get(role),
+        )
+    if policy := trainers.get(POLICY):
+        constants = origins[POLICY].weights if origins else None
+        policy.bridge = Bridge(policy.model.arch, grid, ranks.rank, dtype, int(memory.bucket_mib * 2**20), constants)
+    return trainers

@@ -8,12 +8,13 @@ import torch
 
 from megarl.families.feed_forwards import Experts
 from megarl.models.sharded import ShardedModel
-from megarl.runtime import device, world
+from megarl.runtime import device
+from megarl.runtime.ranks import RankGroup
 
 
 @contextmanager
-def expert_load(model: ShardedModel) -> Iterator[dict[str, float]]:
-    """On leaving, the yielded metrics are filled in."""
+def expert_load(model: ShardedModel, ranks: RankGroup) -> Iterator[dict[str, float]]:
+    """Collective. On leaving, the yielded metrics are filled in."""
     metrics: dict[str, float] = {}
     counts = torch.zeros(len(model.arch.blocks), model.arch.experts, device=device.current())
 
@@ -31,9 +32,9 @@ def expert_load(model: ShardedModel) -> Iterator[dict[str, float]]:
         hook.remove()
     if model.arch.experts:
         routed = [index for index, block in enumerate(model.arch.blocks) if isinstance(block, Experts)]
-        load = world.total(counts.cpu())[routed]
+        load = ranks.all_reduce(counts.cpu())[routed]
         metrics["moe/max_load"] = (load.amax(1) / load.mean(1)).max().item()
         metrics["moe/idle_experts"] = (load == 0).float().mean().item()
-        differing, compared = world.total(tallies.cpu())[routed].unbind(1)
+        differing, compared = ranks.all_reduce(tallies.cpu())[routed].unbind(1)
         if compared.all():  # by layer, since one that is recomputed counts twice
             metrics["moe/routing_mismatch"] = (differing / compared).mean().item()

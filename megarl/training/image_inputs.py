@@ -1,77 +1,54 @@
-"""Images in training: from each sample's owner to the ranks that need them, and into a micro-batch's order."""
+"""A micro-batch's images: their rope positions, and the features that replace their tokens' embeddings."""
 
-import pickle
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
-import torch.distributed as dist
 
 from megarl.images import ImageInput
 from megarl.models import context
 from megarl.models.sharded import ShardedModel
 from megarl.models.vision_embedding import ImageFeatures
-from megarl.runtime import device, world
-from megarl.samples import Sample
-from megarl.training.packing import Bundle
+from megarl.runtime import device
+from megarl.training.sequences import TrainSequence
 
 
-def deliver(needed: list[list[Sample]], model: ShardedModel) -> None:
-    """Collective. The first stage gets the images and their features, and the others only where they stand."""
-    me, messages = world.rank(), []
-    for rank, samples in enumerate(needed):
-        mine = [sample.images for sample in samples if sample.owner == me]
-        if model.grid.stage(rank):
-            mine = [tuple(replace(image, source=b"", features={}) for image in images) for images in mine]
-        messages.append(pickle.dumps([] if rank == me else mine))  # which sends a group's shared objects once
-    sent, received = torch.tensor(list(map(len, messages))), torch.zeros(len(needed), dtype=torch.long)
-    dist.all_to_all_single(received, sent, group=world.host_group())
-    outbox = torch.frombuffer(bytearray(b"".join(messages)), dtype=torch.uint8)
-    inbox = outbox.new_empty(int(received.sum()))
-    dist.all_to_all_single(inbox, outbox, received.tolist(), sent.tolist(), group=world.host_group())
-    for owner, message in enumerate(inbox.split(received.tolist())):
-        samples = [sample for sample in needed[me] if sample.owner == owner]
-        for sample, images in zip(samples, pickle.loads(message.numpy().tobytes()), strict=False):
-            sample.images = images
-
-
-def _placed(bundles: list[Bundle]) -> Iterator[tuple[int, ImageInput]]:
+def _placed(by_prompt: list[list[TrainSequence]]) -> Iterator[tuple[int, ImageInput]]:
     """Each image of a micro-batch, with the row at which it starts."""
     at = 0
-    for bundle in bundles:
-        prompt = bundle.prompt_tokens
-        yield from ((at + image.start, image) for image in bundle.samples[0].images if image.start < prompt)
+    for shared in by_prompt:
+        prompt = len(shared[0].prompt)
+        yield from ((at + image.start, image) for image in shared[0].images if image.start < prompt)
         at += prompt
-        for sample in bundle.samples:
-            yield from ((at + p.start - prompt, p) for p in sample.images if p.start >= prompt)
-            at += sample.length - 1
+        for sequence in shared:
+            yield from ((at + p.start - prompt, p) for p in sequence.images if p.start >= prompt)
+            at += sequence.length - 1
 
 
-def positions(bundles: list[Bundle]) -> torch.Tensor | None:
+def positions(by_prompt: list[list[TrainSequence]]) -> torch.Tensor | None:
     """[tokens, 3], if an image has a grid. Its tokens share a time, and text goes on after its longer side."""
-    if not any(image.grid for _, image in _placed(bundles)):
+    if not any(image.grid for _, image in _placed(by_prompt)):
         return None
     parts = []
-    for bundle in bundles:
-        for sample in bundle.samples:
-            found = torch.arange(bundle.prompt_tokens + sample.length - 1)[:, None].repeat(1, 3)
-            for image in sample.images:
+    for shared in by_prompt:
+        for sequence in shared:
+            found = torch.arange(len(shared[0].prompt) + sequence.length - 1)[:, None].repeat(1, 3)
+            for image in sequence.images:
                 assert image.grid
                 grid = torch.cartesian_prod(torch.zeros(1, dtype=torch.long), *map(torch.arange, image.grid))
                 found[image.start : image.stop] = found[image.start, 0] + grid
                 found[image.stop :] += max(image.grid) - len(grid)
-            parts.append(found if sample is bundle.samples[0] else found[bundle.prompt_tokens :])
+            parts.append(found if sequence is shared[0] else found[len(shared[0].prompt) :])
     return torch.cat(parts)
 
 
-def features(bundles: list[Bundle], model: ShardedModel, padded: int) -> ImageFeatures | None:
+def features(by_prompt: list[list[TrainSequence]], model: ShardedModel, padded: int) -> ImageFeatures | None:
     """For the tokens that this rank embeds: its sequence-parallel part of its context-parallel run."""
     vision, tower, run = model.arch.vision, model.chunks[0].tower, context.own_run(padded)
     assert vision
     share = (run.stop - run.start) // model.grid.tp
     first, rows, parts = run.start + model.grid.tp_rank(model.rank) * share, [], []
     made: dict[str, torch.Tensor] = {}
-    for start, image in _placed(bundles):
+    for start, image in _placed(by_prompt):
         places = (torch.tensor(image.ids) == vision.token).nonzero()[:, 0] + start - first
         low, high = torch.searchsorted(places, torch.tensor([0, share])).tolist()
         if low < high:

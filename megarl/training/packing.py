@@ -1,41 +1,54 @@
-"""Which samples share a micro-batch, and on which data-parallel rank. It needs their lengths only."""
+"""Which sequences share a micro-batch, and on which data-parallel rank. It needs their lengths only."""
 
 import heapq
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from megarl.config.grid import Grid
 from megarl.families.architecture import Architecture
-from megarl.samples import Sample, groups_of
+from megarl.training.sequences import SequenceSize
 
 # A shared prompt's keys are copied for each response. This bounds the copies, however large the group.
 KEYS_PER_BUDGET_TOKEN = 8
 
+Fits = Callable[[int, int], bool]  # from tokens and keys
+
 
 @dataclass
-class Bundle:
+class SharedPrompt:
     """Responses to one prompt that share a single pass over it."""
 
-    samples: list[Sample]
+    sequences: list[SequenceSize]
 
     @property
     def prompt_tokens(self) -> int:
-        return len(self.samples[0].prompt.ids)
+        return self.sequences[0].prompt_tokens
 
     @cached_property
     def tokens(self) -> int:
-        return self.prompt_tokens + sum(sample.length for sample in self.samples)
+        return self.prompt_tokens + sum(sequence.length for sequence in self.sequences)
 
     @cached_property
     def keys(self) -> int:
-        return self.tokens + self.prompt_tokens * len(self.samples)
+        return self.tokens + self.prompt_tokens * len(self.sequences)
 
     def cost(self, pairs_per_token: float) -> float:
         """In tokens' worth of matrix multiplies, attention included."""
         prompt = self.prompt_tokens
-        pairs = prompt**2 / 2 + sum(sample.length * (prompt + sample.length / 2) for sample in self.samples)
+        pairs = prompt**2 / 2 + sum(sequence.length * (prompt + sequence.length / 2) for sequence in self.sequences)
         return self.tokens + pairs / pairs_per_token
+
+
+class _Item(NamedTuple):
+    """What must stay in one micro-batch."""
+
+    parts: list[SharedPrompt]
+    tokens: int
+    keys: int
+    cost: float
 
 
 def pairs_per_token(arch: Architecture) -> float:
@@ -43,65 +56,72 @@ def pairs_per_token(arch: Architecture) -> float:
     return sum(block.multiplies for block in arch.blocks) / sum(block.pair_multiplies for block in arch.blocks)
 
 
-def pack(samples: list[Sample], budget: int, grid: Grid, arch: Architecture) -> list[list[list[Bundle]]]:
-    """[dp rank][micro-batch] -> bundles. Every rank gets equally many micro-batches, some perhaps empty,
-    so the sequence of collectives never depends on the data. A sample above the budget goes alone."""
-    pairs = pairs_per_token(arch)
+def pack(
+    sequences: list[SequenceSize], budget: int, grid: Grid, arch: Architecture, whole_groups: bool = False
+) -> list[list[list[SharedPrompt]]]:
+    """Returns the contents of each micro-batch of each data-parallel rank.
+
+    Every rank gets equally many micro-batches, some perhaps empty, so the order of collectives never depends on the
+    data. What is above the budget and cannot be split goes alone.
+    """
 
     def fits(tokens: int, keys: int) -> bool:
         return tokens <= budget and keys <= KEYS_PER_BUDGET_TOKEN * budget
 
-    groups = [same for group in groups_of(samples) for same in _by_prompt(group)]
-    fewest = -(-grid.dp // max(1, len(groups)))  # with fewer groups than ranks, split them so that all have work
-    bundles = [bundle for group in groups for bundle in _split(group, fewest, fits)]
-    bundles.sort(key=lambda bundle: -bundle.cost(pairs))
-    shares = _fill(bundles, grid.dp, pairs, lambda tokens, keys: True)
+    pairs = pairs_per_token(arch)
+    items = [
+        _Item(parts, sum(p.tokens for p in parts), sum(p.keys for p in parts), sum(p.cost(pairs) for p in parts))
+        for parts in _indivisible(sequences, grid.dp, fits, whole_groups)
+    ]
+    items.sort(key=lambda item: -item.cost)
+    shares = _fill(items, grid.dp, lambda tokens, keys: True)
 
-    count = max(1, *(-(-sum(min(bundle.tokens, budget) for bundle in share) // budget) for share in shares))
+    count = max(1, *(-(-sum(min(item.tokens, budget) for item in share) // budget) for share in shares))
     if grid.pp > 1:  # stages overlap only across micro-batches
-        count = max(count, min(2 * grid.pp, len(bundles) // grid.dp))
+        count = max(count, min(2 * grid.pp, len(items) // grid.dp))
     multiple = grid.pp if grid.virtual_stages > 1 else 1  # the interleaved schedule works in rounds of --pp
     while True:
         count = -(-count // multiple) * multiple
-        packed = [_fill(share, count, pairs, fits) for share in shares]
+        packed = [_fill(share, count, fits) for share in shares]
         if all(packed):
-            return packed
+            return [[[part for item in batch for part in item.parts] for batch in share] for share in packed]
         count += 1 + count // 32
 
 
-def _by_prompt(group: list[Sample]) -> list[list[Sample]]:
-    """An environment or an agent may give the episodes of one group different prompts, and the engine other experts."""
-    if all(sample.prompt is group[0].prompt and not sample.prompt_routing for sample in group):
-        return [group]
-    found: dict[tuple[object, ...], list[Sample]] = {}
-    for sample in group:
-        found.setdefault((sample.prompt_routing or "", sample.image_keys, *sample.prompt.ids), []).append(sample)
-    return list(found.values())
+def _indivisible(sequences: list[SequenceSize], dp: int, fits: Fits, whole_groups: bool) -> list[list[SharedPrompt]]:
+    groups: dict[Hashable, dict[bytes, list[SequenceSize]]] = defaultdict(lambda: defaultdict(list))
+    for sequence in sequences:
+        groups[sequence.group][sequence.prompt_digest].append(sequence)
+    if whole_groups:
+        return [[SharedPrompt(same) for same in group.values()] for group in groups.values()]
+    by_prompt = [same for group in groups.values() for same in group.values()]
+    fewest = -(-dp // max(1, len(by_prompt)))  # with fewer prompts than ranks, split them so that all have work
+    return [[part] for same in by_prompt for part in _split(same, fewest, fits)]
 
 
-def _split(group: list[Sample], fewest: int, fits: Callable[[int, int], bool]) -> list[Bundle]:
-    """The fewest even parts that fit."""
-    ordered, parts = sorted(group, key=lambda sample: -sample.length), min(fewest, len(group))
+def _split(same_prompt: list[SequenceSize], fewest: int, fits: Fits) -> list[SharedPrompt]:
+    """Returns the fewest even parts that fit."""
+    ordered = sorted(same_prompt, key=lambda sequence: -sequence.length)
+    count = min(fewest, len(ordered))
     while True:
-        heap: list[tuple[int, int, list[Sample]]] = [(0, index, []) for index in range(parts)]
-        for sample in ordered:
+        heap: list[tuple[int, int, list[SequenceSize]]] = [(0, index, []) for index in range(count)]
+        for sequence in ordered:
             tokens, index, members = heap[0]
-            members.append(sample)
-            heapq.heapreplace(heap, (tokens + sample.length, index, members))
-        bundles = [Bundle(members) for _, _, members in heap]
-        if all(len(bundle.samples) == 1 or fits(bundle.tokens, bundle.keys) for bundle in bundles):
-            return bundles
-        parts = min(len(group), parts + 1 + parts // 8)
+            members.append(sequence)
+            heapq.heapreplace(heap, (tokens + sequence.length, index, members))
+        parts = [SharedPrompt(members) for _, _, members in heap]
+        if all(len(part.sequences) == 1 or fits(part.tokens, part.keys) for part in parts):
+            return parts
+        count = min(len(ordered), count + 1 + count // 8)
 
 
-def _fill(bundles: list[Bundle], count: int, pairs: float, fits: Callable[[int, int], bool]) -> list[list[Bundle]]:
-    """Each bundle goes to the cheapest bin so far. Returns nothing if one overflows."""
-    heap: list[tuple[float, int, int, int, list[Bundle]]] = [(0.0, index, 0, 0, []) for index in range(count)]
-    for bundle in bundles:
+def _fill(items: list[_Item], count: int, fits: Fits) -> list[list[_Item]]:
+    """Puts each item into the cheapest bin so far. Returns nothing if one overflows."""
+    heap: list[tuple[float, int, int, int, list[_Item]]] = [(0.0, index, 0, 0, []) for index in range(count)]
+    for item in items:
         cost, index, tokens, keys, contents = heap[0]
-        tokens, keys = tokens + bundle.tokens, keys + bundle.keys
-        if contents and not fits(tokens, keys):
+        if contents and not fits(tokens + item.tokens, keys + item.keys):
             return []
-        contents.append(bundle)
-        heapq.heapreplace(heap, (cost + bundle.cost(pairs), index, tokens, keys, contents))
+        contents.append(item)
+        heapq.heapreplace(heap, (cost + item.cost, index, tokens + item.tokens, keys + item.keys, contents))
     return [entry[-1] for entry in sorted(heap, reverse=True)]

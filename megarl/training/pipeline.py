@@ -12,13 +12,13 @@ from megarl.console import progress
 from megarl.models import context
 from megarl.models.sharded import ShardedModel
 from megarl.runtime import device, fusing
-from megarl.training import image_inputs, routes
-from megarl.training.batches import MicroBatch
+from megarl.training import image_inputs, routing_replay
 from megarl.training.logprobs import sharded_logprobs
+from megarl.training.micro_batch import MicroBatch
 
 # From a micro-batch and the model's outputs for its response tokens (log-probs and entropy, or values)
 # to its share of the update's loss and a record to keep.
-Finish = Callable[..., tuple[torch.Tensor, Any]]
+BatchLoss = Callable[..., tuple[torch.Tensor, Any]]
 # Whose experts a pass takes: the model's own, those while noting where the engine's differ, or the engine's.
 Routing = Literal["own", "compared", "replayed"]
 
@@ -26,12 +26,12 @@ Routing = Literal["own", "compared", "replayed"]
 def run(
     model: ShardedModel,
     batches: list[MicroBatch],
-    finish: Finish,
+    loss_of: BatchLoss,
     temperature: float,
     wrapped: list[Any] | None = None,
     routing: Routing = "own",
 ) -> list[Any]:
-    """Forward, and backward too if given the chunks `wrapped` in DDP. The last stage gets the records."""
+    """Runs forward, and backward too if given the chunks `wrapped` in DDP. The last stage gets the records."""
     grid, training = model.grid, wrapped is not None
     # Stages pass tensors of one agreed shape; otherwise each would wait on the device to learn the next one.
     longest = max(len(batch.ids) for batch in batches)
@@ -51,22 +51,24 @@ def run(
 
         def head(hidden_states: torch.Tensor, output_layer: Any, output_weight: Any, **_: Any) -> torch.Tensor:
             outputs = _outputs(model, batch, mine, hidden_states, output_layer, output_weight, temperature)
-            loss, record = finish(batch, *outputs)
+            loss, record = loss_of(batch, *outputs)
             records.append(record)
             return loss * scale
 
         rows = torch.arange(mine.start, mine.stop, device=ids.device)[None]
         segments = batch.segments(model, tokens)
         if model.arch.vision and getattr(module, "module", module).pre_process:
-            segments.image_features = image_inputs.features(batch.bundles, model, tokens)
+            segments.image_features = image_inputs.features(batch.by_prompt, model, tokens)
         if routing != "own":
-            segments.routes = routes.of_batch(batch.bundles, model, tokens, replay=routing == "replayed")
+            segments.routes = routing_replay.of_batch(batch.by_prompt, model, tokens, replay=routing == "replayed")
         output = module(
             ids,
             None,
             None,
             packed_seq_params=segments,
-            padding_mask=rows >= (len(batch.ids) if batch.samples else 0) if model.config.moe_aux_loss_coeff else None,
+            padding_mask=rows >= (len(batch.ids) if batch.sequences else 0)
+            if model.config.moe_aux_loss_coeff
+            else None,
             output_processor=head,
         )
         return output, lambda loss: (loss, records[0])
@@ -111,18 +113,6 @@ def _outputs(
         divisor = temperature * model.arch.logit_divisor
         outputs = sharded_logprobs(scored, weight, targets, model.arch.vocab, divisor, group)
     return context.joined(outputs, places, len(batch.targets))
-
-
-def infer(
-    model: ShardedModel, batches: list[MicroBatch], column: str, temperature: float = 1.0, routing: Routing = "own"
-) -> None:
-    """Store each response token's log-prob or value as a column, on the last stage."""
-
-    def keep(_: MicroBatch, first: torch.Tensor, *rest: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        return first.new_zeros(()), first
-
-    for batch, values in zip(batches, run(model, batches, keep, temperature, routing=routing), strict=False):
-        batch.columns[column] = values.cpu()
 
 
 def idle_share(model: ShardedModel, micro_batches: int) -> float:

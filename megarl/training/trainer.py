@@ -1,188 +1,243 @@
-"""The passes of a step. run/loop.py calls them in order, and every one is collective."""
+"""The `Trainer`: one Megatron model with its optimizer. It knows no algorithm."""
 
 import math
-import statistics
-from dataclasses import dataclass, field
-from functools import partial
+import os
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
-from megarl.algorithms import losses
-from megarl.algorithms.schedules import adapt_kl_coef
-from megarl.algorithms.users import UserFunction, token_losses
-from megarl.config.algorithm import AlgorithmSettings
-from megarl.config.rollout import RolloutSettings
-from megarl.errors import RunError
+from megarl.checkpoint import manifest
+from megarl.checkpoint.manifest import Manifest, Progress
+from megarl.datum import Datum
+from megarl.errors import MisuseError, collecting
 from megarl.models.sharded import ShardedModel
-from megarl.roles import CRITIC, POLICY, REFERENCE, TEACHER, Role
-from megarl.runtime import world
+from megarl.roles import Role
 from megarl.runtime.offload import OffloadManager
-from megarl.samples import Sample
-from megarl.training import distillation, pipeline
-from megarl.training.batches import MicroBatch
-from megarl.training.credit import credit
-from megarl.training.expert_load import expert_load
-from megarl.training.learner import Learner
-from megarl.training.lesson import Lesson, make_lesson
+from megarl.runtime.ranks import RankGroup
+from megarl.training import checkpoints, export, pipeline, transport
+from megarl.training.checkpoints import TrainedModel
+from megarl.training.data_checks import checked_data
+from megarl.training.micro_batch import MicroBatch
+from megarl.training.optimizer import ShardedOptimizer
+from megarl.training.origin import ModelOrigin
+from megarl.training.sequence_loss import SequenceLoss
+from megarl.weights.bridge import Bridge
+from megarl.weights.dist_files import DistFiles
 
-Metrics = dict[str, float]
+Folder = str | os.PathLike[str]
 
 
-@dataclass
 class Trainer:
-    settings: AlgorithmSettings
-    rollout: RolloutSettings
-    micro_batch_tokens: int
-    offload: OffloadManager
-    learners: dict[Role, Learner]
-    frozen: dict[Role, ShardedModel]
-    functions: dict[str, UserFunction] = field(default_factory=dict)  # the user's `advantage` and `loss`
-    kl_coef: float = field(init=False)
+    """Every rank makes the same calls. Each call takes the GPU from whatever had it.
 
-    def __post_init__(self) -> None:
-        self.kl_coef = self.settings.kl_coef
+    `forward`, `forward_backward`, `optim_step`, `save_state`, `load_state` and `export` are public.
+    """
 
-    @property
-    def policy(self) -> Learner:
-        return self.learners[POLICY]
+    def __init__(
+        self,
+        role: Role,
+        model: ShardedModel,
+        optimizer: ShardedOptimizer | None,  # None for a frozen model
+        offload: OffloadManager,
+        ranks: RankGroup,
+        *,
+        micro_batch_tokens: int,
+        max_tokens: int,  # of one sequence of a script's
+        temperature: float,
+        routing: pipeline.Routing,
+        origin: ModelOrigin | None,
+    ) -> None:
+        self.role = role
+        self.model = model
+        self.offload = offload
+        self.ranks = ranks
+        self.micro_batch_tokens = micro_batch_tokens
+        self.max_tokens = max_tokens
+        self.temperature = temperature
+        self.routing = routing
+        self.weights_version = 0  # grows whenever the weights change
+        self.bridge: Bridge | None = None  # to the engines, for the policy
+        self._optimizer = optimizer
+        self._origin = origin
 
-    @property
-    def _reward_kl_coef(self) -> float:
-        return self.kl_coef if self.settings.kl_in == "reward" else 0.0
+    def forward(self, data: Iterable[Datum]) -> list[torch.Tensor]:
+        """Returns each datum's log-probs, as a host tensor as long as its ids, with 0 off the mask."""
+        checked = checked_data(data, self.model.arch, self.max_tokens)
+        flat = ["it takes data one by one, and not as tuples."] if checked.tuples else []
+        self.ranks.check_same_call("trainer.forward", checked.digest, checked.problems + flat)
+        outputs = self.forward_packed(self.pack(checked.data, replicated=True))
+        mine = {index: values.numpy() for index, values in outputs.items() if self.model.reports}
+        found = {index: values for theirs in self.ranks.all_gather(mine) for index, values in theirs.items()}
+        return [
+            F.pad(torch.tensor(found[index]), (datum.prompt_length or 0, 0)).where(torch.tensor(datum.loss_mask), 0)
+            for index, datum in checked.data.items()
+        ]
 
-    @property
-    def _routing(self) -> pipeline.Routing:
-        return "replayed" if self.settings.routing_replay else "compared"
+    def forward_backward(
+        self, data: Iterable[Datum] | Iterable[Sequence[Datum]], loss: Callable[..., torch.Tensor]
+    ) -> dict[str, float]:
+        """Adds the gradient of the sum of `loss` over the data. Returns that sum, and the number of target tokens.
 
-    def pack(self, samples: list[Sample], version: int = 0) -> Lesson:
-        """`samples` is the whole step, on every rank. `version` is how many steps the policy has finished."""
-        model = self.policy.model
-        budget, longest = self.micro_batch_tokens, self.rollout.max_new_tokens
-        return make_lesson(samples, model, self.settings, budget, longest, version, has_teacher=TEACHER in self.frozen)
+        `loss(logprobs, inputs)` returns a loss for each token of one datum. If the data come as tuples, it gets a list
+        of each for one tuple, and returns one number.
+        """
+        checked = checked_data(data, self.model.arch, self.max_tokens)
+        problems = checked.problems + (
+            [] if callable(loss) else ["the loss must be a function of logprobs and inputs."]
+        )
+        self.ranks.check_same_call("trainer.forward_backward", checked.digest, problems)
+        groups = {index: number for number, indices in enumerate(checked.tuples or ()) for index in indices}
+        batches = self.pack(checked.data, groups, replicated=True, whole_groups=bool(groups))
+        batch_loss = SequenceLoss(loss, checked.data, checked.tuples)
+        sums = self.forward_backward_packed(batches, batch_loss)
+        try:
+            self.ranks.check_same_call("trainer.forward_backward", problems=batch_loss.problems)
+        except MisuseError:
+            self.optimizer.discard_last_gradient()
+            raise
+        total = torch.stack(sums).double().sum().cpu() if self.model.reports else torch.zeros((), dtype=torch.float64)
+        tokens = sum(int(datum.loss_mask.sum()) for datum in checked.data.values())
+        return {"loss": self.ranks.all_reduce(total).item(), "tokens": tokens}
 
-    def reference_logprobs(self, lesson: Lesson) -> None:
-        """With LoRA the reference is the policy with its adapters off."""
-        if not self.settings.kl_coef:
-            return
-        role, model = (REFERENCE, self.frozen[REFERENCE]) if REFERENCE in self.frozen else (POLICY, self.policy.model)
-        with self.offload.using(role), model.without_adapters():
-            pipeline.infer(model, lesson.batches, "reference", self.rollout.temperature)
+    def optim_step(self, lr: float) -> dict[str, float]:
+        """Clips the gradient, takes one AdamW step and clears the gradient. Returns `grad_norm`, before clipping.
 
-    def teacher_logprobs(self, lesson: Lesson) -> None:
-        if TEACHER in self.frozen:
-            with self.offload.using(TEACHER):
-                distillation.ask(self.frozen[TEACHER], lesson.batches, self.rollout.temperature)
+        If there is no gradient, or one that is not finite, nothing changes.
+        """
+        rate = float(lr) if hasattr(lr, "__float__") else math.nan
+        problems = [] if 0 <= rate < math.inf else [f"lr must be a number of 0 or more, not {lr!r:.40}."]
+        self.ranks.check_same_call("trainer.optim_step", rate, problems)
+        if not self.optimizer.has_gradient:
+            return {"grad_norm": 0.0}
+        with self.offload.using(self.role, training=True):
+            norm = self.optimizer.step(rate)
+        self.weights_version += math.isfinite(norm)
+        return {"grad_norm": norm}
 
-    def old_logprobs(self, lesson: Lesson) -> None:
-        """A single update needs no pass for them: they are that update's own."""
-        if self.settings.updates_per_step * self.settings.passes_per_step > 1 or self._reward_kl_coef:
-            with self.offload.using(POLICY):
-                pipeline.infer(self.policy.model, lesson.batches, "old", self.rollout.temperature, self._routing)
+    def save_state(self, folder: Folder) -> None:
+        """Writes the weights and the optimizer's state as a checkpoint, which any layout can load."""
+        target = self._agreed_folder("trainer.save_state", folder)
+        if self.ranks.run_on_first(lambda: _holds_files(target) and not manifest.is_checkpoint(target)):
+            raise MisuseError(f"{target} holds files that are no checkpoint, and would lose them. Choose a new folder.")
+        self.offload.refresh_host_copy(self.role)
+        updates = self.optimizer.updates
+        progress = asdict(Progress(step=updates, updates={self.role.name: updates}))
+        described = Manifest(manifest.FORMAT, progress, self.origin.settings, self.origin.fingerprints)
+        checkpoints.write_checkpoint(target, [self.trained_model], lambda: described, self.ranks)
 
-    def critic_values(self, lesson: Lesson) -> None:
-        if CRITIC in self.learners:
-            with self.offload.using(CRITIC):
-                pipeline.infer(self.learners[CRITIC].model, lesson.batches, "value")
+    def load_state(self, folder: Folder) -> int:
+        """Sets the weights and the optimizer's state from a checkpoint. Returns how many updates that had taken."""
+        checkpoint = self._agreed_folder("trainer.load_state", folder)
+        problems: list[str] = []
+        with collecting(problems):
+            updates = checkpoints.check_suits(checkpoint, self.trained_model)
+        self.ranks.raise_problems(problems, MisuseError)
+        self.optimizer.clear_gradient()
+        self.weights_version += 1
+        with self.offload.using(self.role, changes_weights=True), collecting(problems):
+            self.model.load(DistFiles(checkpoint, f"{self.role}/"))
+            self.optimizer.reset_masters()
+            checkpoints.read_optimizer_state(checkpoint, self.role, self.optimizer, updates)
+        self.ranks.raise_problems(problems, MisuseError)
+        return updates
 
-    def advantages(self, lesson: Lesson) -> Metrics:
-        model = self.policy.model
-        batches = lesson.batches if model.is_last_stage else []
-        return credit(
-            lesson.samples, batches, self.settings, self._reward_kl_coef, model.reports, self.functions.get("advantage")
+    def export(self, folder: Folder, adapter: bool = False) -> None:
+        """Writes a Hugging Face model, with LoRA merged in. With `adapter`, writes the LoRA adapter alone, for PEFT."""
+        target = self._agreed_folder("trainer.export(adapter=True)" if adapter else "trainer.export", folder)
+        problems = ["This model has no adapter to export. Give setup a lora_rank."] * (
+            adapter and not self.model.arch.lora
+        )
+        with collecting(problems):
+            self.ranks.run_on_first(lambda: export.check_may_replace(target, self.model, self.origin))
+        self.ranks.raise_problems(problems, MisuseError)
+        self.write_export(target, adapter)
+
+    # megarl's own loops use the calls below, which leave each sequence's results on the ranks that computed them.
+
+    def pack(
+        self,
+        data: Mapping[int, Datum],
+        groups: Mapping[int, Hashable] = {},
+        replicated: bool = False,
+        whole_groups: bool = False,
+    ) -> list[MicroBatch]:
+        """Returns this rank's micro-batches. Any trainer of the job can run them.
+
+        Each rank gives the data that it owns, under numbers that are unique across ranks; if `replicated`, all give
+        all. Data share a prompt only within one of the `groups`. With `whole_groups`, each stays in one micro-batch.
+        """
+        return transport.distribute(
+            data,
+            groups,
+            self.model,
+            self.micro_batch_tokens,
+            self.ranks,
+            replays_routing=self.routing == "replayed",
+            replicated=replicated,
+            whole_groups=whole_groups,
         )
 
-    def update_critic(self, lesson: Lesson, lr: float) -> Metrics:
-        if CRITIC not in self.learners:
-            return {}
-        critic, updates = self.learners[CRITIC], lesson.updates * self.settings.passes_per_step
+    def forward_packed(
+        self, batches: list[MicroBatch], temperature: float | None = None, without_adapters: bool = False
+    ) -> dict[int, torch.Tensor]:
+        """Returns the log-probs or values after each sequence's prompt, by its number, on the last stage alone."""
 
-        def finish(batch: MicroBatch, values: torch.Tensor) -> Any:
-            return losses.value_loss(values, batch.on_device(), self.settings.value_clip)
+        def keep(_: MicroBatch, outputs: torch.Tensor, *rest: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+            return outputs.new_zeros(()), outputs
 
-        sums, norms = Sums(losses.VALUE_SUMS, critic.model.reports), []
-        with self.offload.using(CRITIC, training=True):
-            for update in updates:
-                sums.add(critic.backward(update, finish))
-                norms.append(critic.step(lr))
-        return {
-            "critic/loss": sums["loss"] / len(updates),
-            "critic/clip_fraction": sums.per_token("clipped"),
-            "critic/grad_norm": statistics.fmean(norms),
-        }
+        routing = "own" if without_adapters else self.routing
+        with self.offload.using(self.role), self.model.without_adapters() if without_adapters else nullcontext():
+            outputs = pipeline.run(self.model, batches, keep, temperature or self.temperature, routing=routing)
+        by_batch = zip(batches, outputs, strict=False)
+        return {index: own for batch, values in by_batch for index, own in batch.split(values.cpu()).items()}
 
-    def update_policy(self, lesson: Lesson, lr: float | None) -> Metrics:
-        """With no rate, during critic warm-up, it only measures."""
-        model, temperature = self.policy.model, self.rollout.temperature
-        updates, users_loss = lesson.updates * self.settings.passes_per_step, self.functions.get("loss")
+    def forward_backward_packed(
+        self, batches: list[MicroBatch], loss: pipeline.BatchLoss, with_gradient: bool = True
+    ) -> list[Any]:
+        """Adds the gradient of the micro-batches' losses. Returns what `loss` recorded, on the last stage alone."""
+        with self.offload.using(self.role, training=with_gradient):
+            if not with_gradient:
+                return pipeline.run(self.model, batches, loss, self.temperature, routing=self.routing)
+            with self.optimizer.accumulating() as wrapped:
+                return pipeline.run(self.model, batches, loss, self.temperature, wrapped, self.routing)
 
-        def finish(batch: MicroBatch, logprobs: torch.Tensor, entropy: torch.Tensor) -> Any:
-            users = partial(token_losses, users_loss, lengths=batch.lengths) if users_loss else None
-            return losses.policy_loss(logprobs, entropy, batch.on_device(), self.settings, self.kl_coef, users)
+    def write_export(self, target: Path, adapter: bool) -> None:
+        """Replaces whatever `target` holds."""
+        self.offload.bring_weights(self.role)
+        export.write_export(target, self.model, self.origin, adapter, self.ranks)
 
-        sums, norms, max_gap = Sums(losses.POLICY_SUMS, model.reports), [], 0.0
-        with self.offload.using(POLICY, training=lr is not None), expert_load(model) as metrics:
-            for update in updates:
-                if lr is None:
-                    records = pipeline.run(model, update, finish, temperature, routing=self._routing)
-                else:
-                    records = self.policy.backward(update, finish, temperature, self._routing)
-                sums.add(records)
-                max_gap = max([max_gap, *(record["max_gap"].item() for record in records)])
-                self._check_gap(
-                    sums.per_token("gap", "fresh")
-                )  # first, so that samples from wrong weights teach nothing
-                if users_loss and sums["broken"]:
-                    raise users_loss.not_finite(sums["broken"])
-                norms.append(0.0 if lr is None else self.policy.step(lr))
-        if self.settings.kl_coef:
-            metrics |= {"kl": sums.per_token("kl"), "kl_coef": self.kl_coef}
-            if lr is not None:  # a policy that cannot move says nothing about the coefficient
-                per_response = metrics["kl"] * statistics.fmean(sample.chosen_in_all for sample in lesson.samples)
-                self.kl_coef = adapt_kl_coef(self.settings, self.kl_coef, per_response, len(lesson.samples))
-        if TEACHER in self.frozen:
-            metrics["teacher/kl"] = sums.per_token("teacher_kl")
-        passed = sum(len(batch.ids) for batch in lesson.batches) if model.reports else 0
-        return metrics | {
-            "loss": sums["loss"] / len(updates),
-            "lr": lr or 0.0,
-            "grad_norm": statistics.fmean(norms),
-            "skipped_updates": sum(not math.isfinite(norm) for norm in norms),
-            "entropy": sums.per_token("entropy"),
-            "clip_fraction": sums.per_token("clipped"),
-            "logprob_gap/mean": sums.per_token("gap", "fresh"),
-            "logprob_gap/max": world.largest(max_gap)[0],
-            "tokens/trained": world.total(torch.tensor(passed)).item(),
-            "pipeline/idle_share": statistics.fmean(pipeline.idle_share(model, len(update)) for update in updates),
-        }
+    def write_into(self, parameters: dict[str, torch.Tensor]) -> None:
+        """Streams the weights into an engine's parameters."""
+        assert self.bridge
+        self.bridge.sync(self.model.read, parameters)
 
-    def _check_gap(self, gap: float) -> None:
-        if self.settings.max_logprob_gap and not gap <= self.settings.max_logprob_gap:
-            raise RunError(
-                f"The trainer's log-probs differ from the engine's by {gap:.3g} on average, above --max-logprob-gap "
-                f"{self.settings.max_logprob_gap:g}. Rounding alone gives about 1e-5 in float32 and 0.01 in bfloat16, "
-                "so the two hold different weights or compute different things. The policy was not updated on this. "
-                "Remove any --engine-options and run `megarl doctor --train`; if the gap is expected, raise the limit."
-            )
+    @property
+    def optimizer(self) -> ShardedOptimizer:
+        assert self._optimizer, f"the {self.role} is frozen"
+        return self._optimizer
+
+    @property
+    def origin(self) -> ModelOrigin:
+        assert self._origin, f"the {self.role} has no files"
+        return self._origin
+
+    @property
+    def trained_model(self) -> TrainedModel:
+        return TrainedModel(self.role, self.optimizer, self.origin, self.offload.offloaded.get(self.role))
+
+    def _agreed_folder(self, call: str, folder: Any) -> Path:
+        is_path = isinstance(folder, str | os.PathLike) and bool(os.fspath(folder))
+        path = Path(folder).expanduser().resolve() if is_path else Path()
+        self.ranks.check_same_call(
+            call, str(path), [] if is_path else [f"it takes a folder's path, not {folder!r:.40}."]
+        )
+        return path
 
 
-class Sums:
-    """Running totals, over all ranks, of what a loss records for each micro-batch."""
-
-    def __init__(self, names: tuple[str, ...], reports: bool) -> None:
-        self.totals, self.reports = dict.fromkeys(names, 0.0), reports
-
-    def add(self, records: list[dict[str, torch.Tensor]]) -> None:
-        mine = torch.zeros(len(self.totals), dtype=torch.float64)
-        if self.reports:
-            nothing = records[0]["loss"].new_zeros(())
-            by_name = [sum(record.get(name, nothing).double() for record in records) for name in self.totals]
-            mine += torch.stack(by_name).cpu()  # type: ignore[arg-type]
-        for name, value in zip(self.totals, world.total(mine).tolist(), strict=True):
-            self.totals[name] += value
-
-    def __getitem__(self, name: str) -> float:
-        return self.totals[name]
-
-    def per_token(self, name: str, of: str = "tokens") -> float:
-        return self.totals[name] / max(self.totals[of], 1)
+def _holds_files(path: Path) -> bool:
+    return path.is_file() or (path.is_dir() and any(path.iterdir()))

@@ -1,6 +1,7 @@
 """Stream the trainer's shards into the engine's parameters, in place."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ from megarl.config.grid import Grid
 from megarl.errors import RunError
 from megarl.families.architecture import Architecture
 from megarl.families.catalog import constants
-from megarl.runtime import device, world
+from megarl.runtime import device
+from megarl.runtime.ranks import RankGroup
 from megarl.weights.layouts import Box, Layout, Piece, engine_layout, matrix
 from megarl.weights.plan import Buckets, Transfer, make_plan
 from megarl.weights.sources import Source, read_whole
@@ -26,12 +28,18 @@ class Bridge:
     """
 
     def __init__(
-        self, arch: Architecture, grid: Grid, dtype: torch.dtype, bucket_bytes: int, source: Source | None = None
+        self,
+        arch: Architecture,
+        grid: Grid,
+        rank: int,
+        dtype: torch.dtype,
+        bucket_bytes: int,
+        source: Source | None = None,
     ) -> None:
         """`source` has the weights that never change, which every rank keeps whole."""
         self.dtype = dtype
         self.constants = _constants(arch, source) if source else {}
-        self.plan = make_plan(arch, grid, world.rank(), bucket_bytes // dtype.itemsize)
+        self.plan = make_plan(arch, grid, rank, bucket_bytes // dtype.itemsize)
         self.bytes_received = self.plan.elements_received * dtype.itemsize
         self.rounds = max(map(len, [*self.plan.sends.values(), *self.plan.receives.values()]), default=0)
         # Two of each, so that one round is packed and unpacked while another is on the wire.
@@ -80,16 +88,24 @@ class Bridge:
         return torch.empty(size, dtype=self.dtype, device=device.current())
 
 
-@torch.no_grad()
-def load_engine(
-    arch: Architecture, tp: int, dtype: torch.dtype, source: Source, parameters: dict[str, torch.Tensor]
-) -> None:
-    """Where there is no trainer, each rank reads its own pieces."""
-    layout = engine_layout(arch, tp, world.rank() % tp)
-    targets = _targets(layout, dtype, parameters, _constants(arch, source))
-    for piece in layout.pieces:
-        targets[piece.parameter][piece.slices()].copy_(source.read(piece.box).to(dtype))
-    world.barrier()  # disks differ in speed, and the next collective has the shorter timeout
+@dataclass(frozen=True)
+class FileWeights:
+    """An engine's weights where there is no trainer: each rank reads its own pieces from the model's files."""
+
+    arch: Architecture
+    tp: int
+    dtype: torch.dtype
+    source: Source
+    ranks: RankGroup
+    weights_version: int = 0
+
+    @torch.no_grad()
+    def write_into(self, parameters: dict[str, torch.Tensor]) -> None:
+        layout = engine_layout(self.arch, self.tp, self.ranks.rank % self.tp)
+        targets = _targets(layout, self.dtype, parameters, _constants(self.arch, self.source))
+        for piece in layout.pieces:
+            targets[piece.parameter][piece.slices()].copy_(self.source.read(piece.box).to(self.dtype))
+        self.ranks.barrier()  # disks differ in speed, and the next collective has the shorter timeout
 
 
 def _constants(arch: Architecture, source: Source) -> dict[str, torch.Tensor]:

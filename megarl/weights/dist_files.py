@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 
 from megarl.checkpoint.checksums import checksum, running_checksum
 from megarl.errors import Damaged, RunError, first_line, writing
-from megarl.runtime import world
+from megarl.runtime.ranks import RankGroup
 from megarl.weights.dist_index import read_index
 from megarl.weights.layouts import Box, matrix, whole
 from megarl.weights.sources import Slab, Stored
@@ -92,6 +92,7 @@ def save(
     folder: Path,
     slabs: list[Slab],
     shapes: dict[str, tuple[int, ...]],
+    ranks: RankGroup,
     fetch: Callable[[str], torch.Tensor] | None = None,
     dtypes: dict[str, torch.dtype] | None = None,
 ) -> None:
@@ -103,7 +104,7 @@ def save(
     from megatron.core.dist_checkpointing import core, mapping
     from megatron.core.dist_checkpointing.strategies import torch as strategies
 
-    state: dict[str, Any] = {"common_state": mapping.ShardedObject("common_state", {}, (1,), (0,), world.rank())}
+    state: dict[str, Any] = {"common_state": mapping.ShardedObject("common_state", {}, (1,), (0,), ranks.rank)}
     for index, (box, values) in enumerate(slabs):
         shape = shapes[box.key]
         data, offset = _shaped(box, values, shape)
@@ -114,7 +115,7 @@ def save(
             strategies.mcore_to_pyt_state_dict(by_key),
             storage_writer=_StreamingWriter(folder, fetch, dtypes or {}),
             planner=strategies.MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False),
-            process_group=world.host_group(patient=True),
+            process_group=ranks.io_group,
         )
     except dcp.CheckpointException as error:
         rank, (cause, _) = next(iter(error.failures.items()))
@@ -127,7 +128,7 @@ def save(
         with writing(folder):
             core.save_config(core.CheckpointingConfig(strategy.backend, strategy.version), str(folder))
 
-    world.on_first(write_config)
+    ranks.run_on_first(write_config)
 
 
 def _shaped(box: Box, values: torch.Tensor, shape: tuple[int, ...]) -> tuple[torch.Tensor, tuple[int, ...]]:

@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megarl.algorithms.failures import apply_floors
+from megarl.algorithms.failure_rewards import apply_floors
 from megarl.checkpoint.manifest import Progress
 from megarl.config.loading import load_config
 from megarl.reporting.errors import by_kind
-from megarl.reporting.held_out import eval_metrics
+from megarl.reporting.eval_metrics import eval_metrics
 from megarl.run import best
-from megarl.samples import Key, Prompt, Sample, Status
+from megarl.trajectories import Key, Prompt, Sample, Status
 from megarl.training.credit import credit_groups
 
 NUMBERS = st.integers(-8, 8).map(lambda number: number / 4)

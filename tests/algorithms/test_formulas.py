@@ -12,7 +12,7 @@ from megarl.algorithms.losses import policy_loss
 from megarl.algorithms.schedules import adapt_kl_coef, lr_share
 from megarl.config.algorithm import AlgorithmSettings
 from megarl.config.optimizer import OptimizerSettings
-from megarl.reporting.held_out import pass_at
+from megarl.reporting.eval_metrics import pass_at
 
 NUMBERS = st.floats(-100, 100)
 

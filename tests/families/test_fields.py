@@ -93,7 +93,7 @@ def test_each_mapped_field_gives_transformers_logits(tmp_path, family):
     def on_rank():
         from megarl.runtime import world
         from megarl.training import pipeline
-        from megarl.training.batches import distribute
+        from megarl.training.micro_batch import distribute
         from tests.support.learn import as_samples
 
         found = []

@@ -63,7 +63,7 @@ def test_a_pass_with_gradients_gives_the_bits_of_one_without(model):
     def on_rank():
         from megarl.roles import POLICY
         from megarl.training import pipeline
-        from megarl.training.batches import distribute
+        from megarl.training.micro_batch import distribute
 
         trainer, weights = build(1, {"model": folder, "dtype": "bfloat16"}), []
         policy = trainer.policy

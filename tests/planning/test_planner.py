@@ -13,7 +13,7 @@ from megarl.planning.choose import host_limit
 from megarl.planning.estimate import Estimate, Hardware
 from megarl.planning.trace import fullest_steps
 from megarl.roles import POLICY
-from megarl.samples import Key, Prompt, Sample
+from megarl.trajectories import Key, Prompt, Sample
 from megarl.startup.model_specs import find_models
 from megarl.training.packing import pack
 from tests.support.ranks import CONTEXT, ROOT, on_ranks
@@ -228,7 +228,7 @@ def test_a_tensor_on_the_wrong_side_is_caught(model):
 
 def _trace_without_uploading_columns(config, grid, models):
     from megarl.planning.trace import trace
-    from megarl.training.batches import MicroBatch
+    from megarl.training.micro_batch import MicroBatch
 
     MicroBatch.on_device = lambda batch: batch.columns
     try:

@@ -16,7 +16,7 @@ from megarl.errors import UsageError
 from megarl.families import call_formats as calls
 from megarl.rollout.conversation import converse
 from megarl.rollout.episode import Drawn, Episode, Rules
-from megarl.samples import Key, Prompt, Sample, Status, Tokens
+from megarl.trajectories import Key, Prompt, Sample, Status, Tokens
 
 QWEN = ["<|im_end|>", "<|im_start|>"], ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 LLAMA = ["<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>", "<|python_tag|>"], []

@@ -18,7 +18,7 @@ from megarl.environments import host
 from megarl.rollout.agent import MAX_REFUSALS, follow_agent
 from megarl.rollout.conversation import converse
 from megarl.rollout.episode import Drawn, Episode, Rules
-from megarl.samples import Key, Prompt, Sample, Status, Tokens
+from megarl.trajectories import Key, Prompt, Sample, Status, Tokens
 from tests.support import tiny
 
 TEMPLATE = (

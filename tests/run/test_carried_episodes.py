@@ -7,7 +7,7 @@ import time
 import pytest
 
 from megarl.checkpoint.manifest import Manifest
-from megarl.samples import Key
+from megarl.trajectories import Key
 from tests.support import episodes
 from tests.support.runs import Run
 
@@ -66,7 +66,7 @@ def test_groups_start_alike_end_at_the_closing_text_and_are_all_closed(settings,
 @pytest.mark.slow
 def test_episodes_that_an_older_checkpoint_carries_replay_as_they_began(settings):
     def seed_each_sample_alone():
-        from megarl.samples import Sample
+        from megarl.trajectories import Sample
 
         Sample.starts_with_group = property(lambda _: False, lambda *_: None)
 

@@ -15,7 +15,7 @@ from megarl.rollout.engine import Reply
 from megarl.rollout.episode import Turn
 from megarl.rollout.history import PastTurn
 from megarl.run.carry import Group, choose
-from megarl.samples import Status, Tokens
+from megarl.trajectories import Status, Tokens
 from tests.support import episodes, oracle, tiny
 from tests.support.runs import Run, assert_identical, assert_same_change, start
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from megarl.algorithms.users import UserFunction
+from megarl.algorithms.user_functions import UserFunction
 from megarl.checkpoint.manifest import Manifest
 from megarl.config.loading import load_config
 from megarl.startup.tis_default import with_tis_cap

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from megarl.checkpoint.manifest import Progress
-from megarl.reporting.held_out import eval_metrics
+from megarl.reporting.eval_metrics import eval_metrics
 from megarl.run import best
-from megarl.samples import Key, Prompt, Sample
+from megarl.trajectories import Key, Prompt, Sample
 from tests.support import oracle, tiny
 from tests.support.commands import command
 from tests.support.ranks import ROOT, Ranks

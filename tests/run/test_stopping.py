@@ -18,7 +18,7 @@ import torch.distributed as dist
 import yaml
 
 from megarl.checkpoint.folder import RunFolder
-from megarl.run.saver import save_interval
+from megarl.run.async_saver import save_interval
 from megarl.runtime import world
 from tests.run.test_resume import SCHEDULE, assert_same_run, wait_for
 from tests.support import episodes

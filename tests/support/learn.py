@@ -99,7 +99,7 @@ def take_step(trainer, rows, step=1, steps=1):
 def as_samples(rows, size):
     """On a rank. The responses are scattered over the ranks, as engines leave them."""
     from megarl.runtime import world
-    from megarl.samples import Key, Prompt, Sample, Tokens
+    from megarl.trajectories import Key, Prompt, Sample, Tokens
 
     samples = []
     for number, row in enumerate(rows):
@@ -120,7 +120,7 @@ def learn(size, steps, overrides=None, **settings):
 
     def on_rank():
         from megarl.training import pipeline
-        from megarl.training.batches import distribute
+        from megarl.training.micro_batch import distribute
 
         trainer, found = build(size, settings, overrides), defaultdict(list)
 

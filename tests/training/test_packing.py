@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from megarl.config.grid import Grid
 from megarl.families.registry import describe
 from megarl.rollout.sampler import assign_owners
-from megarl.samples import Key, Prompt, Sample
+from megarl.trajectories import Key, Prompt, Sample
 from megarl.training.packing import pack, pairs_per_token
 from tests.support import oracle, tiny
 from tests.support.learn import make_samples

@@ -30,10 +30,10 @@ def _check_installation() -> int:
     from megarl.runtime import world
 
     try:
-        world.start(timeout_minutes=2, save_timeout_minutes=2)
-        rows, problems = examine()
+        ranks = world.start(timeout_minutes=2, save_timeout_minutes=2)
+        rows, problems = examine(ranks.size)
         console.say("\n".join(f"{name:20}{text}" for name, text in rows.items()))
-        world.agree(problems)
+        ranks.raise_problems(problems)
     except UsageError as error:
         console.say(str(error))
         return 1

@@ -4,7 +4,8 @@ import psutil
 import torch
 
 from megarl.planning import estimate
-from megarl.runtime import device, world
+from megarl.runtime import device
+from megarl.runtime.ranks import RankGroup
 
 
 def outside_torch() -> int:
@@ -12,7 +13,7 @@ def outside_torch() -> int:
     return device.used_bytes() - torch.cuda.memory_reserved() if device.is_gpu() else 0
 
 
-def allowances(context_bytes: int, plan: estimate.Estimate) -> dict[str, dict[str, float]]:
+def allowances(context_bytes: int, plan: estimate.Estimate, ranks: RankGroup) -> dict[str, dict[str, float]]:
     """Collective. `context_bytes` is what the card held once CUDA had started."""
     resident = psutil.Process().memory_info().rss
     pairs = {"host process": (estimate.HOST_PROCESS if device.is_gpu() else estimate.CPU_PROCESS, resident)}
@@ -21,6 +22,6 @@ def allowances(context_bytes: int, plan: estimate.Estimate) -> dict[str, dict[st
         pairs["CUDA context"] = estimate.CUDA_CONTEXT, context_bytes
         pairs["NCCL and CUDA graphs"] = planned, outside_torch() - context_bytes
     return {
-        name: {"planned": planned / estimate.GIB, "measured": world.largest(measured)[0] / estimate.GIB}
+        name: {"planned": planned / estimate.GIB, "measured": ranks.all_reduce_max(measured)[0] / estimate.GIB}
         for name, (planned, measured) in pairs.items()
     }

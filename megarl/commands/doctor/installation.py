@@ -9,12 +9,12 @@ import torch.distributed as dist
 
 from megarl.errors import collecting
 from megarl.planning.choose import host_limit
-from megarl.runtime import compilers, device, extensions, world
+from megarl.runtime import compilers, device, extensions
 
 PINS = {"torch": "2.14.0", "megatron-core": "0.21.0", "vllm": "0.35.0", "transformers": "5.25.1"}
 
 
-def examine() -> tuple[dict[str, str], list[str]]:
+def examine(size: int) -> tuple[dict[str, str], list[str]]:
     """Collective. What there is, by name, and this rank's problems."""
     problems, rows = [], {"Python": platform.python_version()}
     for name, pin in PINS.items():
@@ -39,7 +39,7 @@ def examine() -> tuple[dict[str, str], list[str]]:
         with collecting(problems):
             absent = "off: not installed (`make install-gpu` builds it)"
             rows[name] = "on" if extensions.active(module) else absent if device.is_gpu() else "off: it needs a GPU"
-    if world.size() > 1:
+    if size > 1:
         rows["Collectives"] = _collectives(problems)
     return rows, problems
 
@@ -52,7 +52,7 @@ def _version(name: str) -> str | None:
 
 
 def _collectives(problems: list[str]) -> str:
-    rank, size = world.rank(), world.size()
+    rank, size = dist.get_rank(), dist.get_world_size()
     ranks = torch.arange(size, dtype=torch.float32, device=device.current())
     mine, total = ranks[rank : rank + 1].clone(), ranks.sum()
     reduced, scattered, received = mine.clone(), torch.empty_like(mine), torch.empty_like(mine)

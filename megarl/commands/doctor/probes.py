@@ -1,26 +1,28 @@
-"""Checks that sit inside a real job. Rank 0 gathers what the ranks hold, and compares it with the plain models."""
+"""Checks that a real job calls back. Rank 0 gathers what the ranks hold, and compares it with the plain models."""
 
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from megarl.commands.doctor import plain
+from megarl.commands.doctor.allowances import allowances
 from megarl.commands.doctor.findings import Findings
 from megarl.commands.doctor.plain import Plain, Response, Tensors
 from megarl.errors import RunError
 from megarl.families.catalog import catalog, shapes
+from megarl.rl.callbacks import Callbacks
 from megarl.roles import CRITIC, POLICY, Role
-from megarl.rollout.engine import Request
-from megarl.run.job import Job
-from megarl.runtime import world
-from megarl.samples import Sample
-from megarl.startup.build import as_stored
-from megarl.training.learner import Learner
+from megarl.rollout.engine import EngineRequest
+from megarl.rollout.generator import Generator
+from megarl.runtime import rates
+from megarl.startup.build import initial_weights
+from megarl.startup.preparation import Prepared
+from megarl.training.trainer import Trainer
+from megarl.trajectories import ScoredTrajectory, TokenSequence
 from megarl.weights.layouts import Box, matrix, whole
 from megarl.weights.sources import Slab, read_whole
 
@@ -47,38 +49,73 @@ class Replica:
             self.adam.load_state_dict(state)
 
 
-class Probes:
-    def __init__(self, job: Job, scratch: Path, findings: Findings, keep: Callable[[], None]) -> None:
-        self.job, self.findings, self.keep = job, findings, keep
-        config, prepared = job.config, job.prepared
-        self.learners, self.dtype = job.trainer.learners, getattr(torch, config.dtype)
+class Probes(Callbacks):
+    def __init__(
+        self,
+        prepared: Prepared,
+        generator: Generator,
+        trainers: dict[Role, Trainer],
+        scratch: Path,
+        findings: Findings,
+        keep: Callable[[], None],
+        context_bytes: int | None,
+    ) -> None:
+        """`keep` writes the findings. With `context_bytes`, the machine's memory and rates are measured at the end."""
+        self.config = config = prepared.config
+        self.estimate = prepared.estimate
+        self.step = prepared.progress.step + 1
+        self.generator = generator
+        self.ranks = generator.ranks
+        self.policy = trainers[POLICY]
+        self.findings = findings
+        self.keep = keep
+        self.context_bytes = context_bytes
+        self.dtype = getattr(torch, config.dtype)
         self.responses: list[Response] = []
         self.advantages: list[torch.Tensor] = []
         self.synced: Tensors = {}  # what the engine should hold
         self.replicas: dict[Role, Replica] = {}
-        if world.rank() == 0:
-            for role, learner in self.learners.items():
-                model = Plain(scratch / "model", learner.model.arch, config.temperature)
-                first_start = as_stored(role, prepared.inputs, prepared.sources[role], config.seed)
+        trained = {role: trainer for role, trainer in trainers.items() if role.trains}
+        if self.ranks.rank == 0:
+            for role, trainer in trained.items():
+                model = Plain(scratch / "model", trainer.model.arch, config.temperature)
+                first_start = initial_weights(role, prepared.inputs, prepared.sources[role], config.seed)
                 added = {key: read_whole(first_start, key).to(self.dtype).float() for key in model.added}
-                lr, memory = config.lr if role == POLICY else config.critic_lr, scratch / f"{role}.pt"
-                self.replicas[role] = Replica(model, added, lr, memory, bool(job.progress.step))
-            self.base_arch = replace(self.learners[POLICY].model.arch, lora=None)
+                lr = config.lr if role == POLICY else config.critic_lr
+                self.replicas[role] = Replica(model, added, lr, scratch / f"{role}.pt", is_resumed=self.step > 1)
+            self.base_arch = replace(self.policy.model.arch, lora=None)
             self.reference = Plain(scratch / "model", self.base_arch, config.temperature)
-        _follow(job.offload, "sync", self.check_sync)
-        _follow(job.sampler.engine, "wake_cache", self.check_cache)
-        _follow(job.trainer, "pack", self.gather_responses)
-        for role, learner in self.learners.items():
-            _follow(learner, "backward", partial(self.check_gradient, role))
-            _follow(learner, "step", partial(self.check_update, role))
+        self.policy.offload.bring_weights(POLICY)
+        weights = self._gathered(POLICY, _own_slabs(self.policy))
+        self._on_first(lambda: self._check_weights(POLICY, weights))
 
-    def check_sync(self, parameters: dict[str, torch.Tensor]) -> None:
-        weights, pieces = self._gathered(POLICY, _own_slabs(self.learners[POLICY])), self.job.bridge.plan.target.pieces
-        engines = world.to_first([(p.box, matrix(parameters[p.parameter].data)[p.slices(p.box)].cpu()) for p in pieces])
+    def after_weight_update(self) -> None:
+        self.check_sync()
+        self.check_cache()
+
+    def before_export(self) -> None:
+        """Measures after training has opened the job's communicators, and before the links' own are opened."""
+        if self.context_bytes is None:
+            return
+        self.generator.update_weights(self.policy)  # torch counts a sleeping engine's memory
+        self.findings.memory_gib = allowances(self.context_bytes, self.estimate, self.ranks)
+        self.policy.offload.sleep_engine()
+        self.findings.rates = rates.measure(self.ranks) | rates.measure_links(self.ranks)
+        self.findings.warnings += rates.warnings(self.findings.rates)
+
+    def check_sync(self) -> None:
+        assert self.policy.bridge
+        parameters = self.generator.engine.parameters()
+        pieces = self.policy.bridge.plan.target.pieces
+        engines = self.ranks.gather(
+            [(p.box, matrix(parameters[p.parameter].data)[p.slices(p.box)].cpu()) for p in pieces]
+        )
 
         def compare() -> None:
-            self._check_weights(POLICY, weights)
-            self.synced = self.replicas[POLICY].model.merged(weights)
+            replica = self.replicas[POLICY]
+            self.synced = replica.model.merged(
+                {key: one.to(self.dtype).float() for key, one in replica.masters.items()}
+            )
             for rank, slabs in enumerate(engines):
                 for box, values in slabs:
                     if not self._is_same(values, self.synced[box.key][_place(box, self.synced)]):
@@ -89,7 +126,7 @@ class Probes:
 
     def check_cache(self) -> None:
         """The same prompt goes in twice after every sync. It must find its keys from this sync, and no older ones."""
-        stale, fresh = (world.largest(self._cached_tokens())[0] for _ in range(2))
+        stale, fresh = (self.ranks.all_reduce_max(self._cached_tokens())[0] for _ in range(2))
 
         def compare() -> None:
             if stale:
@@ -105,28 +142,34 @@ class Probes:
         self._on_first(compare)
 
     def _cached_tokens(self) -> int:
-        engine, replies = self.job.sampler.engine, []
+        engine = self.generator.engine
+        replies = []
         ids = [60 - at % 59 for at in range(engine.block_tokens + 2)]
-        engine.submit(Request(number=1 << 40, prompt_ids=ids, seed=0, max_tokens=1))
+        engine.submit(EngineRequest(number=1 << 40, prompt_ids=ids, seed=0, max_tokens=1))
         while engine.busy:
             replies += engine.step()
         return replies[0].cached
 
-    def gather_responses(self, samples: list[Sample], version: int) -> None:
-        def response(sample: Sample) -> Response:
-            prompt, tokens = sample.prompt, sample.tokens
-            images, is_fresh = [image.read() for image in prompt.images], tokens.versions == version
-            ids = tokens.ids.tolist()
-            return Response(sample.group, prompt.ids, images, ids, sample.reward, tokens.logprobs, is_fresh)
+    def before_update(self, samples: list[ScoredTrajectory], step: int) -> None:
+        def response(sample: ScoredTrajectory, sequence: TokenSequence) -> Response:
+            tokens = sequence.response
+            images = [image.read() for image in sequence.prompt.images]
+            per_token = (torch.tensor(tokens.logprobs), torch.tensor(tokens.versions == step - 1))
+            return Response(
+                sample.key.group, sequence.prompt.ids, images, tokens.ids.tolist(), sample.reward, *per_token
+            )
 
-        mine = [response(sample) for sample in samples if sample.owner == world.rank()]
-        self.responses = [one for theirs in world.to_first(mine) for one in theirs]
+        self.step = step
+        mine = [response(sample, sample.trajectory.sequences[0]) for sample in samples if sample.trajectory]
+        self.responses = [one for theirs in self.ranks.gather(mine) for one in theirs]
         self.advantages = plain.group_advantages(self.responses)  # unless there is a critic
 
-    def check_gradient(self, role: Role, *_: Any) -> None:
-        learner, config = self.learners[role], self.job.config
-        weights = self._gathered(role, _own_slabs(learner))
-        gradient = self._gathered(role, learner.slabs("gradient", owned_only=True))
+    def before_optim_step(self, trainer: Trainer) -> None:
+        """Checks the weights, the engine's log-probs and the gradient."""
+        role = trainer.role
+        config = self.config
+        weights = self._gathered(role, _own_slabs(trainer))
+        gradient = self._gathered(role, trainer.optimizer.slabs("gradient", owned_only=True))
 
         def compare() -> None:
             replica = self.replicas[role]
@@ -147,7 +190,7 @@ class Probes:
     def _check_weights(self, role: Role, weights: Tensors) -> None:
         masters = self.replicas[role].masters
         if wrong := [key for key in masters if not torch.equal(weights[key], masters[key].to(self.dtype).float())]:
-            source = "the checkpoint or the last update" if self.job.progress.step else "the model's files"
+            source = "the checkpoint or the last update" if self.step > 1 else "the model's files"
             raise RunError(f"The {role}'s {wrong[0]} is not what {source} should have left, after offload.")
 
     @torch.no_grad()
@@ -164,7 +207,7 @@ class Probes:
         wanted, keys = replica.model.tensors("grad"), replica.trained
         got, whole_wanted = _flat(replica.gradient, keys), _flat(wanted, keys)
         scale = (got.norm() / whole_wanted.norm()).item()
-        is_parallel = _distance(got / scale, whole_wanted) <= LIMITS[self.job.config.dtype]["gradient"]
+        is_parallel = _distance(got / scale, whole_wanted) <= LIMITS[self.config.dtype]["gradient"]
         if not self._note("gradient scale", abs(scale - 1)) and is_parallel:
             raise RunError(f"The gradient's scale is wrong: it is {scale:.4g} times plain Transformers' ({role}).")
         floor = 0.05 * whole_wanted.norm() / math.sqrt(len(keys))  # some gradients are zero in theory
@@ -177,10 +220,13 @@ class Probes:
                 f"The gradient of the {role}'s {worst} differs from plain Transformers' by {errors[worst]:.2%}."
             )
 
-    def check_update(self, role: Role, *_: Any) -> None:
-        """Both optimizers are given the same gradient, since Adam magnifies the rounding of small ones."""
-        learner = self.learners[role]
-        slabs = _own_slabs(learner) if self.dtype == torch.float32 else learner.slabs("master", owned_only=True)
+    def after_optim_step(self, trainer: Trainer) -> None:
+        """Checks the update. Both optimizers get one gradient, since Adam magnifies the rounding of small ones."""
+        role = trainer.role
+        weights = self._gathered(role, _own_slabs(trainer))
+        slabs = (
+            _own_slabs(trainer) if self.dtype == torch.float32 else trainer.optimizer.slabs("master", owned_only=True)
+        )
         masters = self._gathered(role, slabs)
 
         def compare() -> None:
@@ -191,10 +237,11 @@ class Probes:
             replica.adam.step()
             got, wanted = (_flat(side, replica.trained) - before for side in (masters, replica.masters))
             if not self._note("update", error := _distance(got, wanted)):
-                hint = " Its state may not have been restored." if self.job.config.optimizer_offload == "off" else ""
+                hint = " Its state may not have been restored." if self.config.optimizer_offload == "off" else ""
                 raise RunError(f"The {role}'s update differs from torch's AdamW by {error:.2%}.{hint}")
             for key in replica.trained:
                 replica.masters[key].copy_(masters[key])
+            self._check_weights(role, weights)
             torch.save((list(replica.masters.values()), replica.adam.state_dict()), replica.memory)
 
         self._on_first(compare)
@@ -213,7 +260,7 @@ class Probes:
 
     def _gathered(self, role: Role, slabs: Iterable[Slab]) -> Tensors:
         """Whole float32 matrices, on rank 0. What no rank holds is NaN."""
-        parts = world.to_first([(box, values.detach().to("cpu", torch.float32, copy=True)) for box, values in slabs])
+        parts = self.ranks.gather([(box, values.detach().to("cpu", torch.float32, copy=True)) for box, values in slabs])
         found = {key: torch.full_like(m, math.nan) for key, m in self.replicas[role].masters.items()} if parts else {}
         for box, values in (slab for theirs in parts for slab in theirs):
             found[box.key][_place(box, found)] = values
@@ -221,7 +268,7 @@ class Probes:
 
     def _note(self, check: str, error: float) -> bool:
         """Returns whether the error is within its limit."""
-        dtype = self.job.config.dtype
+        dtype = self.config.dtype
         limit, error = LIMITS[dtype].get(check, 0.0), 1e30 if math.isnan(error) else min(error, 1e30)
         entry = self.findings.errors.setdefault(dtype, {}).setdefault(check, {"worst": 0.0, "limit": limit})
         entry["worst"] = max(entry["worst"], error)
@@ -233,30 +280,16 @@ class Probes:
                 with torch.enable_grad():
                     compare()
             except RunError as error:
-                self.findings.problems.append(
-                    f"In {self.job.config.dtype}, at step {self.job.progress.step + 1}: {error}"
-                )
+                self.findings.problems.append(f"In {self.config.dtype}, at step {self.step}: {error}")
                 raise
             finally:
                 self.keep()
 
-        world.on_first(judged)
+        self.ranks.run_on_first(judged)
 
 
-def _follow(owner: Any, name: str, check: Callable[..., None]) -> None:
-    """Run `check` after each call of a method, with its arguments."""
-    method = getattr(owner, name)
-
-    def followed(*arguments: Any) -> Any:
-        result = method(*arguments)
-        check(*arguments)
-        return result
-
-    setattr(owner, name, followed)
-
-
-def _own_slabs(learner: Learner) -> Iterable[Slab]:
-    return map(learner.model.slab, learner.model.owned_pieces())
+def _own_slabs(trainer: Trainer) -> Iterable[Slab]:
+    return map(trainer.model.slab, trainer.model.owned_pieces())
 
 
 def _place(box: Box, tensors: Tensors) -> tuple[slice, slice]:

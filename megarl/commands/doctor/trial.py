@@ -95,7 +95,6 @@ def _start(config: Config, report: Path, dtype: str, steps: int, is_first: bool)
 
 def _run_job(config: Config, report: Path, findings: Findings, dtype: str, steps: int, is_first: bool) -> None:
     from megarl.commands.doctor import allowances, installation
-    from megarl.runtime import rates
 
     scratch, probes, context_bytes = _scratch(report), [], 0
     device.prepare_environment()
@@ -104,44 +103,32 @@ def _run_job(config: Config, report: Path, findings: Findings, dtype: str, steps
         torch.zeros(1, device=device.current())
         context_bytes = allowances.outside_torch()
     with console.diverted():
-        world.start(10, 10, name=f"doctor/{dtype}/{steps}")
+        ranks = world.start(10, 10, name=f"doctor/{dtype}/{steps}")
         device.select(world.local_rank())
         if is_first:
-            findings.installation, problems = installation.examine()
-            world.agree(problems)
-            findings.warnings += world.on_first(lambda: write_subject(config, scratch))
-        from megarl.startup.launch import launch
-    speaks = world.rank() == 0
-
-    def watch(job: Any) -> None:
+            findings.installation, problems = installation.examine(ranks.size)
+            ranks.raise_problems(problems)
+            findings.warnings += ranks.run_on_first(lambda: write_subject(config, scratch))
         from megarl.commands.doctor.probes import Probes
+        from megarl.startup.launch import launch
 
-        probes.append(Probes(job, scratch, findings, lambda: findings.write(report)))
-        findings.job = _describe(job)
-        export = job.store.export
-
-        def measure_and_export() -> Any:
-            """After training, which has opened the job's communicators, and before the links' own are opened."""
-            job.offload.hand_to_engine()
-            findings.memory_gib = allowances.allowances(context_bytes, job.prepared.estimate)
-            job.offload.leave_engine()
-            findings.rates = rates.measure() | rates.measure_links()
-            findings.warnings += rates.warnings(findings.rates)
-            return export()
-
-        if is_first:
-            job.store.export = measure_and_export
+    def make_probes(prepared: Any, generator: Any, trainers: Any) -> Probes:
+        findings.job = _describe(prepared.config, prepared.inputs)
+        measured = context_bytes if is_first else None
+        probes.append(
+            Probes(prepared, generator, trainers, scratch, findings, lambda: findings.write(report), measured)
+        )
+        return probes[0]
 
     console.say(f"{'Resuming' if steps == STEPS else 'Training'} a tiny model in {dtype}.")
-    out = launch(job_settings(config, scratch, dtype, steps, world.size()), watch)
-    if speaks:
+    out = launch(job_settings(config, scratch, dtype, steps, ranks.size), make_probes)
+    if ranks.rank == 0:
         with console.diverted():
             probes[0].check_export(out / "hf")
 
 
-def _describe(job: Any) -> dict[str, Any]:
+def _describe(config: Config, inputs: Any) -> dict[str, Any]:
     """The family and the features that are being checked."""
-    config, inputs = job.config, job.prepared.inputs
     features = {
         "LoRA": config.lora_rank,
         "critic": config.has_critic,

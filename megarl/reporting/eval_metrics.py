@@ -3,9 +3,9 @@
 import math
 from collections import defaultdict
 
-from megarl.algorithms.failures import floors
+from megarl.algorithms.failure_rewards import floors
 from megarl.reporting.metrics import by_source, reward_metrics
-from megarl.samples import Sample, Status, groups_of
+from megarl.trajectories import FinishReason, ScoredTrajectory, groups_of
 
 # A figure as a ratio of two sums, with both sums' terms for each prompt.
 Ratios = dict[str, dict[int, tuple[float, float]]]
@@ -17,15 +17,18 @@ def pass_at(k: int, samples: int, passes: int) -> float:
 
 
 def eval_metrics(
-    samples: list[Sample], count: int, pass_reward: float, divergences: dict[Sample, float] | None = None
+    samples: list[ScoredTrajectory],
+    count: int,
+    pass_reward: float,
+    divergences: dict[ScoredTrajectory, float] | None = None,
 ) -> dict[str, float]:
     """`divergences` are each sample's sum of log-probs less its teacher's."""
     ratios: Ratios = defaultdict(dict)
 
-    def add(name: str, sample: Sample, value: float, weight: float = 1) -> None:
+    def add(name: str, sample: ScoredTrajectory, value: float, weight: float = 1) -> None:
         if not math.isnan(value):
-            total, weights = ratios[name].get(sample.group, (0.0, 0.0))
-            ratios[name][sample.group] = total + value, weights + weight
+            total, weights = ratios[name].get(sample.key.group, (0.0, 0.0))
+            ratios[name][sample.key.group] = total + value, weights + weight
 
     sizes = sorted({count, *(2**power for power in range(count.bit_length()))})
     for prefix, part in {"": samples, **{f"source/{name}/": own for name, own in by_source(samples).items()}}.items():
@@ -39,20 +42,20 @@ def eval_metrics(
         for sample, value in values.items():
             add(f"reward/{name}", sample, value)
     for sample in samples:
-        figures = {"length/mean": sample.chosen_in_all, "turns/mean": sample.turns}
-        for name, value in (figures | {"length/truncated": sample.status is Status.TRUNCATED}).items():
+        figures = {"length/mean": sample.sampled_tokens, "turns/mean": sample.turns}
+        for name, value in (figures | {"length/truncated": sample.finish_reason is FinishReason.TRUNCATED}).items():
             add(name, sample, value)
-        if divergences and sample.chosen_in_all:
-            add("teacher/kl", sample, divergences[sample], sample.chosen_in_all)
+        if divergences and sample.sampled_tokens:
+            add("teacher/kl", sample, divergences[sample], sample.sampled_tokens)
     metrics = {}
     for name, by_prompt in ratios.items():
         metrics[name], metrics[f"{name}/stderr"] = _with_error(list(by_prompt.values()))
     return {f"eval/{name}": value for name, value in (reward_metrics(samples) | metrics).items()}
 
 
-def _reward_figures(samples: list[Sample]) -> dict[str, dict[Sample, float]]:
+def _reward_figures(samples: list[ScoredTrajectory]) -> dict[str, dict[ScoredTrajectory, float]]:
     """Each reward's score and extras. A sample that lacks one through a failure gets that figure's floor."""
-    figures: dict[str, dict[Sample, float]] = defaultdict(dict)
+    figures: dict[str, dict[ScoredTrajectory, float]] = defaultdict(dict)
     if all(sample.failed for sample in samples):
         figures.update({f"{name.partition('/')[0]}/mean": {} for sample in samples for name in sample.scores})
     for sample in samples:
@@ -61,7 +64,7 @@ def _reward_figures(samples: list[Sample]) -> dict[str, dict[Sample, float]]:
                 figures[name][sample] = value
     for name, values in figures.items():
         for sample, floor in floors(samples, values).items():
-            if sample.status is Status.FAILED or name.partition("/")[0] in sample.errors:
+            if sample.finish_reason is FinishReason.FAILED or name.partition("/")[0] in sample.errors:
                 values.setdefault(sample, floor)
     return figures
 

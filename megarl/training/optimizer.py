@@ -1,8 +1,9 @@
-"""A model that trains: Megatron's DDP around it, and its optimizer."""
+"""A model's gradient, in Megatron's DDP buffers, and the optimizer step on each rank's slice of it."""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,20 +11,24 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 
 from megarl.config.optimizer import OptimizerSettings
 from megarl.models.sharded import ShardedModel
-from megarl.runtime import device, world
-from megarl.training import pipeline
-from megarl.training.adam import DeviceAdam, HostAdam, Shard
-from megarl.training.batches import MicroBatch
+from megarl.runtime import device
+from megarl.runtime.ranks import RankGroup
+from megarl.training.adam import STAGING_ELEMENTS, DeviceAdam, HostAdam, Shard
 from megarl.weights.layouts import Box, Piece
 from megarl.weights.sources import Slab
 
 
-class Learner:
+class ShardedOptimizer:
     """The model's weights must be loaded first, since the master weights are copied from them."""
 
-    def __init__(self, model: ShardedModel, settings: OptimizerSettings, offload: bool) -> None:
-        self.model, self.settings, self.updates = model, settings, 0
+    def __init__(self, model: ShardedModel, settings: OptimizerSettings, ranks: RankGroup, on_host: bool) -> None:
+        self.model = model
+        self.settings = settings
+        self.ranks = ranks
+        self.updates = 0
         self.skipped = 0  # updates in a row, up to the last, whose gradient was not finite
+        self._gradient_is_on_device = False
+        self._host_gradient: list[torch.Tensor] = []  # of earlier passes since the last step, for each shard
         options = {
             "use_distributed_optimizer": True,
             "grad_reduce_in_fp32": True,
@@ -40,7 +45,7 @@ class Learner:
         self.buffers = [buffer for chunk in self.wrapped for buffer in chunk.buffers + chunk.expert_parallel_buffers]
         self.shards = list(self._shards())
         device.release_cache()  # DDP has moved the weights into its buffers
-        self.adam = (HostAdam if offload else DeviceAdam)(self.wrapped, self.shards, model.dtype, settings.weight_decay)
+        self.adam = (HostAdam if on_host else DeviceAdam)(self.wrapped, self.shards, model.dtype, settings.weight_decay)
 
     def _shards(self) -> Iterator[Shard]:
         """Reducing a bucket leaves each data-parallel rank with one equal run of it."""
@@ -54,26 +59,49 @@ class Learner:
                     if max(start, low) < min(stop, high):
                         yield Shard(names[id(parameter)], parameter, max(start, low) - start, min(stop, high) - start)
 
-    def backward(
-        self,
-        batches: list[MicroBatch],
-        finish: pipeline.Finish,
-        temperature: float = 1.0,
-        routing: pipeline.Routing = "own",
-    ) -> list[Any]:
+    @property
+    def has_gradient(self) -> bool:
+        return self._gradient_is_on_device or bool(self._host_gradient)
+
+    @contextmanager
+    def accumulating(self) -> Iterator[list[Any]]:
+        """Yields the model's chunks in DDP, for one pass whose gradient is added to any that is there.
+
+        A pass ends by reducing the whole buffer over the ranks, which must not take in an earlier pass a second time.
+        So that waits on the host meanwhile.
+        """
+        self.move_gradient_to_host()
         for chunk in self.wrapped:
             chunk.zero_grad_buffer()
-        return pipeline.run(self.model, batches, finish, temperature, self.wrapped, routing)
+        yield self.wrapped
+        self._gradient_is_on_device = True
+
+    def move_gradient_to_host(self) -> None:
+        if not self._gradient_is_on_device:
+            return
+        self._host_gradient = self._host_gradient or [torch.zeros(shard.stop - shard.start) for shard in self.shards]
+        for kept, shard in zip(self._host_gradient, self.shards, strict=True):
+            kept += shard.gradient.cpu()
+        self._gradient_is_on_device = False
+
+    def discard_last_gradient(self) -> None:
+        self._gradient_is_on_device = False
+
+    def clear_gradient(self) -> None:
+        self._gradient_is_on_device = False
+        self._host_gradient = []
 
     @torch.no_grad()
     def step(self, lr: float) -> float:
-        """Clip and update; returns the norm before clipping. If that is not finite, nothing changes on any rank."""
+        """Clips and updates. Returns the norm before clipping; if that is not finite, nothing changes on any rank."""
+        self._add_host_gradient()
+        self.clear_gradient()
         squares = torch.zeros((), dtype=torch.float64, device=device.current())
         for shard in self.shards:
             if not self.model.is_copy(shard.name, across_dp=False):
-                for part in shard.gradient.split(1 << 24):
+                for part in shard.gradient.split(STAGING_ELEMENTS):
                     squares += part.dot(part)
-        norm = math.sqrt(world.total(squares.cpu()).item())
+        norm = math.sqrt(self.ranks.all_reduce(squares.cpu()).item())
         self.skipped = 0 if math.isfinite(norm) else self.skipped + 1
         if math.isfinite(norm):
             if 0 < self.settings.grad_clip < norm:
@@ -83,17 +111,30 @@ class Learner:
             self.adam.step(lr, self.updates)
         return norm
 
+    def _add_host_gradient(self) -> None:
+        for kept, shard in zip(self._host_gradient, self.shards, strict=False):
+            if not self._gradient_is_on_device:
+                shard.gradient.zero_()
+            for part, more in zip(shard.gradient.split(STAGING_ELEMENTS), kept.split(STAGING_ELEMENTS), strict=True):
+                part += more.to(part.device)
+
+    @torch.no_grad()
+    def reset_masters(self) -> None:
+        """Copies the master weights from the model's, after those were loaded anew."""
+        for shard in self.shards:
+            shard.state["master"].copy_(shard.weights)
+
     @property
     def state_names(self) -> tuple[str, ...]:
         moments = ("exp_avg", "exp_avg_sq")
         return moments if self.model.dtype == torch.float32 else (*moments, "master")
 
-    def slabs(self, state: str, owned_only: bool = False) -> Iterator[Slab]:
+    def slabs(self, state: str, owned_only: bool = False, shards: list[Shard] | None = None) -> Iterator[Slab]:
         """Optimizer state, or the `gradient`, as boxes of Hugging Face tensors, so that any layout can read it."""
         pieces: dict[str, list[Piece]] = defaultdict(list)
         for piece in self.model.layout.pieces:
             pieces[piece.parameter].append(piece)
-        for shard in self.shards:
+        for shard in shards or self.shards:
             if owned_only and self.model.is_copy(shard.name, across_dp=False):
                 continue
             flat = shard.gradient if state == "gradient" else shard.state[state]

@@ -55,7 +55,7 @@ class UserFunction:
 
     def not_finite(self, count: float, hint: str = "") -> RunError:
         return RunError(
-            f"{self.name} returned NaN or infinity for {count:,.0f} chosen tokens. "
+            f"{self.name} returned NaN or infinity for {count:,.0f} sampled tokens. "
             f"The policy was not updated on this.{hint}"
         )
 

@@ -12,13 +12,16 @@ import torch
 from megarl import console
 from megarl.checkpoint.manifest import Progress
 from megarl.errors import RunError
-from megarl.run.store import Store
-from megarl.runtime import device, world
+from megarl.run.checkpointer import Checkpointer
+from megarl.runtime import device
 from megarl.runtime.phases import Phases
+from megarl.runtime.ranks import RankGroup
 from megarl.runtime.stopping import Stop
 
 MAX_DELAY_SHARE = 1 / 20  # of the run's time, which saves by time may hold it up for
 ANSWER_SECONDS = 60  # for every rank to join the last save
+
+Files = Callable[[RankGroup], dict[str, str]]  # collective; a checkpoint's further files by name, on rank 0
 
 
 def save_interval(save_minutes: float, delay_seconds: float) -> float:
@@ -31,19 +34,36 @@ class Snapshot:
     """What a checkpoint holds beside its tensors, as it was when a step finished."""
 
     progress: Progress
-    carried: Callable[[], str]  # collective; the text of the carried groups, on rank 0
+    files: Files
 
 
-class Saver:
+class AsyncSaver:
     """Writes the last finished step, at any time before the next one's updates.
 
     Every write runs on one thread, whose collectives have a group of their own. Every rank gives it the same writes in
     the same order. The main thread calls `wait` before an update, which is all that changes what a write reads.
     """
 
-    def __init__(self, store: Store, progress: Progress, phases: Phases, stop: Stop) -> None:
-        self.store, self.progress, self.phases, self.stop = store, progress, phases, stop
-        self.in_background = store.config.optimizer_offload == "on"
+    def __init__(
+        self,
+        checkpointer: Checkpointer,
+        progress: Progress,
+        snapshot_files: Callable[[], Files],
+        phases: Phases,
+        stop: Stop,
+        ranks: RankGroup,
+        *,
+        save_minutes: float,
+        in_background: bool,
+    ) -> None:
+        self.checkpointer = checkpointer
+        self.progress = progress
+        self.snapshot_files = snapshot_files
+        self.phases = phases
+        self.ranks = ranks
+        self.save_minutes = save_minutes
+        self.in_background = in_background
+        self._thread_ranks = ranks.in_background()
         self._thread = ThreadPoolExecutor(1, "checkpoint", initializer=_start_thread)
         self._snapshot: Snapshot | None = None
         self._writing: Future[None] | None = None
@@ -53,25 +73,22 @@ class Saver:
         self._delay_seconds = 0.0 if self.in_background else progress.save_seconds
         stop.save = self._save_before_stopping
 
-    def finish_step(self, carried: Callable[[], str]) -> None:
+    def take_snapshot(self) -> None:
         """Makes the present progress the one to save. The next rollout will move it on."""
-        trainer = self.store.trainer
-        self.progress.kl_coef = trainer.kl_coef
-        self.progress.updates = self._update_counts()
-        self._snapshot = Snapshot(copy.deepcopy(self.progress), carried)
+        self.progress.updates = self.checkpointer.update_counts
+        self._snapshot = Snapshot(copy.deepcopy(self.progress), self.snapshot_files())
 
     def is_due_by_time(self) -> bool:
         """Collective, by rank 0's clock."""
-        minutes = self.store.config.save_minutes
-        interval = save_interval(minutes, self._delay_seconds)
-        return world.on_first(lambda: minutes > 0 and time.monotonic() - self._saved_at >= interval)
+        interval = save_interval(self.save_minutes, self._delay_seconds)
+        return self.ranks.run_on_first(lambda: self.save_minutes > 0 and time.monotonic() - self._saved_at >= interval)
 
     def begin(self, interim: bool) -> None:
         """Collective, while a stop is deferred. Begins to write the last finished step."""
         assert self._snapshot
         self._writing = self._thread.submit(self._write, self._snapshot, interim)
         self._saved_at = time.monotonic()
-        world.barrier()  # so that no rank's last save is queued ahead of this one
+        self.ranks.barrier()  # so that no rank's last save is queued ahead of this one
 
     def wait(self) -> None:
         """Returns when nothing is being written, or raises what the write raised."""
@@ -85,12 +102,9 @@ class Saver:
     def close(self) -> None:
         self._thread.shutdown()
 
-    def _update_counts(self) -> dict[str, int]:
-        return {role.name: learner.updates for role, learner in self.store.trainer.learners.items()}
-
     def _write(self, snapshot: Snapshot, interim: bool) -> None:
         try:
-            self.store.save(snapshot.progress, snapshot.carried(), interim)
+            self.checkpointer.save(snapshot.progress, snapshot.files(self._thread_ranks), interim, self._thread_ranks)
         except Exception as error:
             self._write_error = error
             raise
@@ -105,10 +119,11 @@ class Saver:
             raise self._write_error
         if self._write_error:  # the main thread has raised it, and the same write would fail again
             return ""
-        world.check_all_answer(ANSWER_SECONDS)
-        snapshot, counts = self._snapshot, self._update_counts()
+        self._thread_ranks.monitored_barrier(ANSWER_SECONDS)
+        snapshot = self._snapshot
+        counts = self.checkpointer.update_counts
         finished = snapshot.progress if snapshot else Progress(step=self._saved_step)
-        steps, unchanged = zip(*world.everyones((finished.step, counts == finished.updates)), strict=True)
+        steps, unchanged = zip(*self._thread_ranks.all_gather((finished.step, counts == finished.updates)), strict=True)
         if max(steps) == self._saved_step:
             return f"Step {finished.step}, the last that finished, is saved already." if finished.step else ""
         if not snapshot or len(set(steps)) > 1 or not all(unchanged):
@@ -120,7 +135,6 @@ class Saver:
 
 
 def _start_thread() -> None:
-    world.use_background_group()
     if device.is_gpu():  # the main thread's stream may wait for ever on a rank that has raised
         torch.cuda.set_device(device.current())
         torch.cuda.set_stream(torch.cuda.Stream(device.current()))

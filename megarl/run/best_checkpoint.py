@@ -1,4 +1,4 @@
-"""--keep-best."""
+"""--keep-best: which step has had the best value of a metric."""
 
 import math
 

@@ -1,0 +1,134 @@
+"""Wire the reinforcement-learning loop together, handing each part what it needs and no more."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+
+from megarl.planning.cards import of_this_job
+from megarl.planning.estimate import item_size
+from megarl.planning.sizes import elements
+from megarl.planning.step_costs import StepCosts
+from megarl.reporting.reporter import Reporter
+from megarl.rewards.items import Context
+from megarl.rl.buffer import RolloutBuffer
+from megarl.rl.callbacks import Callbacks
+from megarl.rl.evaluation import Evaluator
+from megarl.rl.loop import TrainingLoop
+from megarl.rl.update import Updater
+from megarl.roles import POLICY, TEACHER, Role
+from megarl.rollout.generator import Generator
+from megarl.run.async_saver import AsyncSaver
+from megarl.run.bookkeeping import Bookkeeper
+from megarl.run.checkpointer import Checkpointer
+from megarl.run.deadline import Deadline, allocation_end
+from megarl.runtime.offload import OffloadManager
+from megarl.runtime.phases import Phases
+from megarl.runtime.ranks import RankGroup
+from megarl.runtime.stopping import Stop
+from megarl.startup import build
+from megarl.startup.preparation import Prepared
+from megarl.training.trainer import Trainer
+
+MakeCallbacks = Callable[[Prepared, Generator, dict[Role, Trainer]], Callbacks]
+
+
+def build_loop(
+    prepared: Prepared, stop: Stop, ranks: RankGroup, cleanup: ExitStack, make_callbacks: MakeCallbacks | None
+) -> TrainingLoop:
+    """Collective. `cleanup` closes the parts afterwards."""
+    config = prepared.config
+    inputs = prepared.inputs
+    progress = prepared.progress
+    estimate = prepared.estimate
+    phases = Phases()
+    offload = OffloadManager(config.weight_offload, phases)
+
+    scorer = build.build_scorer(config, inputs, estimate.grid, ranks)
+    generator = build.build_generator(config, inputs, estimate.grid, offload, ranks)
+    with phases.guard("loading"):
+        speeds = of_this_job(ranks, item_size(config) * elements(estimate.models[POLICY], estimate.grid, 0)[0])
+    trainers = build.build_trainers(
+        config,
+        inputs,
+        prepared.sources,
+        estimate.grid,
+        offload,
+        ranks,
+        fingerprints=prepared.fingerprints,
+        checkpoint=prepared.checkpoint,
+    )
+    build.attach_reward_models(scorer, trainers, inputs)
+    trained = [trainer for role, trainer in trainers.items() if role.trains]
+    checkpointer = Checkpointer(prepared.folder, trained, config.keep_checkpoints)
+    if prepared.checkpoint:
+        checkpointer.restore_optimizers(prepared.checkpoint, progress)
+    reporter = Reporter(
+        prepared.folder.path,
+        progress.step,
+        scorer.texts.decode,
+        ranks,
+        run=config,
+        rewards=config,
+        recorded=config.plain(),
+        has_teacher=TEACHER in trainers,
+    )
+    for part in (generator, reporter, scorer):
+        cleanup.callback(part.close)
+    callbacks = make_callbacks(prepared, generator, trainers) if make_callbacks else Callbacks()
+
+    buffer = RolloutBuffer(
+        generator,
+        scorer,
+        prepared.prompts,
+        prepared.length,
+        partial(_reward_context, prepared, "--data"),
+        reporter,
+        prepared.checkpoint,
+        phases,
+        ranks,
+        rollout=config,
+        algorithm=config,
+    )
+    updater = Updater(
+        trainers,
+        ranks,
+        algorithm=config,
+        optimizer=config,
+        max_new_tokens=config.max_new_tokens,
+        schedule_steps=progress.schedule_steps,
+        functions=inputs.functions,
+        callbacks=callbacks,
+    )
+    if config.kl_target and progress.kl_coef:
+        updater.kl_coef = progress.kl_coef
+    evaluate = None
+    if prepared.held_out is not None:
+        context = partial(_reward_context, prepared, "--eval-data")
+        parts = (generator, scorer, trainers.get(TEACHER), context, reporter, phases)
+        evaluate = Evaluator(prepared.held_out, *parts, run=config, rewards=config).evaluate
+    saver = AsyncSaver(
+        checkpointer,
+        progress,
+        buffer.snapshot,
+        phases,
+        stop,
+        ranks,
+        save_minutes=config.save_minutes,
+        in_background=config.optimizer_offload == "on",
+    )
+    cleanup.callback(saver.close)
+    deadline = Deadline(
+        config.deadline or ranks.run_on_first(allocation_end), progress, estimate.checkpoint_bytes, ranks
+    )
+    bookkeeper = Bookkeeper(config, prepared.length, trained, evaluate, reporter, saver, deadline, stop, phases, ranks)
+    bridge = trainers[POLICY].bridge
+    costs = StepCosts(estimate, speeds, bridge.bytes_received if bridge else 0, phases, ranks)
+    return TrainingLoop(generator, buffer, updater, reporter, bookkeeper, progress, phases, costs, callbacks)
+
+
+def _reward_context(prepared: Prepared, data: str) -> Context:
+    """`data` is --data or --eval-data."""
+    progress = prepared.progress
+    columns = tuple(sorted(prepared.inputs.data[data][1].columns))
+    epoch = progress.position / len(prepared.prompts)
+    return Context(progress.step, prepared.length.total_steps, epoch, prepared.config.max_new_tokens, columns)

@@ -1,0 +1,68 @@
+"""Write a trained model as a Hugging Face folder or a PEFT adapter, from all ranks at once."""
+
+import tempfile
+from pathlib import Path
+
+import torch
+
+from megarl.checkpoint import manifest
+from megarl.errors import UsageError, writing
+from megarl.families.catalog import catalog, is_handed_on, shapes
+from megarl.models.sharded import ShardedModel
+from megarl.runtime.ranks import RankGroup
+from megarl.training.checkpoints import begin_writing
+from megarl.training.origin import ModelOrigin, own_share
+from megarl.weights import adapters
+from megarl.weights.adapters import peft_name
+from megarl.weights.assets import adapter_config
+from megarl.weights.export import finish_adapter
+from megarl.weights.hf_files import SafetensorsWriter
+from megarl.weights.layouts import Box
+from megarl.weights.shared_files import slabs_to_write
+from megarl.weights.sources import Stored, handed_on
+
+
+def write_export(target: Path, model: ShardedModel, origin: ModelOrigin, adapter: bool, ranks: RankGroup) -> None:
+    """Collective. Replaces `target`. The model's weights must be on the device."""
+    wanted = shapes(
+        [weight for weight in catalog(model.arch) if (weight.trained if adapter else not weight.is_adapter)]
+    )
+    wanted = {key: shape for key, shape in wanted.items() if not is_handed_on(model.arch, key)}
+    names = {key: peft_name(model.arch, key) if adapter else key for key in wanted}
+    untrained = {} if adapter else handed_on(model.arch, origin.weights)
+    tensors = {names[key]: Stored(shape, model.dtype) for key, shape in wanted.items()} | untrained
+    writer = SafetensorsWriter(manifest.aside(target), tensors, "adapter_model" if adapter else "model")
+    size = sum(stored.bytes for stored in tensors.values())
+    pieces = {p.box._replace(key=names[p.box.key]): p for p in model.owned_pieces() if p.box.key in wanted}
+
+    def read(box: Box) -> torch.Tensor:
+        return model.read(pieces[box], pieces[box].box) if box in pieces else origin.weights.read(box)
+
+    @writing(target)
+    def publish() -> None:
+        origin.write_assets(model.arch, writer.folder)
+        if adapter:
+            finish_adapter(adapter_config(origin.files, model.arch), origin.files, writer.folder, target)
+        manifest.publish(target)
+
+    begin_writing(target, size, ranks)
+    ranks.run_on_first(writing(target)(writer.create))
+    with writing(target):
+        written = writer.write(slabs_to_write(writer, [*pieces, *own_share(untrained, ranks)], read, ranks))
+    if (total := sum(ranks.all_gather(written))) != size:
+        raise RuntimeError(f"the ranks wrote {total} of {target}'s {size} bytes")
+    ranks.run_on_first(publish)
+
+
+def check_may_replace(target: Path, model: ShardedModel, origin: ModelOrigin) -> None:
+    """Raises `UsageError` if an export to `target` would delete anything but an earlier export."""
+    if not target.exists():
+        return
+    if target.is_dir() and target.samefile(origin.files.folder):
+        raise UsageError(f"{target} is the model that this job reads. Export to another folder.")
+    with tempfile.TemporaryDirectory() as scratch:
+        origin.write_assets(model.arch, Path(scratch))
+        expected = {path.name for path in Path(scratch).iterdir()} | {adapters.CONFIG, "base"}
+    found = sorted(path.name for path in target.iterdir()) if target.is_dir() else [target.name]
+    if others := [name for name in found if name not in expected and ".safetensors" not in name]:
+        raise UsageError(f"{target} holds {others[0]}, which an export would delete. Export to a new folder.")

@@ -1,0 +1,101 @@
+"""One micro-batch as tensors: each prompt once, followed by its responses."""
+
+from itertools import accumulate
+
+import torch
+
+from megarl.models import context
+from megarl.models.packed_attention import Segments
+from megarl.models.sharded import ShardedModel
+from megarl.runtime import device
+from megarl.training import image_inputs
+from megarl.training.sequences import TrainSequence
+
+PADDING_RUN = 128
+
+
+class MicroBatch:
+    """A response's last token is predicted but never fed in."""
+
+    def __init__(self, by_prompt: list[list[TrainSequence]]) -> None:
+        self.by_prompt = by_prompt
+        self.sequences = [sequence for shared in by_prompt for sequence in shared]
+        self.lengths = [sequence.length for sequence in self.sequences]
+        self.query_lengths: list[int] = []
+        self.key_lengths: list[int] = []
+        self.prompts: list[int | None] = []  # for each segment, the one that it continues
+        self._scored_runs: list[tuple[int, int]] = []
+        ids, positions, key_rows = [], [], []
+        nothing = torch.zeros(0, dtype=torch.long)
+        at = 0
+
+        def add(tokens: torch.Tensor, before: torch.Tensor, continues: int | None = None) -> torch.Tensor:
+            nonlocal at
+            rows = torch.arange(at, at + len(tokens))
+            at += len(tokens)
+            if len(tokens):
+                ids.append(tokens)
+                positions.append(torch.arange(len(before), len(before) + len(tokens)))
+                key_rows.extend([before, rows])
+                self.prompts.append(continues)
+                self.query_lengths.append(len(tokens))
+                self.key_lengths.append(len(before) + len(tokens))
+            return rows
+
+        targets = []
+        for shared in by_prompt:
+            prompt = add(torch.from_numpy(shared[0].prompt).long(), nothing)
+            last_of_prompt = (at - 1, at)
+            segment = len(self.prompts) - 1
+            for sequence in shared:
+                self._scored_runs += [last_of_prompt, (at, at + sequence.length - 1)]
+                targets.append(torch.from_numpy(sequence.ids).long())
+                add(targets[-1][:-1], prompt, segment)
+        if not by_prompt:  # a rank with nothing to do still takes part in every collective
+            add(torch.zeros(1, dtype=torch.long), nothing)
+        self.ids = torch.cat(ids)
+        self.positions = torch.cat(positions)
+        self.key_rows = torch.cat(key_rows)
+        # The row that predicts each response token.
+        self.scored_rows = torch.cat([nothing, *(torch.arange(*run) for run in self._scored_runs)])
+        self.targets = torch.cat([nothing, *targets])
+
+    def scored_in(self, run: slice) -> torch.Tensor:
+        """Which response tokens are predicted from these rows."""
+        places, at = [torch.zeros(0, dtype=torch.long)], 0
+        for first, stop in self._scored_runs:
+            low, high = max(first, run.start), min(stop, run.stop)
+            if low < high:
+                places.append(torch.arange(at + low - first, at + high - first))
+            at += stop - first
+        return torch.cat(places)
+
+    def split(self, values: torch.Tensor) -> dict[int, torch.Tensor]:
+        """Cuts [response tokens] into each sequence's part, by its number."""
+        parts = values.split(self.lengths) if self.sequences else ()
+        return {sequence.index: part for sequence, part in zip(self.sequences, parts, strict=True)}
+
+    def segments(self, model: ShardedModel, padded: int) -> Segments:
+        """Padding attends to itself in short runs. That costs less than cutting it off in every layer."""
+
+        def starts(lengths: list[int]) -> torch.Tensor:
+            return device.upload(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32))
+
+        padding, mine = torch.arange(len(self.ids), padded), context.own_run(padded)
+        runs = [len(run) for run in padding.split(PADDING_RUN) if len(run)]
+        query_lengths, key_lengths = self.query_lengths + runs, self.key_lengths + runs
+        positions = image_inputs.positions(self.by_prompt) if model.arch.vision else None
+        positions = self.positions if positions is None else positions
+        positions = torch.cat([positions, positions.new_zeros(len(padding), *positions.shape[1:])])
+        return Segments(
+            qkv_format="thd",
+            cu_seqlens_q=starts(query_lengths),
+            cu_seqlens_kv=starts(key_lengths),
+            max_seqlen_q=max(query_lengths),
+            max_seqlen_kv=max(key_lengths),
+            query_lengths=query_lengths,
+            key_lengths=key_lengths,
+            prompts=self.prompts + [None] * len(runs),
+            key_rows=device.upload(torch.cat([self.key_rows, padding])),
+            rotations=model.rotations(device.upload(positions[mine])),
+        )

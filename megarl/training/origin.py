@@ -1,0 +1,32 @@
+"""Where a trained model came from: all that its checkpoints and exports need beside its trained weights."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from megarl.families.architecture import Architecture
+from megarl.runtime.ranks import RankGroup
+from megarl.weights.assets import write_assets
+from megarl.weights.layouts import Box, whole
+from megarl.weights.model_files import ModelFiles
+from megarl.weights.sources import Source, Stored
+
+
+@dataclass(frozen=True)
+class ModelOrigin:
+    files: ModelFiles
+    weights: Source  # of which those that never train are copied
+    dtype: str
+    chat_template: str | None  # if the user gave one
+    end_tokens: list[int]
+    max_pixels: int
+    settings: dict[str, Any]  # these two are recorded in a checkpoint
+    fingerprints: dict[str, str]
+
+    def write_assets(self, arch: Architecture, folder: Path) -> None:
+        write_assets(self.files, arch, self.dtype, self.chat_template, self.end_tokens, folder, self.max_pixels)
+
+
+def own_share(tensors: dict[str, Stored], ranks: RankGroup) -> list[Box]:
+    """Returns the tensors that this rank copies."""
+    return [whole(key, tensors[key].shape) for key in sorted(tensors)[ranks.rank :: ranks.size]]
