@@ -9,9 +9,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from megarl.config.rewards import RewardSettings
-from megarl.rewards.checks import describe, specs_of
-from megarl.rewards.items import Context, Item
-from megarl.rewards.panel import Panel
+from megarl.reward_types import RewardContext, RewardInput
+from megarl.rewards.pool import RewardPool
+from megarl.rewards.validation import inspect_rewards, reward_specs
 
 SAMPLES = 256
 
@@ -38,11 +38,13 @@ def main(folder: Path) -> None:
         reward=[f"judge:http://127.0.0.1:{server.server_port}/v1"],
         reward_kwargs={"judge": {"rubric": str(folder / "rubric.txt"), "model": "slow"}},
     )
-    specs, seconds = specs_of(settings, {}), []
-    with closing(Panel(settings, describe(specs), dict(enumerate(specs)))) as panel:
+    specs, seconds = reward_specs(settings, {}), []
+    with closing(RewardPool(settings, inspect_rewards(specs), dict(enumerate(specs)))) as pool:
         for _ in range(4):
             started = time.perf_counter()
-            pending = [panel.submit(0, [Item(f"response {number}")], Context()) for number in range(SAMPLES)]
+            pending = [
+                pool.submit(0, [RewardInput(f"response {number}")], RewardContext()) for number in range(SAMPLES)
+            ]
             if failed := [score.error for wait in pending for score in wait() if score.value != 1]:
                 sys.exit(failed[0])
             seconds.append(time.perf_counter() - started)

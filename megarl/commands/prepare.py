@@ -11,7 +11,7 @@ from megarl.config.data import DataSettings
 from megarl.config.flags import Parser
 from megarl.data.files import file_format
 from megarl.errors import UsageError
-from megarl.rewards.builtin import final_answer
+from megarl.rewards.answer_extraction import final_answer
 
 HUB = {"gsm8k": "openai/gsm8k:main", "math": "DigitalLearningGmbH/MATH-lighteval:default"}
 BOXED = "Reason step by step, and put your final answer in \\boxed{}."

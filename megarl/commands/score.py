@@ -17,11 +17,11 @@ from megarl.data.template import Template
 from megarl.errors import UsageError, collecting, suggest
 from megarl.reporting import records
 from megarl.reporting.errors import by_kind
-from megarl.rewards import checks
-from megarl.rewards.failures import MAX_SHOWN_KINDS
-from megarl.rewards.items import Context, Description, Item, Score
-from megarl.rewards.panel import Panel, combine
-from megarl.rewards.texts import Texts
+from megarl.reward_types import RewardContext, RewardInfo, RewardInput, Score
+from megarl.rewards import validation
+from megarl.rewards.decoding import ResponseDecoder
+from megarl.rewards.monitoring import MAX_SHOWN_KINDS
+from megarl.rewards.pool import RewardPool, weighted_sum
 
 SHOWN_ROWS = 3
 
@@ -36,40 +36,40 @@ def main(argv: list[str]) -> int:
     with kept_secret(dict(config)), console.diverted(to_stderr=True):  # what a reward prints is no part of the result
         data = DataRows(config.data, config.data_split, "--data", config)
         rewards, context = _check(config, problems, data, column)
-        specs = dict(enumerate(checks.specs_of(config, config.swift_arguments)))
-        with closing(Panel(config, rewards, specs)) as panel:
-            return _report(_scored(config, panel, _items(config, data, column), context), rewards, as_json)
+        specs = dict(enumerate(validation.reward_specs(config, config.swift_arguments)))
+        with closing(RewardPool(config, rewards, specs)) as pool:
+            return _report(_scored(config, pool, _items(config, data, column), context), rewards, as_json)
 
 
-def _check(config: Config, problems: list[str], data: DataRows, column: str) -> tuple[list[Description], Context]:
+def _check(config: Config, problems: list[str], data: DataRows, column: str) -> tuple[list[RewardInfo], RewardContext]:
     rewards, columns = [], set()
-    problems += checks.kwargs_problems(config)
+    problems += validation.kwargs_problems(config)
     if "length" in config.reward and not config.model:
         problems.append("--reward length counts tokens. Give --model, for its tokenizer.")
     with collecting(problems):
-        rewards = checks.describe(checks.specs_of(config, config.swift_arguments))
+        rewards = validation.inspect_rewards(validation.reward_specs(config, config.swift_arguments))
     with collecting(problems):
         if config.data:
             survey = data.survey()
             columns = survey.columns
-            problems += checks.missing_columns(rewards, survey, "--data")
+            problems += validation.missing_columns(rewards, survey, "--data")
             if column and column not in columns:
                 problems.append(f"--data has no column {column} for --response-column.{suggest(column, columns)}")
             if not column and survey.first_without_answer:
                 problems.append(f"{survey.first_without_answer} has no answer to score. Give --response-column.")
     if problems:
         raise UsageError(*problems)
-    return rewards, Context(max_new_tokens=config.max_new_tokens, columns=tuple(sorted(columns)))
+    return rewards, RewardContext(max_new_tokens=config.max_new_tokens, columns=tuple(sorted(columns)))
 
 
-def _items(config: Config, data: DataRows, column: str) -> Iterator[tuple[str, Item]]:
+def _items(config: Config, data: DataRows, column: str) -> Iterator[tuple[str, RewardInput]]:
     """With --model the texts go through its template and tokenizer, as in training."""
     tokenizer = None
     if config.model:
         from megarl.weights.model_files import ModelFiles
 
         tokenizer = ModelFiles.find(config.model).tokenizer
-    template, texts = Template(config, tokenizer), tokenizer and Texts(config, tokenizer)
+    template, texts = Template(config, tokenizer), tokenizer and ResponseDecoder(config, tokenizer)
     template.plain |= tokenizer is None
     for place, row in data.rows():
         response = _as_response(row.columns.get(column) if column else row.answer)
@@ -79,7 +79,7 @@ def _items(config: Config, data: DataRows, column: str) -> Iterator[tuple[str, I
         except UsageError as error:
             raise UsageError(f"{place} {error}") from None
         text = prompt + response if config.reward_text == "full" else response
-        item = Item(text, [], True, content, row.answer, row.source, row.columns, prompt, response, response)
+        item = RewardInput(text, [], True, content, row.answer, row.source, row.columns, prompt, response, response)
         item.images = row.images
         if tokenizer and texts:
             item.ids, item.plain_response = tokenizer.encode(response, add_special_tokens=False, verbose=False), None
@@ -94,17 +94,17 @@ def _as_response(value: Any) -> str:
 
 
 def _scored(
-    config: Config, panel: Panel, items: Iterator[tuple[str, Item]], context: Context
-) -> Iterator[tuple[str, Item, tuple[Score, ...], float, dict[str, float]]]:
+    config: Config, pool: RewardPool, items: Iterator[tuple[str, RewardInput]], context: RewardContext
+) -> Iterator[tuple[str, RewardInput, tuple[Score, ...], float, dict[str, float]]]:
     for batch in batched(items, config.samples_per_step):
-        parts = [[[item for _, item in batch]] if r.batched else [[item] for _, item in batch] for r in panel.rewards]
-        pending = [[panel.submit(index, part, context) for part in own] for index, own in enumerate(parts)]
+        parts = [[[item for _, item in batch]] if r.batched else [[item] for _, item in batch] for r in pool.rewards]
+        pending = [[pool.submit(index, part, context) for part in own] for index, own in enumerate(parts)]
         table = [[score for wait in own for score in wait()] for own in pending]
         for (place, item), scores in zip(batch, zip(*table, strict=True), strict=True):
-            yield place, item, scores, *combine(panel.rewards, config.reward_weights, scores)
+            yield place, item, scores, *weighted_sum(pool.rewards, config.reward_weights, scores)
 
 
-def _report(scored: Iterator[Any], rewards: list[Description], as_json: bool) -> int:
+def _report(scored: Iterator[Any], rewards: list[RewardInfo], as_json: bool) -> int:
     """Exits with 1 if a reward failed on any row."""
     values: dict[str, list[float]] = {reward.name: [] for reward in rewards}
     errors: dict[str, list[tuple[str, str]]] = {reward.name: [] for reward in rewards}

@@ -5,13 +5,13 @@ from typing import Any
 from megarl import images
 from megarl.data.image_columns import is_image_part, source_of
 from megarl.data.messages import ROLES
-from megarl.environments.exchange import Images, ShownMessage
+from megarl.environments.protocol import Images, ObservedMessage
 from megarl.errors import UsageError
 
 _KEPT_KEYS = ("name", "tool_call_id", "tool_calls", "reasoning_content")
 
 
-def read_messages(value: Any, limit: int) -> tuple[ShownMessage, ...]:
+def read_messages(value: Any, limit: int) -> tuple[ObservedMessage, ...]:
     """The chat messages in what `reset` or `step` returned. There are none if it is anything but one or a list."""
     given = list(value) if isinstance(value, list | tuple) else [value]
     given = [one.model_dump() if hasattr(one, "model_dump") and hasattr(one, "role") else one for one in given]
@@ -26,7 +26,7 @@ def read_messages(value: Any, limit: int) -> tuple[ShownMessage, ...]:
             )
         header = {"role": role} | {key: message[key] for key in _KEPT_KEYS if message.get(key)}
         content = message.get("content")
-        messages.append(ShownMessage(header, *read_content("" if content is None else content, limit)))
+        messages.append(ObservedMessage(header, *read_content("" if content is None else content, limit)))
     return tuple(messages)
 
 

@@ -10,10 +10,10 @@ from typing import Any, Protocol
 
 import yaml
 
-from megarl.environments.exchange import Schema
+from megarl.environments.protocol import Schema
 from megarl.errors import UsageError, first_line
 from megarl.text import read_text
-from megarl.workers import specs
+from megarl.workers import user_code
 
 MAX_YAML_BYTES = 1 << 20
 
@@ -31,7 +31,7 @@ class Tool(Protocol):
 
 
 @dataclass
-class Function:
+class FunctionTool:
     function: Any
 
     @property
@@ -113,8 +113,8 @@ def load_tools(target: Any) -> list[Tool]:
         return [_tool(target, target)]
     if target.endswith((".yaml", ".yml")):
         return _from_yaml(Path(target).expanduser())
-    place, name = specs.split_spec(target)
-    found = specs.find(target, "--tools") if name or not place else _all_in(specs.load_module(place))
+    place, name = user_code.split_spec(target)
+    found = user_code.load_object(target, "--tools") if name or not place else _all_in(user_code.load_module(place))
     if not found:
         raise UsageError(f"--tools {target} holds no tool. Name a function, or a list of them, as file.py:name.")
     return [_tool(one, target) for one in (found if isinstance(found, list | tuple) else [found])]
@@ -139,7 +139,7 @@ def _tool(found: Any, target: Any) -> Tool:
         raise UsageError(
             f"--tools {target} is neither a function nor a verl tool class. A class with `reset` is an --environment."
         )
-    return Function(found)
+    return FunctionTool(found)
 
 
 def _from_yaml(path: Path) -> list[Tool]:
@@ -155,7 +155,7 @@ def _from_yaml(path: Path) -> list[Tool]:
         config = entry.get("config") or {}
         if config.get("type", "native") != "native":
             raise UsageError(f"--tools {path}: {name} has the type {config['type']}. Wrap it in a native tool.")
-        kind = getattr(specs.import_beside(module, path.resolve().parent), name)
+        kind = getattr(user_code.import_near(module, path.resolve().parent), name)
         schema = entry.get("tool_schema")
         if schema:
             schema = import_module("verl.tools.schemas").OpenAIFunctionToolSchema.model_validate(schema)

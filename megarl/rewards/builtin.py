@@ -7,10 +7,9 @@ from collections.abc import Callable
 from fractions import Fraction
 
 from megarl.data.cells import decode_cell
-from megarl.rewards import answers
-from megarl.rewards.answers import final_answer as final_answer
-from megarl.rewards.equality import same_answer
-from megarl.rewards.items import Context, Item
+from megarl.reward_types import RewardContext, RewardInput
+from megarl.rewards import answer_extraction
+from megarl.rewards.math_equivalence import same_answer
 
 MAX_EXPRESSION_CHARACTERS = 500
 _TAGS = ["<think>", "</think>", "<answer>", "</answer>"]
@@ -18,34 +17,34 @@ _OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.m
 _SIGNS = {"×": "*", "·": "*", "\\times": "*", "\\cdot": "*", "÷": "/", "\\div": "/", "−": "-", "–": "-"}
 
 
-def _whole_reply(item: Item) -> str:
+def _whole_reply(item: RewardInput) -> str:
     """The response, after the thinking tag that the template may have opened for it."""
-    return answers.opens_thinking(item.raw_prompt) + item.response_with_tags
+    return answer_extraction.opens_thinking(item.raw_prompt) + item.response_with_tags
 
 
-def math(item: Item, _: Context) -> float:
+def math(item: RewardInput, _: RewardContext) -> float:
     """The response's final committed answer, outside its thinking, against the reference or any of a list."""
-    references = [answers.reference_answer(one) for one in item.answers]
+    references = [answer_extraction.reference_answer(one) for one in item.answers]
     if not references or not all(reference.wording for reference in references):
         raise ValueError(f"there is no answer in the reference {item.answer!r:.200}")
-    text = answers.outside_thinking(_whole_reply(item))
-    given = answers.committed_answer(text, item.question, item.stopped)
+    text = answer_extraction.outside_thinking(_whole_reply(item))
+    given = answer_extraction.committed_answer(text, item.question, item.stopped)
     if given is None:
         return 0.0
     for reference in references:
-        boxed = answers.last_boxes(text, len(reference.values))
+        boxed = answer_extraction.last_boxes(text, len(reference.values))
         if same_answer(boxed if set(given.values) < set(boxed.values) else given, reference, item.question):
             return 1.0
     return 0.0
 
 
-def format_(item: Item, _: Context) -> float:
+def format_(item: RewardInput, _: RewardContext) -> float:
     """<think>...</think> then <answer>...</answer>, and nothing else."""
     parts = re.split(f"({'|'.join(_TAGS)})", _whole_reply(item))
     return float(parts[1::2] == _TAGS and not "".join(parts[::4]).strip())
 
 
-def countdown(item: Item, _: Context) -> float:
+def countdown(item: RewardInput, _: RewardContext) -> float:
     """An expression in answer tags that uses each number once and equals the target, as does whatever it is said to."""
     puzzle = item.answer if isinstance(item.answer, dict) else item.columns
     numbers, target = puzzle.get("nums", puzzle.get("numbers")), puzzle.get("target", item.answer)
@@ -53,7 +52,7 @@ def countdown(item: Item, _: Context) -> float:
         raise ValueError("countdown needs the columns nums (or numbers) and target")
     numbers = sorted(abs(int(number)) for number in (decode_cell(numbers) if isinstance(numbers, str) else numbers))
     target = Fraction(target)
-    equation = answers.tagged_answer(answers.outside_thinking(_whole_reply(item))) or ""
+    equation = answer_extraction.tagged_answer(answer_extraction.outside_thinking(_whole_reply(item))) or ""
     for sign, plain in _SIGNS.items():
         equation = equation.replace(sign, plain)
     if len(equation) > MAX_EXPRESSION_CHARACTERS or not re.fullmatch(r"[0-9+\-*/()=.\s]+", equation):
@@ -83,12 +82,12 @@ def _arithmetic(expression: str) -> tuple[Fraction, list[int]]:
     return value(ast.parse(plain, mode="eval").body), sorted(used)
 
 
-def length(item: Item, context: Context) -> float:
+def length(item: RewardInput, context: RewardContext) -> float:
     """Shorter is better: 0 at --max-new-tokens."""
-    return 1 - (item.chosen or len(item.ids)) / context.max_new_tokens
+    return 1 - (item.num_sampled_tokens or len(item.ids)) / context.max_new_tokens
 
 
-BUILT_IN: dict[str, Callable[[Item, Context], float]] = {
+BUILT_IN: dict[str, Callable[[RewardInput, RewardContext], float]] = {
     "math": math,
     "format": format_,
     "countdown": countdown,

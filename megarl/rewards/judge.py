@@ -13,11 +13,11 @@ import openai
 
 from megarl.config.credentials import censor_for
 from megarl.errors import UsageError
-from megarl.rewards.answers import outside_thinking
-from megarl.rewards.items import Context, Description, Item, Score, Spec
+from megarl.reward_types import RewardContext, RewardInfo, RewardInput, RewardSpec, Score
+from megarl.rewards.answer_extraction import outside_thinking
 from megarl.rewards.judge_client import key_for, open_client, parse_address
-from megarl.rewards.options import Options, read_options
-from megarl.rewards.outages import ATTEMPTS, Outage, is_outage
+from megarl.rewards.retries import ATTEMPTS, Outage, is_outage
+from megarl.rewards.reward_kwargs import RewardOptions, read_options
 from megarl.text import read_text
 
 FIRST_PAUSE_SECONDS = 0.5
@@ -39,7 +39,7 @@ _VERDICT = re.compile(
 )
 
 
-class JudgeOptions(Options):
+class JudgeOptions(RewardOptions):
     rubric: str = ""  # a file
     model: str = ""  # default: the only one that the server lists
     key_variable: str = ""  # default: OPENAI_API_KEY, for the addresses that it is meant for
@@ -53,8 +53,8 @@ class NoVerdict(Exception):
 
 
 class Judge:
-    def __init__(self, url: str, spec: Spec) -> None:
-        self.options, self.description = read_options(JudgeOptions, spec), Description(spec.name, concurrent=True)
+    def __init__(self, url: str, spec: RewardSpec) -> None:
+        self.options, self.description = read_options(JudgeOptions, spec), RewardInfo(spec.name, concurrent=True)
         address = parse_address(url)
         if not self.options.rubric:
             example = json.dumps({spec.name: {"rubric": "rubric.txt"}})
@@ -72,10 +72,10 @@ class Judge:
         self.model = self.options.model
         self.listing: asyncio.Task[str] | None = None
 
-    async def score(self, items: list[Item], context: Context) -> list[Score]:
+    async def score(self, items: list[RewardInput], context: RewardContext) -> list[Score]:
         return [await self._score(item) for item in items]
 
-    async def _score(self, item: Item) -> Score:
+    async def _score(self, item: RewardInput) -> Score:
         material = {"conversation": item.before_response, "response": item.response}
         if item.answer is not None:
             material["reference"] = item.answer

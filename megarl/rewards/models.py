@@ -9,13 +9,13 @@ import torch
 from megarl.data.controls import Controls, encode_marked, has_marks
 from megarl.errors import UsageError
 from megarl.families.weight import SCORE
-from megarl.rewards.items import Context, Description, Item, Score, Spec
-from megarl.rewards.options import Options, read_options
-from megarl.rewards.results import as_score
+from megarl.reward_types import RewardContext, RewardInfo, RewardInput, RewardSpec, Score
+from megarl.rewards.return_values import as_score
+from megarl.rewards.reward_kwargs import RewardOptions, read_options
 from megarl.weights.model_files import ModelFiles
 from megarl.weights.sources import read_whole
 
-SEES = {
+TEXT_DESCRIPTIONS = {
     "chat": "the whole chat, in its own template",
     "full": "the prompt and then the response, as plain text",
     "raw": "the prompt and the response in the policy's template",
@@ -23,7 +23,7 @@ SEES = {
 }
 
 
-class ModelOptions(Options):
+class ModelOptions(RewardOptions):
     text: Literal["chat", "full", "raw", "response"] | None = None
     label: str = ""
 
@@ -32,12 +32,12 @@ class ModelOptions(Options):
 class RewardModel:
     files: ModelFiles
     label: int
-    chosen_text: str | None
-    whole_text: bool  # --reward-text full
+    text_option: str | None
+    include_prompt: bool  # --reward-text full
     sharded: bool = False  # whether it runs on Megatron, which depends on the job's layout
 
     @classmethod
-    def find(cls, spec: Spec) -> "RewardModel":
+    def find(cls, spec: RewardSpec) -> "RewardModel":
         files = ModelFiles.find(str(spec.target).removeprefix("model:"), "--reward model:")
         classes, options = files.config.architectures or ["bare model"], read_options(ModelOptions, spec)
         if files.is_openrlhf_reward:
@@ -48,33 +48,33 @@ class RewardModel:
                 "architecture ends in ForSequenceClassification or whose config has OpenRLHF's value_head_prefix."
             )
         label = -1 if files.is_openrlhf_reward else _label_index(files, options.label or spec.label)
-        return cls(files, label, options.text, spec.whole_text)
+        return cls(files, label, options.text, spec.include_prompt)
 
     @property
     def text(self) -> str:
-        if self.chosen_text:
-            return self.chosen_text
+        if self.text_option:
+            return self.text_option
         if self.files.tokenizer.chat_template:
             return "chat"
         if self.files.is_openrlhf_reward:
             return "raw"
-        return "given" if self.whole_text else "response"
+        return "given" if self.include_prompt else "response"
 
-    def describe(self, name: str) -> Description:
+    def describe(self, name: str) -> RewardInfo:
         if self.text == "chat" and not self.files.tokenizer.chat_template:
             raise UsageError(f"--reward-kwargs gives {name} the text chat, but it has no chat template. Choose full.")
-        sees = SEES["raw" if self.text == "given" else self.text]
-        if self.text == "response" and not self.chosen_text:
+        sees = TEXT_DESCRIPTIONS["raw" if self.text == "given" else self.text]
+        if self.text == "response" and not self.text_option:
             sees += f""". To add the prompt, give --reward-kwargs '{{"{name}": {{"text": "full"}}}}'"""
-        return Description(name, sees=sees)
+        return RewardInfo(name, input_description=sees)
 
-    def ids(self, item: Item) -> list[int]:
+    def ids(self, item: RewardInput) -> list[int]:
         """Text with the prompt is cut from the left, and a response alone from the right."""
         tokenizer, config, text = self.files.tokenizer, self.files.config, self.text
         limit = min(tokenizer.model_max_length, getattr(config.get_text_config(), "max_position_embeddings", 1 << 20))
         templated = text in ("chat", "raw")
         tokenizer.truncation_side = "right" if text == "response" else "left"
-        shown = self._shown(item)
+        shown = self._input_text(item)
         if self.files.is_openrlhf_reward and not (shown := shown.rstrip("\n")).endswith(tokenizer.eos_token):
             shown += f" {tokenizer.eos_token}"  # as OpenRLHF trains it
         if text == "chat" and has_marks(shown):
@@ -87,7 +87,7 @@ class RewardModel:
         """Their text stays text, or a response could write further turns of the chat that is scored."""
         return Controls(self.files.tokenizer, self.files.tokenizer.get_chat_template())
 
-    def _shown(self, item: Item) -> str:
+    def _input_text(self, item: RewardInput) -> str:
         if self.text == "chat":
             chat = [*item.before_response, {"role": "assistant", "content": item.response}]
             return self.files.tokenizer.apply_chat_template(self._controls.mark_messages(chat), tokenize=False)
@@ -97,9 +97,9 @@ class RewardModel:
             if isinstance(item.prompt, str):  # which the response continues
                 return item.prompt + item.response
             return "\n\n".join([*(message["content"] for message in item.before_response), item.response])
-        return item.response if self.text == "response" and self.whole_text else item.text
+        return item.response if self.text == "response" and self.include_prompt else item.text
 
-    def scored_ids(self, item: Item) -> list[int]:
+    def scored_ids(self, item: RewardInput) -> list[int]:
         """Up to the token whose value is the score: for Transformers, the last that is not padding."""
         ids = self.ids(item)
         while (
@@ -127,10 +127,10 @@ def _label_index(files: ModelFiles, label: str) -> int:
     raise UsageError(f"--reward-label {label} is not one of {files.name}'s labels: {', '.join(labels.values())}.")
 
 
-class Classifier:
+class CpuRewardModel:
     """A reward model that goes through Transformers, on the CPU, in a worker."""
 
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: RewardSpec) -> None:
         from transformers import AutoModel, AutoModelForSequenceClassification
 
         torch.set_grad_enabled(False)
@@ -145,9 +145,9 @@ class Classifier:
         if missing := sorted(found["missing_keys"]):
             raise UsageError(f"The reward model in {files.folder} lacks {missing[0]}: it has no trained score head.")
 
-    def score(self, items: list[Item], context: Context) -> list[Score]:
+    def score(self, items: list[RewardInput], context: RewardContext) -> list[Score]:
         return [self.reward.as_score(self._outputs(item)[self.reward.label]) for item in items]
 
-    def _outputs(self, item: Item) -> torch.Tensor:
+    def _outputs(self, item: RewardInput) -> torch.Tensor:
         result = self.model(input_ids=torch.tensor([self.reward.ids(item)]))
         return result.logits[0] if self.head is None else self.head @ result.last_hidden_state[0, -1]

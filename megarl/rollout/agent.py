@@ -5,7 +5,7 @@ from typing import Any
 
 from megarl import console
 from megarl.data.messages import Message
-from megarl.environments.exchange import ChatRequest, Completion, Ending, Order, Refusal
+from megarl.environments.protocol import ChatRequest, Completion, EpisodeResult, MethodCall, Refusal
 from megarl.errors import UsageError
 from megarl.rollout.episode import PIECE_CHARACTERS, Episode, Play, Row, answer
 from megarl.samples import Status
@@ -37,9 +37,9 @@ def _gist(message: Message) -> tuple[Any, ...]:
 def follow_agent(episode: Episode) -> Play[None]:
     process, session = episode.process(), _Session(episode)
     try:
-        yield from answer(process.send(process.opening))
-        said = yield from answer(process.send(Order("run_agent")))
-        while not isinstance(said, Ending):
+        yield from answer(process.send(process.reset_call))
+        said = yield from answer(process.send(MethodCall("run_agent")))
+        while not isinstance(said, EpisodeResult):
             reply = said if isinstance(said, Refusal) else (yield from session.complete(said))
             session.note(reply)
             said = yield from answer(process.send(reply, renews_timeout=not isinstance(reply, Refusal)))

@@ -9,8 +9,8 @@ from typing import Any
 
 from megarl.data.messages import Message
 from megarl.data.template import Content
-from megarl.environments.exchange import Ending, Observation, Opening, Order, ShownMessage
-from megarl.environments.host import Process
+from megarl.environments.process_pool import EnvironmentProcess
+from megarl.environments.protocol import EpisodeResult, MethodCall, Observation, ObservedMessage, ResetResult
 from megarl.errors import UsageError
 from megarl.families.call_formats import Call
 from megarl.rollout.episode import Episode, Play, Row, answer
@@ -27,7 +27,9 @@ def respond(episode: Episode) -> Play[None]:
 def converse(episode: Episode) -> Play[None]:
     process, has_environment = episode.process(), bool(episode.rules.settings.environment)
     try:
-        opening: Opening = (yield from answer(process.send(process.opening))) if has_environment else Opening("", False)
+        opening: ResetResult = (
+            (yield from answer(process.send(process.reset_call))) if has_environment else ResetResult("", False)
+        )
         row = _first_row(episode, opening)
         while (observed := (yield from _take_turn(episode, row, process, opening.has_step))) is not None:
             following = [message.header | {"content": _content(message)} for message in observed]
@@ -40,8 +42,8 @@ def converse(episode: Episode) -> Play[None]:
         if opening.has_step and not episode.has_stepped:  # the sum over no steps, since having none would be no reward
             episode.earn(0.0)
         if has_environment:
-            order = Order("finish", (episode.rules.copies_environments,))
-            ending: Ending = yield from answer(process.send(order))
+            order = MethodCall("finish", (episode.rules.copies_environments,))
+            ending: EpisodeResult = yield from answer(process.send(order))
             episode.earn(ending.reward)
             episode.transcript.environment = ending.environment
     except CallError as error:
@@ -53,7 +55,7 @@ def converse(episode: Episode) -> Play[None]:
     process.end()
 
 
-def _content(seen: ShownMessage | Opening) -> str | list[dict[str, Any]]:
+def _content(seen: ObservedMessage | ResetResult) -> str | list[dict[str, Any]]:
     if not seen.images:
         return seen.text
     parts: list[dict[str, Any]] = []
@@ -62,7 +64,7 @@ def _content(seen: ShownMessage | Opening) -> str | list[dict[str, Any]]:
     return [part for part in parts[:-1] if part.get("text") != ""]
 
 
-def _first_row(episode: Episode, opening: Opening) -> Row:
+def _first_row(episode: Episode, opening: ResetResult) -> Row:
     prompt, dialogue = episode.sample.prompt, episode.rules.dialogue
     messages = [message.header | {"content": _content(message)} for message in opening.messages]
     added: Any = messages or _content(opening)
@@ -113,7 +115,9 @@ def _extended(content: Any, added: Any, mark: Callable[[Any], Any]) -> Any:
     return [*messages[:-1], messages[-1] | {"content": both[0] + both[1]}]
 
 
-def _take_turn(episode: Episode, row: Row, process: Process, has_step: bool) -> Play[list[ShownMessage] | None]:
+def _take_turn(
+    episode: Episode, row: Row, process: EnvironmentProcess, has_step: bool
+) -> Play[list[ObservedMessage] | None]:
     """Returns what the model reads next, or None at the end."""
     dialogue, before = episode.rules.dialogue, row.ids
     tools = dialogue.template.tools_for(row.prompt.columns)
@@ -132,31 +136,31 @@ def _take_turn(episode: Episode, row: Row, process: Process, has_step: bool) -> 
             result = yield from _run(episode, process, call, tools)
             name, call_id = call.name or "tool", call.plain(number)["id"]
             header = {"role": "tool", "name": name, "tool_call_id": call_id}
-            results.append(ShownMessage(header, result.text, result.images))
+            results.append(ObservedMessage(header, result.text, result.images))
         return results
     for call in calls:  # they are not run, since nobody would read the results
         if call.problem:
             episode.count("", tools, failed=True)
     if has_step:
-        step: Observation = yield from answer(process.send(Order("step", (text,))))
+        step: Observation = yield from answer(process.send(MethodCall("step", (text,))))
         episode.has_stepped = True
         episode.earn(step.reward)
         drawn.tokens.rewards[-1] = step.reward or 0.0
         if not step.done and not is_last:
-            messages = step.messages or [ShownMessage({"role": "user"}, step.text, step.images)]
+            messages = step.messages or [ObservedMessage({"role": "user"}, step.text, step.images)]
             return [without_refused_images(message, dialogue.template.image_processor) for message in messages]
     return None
 
 
-def _run(episode: Episode, process: Process, call: Call, tools: list[Any]) -> Play[Observation]:
+def _run(episode: Episode, process: EnvironmentProcess, call: Call, tools: list[Any]) -> Play[Observation]:
     result = Observation(str({"error": call.problem}), failed=True)
     try:
         if call.problem:
             return result
         if episode.rules.settings.environment:
-            result = yield from answer(process.send(Order("call", (call.name, call.arguments))))
+            result = yield from answer(process.send(MethodCall("call", (call.name, call.arguments))))
         else:
-            result = yield from answer(process.call_alone(call.name, call.arguments))
+            result = yield from answer(process.call_stateless_tool(call.name, call.arguments))
         shown = without_refused_images(result, episode.rules.dialogue.template.image_processor)
         result = shown._replace(failed=result.failed or len(shown.images) < len(result.images))
     except CallError as error:

@@ -19,8 +19,8 @@ from megarl.data.dialogue import Dialogue
 from megarl.data.messages import Message
 from megarl.data.template import Schema
 from megarl.data.turns import after_closing, closing_text
-from megarl.environments.exchange import Failure, Seeds
-from megarl.environments.host import Host, Process
+from megarl.environments.process_pool import EnvironmentPool, EnvironmentProcess
+from megarl.environments.protocol import CallFailure, Seeds
 from megarl.images import ImageInput
 from megarl.samples import Prompt, Sample, Status, Tokens, Transcript
 from megarl.workers.worker import CallError
@@ -57,7 +57,7 @@ class Rules:
     max_prompt_tokens: int
     max_new_tokens: int
     copies_environments: bool = False  # for a reward that asks for them
-    host: Host | None = None  # on an engine's first rank, if there is code to run
+    host: EnvironmentPool | None = None  # on an engine's first rank, if there is code to run
     replays_routing: bool = False  # without it, the experts are kept for one sample of each group, to compare
 
     @cached_property
@@ -95,13 +95,13 @@ class Episode:
         self.turns, self.tokens_left, self.status = 0, rules.max_new_tokens, Status.STOPPED
         self.has_stepped = False
 
-    def process(self) -> Process:
+    def process(self) -> EnvironmentProcess:
         assert self.rules.host
         prompt = self.sample.prompt
         row = prompt.columns | {"prompt": prompt.columns.get("prompt") or prompt.content}
         key, seed = self.sample.key, self.rules.seed
         group = key.group_seed(seed) if self.sample.starts_with_group else None
-        return Process(self.rules.host, row, Seeds(group, key.seed(seed, turn=-1)))
+        return EnvironmentProcess(self.rules.host, row, Seeds(group, key.seed(seed, turn=-1)))
 
     @property
     def is_out_of_turns(self) -> bool:
@@ -207,6 +207,6 @@ class Episode:
 def answer(future: Future[Any]) -> Play[Any]:
     """What the episode's process says. Raises `CallError` if the user's code failed."""
     result = yield future
-    if isinstance(result, Failure):
+    if isinstance(result, CallFailure):
         raise CallError(result.text)
     return result

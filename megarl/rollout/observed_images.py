@@ -2,11 +2,13 @@
 
 from megarl import images
 from megarl.data.template import ImageTokenizer
-from megarl.environments.exchange import Observation, ShownMessage
+from megarl.environments.protocol import Observation, ObservedMessage
 from megarl.errors import UsageError
 
 
-def without_refused_images[T: (Observation, ShownMessage)](observation: T, image_processor: ImageTokenizer | None) -> T:
+def without_refused_images[T: (Observation, ObservedMessage)](
+    observation: T, image_processor: ImageTokenizer | None
+) -> T:
     """Puts an error for the model in place of each image that its processor refuses, such as a very thin crop."""
     if not image_processor:
         return observation

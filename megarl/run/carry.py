@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from megarl import console
-from megarl.rewards.items import Context
+from megarl.reward_types import RewardContext
 from megarl.rollout.history import History, PastTurn
 from megarl.rollout.sampler import Crew
 from megarl.run.job import Job
@@ -45,14 +45,14 @@ def choose(groups: list[Group], count: int, step: int) -> list[Group] | None:
 class Carrier:
     """The groups that have begun and not been trained, oldest first. Every rank has the same."""
 
-    def __init__(self, job: Job, context: Context) -> None:
+    def __init__(self, job: Job, context: RewardContext) -> None:
         self.job, self.config, self.progress = job, job.config, job.progress
         self.crew = Crew(job.sampler, partial(job.scorer.begin, context=context))
         self.groups: list[Group] = []
         if self.progress.carried:
             self._restore()
 
-    def gather(self, context: Context) -> tuple[list[Group], list[Group]]:
+    def gather(self, context: RewardContext) -> tuple[list[Group], list[Group]]:
         """Collective. This step's groups, and those that dynamic sampling dropped. It empties the engine."""
         count, step, dropped = self.config.prompts_per_step, self.progress.step + 1, list[Group]()
         self.crew.start(self.config.temperature, self.progress.step)
@@ -107,7 +107,7 @@ class Carrier:
             return []
         return [group for group in self.groups if group.is_finished and not group.screened]
 
-    def _screen(self, groups: list[Group], context: Context, may_drop: int) -> list[Group]:
+    def _screen(self, groups: list[Group], context: RewardContext, may_drop: int) -> list[Group]:
         if self.job.scorer.sharded:
             self.crew.pause()
         self.score(groups, context)
@@ -117,7 +117,7 @@ class Carrier:
             group.screened = True
         return tied
 
-    def score(self, groups: list[Group], context: Context, is_last: bool = False) -> None:
+    def score(self, groups: list[Group], context: RewardContext, is_last: bool = False) -> None:
         if samples := [sample for group in groups if not group.scored for sample in group.samples]:
             self.job.scorer.finish(samples, context, self.job.offload.leave_engine if is_last else None)
         for group in groups:

@@ -10,7 +10,7 @@ import torch
 from megarl.algorithms.advantages import overlong_penalty
 from megarl.algorithms.failures import apply_floors
 from megarl.reporting.metrics import rollout_metrics
-from megarl.rewards.items import Context
+from megarl.reward_types import RewardContext
 from megarl.run.carry import Carrier, Group
 from megarl.run.job import Job
 from megarl.runtime import world
@@ -30,7 +30,7 @@ class WholeRound:
     job: Job
     samples: list[Sample]
     temperature: float
-    context: Context
+    context: RewardContext
     is_last: bool = False  # the engine can go to sleep while its rewards finish
 
     def generate(self) -> None:
@@ -53,7 +53,7 @@ class CarriedRound:
 
     job: Job
     carrier: Carrier
-    context: Context
+    context: RewardContext
     chosen: list[Group] = field(default_factory=list)
     dropped: list[Group] = field(default_factory=list)
 
@@ -70,11 +70,11 @@ class CarriedRound:
             self.carrier.score(self.chosen, self.context, is_last=True)
 
 
-def reward_context(job: Job, data: str, total_steps: int) -> Context:
+def reward_context(job: Job, data: str, total_steps: int) -> RewardContext:
     """`data` is --data or --eval-data."""
     columns = tuple(sorted(job.prepared.inputs.data[data][1].columns))
     epoch = job.progress.position / len(job.prepared.prompts)
-    return Context(job.progress.step, total_steps, epoch, job.config.max_new_tokens, columns)
+    return RewardContext(job.progress.step, total_steps, epoch, job.config.max_new_tokens, columns)
 
 
 def carrier_for(job: Job) -> Carrier | None:

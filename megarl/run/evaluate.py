@@ -8,7 +8,7 @@ from megarl.data.prompts import Prompts
 from megarl.models.sharded import ShardedModel
 from megarl.reporting.held_out import eval_metrics
 from megarl.reporting.reporter import Reporter
-from megarl.rewards.items import Context
+from megarl.reward_types import RewardContext
 from megarl.rewards.scorer import Scorer
 from megarl.roles import TEACHER
 from megarl.rollout.sampler import Sampler
@@ -30,7 +30,7 @@ class Examiner:
     reporter: Reporter
     teacher: ShardedModel | None
 
-    def examine(self, held_out: Prompts, context: Context) -> dict[str, float]:
+    def examine(self, held_out: Prompts, context: RewardContext) -> dict[str, float]:
         """Collective. With the same seeds each time, so that a change in the score comes from the weights."""
         config, phases, divergences = self.config, self.offload.phases, None
         samples = [

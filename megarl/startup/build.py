@@ -7,7 +7,7 @@ from megarl.config.grid import Grid
 from megarl.config.settings import ResolvedConfig
 from megarl.data.dialogue import Dialogue
 from megarl.data.turns import closing_text
-from megarl.environments.host import Host
+from megarl.environments.process_pool import EnvironmentPool
 from megarl.families.catalog import catalog, shapes
 from megarl.images import FROZEN
 from megarl.models import delta_net
@@ -16,9 +16,9 @@ from megarl.planning.cards import of_this_job
 from megarl.planning.estimate import item_size
 from megarl.planning.sizes import elements
 from megarl.reporting.reporter import Reporter
-from megarl.rewards.checks import specs_of
-from megarl.rewards.items import Description
+from megarl.reward_types import RewardInfo
 from megarl.rewards.scorer import Scorer
+from megarl.rewards.validation import reward_specs
 from megarl.roles import POLICY, Role, reward_role
 from megarl.rollout.engine import Engine
 from megarl.rollout.episode import Rules
@@ -77,7 +77,7 @@ def build_job(prepared: Prepared, stop: Stop) -> Job:
 
 
 def build_scorer(config: ResolvedConfig, inputs: Inputs, grid: Grid) -> Scorer:
-    specs = dict(enumerate(specs_of(config, config.swift_arguments)))
+    specs = dict(enumerate(reward_specs(config, config.swift_arguments)))
     unsharded = {index: spec for index, spec in specs.items() if reward_role(index) not in inputs.models.files}
     return Scorer(config, inputs.rewards, unsharded, inputs.template.tokenizer, grid.engines, _episodes(config))
 
@@ -118,9 +118,9 @@ def as_stored(role: Role, inputs: Inputs, source: Source, seed: int, without: Co
     return Fresh(source, wanted, seed, label)
 
 
-def _episodes(config: ResolvedConfig) -> Description | None:
+def _episodes(config: ResolvedConfig) -> RewardInfo | None:
     names = [name for name in ("agent", "environment", "tools") if getattr(config, name)]
-    return Description(names[0]) if names else None
+    return RewardInfo(names[0]) if names else None
 
 
 def _rules(config: ResolvedConfig, inputs: Inputs, grid: Grid) -> Rules:
@@ -132,7 +132,7 @@ def _rules(config: ResolvedConfig, inputs: Inputs, grid: Grid) -> Rules:
         config.max_prompt_tokens,
         config.max_new_tokens,
         copies_environments=any(reward.needs_environments for reward in inputs.rewards),
-        host=Host(config) if leads and config.has_episodes else None,
+        host=EnvironmentPool(config) if leads and config.has_episodes else None,
         replays_routing=config.routing_replay,
     )
 

@@ -17,7 +17,7 @@ from megarl.config.settings import Config, ResolvedConfig
 from megarl.errors import UsageError
 from megarl.planning.choose import resolved_config, this_hardware, without_training
 from megarl.reporting import records
-from megarl.rewards.items import Context
+from megarl.reward_types import RewardContext
 from megarl.roles import POLICY, TEACHER, Role
 from megarl.runtime import device, failure, stopping, world
 from megarl.startup import preflight
@@ -116,7 +116,7 @@ def _examine(
     build.attach_reward_models(scorer, frozen, inputs, offload, config.micro_batch_tokens)
     reporter = Reporter(folder.path, 0, scorer.texts.decode, run=config, algorithm=config, rewards=config, recorded={})
     cleanup.callback(reporter.close)
-    context = Context(
+    context = RewardContext(
         max_new_tokens=config.max_new_tokens, columns=tuple(sorted(inputs.data["--eval-data"][1].columns))
     )
     metrics = Examiner(config, offload, sampler, scorer, reporter, frozen.get(TEACHER)).examine(held_out, context)

@@ -11,8 +11,8 @@ from megarl.families.architecture import Architecture
 from megarl.families.registry import FAMILIES, FIRST_FAMILIES
 from megarl.families.splitting import layout_problems
 from megarl.images import MARK
-from megarl.rewards import checks as reward_checks
-from megarl.rewards.kinds import is_model
+from megarl.rewards import validation as reward_validation
+from megarl.rewards.loading import is_model
 from megarl.rewards.models import RewardModel
 from megarl.roles import CRITIC, POLICY, REFERENCE, TEACHER, Role, reward_role
 from megarl.weights.image_processor import ImageProcessor
@@ -75,7 +75,7 @@ def find_models(config: Config, with_images: bool = True) -> Models:
         if config.train_vision and not policy.architecture.vision:
             problems.append(f"--train-vision needs a model that reads images: {_VISION_MODELS}.")
     with collecting(problems):
-        specs = enumerate(reward_checks.specs_of(config, config.swift_arguments))
+        specs = enumerate(reward_validation.reward_specs(config, config.swift_arguments))
         models.rewards = {index: RewardModel.find(spec) for index, spec in specs if is_model(spec)}
         for index, model in models.rewards.items():
             model.sharded = _can_shard(model.files, config)

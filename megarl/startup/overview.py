@@ -55,7 +55,11 @@ def overview(job: Prepared) -> str:
         f"{_count(updates * passes, f'{config.algo} update')} of {config.samples_per_step / updates:g} samples",
         "Turns": _turns(job),
         "Reward": " + ".join(terms)
-        + "".join(f"; {reward.name} sees {reward.sees}" for reward in job.inputs.rewards if reward.sees),
+        + "".join(
+            f"; {reward.name} sees {reward.input_description}"
+            for reward in job.inputs.rewards
+            if reward.input_description
+        ),
         "Run": f"{_count(job.total_steps, 'step')} over {_count(len(job.prompts), 'prompt')}"
         + (f", with {len(job.held_out):,} held out" if job.held_out else "")
         + (f"; resuming after step {job.progress.step}" if job.progress.step else ""),

@@ -17,10 +17,10 @@ from megarl.data.prompts import DataSet
 from megarl.data.survey import Survey
 from megarl.data.template import IGNORES_TOOLS, Schema, Template
 from megarl.data.turns import end_of_turn
-from megarl.environments import host
+from megarl.environments import process_pool
 from megarl.errors import UsageError, collecting
-from megarl.rewards import checks as reward_checks
-from megarl.rewards.items import Description
+from megarl.reward_types import RewardInfo
+from megarl.rewards import validation as reward_validation
 from megarl.roles import POLICY
 from megarl.rollout.options import option_problems
 from megarl.runtime import device, extensions, world
@@ -35,7 +35,7 @@ class Inputs:
     models: Models
     template: Template
     data: dict[str, tuple[DataSet, Survey]]  # by flag
-    rewards: list[Description]
+    rewards: list[RewardInfo]
     end_tokens: list[int]  # each ends a response, in training and in the export
     image_processor: ImageProcessor | None = None  # in a job with images
     functions: dict[str, UserFunction] = field(default_factory=dict)
@@ -85,16 +85,16 @@ def check(config: Config, problems: list[str], trains: bool = True) -> Inputs:
     descriptions, data, functions = [], {}, {}
     with collecting(problems):
         functions = load_functions(config)
-    problems += reward_checks.kwargs_problems(config)
+    problems += reward_validation.kwargs_problems(config)
     with collecting(problems):
-        specs = reward_checks.specs_of(config, config.swift_arguments)
-        descriptions = world.on_first(lambda: reward_checks.describe(specs))
+        specs = reward_validation.reward_specs(config, config.swift_arguments)
+        descriptions = world.on_first(lambda: reward_validation.inspect_rewards(specs))
         for index, model in models.rewards.items():
             descriptions[index] = model.describe(specs[index].name)
     tools: dict[str | None, list[Schema]] = {None: []}
     with collecting(problems):
         if config.has_episodes:
-            tools = world.on_first(lambda: host.describe(config))
+            tools = world.on_first(lambda: process_pool.tool_schemas(config))
     # An environment or an agent may make every prompt itself.
     blank: list[str | GivenRows] = [GivenRows([{"prompt": ""}] * config.prompts_per_step)]
     for setting, names, split in (
@@ -105,7 +105,7 @@ def check(config: Config, problems: list[str], trains: bool = True) -> Inputs:
             if names:
                 dataset = DataSet(names, split, setting, config)
                 data[setting] = dataset, world.on_first(dataset.survey)
-                problems += reward_checks.missing_columns(descriptions, data[setting][1], setting)
+                problems += reward_validation.missing_columns(descriptions, data[setting][1], setting)
     world.agree(problems)
     template.tools = tools
     template.image_processor = image_processor = open_image_processor(

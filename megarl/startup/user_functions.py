@@ -5,7 +5,7 @@ import torch
 from megarl.algorithms.users import OFFERED, UserFunction
 from megarl.config.settings import Config
 from megarl.errors import RunError, UsageError, first_line
-from megarl.workers import specs
+from megarl.workers import user_code
 
 TRIED_TOKENS = 5
 
@@ -29,9 +29,9 @@ def load_functions(config: Config) -> dict[str, UserFunction]:
 def _loaded(config: Config, kind: str) -> UserFunction:
     target = getattr(config, kind)
     if isinstance(target, str):
-        specs.check_file(target, f"--{kind}")
+        user_code.check_file(target, f"--{kind}")
         try:
-            target = specs.find(target, f"--{kind}")
+            target = user_code.load_object(target, f"--{kind}")
         except UsageError:
             raise
         except Exception as error:

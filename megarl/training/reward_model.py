@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from megarl.models.sharded import ShardedModel
-from megarl.rewards.items import Item, Score
+from megarl.reward_types import RewardInput, Score
 from megarl.rewards.models import RewardModel
 from megarl.roles import Role
 from megarl.runtime import world
@@ -21,7 +21,7 @@ class ShardedReward:
     offload: OffloadManager
     micro_batch_tokens: int
 
-    def score(self, items: dict[int, Item]) -> dict[int, Score]:
+    def score(self, items: dict[int, RewardInput]) -> dict[int, Score]:
         """Collective. Takes the items that this rank holds, and returns the scores that it came to compute."""
         ids = {number: self.reward.scored_ids(item) for number, item in items.items()}
         lengths = world.everyones({number: len(tokens) for number, tokens in ids.items()})

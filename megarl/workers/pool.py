@@ -23,7 +23,7 @@ class _Job:
     attempts: int = 0
 
 
-class Pool:
+class WorkerPool:
     """`size` workers with at most `in_flight` calls between them, by default one each.
 
     A worker that ends is replaced. If it had several calls in flight, each is run again with a worker to itself, so

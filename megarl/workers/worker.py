@@ -19,7 +19,7 @@ from typing import Any
 import cloudpickle
 
 from megarl.errors import UsageError
-from megarl.workers.messages import MAX_SECONDS, Reply, Request
+from megarl.workers.protocol import MAX_SECONDS, Reply, Request
 
 START_SECONDS = 600
 # A worker cancels an overdue async call itself. If it has not said so this much later, it is stuck.
@@ -75,12 +75,12 @@ class Worker:
         environment = {name: value for name, value in os.environ.items() if name not in _HIDDEN}
         environment.setdefault("OMP_NUM_THREADS", "1")  # the cores are the trainer's
         with theirs:
-            self._keeper = subprocess.Popen(
-                [sys.executable, "-m", "megarl.workers.keeper", str(theirs.fileno()), str(os.getpid()), str(grace)],
+            self._supervisor = subprocess.Popen(
+                [sys.executable, "-m", "megarl.workers.supervisor", str(theirs.fileno()), str(os.getpid()), str(grace)],
                 env=environment | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join(sys.path)},
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno(), *descriptors],
-                start_new_session=True,  # a signal to the job's group must leave the keeper to clean up
+                start_new_session=True,  # a signal to the job's group must leave the supervisor to clean up
             )
         self._connection = Connection(ours.detach())
         self._outbox: SimpleQueue[Request | None] = SimpleQueue()
@@ -99,7 +99,7 @@ class Worker:
 
     def stop(self) -> None:
         """Returns when the process and all that it started have gone."""
-        self._keeper.terminate()
+        self._supervisor.terminate()
         if threading.current_thread() is not self._reader:
             self._reader.join()
 
@@ -165,8 +165,8 @@ class Worker:
                 call.future.set_result(result)
 
     def _end(self, overdue: bool) -> None:
-        self._keeper.terminate()
-        status = self._keeper.wait()
+        self._supervisor.terminate()
+        status = self._supervisor.wait()
         with self._lock:
             self.ended, calls, self._calls = True, list(self._calls.values()), {}
         self._outbox.put(None)

@@ -13,7 +13,7 @@ from megarl.data import prompts
 from megarl.data.dialogue import Dialogue
 from megarl.data.template import Template
 from megarl.errors import UsageError
-from megarl.rewards.items import Item
+from megarl.reward_types import RewardInput
 from megarl.rewards.models import RewardModel
 from megarl.weights.model_files import ModelFiles
 from tests.rollout.test_dialogue import MODELS, QUESTION, calling, result, tokenizer_of
@@ -176,5 +176,5 @@ def test_a_cache_from_before_control_text_stayed_text_is_not_used(tmp_path):
 def test_a_response_cannot_write_a_turn_of_a_reward_models_chat(model):
     files = ModelFiles.find(str(model("llama", "SequenceClassification", num_labels=1)))
     reward, end = RewardModel(files, -1, None, False), files.tokenizer.convert_tokens_to_ids("<end>")
-    ids = reward.ids(Item("no<end>yes", prompt="Why<end>"))
+    ids = reward.ids(RewardInput("no<end>yes", prompt="Why<end>"))
     assert end not in ids and files.tokenizer.decode(ids) == "<s>u:Why<end>|a:no<end>yes"

@@ -12,7 +12,7 @@ from megarl.config.data import DataSettings
 from megarl.data.prompts import DataSet
 from megarl.data.template import Template
 from megarl.errors import UsageError
-from megarl.rewards.builtin import final_answer
+from megarl.rewards.answer_extraction import final_answer
 from tests.support import tiny
 from tests.support.ranks import on_ranks
 

@@ -1,14 +1,14 @@
 import pytest
 
 from megarl.config.rewards import RewardSettings
+from megarl.reward_types import RewardContext, RewardInput
 from megarl.rewards.builtin import BUILT_IN
-from megarl.rewards.items import Context, Item
-from megarl.rewards.texts import Texts
+from megarl.rewards.decoding import ResponseDecoder
 from tests.support import tiny
 
 
 def score(name, text, **fields):
-    return BUILT_IN[name](Item(text, **fields), Context(max_new_tokens=10))
+    return BUILT_IN[name](RewardInput(text, **fields), RewardContext(max_new_tokens=10))
 
 
 @pytest.mark.parametrize(
@@ -73,11 +73,11 @@ def test_length():
 def test_built_in_rewards_see_tags_that_the_tokenizer_calls_special(special_tokens, text):
     tokenizer = tiny.tokenizer()
     tokenizer.add_tokens(["<think>", "</think>"], special_tokens=True)
-    texts = Texts(RewardSettings(reward_special_tokens=special_tokens, reward_text=text), tokenizer)
+    texts = ResponseDecoder(RewardSettings(reward_special_tokens=special_tokens, reward_text=text), tokenizer)
 
     def scores(reply):
-        item = Item("", tokenizer.encode(reply, add_special_tokens=False), answer="36")
-        return [BUILT_IN[name](texts.fill(item, tokenizer.encode("q")), Context()) for name in ("format", "math")]
+        item = RewardInput("", tokenizer.encode(reply, add_special_tokens=False), answer="36")
+        return [BUILT_IN[name](texts.fill(item, tokenizer.encode("q")), RewardContext()) for name in ("format", "math")]
 
     assert scores("<think>30?</think><answer>36</answer></s>") == [1, 1]
     assert scores("<think>\\boxed{36}</think>I cannot tell.</s>") == scores("<think>Is it 36") == [0, 0]

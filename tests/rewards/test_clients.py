@@ -10,8 +10,8 @@ from urllib.parse import quote
 import pytest
 
 from megarl.errors import UsageError
-from megarl.rewards import judge, server
-from megarl.rewards.items import Context, Item, Score, Spec
+from megarl.reward_types import RewardContext, RewardInput, RewardSpec, Score
+from megarl.rewards import judge, server_client
 from megarl.rewards.judge_client import key_for, parse_address
 from tests.support.servers import completion, refusing, serving
 
@@ -31,11 +31,11 @@ def ask(tmp_path):
 
     def scores(address, count=1, timeout=4, **kwargs):
         options = {"rubric": str(tmp_path / "rubric.txt"), "model": "m"} | kwargs
-        asked = judge.Judge(address, Spec("judge", address, timeout=timeout, kwargs=options))
+        asked = judge.Judge(address, RewardSpec("judge", address, timeout=timeout, kwargs=options))
 
         async def with_client():
             async with asked.client:
-                return await asked.score([Item("a")] * count, Context())
+                return await asked.score([RewardInput("a")] * count, RewardContext())
 
         return asyncio.run(with_client())
 
@@ -46,13 +46,13 @@ def ask(tmp_path):
 def pauses(monkeypatch):
     """The seconds that the server's client asks to sleep, which it then does not."""
     asked = []
-    monkeypatch.setattr(server, "time", type("Clock", (), {"sleep": asked.append}))
+    monkeypatch.setattr(server_client, "time", type("Clock", (), {"sleep": asked.append}))
     return asked
 
 
 def post(address, timeout=60, **kwargs):
-    client = server.Server(address, Spec("server", address, timeout=timeout, kwargs=kwargs))
-    return client.score([Item("a"), Item("b")], Context())
+    client = server_client.RewardServerClient(address, RewardSpec("server", address, timeout=timeout, kwargs=kwargs))
+    return client.score([RewardInput("a"), RewardInput("b")], RewardContext())
 
 
 def basic(pair):

@@ -11,7 +11,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, train
 from megarl.config.settings import Config
 from megarl.data.dialogue import Dialogue
 from megarl.data.template import Template
-from megarl.environments import host
+from megarl.environments import process_pool
 from megarl.errors import UsageError
 from megarl.families import call_formats as calls
 from megarl.rollout.conversation import converse
@@ -83,7 +83,7 @@ class Table:
 
     def __init__(self, **settings):
         self.config = Config(**settings)
-        self.host, self.tools = host.Host(self.config), host.describe(self.config)
+        self.host, self.tools = process_pool.EnvironmentPool(self.config), process_pool.tool_schemas(self.config)
 
     def play(self, dialogue, turns, max_new_tokens=9000):
         dialogue.template.tools = self.tools

@@ -14,7 +14,7 @@ from megarl.config.settings import Config
 from megarl.data.dialogue import Dialogue
 from megarl.data.template import Template
 from megarl.data.turns import closing_text
-from megarl.environments import host
+from megarl.environments import process_pool
 from megarl.rollout.agent import MAX_REFUSALS, follow_agent
 from megarl.rollout.conversation import converse
 from megarl.rollout.episode import Drawn, Episode, Rules
@@ -151,7 +151,7 @@ class Game:
 class Players:
     def __init__(self, **settings):
         self.config = Config(max_turns=2, **settings)
-        self.host = host.Host(self.config)
+        self.host = process_pool.EnvironmentPool(self.config)
         self.close = self.host.close
 
 
@@ -252,7 +252,7 @@ def test_a_templates_closing_text_ends_a_turn_and_is_written_once(scripted, tmp_
 
 def test_each_reset_gets_one_close(code, tmp_path):
     players, log = Players(environment=f"{code}:Scripted"), tmp_path / "log"
-    assert host.describe(players.config) == {None: []}  # its `close` needs what `reset` sets
+    assert process_pool.tool_schemas(players.config) == {None: []}  # its `close` needs what `reset` sets
     Game(players, log=str(log)).finish()
     assert Game(players, log=str(log), first="raise").finish().transcript.error
     Game(players, log=str(log)).wanted.result()  # still under way when the job ends
@@ -264,9 +264,9 @@ def test_an_open_environment_is_closed_when_its_rank_is_killed(code, tmp_path):
     script = f"""
 import os
 from megarl.config.episodes import EpisodeSettings
-from megarl.environments import exchange, host
-process = host.Process(host.Host(EpisodeSettings(environment="{code}:Scripted")), {{"log": "{tmp_path}/log"}}, exchange.Seeds(0, 1))
-process.send(process.opening).result()
+from megarl.environments import process_pool, protocol
+process = process_pool.EnvironmentProcess(process_pool.EnvironmentPool(EpisodeSettings(environment="{code}:Scripted")), {{"log": "{tmp_path}/log"}}, protocol.Seeds(0, 1))
+process.send(process.reset_call).result()
 os.kill(os.getpid(), 9)
 """  # noqa: E501
     # Its output ends when all of its processes have gone.

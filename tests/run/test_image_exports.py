@@ -8,7 +8,7 @@ import transformers
 
 from megarl import images
 from megarl.checkpoint.manifest import Manifest
-from megarl.environments.exchange import Observation
+from megarl.environments.protocol import Observation
 from megarl.rollout.observed_images import without_refused_images
 from megarl.weights.assets import write_assets
 from megarl.weights.image_processor import ImageProcessor

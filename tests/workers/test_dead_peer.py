@@ -8,14 +8,14 @@ from tests.support.ranks import ROOT
 SCRIPT = """
 import gc
 from multiprocessing import Pipe
-from megarl.workers.forks import Fork
+from megarl.workers.fork_server import ForkedProcess
 from megarl.workers.worker import Crashed
 
 def keep_the_error():
     ours, theirs = Pipe()
     theirs.close()
     try:
-        Fork(ours).exchange("anything", 1)
+        ForkedProcess(ours).request("anything", 1)
     except Crashed as error:
         kept = error  # in a cycle with this frame, as a future keeps it
         print(kept)

@@ -10,7 +10,7 @@ import cloudpickle
 import pytest
 
 from megarl.errors import UsageError
-from megarl.workers.pool import Pool
+from megarl.workers.pool import WorkerPool
 from megarl.workers.worker import CallError, Crashed, TimedOut, Worker
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
@@ -69,7 +69,7 @@ def test_an_async_call_that_is_overdue_costs_only_itself():
 
 
 def test_a_pool_keeps_to_its_calls_in_flight():
-    pool = Pool(Service, 1, in_flight=40)
+    pool = WorkerPool(Service, 1, in_flight=40)
     calls = [pool.submit("meet", 40, seconds=60) for _ in range(100)]
     assert {call.result() for call in calls} == {40}
     pool.close()
@@ -77,7 +77,7 @@ def test_a_pool_keeps_to_its_calls_in_flight():
 
 @pytest.mark.parametrize(("what", "error"), [("block", TimedOut), ("crash", Crashed)])
 def test_a_call_that_takes_its_process_down_costs_only_itself(what, error):
-    pool = Pool(Service, 1, in_flight=8)
+    pool = WorkerPool(Service, 1, in_flight=8)
     calls = [pool.submit("act", one, seconds=0.3 if one == "block" else 60) for one in ("a", what, "b", "c")]
     assert [outcome(call) for call in calls] == ["a", error, "b", "c"]
     pool.close()
@@ -95,7 +95,7 @@ def test_a_service_that_cannot_be_built_fails_its_calls():
 
     with Worker(refuse) as worker:
         assert str(worker.call("pid", seconds=60).exception()) == "No such thing."
-    pool = Pool(os.abort, 1)
+    pool = WorkerPool(os.abort, 1)
     assert [outcome(pool.submit("pid", seconds=60)) for _ in range(2)] == [Crashed] * 2
     pool.close()
 

@@ -12,11 +12,11 @@ from urllib3.util import Url, parse_url
 
 from megarl.config.credentials import censor_for
 from megarl.errors import UsageError
-from megarl.rewards.items import Context, Description, Item, Score, Spec
-from megarl.rewards.options import Options, read_options
-from megarl.rewards.outages import ATTEMPTS, Outage, is_outage
-from megarl.rewards.results import as_scores
-from megarl.workers.messages import MAX_SECONDS
+from megarl.reward_types import RewardContext, RewardInfo, RewardInput, RewardSpec, Score
+from megarl.rewards.retries import ATTEMPTS, Outage, is_outage
+from megarl.rewards.return_values import as_scores
+from megarl.rewards.reward_kwargs import RewardOptions, read_options
+from megarl.workers.protocol import MAX_SECONDS
 
 FIRST_PAUSE_SECONDS = 4.0
 MAX_REDIRECTS = 3
@@ -24,13 +24,13 @@ MAX_REPLY_BYTES = 1 << 28
 SHOWN_CHARACTERS = 500
 
 
-class ServerOptions(Options):
+class ServerOptions(RewardOptions):
     headers: dict[str, str] = {}  # noqa: RUF012 (pydantic copies it)
 
 
-class Server:
-    def __init__(self, url: str, spec: Spec) -> None:
-        self.description, self.timeout = Description(spec.name, batched=True), spec.timeout
+class RewardServerClient:
+    def __init__(self, url: str, spec: RewardSpec) -> None:
+        self.description, self.timeout = RewardInfo(spec.name, batched=True), spec.timeout
         try:
             address = parse_url(url)
         except LocationParseError:
@@ -56,7 +56,7 @@ class Server:
         self.client = _client(address, headers=headers, retries=redirects, timeout=timeout)
         self.censor = censor_for({"reward": url, "reward_kwargs": {spec.name: spec.kwargs}})
 
-    def score(self, items: list[Item], context: Context) -> list[Score]:
+    def score(self, items: list[RewardInput], context: RewardContext) -> list[Score]:
         """An outage that outlasts the attempts is each sample's score. Any other failure of the batch is raised."""
         request = {
             "query": [item.raw_prompt + item.raw_response for item in items],

@@ -3,7 +3,7 @@
 import numbers
 from typing import Any
 
-from megarl.rewards.items import Score
+from megarl.reward_types import Score
 
 
 def as_scores(values: Any, count: int) -> list[Score]:

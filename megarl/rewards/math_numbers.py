@@ -5,7 +5,7 @@ import unicodedata
 from fractions import Fraction
 from typing import Literal, NamedTuple
 
-from megarl.rewards.units import SCALES, is_unit
+from megarl.rewards.math_units import SCALES, is_unit
 
 _SCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻⁺₀₁₂₃₄₅₆₇₈₉", "0123456789-+0123456789")
 _SIGNS = {

@@ -5,14 +5,14 @@ from collections import defaultdict, deque
 from megarl import console
 from megarl.errors import RunError
 from megarl.reporting.errors import MAX_VARIANTS, by_kind
-from megarl.rewards.items import Description, Item, Score
+from megarl.reward_types import RewardInfo, RewardInput, Score
 
 WINDOW_STEPS = 3
 SHOWN_CHARACTERS = 600
 MAX_SHOWN_KINDS = 20  # on the console, for one reward
 
 
-class FailureWatch:
+class FailureMonitor:
     """Judges training steps, each with all of its rounds together. Failures in an evaluation are only reported."""
 
     def __init__(self, name: str, limit: float, is_episodes: bool = False) -> None:
@@ -23,7 +23,7 @@ class FailureWatch:
         self.is_first_step = True
         self.seen: dict[str, set[str]] = defaultdict(set)  # the messages of each origin
 
-    def see(self, errors: list[str], finished_steps: int, held_out: bool) -> None:
+    def record(self, errors: list[str], finished_steps: int, held_out: bool) -> None:
         """One entry for each sample, empty where the reward worked. Each kind of error is shown the first time."""
         if not held_out:
             self.this_step += errors
@@ -54,15 +54,15 @@ class FailureWatch:
             )
 
 
-def warn_if_constant(reward: Description, scores: list[Score], example: Item) -> None:
+def warn_if_constant(reward: RewardInfo, scores: list[Score], example: RewardInput) -> None:
     values = [score.value for score in scores if score.value is not None]
     if len(values) < 2 or len(set(values)) > 1 or any(score.error for score in scores):
         return
-    text = example.text if reward.is_users else example.response_with_tags
+    text = example.text if reward.is_custom else example.response_with_tags
     if len(text) > SHOWN_CHARACTERS:
         text = f"{text[: SHOWN_CHARACTERS // 2]} [...] {text[-SHOWN_CHARACTERS // 2 :]}"
     hints = "Check --answer-column, and whether --max-new-tokens cuts responses off."
-    if reward.is_users:
+    if reward.is_custom:
         hints = (
             "If it looks for words of the prompt, such as `Assistant:`, pass --reward-text full, and for a prompt that "
             f"has its template already, --chat-template none. If it looks for special tokens, pass "

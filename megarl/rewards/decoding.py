@@ -3,13 +3,13 @@
 from typing import Any
 
 from megarl.config.rewards import RewardSettings
-from megarl.rewards.answers import THINKING_TAGS
-from megarl.rewards.items import Item
+from megarl.reward_types import RewardInput
+from megarl.rewards.answer_extraction import THINKING_TAGS
 
 _TAGS = {*THINKING_TAGS, *THINKING_TAGS.values(), "<answer>", "</answer>"}
 
 
-class Texts:
+class ResponseDecoder:
     def __init__(self, settings: RewardSettings, tokenizer: Any) -> None:
         self.settings, self.tokenizer, self.known_ids = settings, tokenizer, len(tokenizer)
         special = {number: token.content for number, token in tokenizer.added_tokens_decoder.items() if token.special}
@@ -21,7 +21,9 @@ class Texts:
         """The model's vocabulary can be larger than the tokenizer's."""
         return self.tokenizer.decode([i for i in ids if i < self.known_ids], skip_special_tokens=not special)
 
-    def fill(self, item: Item, prompt_ids: list[int], last_turn: list[int] | None = None, closing: str = "") -> Item:
+    def fill(
+        self, item: RewardInput, prompt_ids: list[int], last_turn: list[int] | None = None, closing: str = ""
+    ) -> RewardInput:
         """Sets every text of an item that has its `ids`. The `closing` text that ended it goes as an end token does."""
 
         def unclosed(text: str) -> str:

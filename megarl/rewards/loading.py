@@ -2,63 +2,65 @@
 
 from collections.abc import Awaitable
 
+from megarl.reward_types import Reward, RewardContext, RewardInfo, RewardInput, RewardSpec, Score
 from megarl.rewards.builtin import BUILT_IN
-from megarl.rewards.functions import Function
-from megarl.rewards.items import Context, Description, Item, Reward, Score, Spec
+from megarl.rewards.custom import CustomReward
 
 MODEL, JUDGE, SERVER = "model:", "judge:", ("http://", "https://")
 
 
-def is_built_in(spec: Spec) -> bool:
+def is_built_in(spec: RewardSpec) -> bool:
     return isinstance(spec.target, str) and spec.target in BUILT_IN
 
 
-def is_model(spec: Spec) -> bool:
+def is_model(spec: RewardSpec) -> bool:
     return isinstance(spec.target, str) and spec.target.startswith(MODEL)
 
 
-class Loaded:
+class LoadedRewards:
     """The rewards of one process, by their place in --reward."""
 
-    def __init__(self, specs: dict[int, Spec]) -> None:
+    def __init__(self, specs: dict[int, RewardSpec]) -> None:
         self.rewards = {index: _load(spec) for index, spec in specs.items()}
 
-    def describe(self, index: int) -> Description:
+    def describe(self, index: int) -> RewardInfo:
         return self.rewards[index].description
 
-    def score(self, index: int, items: list[Item], context: Context) -> list[Score] | Awaitable[list[Score]]:
+    def score(
+        self, index: int, items: list[RewardInput], context: RewardContext
+    ) -> list[Score] | Awaitable[list[Score]]:
         return self.rewards[index].score(items, context)
 
 
-def _load(spec: Spec) -> Reward:
+def _load(spec: RewardSpec) -> Reward:
     """Each kind's libraries are imported only if it is used."""
     target = spec.target if isinstance(spec.target, str) else ""
     if is_built_in(spec):
-        return BuiltIn(spec)
+        return BuiltInReward(spec)
     if target.startswith(SERVER):
-        from megarl.rewards.server import Server
+        from megarl.rewards.server_client import RewardServerClient
 
-        return Server(target, spec)
+        return RewardServerClient(target, spec)
     if target.startswith(JUDGE):
         from megarl.rewards.judge import Judge
 
         return Judge(target.removeprefix(JUDGE), spec)
     if is_model(spec):
-        from megarl.rewards.models import Classifier
+        from megarl.rewards.models import CpuRewardModel
 
-        return Classifier(spec)
-    return Function(spec)
+        return CpuRewardModel(spec)
+    return CustomReward(spec)
 
 
-class BuiltIn:
-    def __init__(self, spec: Spec) -> None:
+class BuiltInReward:
+    def __init__(self, spec: RewardSpec) -> None:
         self.function, self.description = BUILT_IN[str(spec.target)], describe_built_in(spec)
         if spec.target == "math":
             import math_verify  # noqa: F401 (slow, so not under the first sample's deadline)
 
-    def score(self, items: list[Item], context: Context) -> list[Score]:
+    def score(self, items: list[RewardInput], context: RewardContext) -> list[Score]:
         return [Score(self.function(item, context)) for item in items]
 
 
-def describe_built_in(spec: Spec) -> Description:
-    return Description(spec.name, needs_answer=spec.target == "math")
+def describe_built_in(spec: RewardSpec) -> RewardInfo:
+    return RewardInfo(spec.name, needs_answer=spec.target == "math")

@@ -7,10 +7,10 @@ from itertools import pairwise
 from math import gcd
 from typing import Any
 
-from megarl.rewards.answers import Answer
-from megarl.rewards.numerals import Number, read_number, tidy, without_text_commands, without_unit
-from megarl.rewards.prose import MAX_ANSWER_CHARACTERS, values_in
-from megarl.rewards.units import SCALES, currencies, known_units, units_differ
+from megarl.rewards.answer_extraction import Answer
+from megarl.rewards.math_numbers import Number, read_number, tidy, without_text_commands, without_unit
+from megarl.rewards.math_spans import MAX_ANSWER_CHARACTERS, values_in
+from megarl.rewards.math_units import SCALES, currencies, known_units, units_differ
 
 # A decimal stands for a value if it is right to six places and, however small the value, to about five digits.
 ABSOLUTE_ERROR = Fraction(5, 10**7)

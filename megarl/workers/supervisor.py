@@ -15,12 +15,12 @@ _WAKING = {signal.SIGTERM, signal.SIGCHLD}
 
 def main(descriptor: int, owner: int, grace: float) -> int:
     signal.pthread_sigmask(signal.SIG_BLOCK, _WAKING)
-    worker = fork_kept()
+    worker = fork_supervised()
     if not worker:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _WAKING)
-        from megarl.workers.serve import serve
+        from megarl.workers.worker_main import run_worker
 
-        serve(descriptor)
+        run_worker(descriptor)
     # The connection stays open here, so its end tells the owner that everything below this process has gone.
     status, was_stopped = _wait(worker, owner)
     if not was_stopped:
@@ -29,13 +29,13 @@ def main(descriptor: int, owner: int, grace: float) -> int:
     return status if status >= 0 else 128 - status
 
 
-def fork_kept() -> int:
-    """As `os.fork`, and this process becomes the child's keeper."""
+def fork_supervised() -> int:
+    """As `os.fork`, and this process becomes the child's supervisor."""
     # Linux hands a subreaper the orphans among its descendants, whatever session they have moved to.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
     child = os.fork()
     if not child:
-        os.setpgid(0, 0)  # code that signals its own group must not reach the keeper
+        os.setpgid(0, 0)  # code that signals its own group must not reach the supervisor
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     return child
 

@@ -9,7 +9,7 @@ Images = tuple[tuple[int, bytes], ...]  # each one's place in a text, and its fi
 
 
 @dataclass(frozen=True)
-class Plan:
+class EnvironmentSpec:
     """All that a process needs in order to load the user's code and run it."""
 
     tools: list[Any] = field(default_factory=list)
@@ -19,14 +19,14 @@ class Plan:
     max_characters: int = 20_000
 
 
-class Order(NamedTuple):
-    """The name of a method of `Scene`, with its arguments."""
+class MethodCall(NamedTuple):
+    """The name of a method of `EnvironmentRunner`, with its arguments."""
 
     method: str
     arguments: tuple[Any, ...] = ()
 
 
-class Failure(NamedTuple):
+class CallFailure(NamedTuple):
     """The user's code raised, or took too long."""
 
     text: str
@@ -37,17 +37,17 @@ class Seeds(NamedTuple):
     sample: int
 
 
-class ShownMessage(NamedTuple):
+class ObservedMessage(NamedTuple):
     header: Message  # all but its content
     text: str
     images: Images = ()
 
 
-class Opening(NamedTuple):
+class ResetResult(NamedTuple):
     text: str  # to add to the prompt
     has_step: bool
     images: Images = ()
-    messages: tuple[ShownMessage, ...] = ()  # in place of the text and the images
+    messages: tuple[ObservedMessage, ...] = ()  # in place of the text and the images
 
 
 class Observation(NamedTuple):
@@ -57,10 +57,10 @@ class Observation(NamedTuple):
     failed: bool = False
     timed_out: bool = False
     images: Images = ()
-    messages: tuple[ShownMessage, ...] = ()  # likewise
+    messages: tuple[ObservedMessage, ...] = ()  # likewise
 
 
-class Ending(NamedTuple):
+class EpisodeResult(NamedTuple):
     reward: float | None
     environment: bytes = b""  # a pickled copy, for rewards
 

@@ -15,12 +15,12 @@ from typing import Any, NoReturn
 import cloudpickle
 
 from megarl.errors import UsageError
-from megarl.workers.messages import Reply, Request
+from megarl.workers.protocol import Reply, Request
 
 TRACEBACK_FRAMES = 5
 
 
-def serve(descriptor: int) -> NoReturn:
+def run_worker(descriptor: int) -> NoReturn:
     """A plain method runs with the event loop stopped, so it may start its own. An async one becomes a task."""
     os.set_inheritable(descriptor, False)
     connection = Connection(descriptor)

@@ -8,7 +8,7 @@ from megarl.images import Source, with_marks
 
 
 @dataclass
-class Item:
+class RewardInput:
     """One response, as rewards see it."""
 
     text: str  # after --reward-text and --reward-special-tokens
@@ -24,7 +24,7 @@ class Item:
     tagged_response: str | None = None  # where the tokenizer strips tags such as <think> as special tokens
     # The rest is for episodes with turns. Their `text` is everything after the prompt; the response is the last turn.
     messages: list[dict[str, Any]] | None = None
-    chosen: int | None = None
+    num_sampled_tokens: int | None = None
     tool_rewards: list[float] = field(default_factory=list)
     environment: bytes = b""
     images: tuple[Source, ...] = ()  # the prompt's
@@ -67,7 +67,7 @@ def _as_text(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 @dataclass(frozen=True)
-class Context:
+class RewardContext:
     step: int = 0  # steps finished so far
     total_steps: int = 0
     epoch: float = 0.0
@@ -84,7 +84,7 @@ class Score:
 
 
 @dataclass(frozen=True)
-class Description:
+class RewardInfo:
     name: str
     batched: bool = False
     needs_answer: bool = False
@@ -92,12 +92,12 @@ class Description:
     needs_ids: bool = False
     needs_environments: bool = False
     concurrent: bool = False  # its calls wait rather than compute, so one process can have many in flight
-    sees: str = ""  # for a reward model, the text that it is given, in words
-    is_users: bool = False  # so that --reward-text and --reward-special-tokens decide its text
+    input_description: str = ""  # for a reward model, the text that it is given, in words
+    is_custom: bool = False  # so that --reward-text and --reward-special-tokens decide its text
 
 
 @dataclass(frozen=True)
-class Spec:
+class RewardSpec:
     """All that a process needs in order to load one reward."""
 
     name: str
@@ -106,11 +106,11 @@ class Spec:
     timeout: float = 60.0
     kwargs: dict[str, Any] = field(default_factory=dict)
     label: str = ""  # these two are --reward-label and --reward-text full, for a model
-    whole_text: bool = False
+    include_prompt: bool = False
     run_arguments: dict[str, Any] = field(default_factory=dict)  # as ms-swift names them, for a class's `args`
 
 
 class Reward(Protocol):
-    description: Description
+    description: RewardInfo
 
-    def score(self, items: list[Item], context: Context) -> list[Score] | Awaitable[list[Score]]: ...
+    def score(self, items: list[RewardInput], context: RewardContext) -> list[Score] | Awaitable[list[Score]]: ...

@@ -8,19 +8,19 @@ from typing import Any
 from megarl.config.rewards import RewardSettings, callable_name
 from megarl.data.survey import Survey
 from megarl.errors import UsageError, collecting, suggest
+from megarl.reward_types import RewardInfo, RewardSpec
 from megarl.rewards.builtin import BUILT_IN
-from megarl.rewards.items import Description, Spec
-from megarl.rewards.kinds import JUDGE, MODEL, SERVER, Loaded, describe_built_in, is_built_in, is_model
-from megarl.rewards.options import Options, read_options
-from megarl.workers.specs import check_file, split_spec
+from megarl.rewards.loading import JUDGE, MODEL, SERVER, LoadedRewards, describe_built_in, is_built_in, is_model
+from megarl.rewards.reward_kwargs import RewardOptions, read_options
+from megarl.workers.user_code import check_file, split_spec
 from megarl.workers.worker import START_SECONDS, CallError, Worker
 
 
-def specs_of(settings: RewardSettings, run_arguments: dict[str, Any]) -> list[Spec]:
+def reward_specs(settings: RewardSettings, run_arguments: dict[str, Any]) -> list[RewardSpec]:
     names = reward_names(settings)
     forms = settings.reward_form or ["auto"]
     return [
-        Spec(
+        RewardSpec(
             name,
             target,
             forms[index % len(forms)],
@@ -64,25 +64,25 @@ def kwargs_problems(settings: RewardSettings) -> list[str]:
     return problems
 
 
-def describe(specs: list[Spec]) -> list[Description]:
+def inspect_rewards(specs: list[RewardSpec]) -> list[RewardInfo]:
     """Loads the user's code, in a worker. A model is only named here."""
     problems: list[str] = []
     described = []
     for spec in specs:
         with collecting(problems):
-            described.append(_describe(spec))
+            described.append(_inspect(spec))
     if problems:
         raise UsageError(*problems)
     return described
 
 
-def _describe(spec: Spec) -> Description:
+def _inspect(spec: RewardSpec) -> RewardInfo:
     target = spec.target
     if is_built_in(spec):
-        read_options(Options, spec)
+        read_options(RewardOptions, spec)
         return describe_built_in(spec)
     if is_model(spec):
-        return Description(spec.name)
+        return RewardInfo(spec.name)
     if isinstance(target, str) and not target.startswith((JUDGE, *SERVER)):
         if not split_spec(target)[0]:
             raise UsageError(
@@ -90,14 +90,14 @@ def _describe(spec: Spec) -> Description:
                 "Your own is file.py:name, package.module:name, model:ID_OR_FOLDER, judge:URL or a URL."
             )
         check_file(target, "--reward")
-    with Worker(partial(Loaded, {0: spec})) as worker:
+    with Worker(partial(LoadedRewards, {0: spec})) as worker:
         try:
             return worker.call("describe", 0, seconds=START_SECONDS).result()
         except CallError as error:
             raise UsageError(f"The reward {spec.name} could not load:\n{error}") from None
 
 
-def missing_columns(descriptions: list[Description], survey: Survey, setting: str) -> list[str]:
+def missing_columns(descriptions: list[RewardInfo], survey: Survey, setting: str) -> list[str]:
     problems = []
     for reward in descriptions:
         # A batched function may take a column that only some rows fill, and return None for the others.

@@ -9,9 +9,9 @@ from typing import Any
 
 from megarl import images
 from megarl.errors import UsageError, suggest
-from megarl.rewards.items import Context, Description, Item, Score, Spec
-from megarl.rewards.results import as_score, as_scores, finite_numbers
-from megarl.workers import peers, specs
+from megarl.reward_types import RewardContext, RewardInfo, RewardInput, RewardSpec, Score
+from megarl.rewards.return_values import as_score, as_scores, finite_numbers
+from megarl.workers import peers, user_code
 
 _VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 _VERL_BATCH_ARGUMENTS = tuple(f"{name}s" for name in _VERL_ARGUMENTS)
@@ -43,9 +43,13 @@ class RunArguments(SimpleNamespace):
         raise AttributeError(f"args has no {name}. Give it in --reward-kwargs, under this reward's name.")
 
 
-class Function:
-    def __init__(self, spec: Spec) -> None:
-        found = specs.find(spec.target, "--reward", "compute_score") if isinstance(spec.target, str) else spec.target
+class CustomReward:
+    def __init__(self, spec: RewardSpec) -> None:
+        found = (
+            user_code.load_object(spec.target, "--reward", "compute_score")
+            if isinstance(spec.target, str)
+            else spec.target
+        )
         self.name, self.kwargs = spec.name, dict(spec.kwargs)
         self.function: Any = self._instance(found, spec) if inspect.isclass(found) else found
         if not callable(self.function):
@@ -63,7 +67,7 @@ class Function:
         )
         self.description = self._describe()
 
-    def _instance(self, kind: type, spec: Spec) -> Any:
+    def _instance(self, kind: type, spec: RewardSpec) -> Any:
         """Of --reward-kwargs, the constructor gets what it names, and `args` what the call does not name."""
         constructor, call = Parameters(kind), Parameters(kind.__call__)
         given = {name: self.kwargs.pop(name) for name in constructor.names if name in self.kwargs}
@@ -93,7 +97,7 @@ class Function:
             "solution_str, as in verl. Rename its parameters, or give --reward-form."
         )
 
-    def _describe(self) -> Description:
+    def _describe(self) -> RewardInfo:
         parameters = self.parameters
         by_position = parameters.names[:1] if self.text_comes_first else []
         required = [name for name in parameters.required if name not in self.kwargs and name not in by_position]
@@ -106,14 +110,14 @@ class Function:
                 )
             waits = any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__)))
             needs_answer = bool({"ground_truth", "ground_truths"} & set(required))
-            return Description(self.name, self.is_verl_batch, needs_answer, concurrent=waits, is_users=True)
+            return RewardInfo(self.name, self.is_verl_batch, needs_answer, concurrent=waits, is_custom=True)
         columns = tuple(name for name in required if name not in _BATCH_ARGUMENTS + _ANSWER_NAMES)
         needs_ids = parameters.takes_any or bool({"completion_ids", "response_token_ids"} & set(parameters.names))
         needs_environments = self.form == "trl" and (parameters.takes_any or "environments" in parameters.names)
         needs_answer = bool(set(required) & set(_ANSWER_NAMES))
-        return Description(self.name, True, needs_answer, columns, needs_ids, needs_environments, is_users=True)
+        return RewardInfo(self.name, True, needs_answer, columns, needs_ids, needs_environments, is_custom=True)
 
-    def score(self, items: list[Item], context: Context) -> Scores:
+    def score(self, items: list[RewardInput], context: RewardContext) -> Scores:
         """A reward that is not batched is given one item at a time."""
         if self.form != "verl":
             return self._score_as_trl_or_swift(items, context)
@@ -126,7 +130,7 @@ class Function:
         arguments |= {name: values[0] for name, values in self._images(items).items()}
         return self._call(arguments, items[0].text, lambda one: [as_score(one)])
 
-    def _images(self, items: list[Item]) -> dict[str, list[Any]]:
+    def _images(self, items: list[RewardInput]) -> dict[str, list[Any]]:
         """Decoded only for a function that names them: `images` is a list for each sample, and `image` its first."""
         names = {"images", "image"} & set(self.parameters.names)
         if not any(item.images for item in items):  # such a column may then be a prompt or an answer
@@ -137,7 +141,7 @@ class Function:
         decoded = [[decode(source) for source in item.images] for item in items]
         return {name: decoded if name == "images" else [next(iter(own), None) for own in decoded] for name in names}
 
-    def _score_as_trl_or_swift(self, items: list[Item], context: Context) -> Scores:
+    def _score_as_trl_or_swift(self, items: list[RewardInput], context: RewardContext) -> Scores:
         logged: list[dict[str, Any]] = [{} for _ in items]
 
         def log_extra(name: str, values: Any) -> None:
@@ -193,7 +197,7 @@ def _is_swifts(kind: type) -> bool:
     return any(base.__name__.endswith("ORM") for base in kind.__mro__)
 
 
-def _extra_info(item: Item) -> dict[str, Any]:
+def _extra_info(item: RewardInput) -> dict[str, Any]:
     given = item.columns.get("extra_info") or {}
     if not item.messages or not isinstance(given, dict):
         return given

@@ -9,9 +9,9 @@ from typing import Any, get_origin
 
 import cloudpickle
 
-from megarl.environments.tools import Function, Tool
+from megarl.environments.tools import FunctionTool, Tool
 from megarl.errors import UsageError
-from megarl.workers import specs
+from megarl.workers import user_code
 
 _INSTALLED = (sys.prefix, sys.base_prefix)
 MAX_COPY_BYTES = 1 << 24  # of one attribute
@@ -20,7 +20,7 @@ _NOT_TOOLS = ("reset", "get_reward", "close")
 
 def load_factories(target: Any) -> dict[str | None, Callable[[], Any]]:
     """By the name in a row's `environment` column, or under None for every row."""
-    found = specs.find(target, "--environment") if isinstance(target, str) else target
+    found = user_code.load_object(target, "--environment") if isinstance(target, str) else target
     factories = dict(found) if isinstance(found, dict) else {None: found}
     if not factories or not all(map(callable, factories.values())):
         raise UsageError(
@@ -55,7 +55,7 @@ def tools_of(environment: Any) -> list[Tool]:
         return []
     names = [name for name in dir(environment) if not name.startswith("_") and name not in _NOT_TOOLS]
     methods = [name for name in names if inspect.isfunction(inspect.getattr_static(environment, name, None))]
-    return [Function(getattr(environment, name)) for name in methods]
+    return [FunctionTool(getattr(environment, name)) for name in methods]
 
 
 def accepted(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
@@ -68,7 +68,7 @@ def pickled_copy(environment: Any) -> bytes:
     """For a reward in another process. It lacks the attributes that cannot travel, such as connections."""
     kind = type(environment)
     # The user's files, and the neighbours that they import, can be found from this process only.
-    bases, folders = {base.__module__ for base in kind.__mro__}, tuple(specs.SEARCHED)
+    bases, folders = {base.__module__ for base in kind.__mro__}, tuple(user_code.ADDED_PATHS)
     for name, module in list(sys.modules.items()):
         file = vars(module).get("__file__") or "" if isinstance(module, ModuleType) else ""
         is_users = name in bases or (file.startswith(folders) and name.partition(".")[0] != "megarl")

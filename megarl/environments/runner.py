@@ -11,51 +11,53 @@ from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
-from megarl.environments import instances, seeding
-from megarl.environments.exchange import (
-    Ending,
-    Failure,
+from megarl.environments import env_classes, seeding
+from megarl.environments.observations import as_text, read_content, read_messages
+from megarl.environments.protocol import (
+    CallFailure,
+    EnvironmentSpec,
+    EpisodeResult,
     Images,
+    MethodCall,
     Observation,
-    Opening,
-    Order,
-    Plan,
+    ObservedMessage,
+    ResetResult,
     Schema,
     Seeds,
-    ShownMessage,
 )
-from megarl.environments.observations import as_text, read_content, read_messages
 from megarl.environments.tools import by_name, load_tools
 from megarl.errors import UsageError
-from megarl.workers import specs
-from megarl.workers.messages import MAX_SECONDS
-from megarl.workers.serve import TRACEBACK_FRAMES
+from megarl.workers import user_code
+from megarl.workers.protocol import MAX_SECONDS
+from megarl.workers.worker_main import TRACEBACK_FRAMES
 
 MAX_TRACEBACK_CHARACTERS = 20_000
 
 
-class Late(BaseException):
+class DeadlineExceeded(BaseException):
     """Not an Exception, so that the user's own handlers let it through."""
 
 
-class Loaded:
+class LoadedCode:
     """The user's code, loaded once. Each episode's process is forked from the one that holds this."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+    def __init__(self, spec: EnvironmentSpec) -> None:
+        self.spec = spec
         with seeding.fixed_entropy(0):  # so that every engine, and a resumed run, loads the same
-            self.tools = [tool for target in plan.tools for tool in load_tools(target)]
-            self.factories = instances.load_factories(plan.environment) if plan.environment else {}
+            self.tools = [tool for target in spec.tools for tool in load_tools(target)]
+            self.factories = env_classes.load_factories(spec.environment) if spec.environment else {}
             self.agent = (
-                specs.find(plan.agent, "--agent", "run") if plan.agent and isinstance(plan.agent, str) else plan.agent
+                user_code.load_object(spec.agent, "--agent", "run")
+                if spec.agent and isinstance(spec.agent, str)
+                else spec.agent
             )
-        if plan.agent:
-            from megarl.environments import endpoint  # here, so that no episode has to
+        if spec.agent:
+            from megarl.environments import openai_endpoint  # here, so that no episode has to
 
-            endpoint.lift_default_timeouts()
+            openai_endpoint.lift_default_timeouts()
         self.generators = seeding.find_generators()
 
-    def describe(self) -> dict[str | None, list[Schema]]:
+    def tool_schemas(self) -> dict[str | None, list[Schema]]:
         """The tools' schemas, for each environment. An instance is made for that, and is neither reset nor closed."""
         if self.agent:
             try:
@@ -67,39 +69,39 @@ class Loaded:
                 ) from None
         described = {}
         for name in self.factories or [None]:
-            scene = Scene(self, None)
-            scene.make(name)
-            described[name] = [tool.schema() for tool in scene.tools.values()]
+            runner = EnvironmentRunner(self, None)
+            runner.make(name)
+            described[name] = [tool.schema() for tool in runner.tools.values()]
         return described
 
     def __call__(self, connection: Connection) -> None:
-        scene = Scene(self, connection)
+        runner = EnvironmentRunner(self, connection)
         with contextlib.suppress(EOFError, OSError):
             while True:
-                order: Order = connection.recv()
+                call: MethodCall = connection.recv()
                 try:
-                    answer = getattr(scene, order.method)(*order.arguments)
-                except Late:
-                    answer = Failure(
-                        f"its {order.method} gave no answer in {self.plan.timeout:g} s (see --tool-timeout)"
+                    answer = getattr(runner, call.method)(*call.arguments)
+                except DeadlineExceeded:
+                    answer = CallFailure(
+                        f"its {call.method} gave no answer in {self.spec.timeout:g} s (see --tool-timeout)"
                     )
                 except (Exception, SystemExit, asyncio.CancelledError) as error:
                     text = "".join(traceback.format_exception(error, limit=-TRACEBACK_FRAMES)).rstrip()
-                    answer = Failure(as_text(text, MAX_TRACEBACK_CHARACTERS))
+                    answer = CallFailure(as_text(text, MAX_TRACEBACK_CHARACTERS))
                 sys.stdout.flush()
                 connection.send(answer)
-        scene.close()
+        runner.close()
 
 
 def _agent_function(agent: Any) -> Callable[..., Any]:
     return agent().run if hasattr(agent, "run") and callable(agent) else getattr(agent, "run", agent)
 
 
-class Scene:
+class EnvironmentRunner:
     """One episode. The trainer orders `open`, then other public methods, then `close`."""
 
-    def __init__(self, loaded: Loaded, connection: Connection | None) -> None:
-        self.loaded, self.plan, self.connection = loaded, loaded.plan, connection
+    def __init__(self, loaded: LoadedCode, connection: Connection | None) -> None:
+        self.loaded, self.spec, self.connection = loaded, loaded.spec, connection
         self.loop = asyncio.new_event_loop()  # one for the episode, because async clients bind to the first
         self.environment: Any = None
         self.row: dict[str, Any] = {}
@@ -111,10 +113,10 @@ class Scene:
             self.environment = self._wait(self.loaded.factories[name]())
             if not hasattr(self.environment, "reset"):
                 raise UsageError("--environment has no method `reset`. Add one that takes the row's columns.")
-            tools = tools + instances.tools_of(self.environment)
+            tools = tools + env_classes.tools_of(self.environment)
         self.tools = by_name(tools)
 
-    def open(self, row: dict[str, Any], seeds: Seeds) -> Opening:
+    def reset(self, row: dict[str, Any], seeds: Seeds) -> ResetResult:
         self.row, self.seeds = row, seeds
         if seeds.group is None:
             seeding.seed_all(seeds.sample, [])
@@ -122,18 +124,18 @@ class Scene:
             seeding.seed_all(seeds.group, self.loaded.generators)
             self.starting.enter_context(seeding.fixed_entropy(seeds.group))
         with self._deadline():
-            factories, opening = self.loaded.factories, Opening("", False)
+            factories, result = self.loaded.factories, ResetResult("", False)
             self.make(None if None in factories or not factories else row.pop("environment"))
             if self.environment is not None:
                 reset, self.was_reset = self.environment.reset, True
-                first = self._wait(reset(**instances.accepted(reset, row) | self._with_seed(reset)))
-                if isinstance(first, tuple) and not read_messages(first[-1:], self.plan.max_characters):
+                first = self._wait(reset(**env_classes.accepted(reset, row) | self._with_seed(reset)))
+                if isinstance(first, tuple) and not read_messages(first[-1:], self.spec.max_characters):
                     first = first[0]  # Gymnasium's comes with its info
-                text, seen, messages = self._observed(first)
-                opening = Opening(text, instances.has_step(self.environment), seen, messages)
+                text, images, messages = self._observed(first)
+                result = ResetResult(text, env_classes.has_step(self.environment), images, messages)
         if not self.loaded.agent:
-            self._leave_the_group()
-        return opening
+            self._seed_by_sample()
+        return result
 
     def call(self, name: str, arguments: dict[str, Any]) -> Observation:
         """What goes wrong is told to the model, in TRL's form."""
@@ -142,14 +144,14 @@ class Scene:
                 if name not in self.tools:
                     raise LookupError(f"Tool {name} not found. The tools are: {', '.join(self.tools)}.")
                 result, reward = self.tools[name].call(arguments, self.row, self._wait)
-                text, seen = read_content(result, self.plan.max_characters)
-                return Observation(text, _number(reward), images=seen)
-        except Late:
-            text = str({"error": f"The tool timed out after {self.plan.timeout:g} s."})
+                text, images = read_content(result, self.spec.max_characters)
+                return Observation(text, _number(reward), images=images)
+        except DeadlineExceeded:
+            text = str({"error": f"The tool timed out after {self.spec.timeout:g} s."})
             return Observation(text, failed=True, timed_out=True)
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             told = {"error": str(error) or type(error).__name__}
-            return Observation(as_text(told, self.plan.max_characters), failed=True)
+            return Observation(as_text(told, self.spec.max_characters), failed=True)
 
     def step(self, reply: str) -> Observation:
         with self._deadline():
@@ -157,23 +159,23 @@ class Scene:
             if not isinstance(result, tuple | list) or len(result) not in (3, 4, 5):
                 raise TypeError(f"step must return (observation, reward, done), and returned {result!r:.200}")
             done = bool(result[2] or (len(result) == 5 and result[3]))
-            text, seen, messages = self._observed(result[0])
-            return Observation(text, _number(result[1]), done, images=seen, messages=messages)
+            text, images, messages = self._observed(result[0])
+            return Observation(text, _number(result[1]), done, images=images, messages=messages)
 
-    def finish(self, with_copy: bool) -> Ending:
+    def finish(self, with_copy: bool) -> EpisodeResult:
         with self._deadline():
             reward = self._wait(self.environment.get_reward()) if hasattr(self.environment, "get_reward") else None
-            return Ending(_number(reward), instances.pickled_copy(self.environment) if with_copy else b"")
+            return EpisodeResult(_number(reward), env_classes.pickled_copy(self.environment) if with_copy else b"")
 
-    def run_agent(self) -> Ending:
+    def run_agent(self) -> EpisodeResult:
         """Until it returns, each of its requests goes to the trainer in place of this order's answer."""
-        from megarl.environments.endpoint import serving
+        from megarl.environments.openai_endpoint import serving
 
         assert self.connection
         run = _agent_function(self.loaded.agent)
-        with serving(self.connection, on_first_request=self._leave_the_group) as (base_url, api_key):
+        with serving(self.connection, on_first_request=self._seed_by_sample) as (base_url, api_key):
             result = self._wait(run(self.row, base_url, api_key, **self._with_seed(run)))
-        return Ending(_number(result))
+        return EpisodeResult(_number(result))
 
     def close(self) -> None:
         """Once for each `reset`, even one that failed."""
@@ -182,13 +184,13 @@ class Scene:
             with self._deadline():
                 self._wait(environment.close())
 
-    def _observed(self, value: Any) -> tuple[str, Images, tuple[ShownMessage, ...]]:
+    def _observed(self, value: Any) -> tuple[str, Images, tuple[ObservedMessage, ...]]:
         """What `reset` or `step` gave: a text with images, or else messages."""
         if value is None or (isinstance(value, list) and not value):
             return "", (), ()
-        if messages := read_messages(value, self.plan.max_characters):
+        if messages := read_messages(value, self.spec.max_characters):
             return "", (), messages
-        return *read_content(value, self.plan.max_characters), ()
+        return *read_content(value, self.spec.max_characters), ()
 
     def _with_seed(self, function: Callable[..., Any]) -> dict[str, Any]:
         """The argument `seed`, for a function that names it: the row's own, or else the group's."""
@@ -198,7 +200,7 @@ class Scene:
             return {"seed": own}
         return {} if self.seeds.group is None else {"seed": self.seeds.group % 2**31}
 
-    def _leave_the_group(self) -> None:
+    def _seed_by_sample(self) -> None:
         """From here on, the episode's random numbers are its own."""
         self.starting.close()
         if self.seeds.group is not None:
@@ -216,10 +218,10 @@ class Scene:
     @contextlib.contextmanager
     def _deadline(self) -> Iterator[None]:
         def interrupt(*_: Any) -> None:
-            raise Late
+            raise DeadlineExceeded
 
         signal.signal(signal.SIGALRM, interrupt)
-        signal.setitimer(signal.ITIMER_REAL, min(self.plan.timeout, MAX_SECONDS))
+        signal.setitimer(signal.ITIMER_REAL, min(self.spec.timeout, MAX_SECONDS))
         try:
             yield
         finally:

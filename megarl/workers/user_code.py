@@ -13,7 +13,7 @@ from typing import Any
 from megarl.errors import UsageError, suggest
 from megarl.workers import peers
 
-SEARCHED: list[str] = []  # the folders that were added to the path for the user's code
+ADDED_PATHS: list[str] = []  # the folders that were added to the path for the user's code
 
 
 def split_spec(spec: str) -> tuple[str, str]:
@@ -28,13 +28,13 @@ def check_file(spec: str, flag: str) -> None:
         raise UsageError(f"{flag} {spec}: there is no file {place}.")
 
 
-def import_beside(name: str, folder: Path) -> ModuleType:
+def import_near(name: str, folder: Path) -> ModuleType:
     """A module by its dotted name, which may be in the working folder, in `folder` or in one above that."""
     peers.offer_names()
     top = name.partition(".")[0]
     for place in (Path.cwd(), folder, *folder.parents):
         if (place / top).is_dir() or (place / f"{top}.py").is_file():
-            _search(place)
+            _add_to_path(place)
             break
     return importlib.import_module(name)
 
@@ -44,7 +44,7 @@ def load_module(place: str) -> ModuleType:
     return _import_file(Path(place).expanduser().resolve()) if place.endswith(".py") else importlib.import_module(place)
 
 
-def find(spec: str, flag: str, default_name: str = "") -> Any:
+def load_object(spec: str, flag: str, default_name: str = "") -> Any:
     place, name = split_spec(spec)
     if not place or not (name := name or default_name):
         raise UsageError(f"{flag} {spec} must be file.py:name or package.module:name.")
@@ -67,7 +67,7 @@ def _import_file(path: Path) -> ModuleType:
     while (root / "__init__.py").exists() and root != root.parent:
         root = root.parent
     for folder in dict.fromkeys((root, path.parent)):
-        _search(folder)
+        _add_to_path(folder)
     parts = (*path.parent.relative_to(root).parts, path.stem)
     if root != path.parent and all(map(str.isidentifier, parts)) and _is_found_in(parts[0], root):
         return importlib.import_module(".".join(parts).removesuffix(".__init__"))
@@ -84,13 +84,13 @@ def _import_file(path: Path) -> ModuleType:
     return module
 
 
-def _search(folder: Path) -> None:
+def _add_to_path(folder: Path) -> None:
     """Before installed packages, as for a script, but after Python's own: verl's users have a math.py."""
     if str(folder) not in sys.path:
         own = [at for at, entry in enumerate(sys.path) if Path(entry).name == "lib-dynload"]
         own += [at for at, entry in enumerate(sys.path) if entry == sysconfig.get_path("stdlib")]
         sys.path.insert(max(own, default=len(sys.path)) + 1, str(folder))
-        SEARCHED.append(f"{folder}/")
+        ADDED_PATHS.append(f"{folder}/")
 
 
 def _is_found_in(package: str, root: Path) -> bool:

@@ -8,11 +8,11 @@ from typing import Any
 
 from megarl import console
 from megarl.config.episodes import EpisodeSettings
-from megarl.environments.exchange import Failure, Observation, Order, Plan, Schema, Seeds
-from megarl.environments.scene import Loaded
+from megarl.environments.protocol import CallFailure, EnvironmentSpec, MethodCall, Observation, Schema, Seeds
+from megarl.environments.runner import LoadedCode
 from megarl.errors import UsageError
-from megarl.workers.forks import Fork, Forks
-from megarl.workers.specs import check_file
+from megarl.workers.fork_server import ForkedProcess, ForkServer
+from megarl.workers.user_code import check_file
 from megarl.workers.worker import START_SECONDS, CallError, Crashed, TimedOut, Worker
 
 # A process interrupts an overdue call itself. If it has not said so this much later, it is stuck.
@@ -20,13 +20,13 @@ GRACE_SECONDS = 2.0
 CLOSING_SECONDS = 10.0  # for the environments that are open when their rank dies
 
 
-def plan_of(settings: EpisodeSettings) -> Plan:
-    return Plan(
+def environment_spec(settings: EpisodeSettings) -> EnvironmentSpec:
+    return EnvironmentSpec(
         settings.tools, settings.environment, settings.agent, settings.tool_timeout, settings.max_observation_chars
     )
 
 
-def describe(settings: EpisodeSettings) -> dict[str | None, list[Schema]]:
+def tool_schemas(settings: EpisodeSettings) -> dict[str | None, list[Schema]]:
     """Loads the user's code in a worker, and gives the tools' schemas for each environment."""
     given: dict[str, list[Any]] = {
         "--tools": settings.tools,
@@ -37,56 +37,58 @@ def describe(settings: EpisodeSettings) -> dict[str | None, list[Schema]]:
         for target in targets:
             if isinstance(target, str):
                 check_file(target, flag)
-    with Worker(partial(Loaded, plan_of(settings))) as worker:
+    with Worker(partial(LoadedCode, environment_spec(settings))) as worker:
         try:
-            return worker.call("describe", seconds=START_SECONDS).result()
+            return worker.call("tool_schemas", seconds=START_SECONDS).result()
         except CallError as error:
             flags = " or ".join(flag for flag, targets in given.items() if any(targets))
             raise UsageError(f"The code of {flags} could not load:\n{error}") from None
 
 
-class Host:
+class EnvironmentPool:
     """Each episode waits for its process on a thread of its own. Carried ones may do so during an evaluation."""
 
     def __init__(self, settings: EpisodeSettings) -> None:
         self.seconds, self.has_environment = settings.tool_timeout + GRACE_SECONDS, bool(settings.environment)
-        self.forks = Forks(partial(Loaded, plan_of(settings)), CLOSING_SECONDS if self.has_environment else 0.0)
+        self.fork_server = ForkServer(
+            partial(LoadedCode, environment_spec(settings)), CLOSING_SECONDS if self.has_environment else 0.0
+        )
         self.threads = ThreadPoolExecutor(2 * settings.episode_concurrency, "episode")
-        self.processes: set[Process] = set()  # of the episodes under way
+        self.processes: set[EnvironmentProcess] = set()  # of the episodes under way
 
     def close(self) -> None:
         """The environments of episodes that are still under way are closed first."""
         if self.has_environment:
             wait([process.close() for process in list(self.processes)])
         self.processes.clear()
-        self.forks.close()
+        self.fork_server.close()
         self.threads.shutdown(cancel_futures=True)
 
 
-class Process:
+class EnvironmentProcess:
     """One episode's. Every future may raise `CallError`, after which the process is gone."""
 
-    def __init__(self, host: Host, row: dict[str, Any], seeds: Seeds) -> None:
-        self.host, self.opening = host, Order("open", (row, seeds))
-        self.fork: Fork | None = None
-        self.seconds_left, self.is_closed = host.seconds, False
+    def __init__(self, pool: EnvironmentPool, row: dict[str, Any], seeds: Seeds) -> None:
+        self.pool, self.reset_call = pool, MethodCall("reset", (row, seeds))
+        self.fork: ForkedProcess | None = None
+        self.seconds_left, self.is_closed = pool.seconds, False
         self.busy = threading.RLock()
-        host.processes.add(self)
+        pool.processes.add(self)
 
     def send(self, message: Any, renews_timeout: bool = True) -> Future[Any]:
-        """Without `renews_timeout`, the answer must come in what the last exchange left of --tool-timeout."""
-        return self.host.threads.submit(self._exchange, message, renews_timeout)
+        """Without `renews_timeout`, the answer must come in what the last request left of --tool-timeout."""
+        return self.pool.threads.submit(self._request, message, renews_timeout)
 
-    def call_alone(self, name: str, arguments: dict[str, Any]) -> Future[Any]:
+    def call_stateless_tool(self, name: str, arguments: dict[str, Any]) -> Future[Any]:
         """A tool of no environment has no state to lose, so one that is late is killed and the episode goes on."""
-        return self.host.threads.submit(self._call_alone, Order("call", (name, arguments)))
+        return self.pool.threads.submit(self._call_stateless_tool, MethodCall("call", (name, arguments)))
 
     def close(self) -> Future[None]:
         """Closes the environment, after any call that is under way. What goes wrong in that is only logged."""
-        return self.host.threads.submit(self._close)
+        return self.pool.threads.submit(self._close)
 
     def end(self) -> None:
-        self.host.processes.discard(self)
+        self.pool.processes.discard(self)
         if self.fork:
             self.fork.end()
         self.fork = None
@@ -94,32 +96,32 @@ class Process:
     def _close(self) -> None:
         with self.busy:
             try:
-                result = self._exchange(Order("close")) if self.fork and not self.is_closed else None
+                result = self._request(MethodCall("close")) if self.fork and not self.is_closed else None
             except CallError as error:
-                result = Failure(str(error))
+                result = CallFailure(str(error))
             self.is_closed = True
-        if isinstance(result, Failure):
+        if isinstance(result, CallFailure):
             print(console.censored(f"The environment's close failed:\n{result.text}"), flush=True)
 
-    def _exchange(self, message: Any, renews_timeout: bool = True) -> Any:
+    def _request(self, message: Any, renews_timeout: bool = True) -> Any:
         with self.busy:
             if self.is_closed:
                 raise Crashed("its job has ended")
-            self.fork = self.fork or self.host.forks.fork()
-            seconds, started = self.host.seconds if renews_timeout else self.seconds_left, time.monotonic()
+            self.fork = self.fork or self.pool.fork_server.fork()
+            seconds, started = self.pool.seconds if renews_timeout else self.seconds_left, time.monotonic()
             try:
-                return self.fork.exchange(message, seconds)
+                return self.fork.request(message, seconds)
             except CallError:
                 self.fork = None
                 raise
             finally:
                 self.seconds_left = max(0.0, seconds - (time.monotonic() - started))
 
-    def _call_alone(self, order: Order) -> Any:
+    def _call_stateless_tool(self, call: MethodCall) -> Any:
         if not self.fork:
-            self._exchange(self.opening)
+            self._request(self.reset_call)
         try:
-            result = self._exchange(order)
+            result = self._request(call)
         except TimedOut:
             return Observation(str({"error": "The tool timed out."}), failed=True)
         if isinstance(result, Observation) and result.timed_out:

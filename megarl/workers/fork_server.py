@@ -16,21 +16,21 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, NoReturn
 
-from megarl.workers.keeper import CHECK_SECONDS, fork_kept, kill_descendants
-from megarl.workers.messages import MAX_SECONDS
+from megarl.workers.protocol import MAX_SECONDS
+from megarl.workers.supervisor import CHECK_SECONDS, fork_supervised, kill_descendants
 from megarl.workers.worker import Crashed, TimedOut, Worker
 
 MAX_PRINTED_BYTES = 1 << 20  # of one process, in the log
-LAST_SECONDS = 1.0  # for a process to tidy up, once its owner has hung up
+CLEANUP_SECONDS = 1.0  # for a process to tidy up, once its owner has hung up
 
 Serve = Callable[[Connection], None]
 
 
-class _Ended(NamedTuple):
+class _ExitStatus(NamedTuple):
     status: int
 
 
-class Forks:
+class ForkServer:
     """`build()` runs once, in a worker, and gives the function that each fork runs. Safe across threads."""
 
     def __init__(self, build: Callable[[], Serve], grace: float = 0.0) -> None:
@@ -42,10 +42,10 @@ class Forks:
     def _start(self) -> None:
         self._control, theirs = socket.socketpair()
         with theirs:
-            self._worker = Worker(partial(_Origin, self._build, theirs.fileno()), (theirs.fileno(),), self._grace)
-        self._worker.call("fork_on_request", LAST_SECONDS + self._grace, seconds=MAX_SECONDS)
+            self._worker = Worker(partial(_ForkService, self._build, theirs.fileno()), (theirs.fileno(),), self._grace)
+        self._worker.call("fork_on_request", CLEANUP_SECONDS + self._grace, seconds=MAX_SECONDS)
 
-    def fork(self) -> "Fork":
+    def fork(self) -> "ForkedProcess":
         """Raises what loading raised."""
         ours, theirs = socket.socketpair()
         with ours, theirs, self._lock:
@@ -55,9 +55,9 @@ class Forks:
                 self._control.close()
                 self._start()
             self._worker.ready.result()
-            with contextlib.suppress(OSError):  # the first exchange reports it
+            with contextlib.suppress(OSError):  # the first request reports it
                 socket.send_fds(self._control, [b"f"], [theirs.fileno()])
-            return Fork(Connection(ours.detach()))
+            return ForkedProcess(Connection(ours.detach()))
 
     def close(self) -> None:
         """Returns when every fork has gone, with all that it started."""
@@ -66,11 +66,11 @@ class Forks:
         self._control.close()
 
 
-class Fork:
+class ForkedProcess:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
-    def exchange(self, message: Any, seconds: float) -> Any:
+    def request(self, message: Any, seconds: float) -> Any:
         """Sends a message and waits for one. After `TimedOut` or `Crashed` the process is gone."""
         try:
             # Not `send`: its buffer stays in the traceback of a failure, and Python 3.12 crashes on collecting that.
@@ -82,31 +82,31 @@ class Fork:
         if answer is TimedOut:
             self.end()
             raise TimedOut("it was stuck and was killed")
-        if isinstance(answer, _Ended):
+        if isinstance(answer, _ExitStatus):
             self.end()
             how = f"killed by signal {-answer.status}" if answer.status < 0 else f"with exit status {answer.status}"
             raise Crashed(f"its process crashed, {how}")
         return answer
 
     def end(self) -> None:
-        """Its keeper then kills the process and all that it started."""
+        """Its supervisor then kills the process and all that it started."""
         self._connection.close()
 
 
-class _Origin:
+class _ForkService:
     def __init__(self, build: Callable[[], Serve], control: int) -> None:
         self.control = socket.socket(fileno=control)
         self.control.set_inheritable(False)
         self.serve = build()
 
-    def fork_on_request(self, last_seconds: float) -> None:
+    def fork_on_request(self, cleanup_seconds: float) -> None:
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that Linux reaps them
         warnings.filterwarnings("ignore", "This process .* is multi-threaded")  # the other thread only waits
         sys.stdout.flush()
         while descriptors := socket.recv_fds(self.control, 1, 1)[1]:
             if not os.fork():
                 self.control.close()
-                _exit_after(partial(_keep, self.serve, descriptors[0], last_seconds))
+                _exit_after(partial(_supervise, self.serve, descriptors[0], cleanup_seconds))
             os.close(descriptors[0])
 
 
@@ -120,25 +120,25 @@ def _exit_after(work: Callable[[], None]) -> NoReturn:
     os._exit(0)
 
 
-def _keep(serve: Serve, descriptor: int, last_seconds: float) -> None:
-    """A keeper for one fork. It passes on what the fork prints, and cleans up after it."""
+def _supervise(serve: Serve, descriptor: int, cleanup_seconds: float) -> None:
+    """A supervisor for one fork. It passes on what the fork prints, and cleans up after it."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     os.set_inheritable(descriptor, False)
     printed, output = os.pipe()
-    if not (child := fork_kept()):
+    if not (child := fork_supervised()):
         os.dup2(output, 1)
         os.dup2(output, 2)
         _exit_after(partial(serve, Connection(descriptor)))
     os.close(output)
     try:
-        status = _wait(child, descriptor, printed, last_seconds)
+        status = _wait(child, descriptor, printed, cleanup_seconds)
     finally:
         kill_descendants()
     with contextlib.suppress(OSError):
-        Connection(descriptor).send(_Ended(status))
+        Connection(descriptor).send(_ExitStatus(status))
 
 
-def _wait(child: int, descriptor: int, printed: int, last_seconds: float) -> int:
+def _wait(child: int, descriptor: int, printed: int, cleanup_seconds: float) -> int:
     watched, room, deadline, pause = select.poll(), MAX_PRINTED_BYTES, float("inf"), CHECK_SECONDS
     watched.register(descriptor, select.POLLHUP)
     watched.register(printed, select.POLLIN)
@@ -146,7 +146,7 @@ def _wait(child: int, descriptor: int, printed: int, last_seconds: float) -> int
         ready = dict(watched.poll(1000 * pause))
         if descriptor in ready:
             watched.unregister(descriptor)
-            deadline = time.monotonic() + last_seconds
+            deadline = time.monotonic() + cleanup_seconds
         if printed in ready and (text := os.read(printed, 1 << 16)):
             room -= os.write(2, text[:room])
             if room:

@@ -7,37 +7,37 @@ from functools import partial
 
 from megarl import console
 from megarl.config.rewards import RewardSettings
-from megarl.rewards.items import Context, Description, Item, Score, Spec
-from megarl.rewards.kinds import Loaded, is_built_in
-from megarl.workers.pool import Pool
+from megarl.reward_types import RewardContext, RewardInfo, RewardInput, RewardSpec, Score
+from megarl.rewards.loading import LoadedRewards, is_built_in
+from megarl.workers.pool import WorkerPool
 from megarl.workers.worker import CallError, TimedOut
 
 BATCH_TIMEOUTS = 10
 MAX_ERROR_CHARACTERS = 6000
 
-Pending = Callable[[], list[Score]]  # waits for the scores
+PendingScores = Callable[[], list[Score]]  # waits for the scores
 
 
-class Panel:
+class RewardPool:
     """The built-in rewards share processes. Every other has its own, so that two files' imports never meet."""
 
     def __init__(
-        self, settings: RewardSettings, rewards: list[Description], specs: dict[int, Spec], panels: int = 1
+        self, settings: RewardSettings, rewards: list[RewardInfo], specs: dict[int, RewardSpec], num_pools: int = 1
     ) -> None:
-        """`specs` are those that run here, and the job has so many `panels` of per-sample rewards."""
+        """`specs` are those that run here, and the job has so many `num_pools` of per-sample rewards."""
         self.settings, self.rewards = settings, rewards
-        self.pools: dict[int, Pool] = {}
+        self.pools: dict[int, WorkerPool] = {}
         if built_in := {index: spec for index, spec in specs.items() if is_built_in(spec)}:
-            self.pools |= dict.fromkeys(built_in, Pool(partial(Loaded, built_in), settings.reward_workers))
+            self.pools |= dict.fromkeys(built_in, WorkerPool(partial(LoadedRewards, built_in), settings.reward_workers))
         for index in specs.keys() - built_in.keys():
-            build = partial(Loaded, {index: specs[index]})
+            build = partial(LoadedRewards, {index: specs[index]})
             if rewards[index].batched:  # one process, since such a function may keep state between calls
-                self.pools[index] = Pool(build, 1)
+                self.pools[index] = WorkerPool(build, 1)
             else:
-                in_flight = max(1, settings.reward_concurrency // panels) if rewards[index].concurrent else None
-                self.pools[index] = Pool(build, settings.reward_workers, in_flight)
+                in_flight = max(1, settings.reward_concurrency // num_pools) if rewards[index].concurrent else None
+                self.pools[index] = WorkerPool(build, settings.reward_workers, in_flight)
 
-    def submit(self, index: int, items: list[Item], context: Context) -> Pending:
+    def submit(self, index: int, items: list[RewardInput], context: RewardContext) -> PendingScores:
         batched = self.rewards[index].batched
         seconds = self.settings.reward_timeout * (BATCH_TIMEOUTS if batched else 1)
         future = self.pools[index].submit("score", index, items, context, seconds=seconds)
@@ -66,8 +66,8 @@ def recorded_error(error: str) -> str:
     return error if len(error) <= MAX_ERROR_CHARACTERS else f"{error[:half]} [...] {error[-half:]}"
 
 
-def combine(
-    rewards: list[Description], weights: Sequence[float], scores: Sequence[Score]
+def weighted_sum(
+    rewards: list[RewardInfo], weights: Sequence[float], scores: Sequence[Score]
 ) -> tuple[float, dict[str, float]]:
     """The reward, and each part's figures. If one part fails there is no reward: the rest would count it as 0."""
     terms, figures = [], dict[str, float]()
