@@ -38,7 +38,7 @@ def main(folder: Path) -> None:
         reward=[f"judge:http://127.0.0.1:{server.server_port}/v1"],
         reward_kwargs={"judge": {"rubric": str(folder / "rubric.txt"), "model": "slow"}},
     )
-    specs, seconds = reward_specs(settings, {}), []
+    specs, seconds = reward_specs(settings), []
     with closing(RewardPool(settings, inspect_rewards(specs), dict(enumerate(specs)))) as pool:
         for _ in range(4):
             started = time.perf_counter()

@@ -40,7 +40,7 @@ class RewardInput:
     @property
     def chat(self) -> list[dict[str, Any]]:
         """With a mark in place of each image."""
-        return [{"role": "user", "content": self.prompt}] if isinstance(self.prompt, str) else _as_text(self.prompt)
+        return as_chat(self.prompt)
 
     @property
     def replies(self) -> list[dict[str, Any]]:
@@ -52,14 +52,13 @@ class RewardInput:
         return self.chat + _as_text(self.replies[:-1])
 
     @property
-    def question(self) -> str:
-        """The user's last message."""
-        asked = [message["content"] for message in self.chat if message["role"] == "user"]
-        return asked[-1] if asked and isinstance(asked[-1], str) else ""
+    def finish_reason(self) -> str:
+        return "stop" if self.stopped else "length"
 
-    @property
-    def answers(self) -> list[Any]:
-        return self.answer if isinstance(self.answer, list) else [self.answer]
+
+def as_chat(prompt: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Return the prompt as messages of text, with <image> in place of each image."""
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else _as_text(prompt)
 
 
 def _as_text(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -93,7 +92,8 @@ class RewardInfo:
     needs_environments: bool = False
     concurrent: bool = False  # its calls wait rather than compute, so one process can have many in flight
     input_description: str = ""  # for a reward model, the text that it is given, in words
-    is_custom: bool = False  # so that --reward-text and --reward-special-tokens decide its text
+    follows_text_flags: bool = False  # --reward-text and --reward-special-tokens decide its text
+    built_in: str = ""  # which of the built-in rewards it is
 
 
 @dataclass(frozen=True)
@@ -107,10 +107,29 @@ class RewardSpec:
     kwargs: dict[str, Any] = field(default_factory=dict)
     label: str = ""  # these two are --reward-label and --reward-text full, for a model
     include_prompt: bool = False
-    run_arguments: dict[str, Any] = field(default_factory=dict)  # as ms-swift names them, for a class's `args`
+    swift_args: dict[str, Any] = field(default_factory=dict)  # for the `args` of an ms-swift class
+
+
+@dataclass(frozen=True)
+class RewardCall:
+    """The arguments on offer for one call of a reward function. It is passed the keywords that it accepts."""
+
+    keywords: dict[str, Any]
+    positional: tuple[Any, ...] = ()
+    logged: list[dict[str, Any]] = field(default_factory=list)  # for each sample, what the function logs as it runs
+
+
+class RewardForm(Protocol):
+    """A calling convention for reward functions: one value of --reward-form."""
+
+    info: RewardInfo
+
+    def build_call(self, items: list[RewardInput], context: RewardContext) -> RewardCall: ...
 
 
 class Reward(Protocol):
-    description: RewardInfo
+    """A loaded --reward of any kind."""
+
+    info: RewardInfo
 
     def score(self, items: list[RewardInput], context: RewardContext) -> list[Score] | Awaitable[list[Score]]: ...

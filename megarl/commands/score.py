@@ -36,7 +36,7 @@ def main(argv: list[str]) -> int:
     with kept_secret(dict(config)), console.diverted(to_stderr=True):  # what a reward prints is no part of the result
         data = DataRows(config.data, config.data_split, "--data", config)
         rewards, context = _check(config, problems, data, column)
-        specs = dict(enumerate(validation.reward_specs(config, config.swift_arguments)))
+        specs = dict(enumerate(validation.reward_specs(config)))
         with closing(RewardPool(config, rewards, specs)) as pool:
             return _report(_scored(config, pool, _items(config, data, column), context), rewards, as_json)
 
@@ -47,7 +47,7 @@ def _check(config: Config, problems: list[str], data: DataRows, column: str) -> 
     if "length" in config.reward and not config.model:
         problems.append("--reward length counts tokens. Give --model, for its tokenizer.")
     with collecting(problems):
-        rewards = validation.inspect_rewards(validation.reward_specs(config, config.swift_arguments))
+        rewards = validation.inspect_rewards(validation.reward_specs(config))
     with collecting(problems):
         if config.data:
             survey = data.survey()

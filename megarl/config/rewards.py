@@ -23,11 +23,15 @@ class RewardSettings(Section):
     reward_kwargs: dict[str, Any] = setting(
         {}, 'Further arguments by reward name, such as \'{"judge": {"rubric": "rubric.txt"}}\'.'
     )
-    reward_form: list[Literal["auto", "trl", "verl", "swift"]] = setting(
+    reward_form: list[Literal["auto", "megarl", "trl", "verl", "swift"]] = setting(
         [], "How to call each reward function; one value serves for all. Default: told from its parameter names."
     )
-    reward_text: Literal["response", "full"] = setting("response", "full puts the prompt before the response.")
-    reward_special_tokens: bool = setting(False, "Keep special tokens in the text that reward functions see.")
+    reward_text: Literal["response", "full"] = setting(
+        "response", "full puts the prompt before the response, for models and other trainers' reward functions."
+    )
+    reward_special_tokens: bool = setting(
+        False, "Keep special tokens in the text that other trainers' reward functions see."
+    )
     reward_label: str = setting("", "The label whose logit is a reward model's score. Default: the last.")
     reward_timeout: Positive = setting(
         60.0, "Seconds allowed for one sample; a batched call gets ten times this.", resume="free"

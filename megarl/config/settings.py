@@ -74,16 +74,6 @@ class Config(
         tokens = max(sequences, min(8192, sequences * self.max_tokens))
         return EngineLimits(sequences, self.engine_options.get("max_num_batched_tokens", tokens), self.max_tokens)
 
-    @property
-    def swift_arguments(self) -> dict[str, Any]:
-        """What an ms-swift reward class finds in its `args`, with ms-swift's defaults for its own rewards' options."""
-        arguments = {"model": self.model, "output_dir": self.out, "seed": self.seed, "temperature": self.temperature}
-        arguments |= {"num_generations": self.samples_per_prompt, "max_length": self.max_prompt_tokens}
-        arguments |= dict.fromkeys(("max_completion_length", "cosine_max_len", "soft_max_length"), self.max_new_tokens)
-        arguments |= {"cosine_min_len_value_wrong": -0.5, "cosine_max_len_value_wrong": 0.0}
-        arguments |= {"cosine_min_len_value_correct": 1.0, "cosine_max_len_value_correct": 0.5}
-        return arguments | {"repetition_n_grams": 3, "repetition_max_penalty": -1.0}
-
     def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
 

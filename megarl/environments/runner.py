@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
+from megarl.compat import trl
 from megarl.environments import env_classes, seeding
 from megarl.environments.observations import as_text, read_content, read_messages
 from megarl.environments.protocol import (
@@ -27,6 +28,7 @@ from megarl.environments.protocol import (
 )
 from megarl.environments.tools import by_name, load_tools
 from megarl.errors import UsageError
+from megarl.signatures import Parameters
 from megarl.workers import user_code
 from megarl.workers.protocol import MAX_SECONDS
 from megarl.workers.worker_main import TRACEBACK_FRAMES
@@ -128,7 +130,7 @@ class EnvironmentRunner:
             self.make(None if None in factories or not factories else row.pop("environment"))
             if self.environment is not None:
                 reset, self.was_reset = self.environment.reset, True
-                first = self._wait(reset(**env_classes.accepted(reset, row) | self._with_seed(reset)))
+                first = self._wait(reset(**Parameters(reset).accepted(row) | self._with_seed(reset)))
                 if isinstance(first, tuple) and not read_messages(first[-1:], self.spec.max_characters):
                     first = first[0]  # Gymnasium's comes with its info
                 text, images, messages = self._observed(first)
@@ -165,7 +167,8 @@ class EnvironmentRunner:
     def finish(self, with_copy: bool) -> EpisodeResult:
         with self._deadline():
             reward = self._wait(self.environment.get_reward()) if hasattr(self.environment, "get_reward") else None
-            return EpisodeResult(_number(reward), env_classes.pickled_copy(self.environment) if with_copy else b"")
+            copy = trl.pickle_environment(self.environment, tuple(user_code.ADDED_PATHS)) if with_copy else b""
+            return EpisodeResult(_number(reward), copy)
 
     def run_agent(self) -> EpisodeResult:
         """Until it returns, each of its requests goes to the trainer in place of this order's answer."""

@@ -1,15 +1,18 @@
-"""The built-in rewards. Each gives one response a score from 0 to 1."""
+"""The built-in rewards. Each is a function in megarl's own signature, and gives a score from 0 to 1."""
 
 import ast
 import operator
 import re
 from collections.abc import Callable
 from fractions import Fraction
+from typing import Any
 
 from megarl.data.cells import decode_cell
-from megarl.reward_types import RewardContext, RewardInput
+from megarl.reward_types import RewardContext, RewardInfo, RewardInput, RewardSpec, Score, as_chat
 from megarl.rewards import answer_extraction
 from megarl.rewards.math_equivalence import same_answer
+from megarl.rewards.signature import MegarlForm
+from megarl.signatures import Parameters
 
 MAX_EXPRESSION_CHARACTERS = 500
 _TAGS = ["<think>", "</think>", "<answer>", "</answer>"]
@@ -17,42 +20,43 @@ _OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.m
 _SIGNS = {"×": "*", "·": "*", "\\times": "*", "\\cdot": "*", "÷": "/", "\\div": "/", "−": "-", "–": "-"}
 
 
-def _whole_reply(item: RewardInput) -> str:
-    """The response, after the thinking tag that the template may have opened for it."""
-    return answer_extraction.opens_thinking(item.raw_prompt) + item.response_with_tags
-
-
-def math(item: RewardInput, _: RewardContext) -> float:
-    """The response's final committed answer, outside its thinking, against the reference or any of a list."""
-    references = [answer_extraction.reference_answer(one) for one in item.answers]
+def math(response: str, answer: Any, prompt: str | list[dict[str, Any]] = "", finish_reason: str = "stop") -> float:
+    """Return 1 if the response's final answer, outside its thinking, equals the reference or any of a list."""
+    references = [answer_extraction.reference_answer(one) for one in (answer if isinstance(answer, list) else [answer])]
     if not references or not all(reference.wording for reference in references):
-        raise ValueError(f"there is no answer in the reference {item.answer!r:.200}")
-    text = answer_extraction.outside_thinking(_whole_reply(item))
-    given = answer_extraction.committed_answer(text, item.question, item.stopped)
+        raise ValueError(f"there is no answer in the reference {answer!r:.200}")
+    question = _last_user_message(prompt)
+    text = answer_extraction.outside_thinking(response)
+    given = answer_extraction.committed_answer(text, question, finish_reason == "stop")
     if given is None:
         return 0.0
     for reference in references:
         boxed = answer_extraction.last_boxes(text, len(reference.values))
-        if same_answer(boxed if set(given.values) < set(boxed.values) else given, reference, item.question):
+        if same_answer(boxed if set(given.values) < set(boxed.values) else given, reference, question):
             return 1.0
     return 0.0
 
 
-def format_(item: RewardInput, _: RewardContext) -> float:
-    """<think>...</think> then <answer>...</answer>, and nothing else."""
-    parts = re.split(f"({'|'.join(_TAGS)})", _whole_reply(item))
+def _last_user_message(prompt: str | list[dict[str, Any]]) -> str:
+    asked = [message["content"] for message in as_chat(prompt) if message["role"] == "user"]
+    return asked[-1] if asked and isinstance(asked[-1], str) else ""
+
+
+def format_(response: str) -> float:
+    """Return 1 for <think>...</think> then <answer>...</answer>, and nothing else."""
+    parts = re.split(f"({'|'.join(_TAGS)})", response)
     return float(parts[1::2] == _TAGS and not "".join(parts[::4]).strip())
 
 
-def countdown(item: RewardInput, _: RewardContext) -> float:
-    """An expression in answer tags that uses each number once and equals the target, as does whatever it is said to."""
-    puzzle = item.answer if isinstance(item.answer, dict) else item.columns
-    numbers, target = puzzle.get("nums", puzzle.get("numbers")), puzzle.get("target", item.answer)
+def countdown(response: str, answer: Any, row: dict[str, Any]) -> float:
+    """Return 1 if the expression in answer tags uses each number once, and each side of any = equals the target."""
+    puzzle = answer if isinstance(answer, dict) else row
+    numbers, target = puzzle.get("nums", puzzle.get("numbers")), puzzle.get("target", answer)
     if numbers is None or target is None:
         raise ValueError("countdown needs the columns nums (or numbers) and target")
     numbers = sorted(abs(int(number)) for number in (decode_cell(numbers) if isinstance(numbers, str) else numbers))
     target = Fraction(target)
-    equation = answer_extraction.tagged_answer(answer_extraction.outside_thinking(_whole_reply(item))) or ""
+    equation = answer_extraction.tagged_answer(answer_extraction.outside_thinking(response)) or ""
     for sign, plain in _SIGNS.items():
         equation = equation.replace(sign, plain)
     if len(equation) > MAX_EXPRESSION_CHARACTERS or not re.fullmatch(r"[0-9+\-*/()=.\s]+", equation):
@@ -82,14 +86,31 @@ def _arithmetic(expression: str) -> tuple[Fraction, list[int]]:
     return value(ast.parse(plain, mode="eval").body), sorted(used)
 
 
-def length(item: RewardInput, context: RewardContext) -> float:
-    """Shorter is better: 0 at --max-new-tokens."""
-    return 1 - (item.num_sampled_tokens or len(item.ids)) / context.max_new_tokens
+def length(num_sampled_tokens: int, max_new_tokens: int) -> float:
+    """Return more for a shorter response, down to 0 at --max-new-tokens."""
+    return 1 - num_sampled_tokens / max_new_tokens
 
 
-BUILT_IN: dict[str, Callable[[RewardInput, RewardContext], float]] = {
+BUILT_IN: dict[str, Callable[..., float]] = {
     "math": math,
     "format": format_,
     "countdown": countdown,
     "length": length,
 }
+
+
+def built_in_info(spec: RewardSpec) -> RewardInfo:
+    return RewardInfo(spec.name, needs_answer=spec.target == "math", built_in=str(spec.target))
+
+
+class BuiltInReward:
+    def __init__(self, spec: RewardSpec) -> None:
+        self.function = BUILT_IN[str(spec.target)]
+        self.info = built_in_info(spec)
+        parameters = Parameters(self.function)
+        self.form = MegarlForm(spec.name, parameters, parameters.required)
+        if spec.target == "math":
+            import math_verify  # noqa: F401 (slow, so not under the first sample's deadline)
+
+    def score(self, items: list[RewardInput], context: RewardContext) -> list[Score]:
+        return [Score(self.function(**self.form.build_call([item], context).keywords)) for item in items]

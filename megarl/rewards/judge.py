@@ -54,7 +54,7 @@ class NoVerdict(Exception):
 
 class Judge:
     def __init__(self, url: str, spec: RewardSpec) -> None:
-        self.options, self.description = read_options(JudgeOptions, spec), RewardInfo(spec.name, concurrent=True)
+        self.options, self.info = read_options(JudgeOptions, spec), RewardInfo(spec.name, concurrent=True)
         address = parse_address(url)
         if not self.options.rubric:
             example = json.dumps({spec.name: {"rubric": "rubric.txt"}})
@@ -125,11 +125,11 @@ class Judge:
         try:
             return await create(extra_body=dict(self.fields))
         except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
-            if not has_default or "temperature" not in (error.param or error.message):  # gateways omit the field
+            if not has_default or (error.param or "temperature") != "temperature":  # gateways name no parameter
                 raise
         others = {name: value for name, value in self.fields.items() if name != "temperature"}
         reply = await create(extra_body=others)
-        self.fields = others  # only now, since an error can also quote a response that has the word
+        self.fields = others  # only now, since the refusal may have had another cause
         return reply
 
     async def _model(self) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable
 
 from megarl.reward_types import Reward, RewardContext, RewardInfo, RewardInput, RewardSpec, Score
-from megarl.rewards.builtin import BUILT_IN
+from megarl.rewards.builtin import BUILT_IN, BuiltInReward
 from megarl.rewards.custom import CustomReward
 
 MODEL, JUDGE, SERVER = "model:", "judge:", ("http://", "https://")
@@ -24,7 +24,7 @@ class LoadedRewards:
         self.rewards = {index: _load(spec) for index, spec in specs.items()}
 
     def describe(self, index: int) -> RewardInfo:
-        return self.rewards[index].description
+        return self.rewards[index].info
 
     def score(
         self, index: int, items: list[RewardInput], context: RewardContext
@@ -50,17 +50,3 @@ def _load(spec: RewardSpec) -> Reward:
 
         return CpuRewardModel(spec)
     return CustomReward(spec)
-
-
-class BuiltInReward:
-    def __init__(self, spec: RewardSpec) -> None:
-        self.function, self.description = BUILT_IN[str(spec.target)], describe_built_in(spec)
-        if spec.target == "math":
-            import math_verify  # noqa: F401 (slow, so not under the first sample's deadline)
-
-    def score(self, items: list[RewardInput], context: RewardContext) -> list[Score]:
-        return [Score(self.function(item, context)) for item in items]
-
-
-def describe_built_in(spec: RewardSpec) -> RewardInfo:
-    return RewardInfo(spec.name, needs_answer=spec.target == "math")

@@ -135,7 +135,7 @@ class CpuRewardModel:
 
         torch.set_grad_enabled(False)
         self.reward = RewardModel.find(spec)
-        self.description, files = self.reward.describe(spec.name), self.reward.files
+        self.info, files = self.reward.describe(spec.name), self.reward.files
         files.download_weights()
         self.head = read_whole(files.weights(), SCORE).float() if files.is_openrlhf_reward else None
         kind = AutoModelForSequenceClassification if self.head is None else AutoModel

@@ -58,11 +58,11 @@ def warn_if_constant(reward: RewardInfo, scores: list[Score], example: RewardInp
     values = [score.value for score in scores if score.value is not None]
     if len(values) < 2 or len(set(values)) > 1 or any(score.error for score in scores):
         return
-    text = example.text if reward.is_custom else example.response_with_tags
+    text = example.text if reward.follows_text_flags else example.response_with_tags
     if len(text) > SHOWN_CHARACTERS:
         text = f"{text[: SHOWN_CHARACTERS // 2]} [...] {text[-SHOWN_CHARACTERS // 2 :]}"
     hints = "Check --answer-column, and whether --max-new-tokens cuts responses off."
-    if reward.is_custom:
+    if reward.follows_text_flags:
         hints = (
             "If it looks for words of the prompt, such as `Assistant:`, pass --reward-text full, and for a prompt that "
             f"has its template already, --chat-template none. If it looks for special tokens, pass "

@@ -30,7 +30,7 @@ class ServerOptions(RewardOptions):
 
 class RewardServerClient:
     def __init__(self, url: str, spec: RewardSpec) -> None:
-        self.description, self.timeout = RewardInfo(spec.name, batched=True), spec.timeout
+        self.info, self.timeout = RewardInfo(spec.name, batched=True), spec.timeout
         try:
             address = parse_url(url)
         except LocationParseError:

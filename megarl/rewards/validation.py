@@ -5,18 +5,20 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from megarl.compat import swift
 from megarl.config.rewards import RewardSettings, callable_name
 from megarl.data.survey import Survey
 from megarl.errors import UsageError, collecting, suggest
 from megarl.reward_types import RewardInfo, RewardSpec
-from megarl.rewards.builtin import BUILT_IN
-from megarl.rewards.loading import JUDGE, MODEL, SERVER, LoadedRewards, describe_built_in, is_built_in, is_model
+from megarl.rewards.builtin import BUILT_IN, built_in_info
+from megarl.rewards.loading import JUDGE, MODEL, SERVER, LoadedRewards, is_built_in, is_model
 from megarl.rewards.reward_kwargs import RewardOptions, read_options
 from megarl.workers.user_code import check_file, split_spec
 from megarl.workers.worker import START_SECONDS, CallError, Worker
 
 
-def reward_specs(settings: RewardSettings, run_arguments: dict[str, Any]) -> list[RewardSpec]:
+def reward_specs(settings: RewardSettings) -> list[RewardSpec]:
+    """Return a spec for each --reward. Given the whole config, ms-swift classes also get the run's other settings."""
     names = reward_names(settings)
     forms = settings.reward_form or ["auto"]
     return [
@@ -28,7 +30,7 @@ def reward_specs(settings: RewardSettings, run_arguments: dict[str, Any]) -> lis
             kwargs if isinstance(kwargs := settings.reward_kwargs.get(name), dict) else {},
             settings.reward_label,
             settings.reward_text == "full",
-            run_arguments,
+            swift.run_arguments(dict(settings)),
         )
         for index, (name, target) in enumerate(zip(names, settings.reward, strict=True))
     ]
@@ -80,7 +82,7 @@ def _inspect(spec: RewardSpec) -> RewardInfo:
     target = spec.target
     if is_built_in(spec):
         read_options(RewardOptions, spec)
-        return describe_built_in(spec)
+        return built_in_info(spec)
     if is_model(spec):
         return RewardInfo(spec.name)
     if isinstance(target, str) and not target.startswith((JUDGE, *SERVER)):
@@ -108,7 +110,7 @@ def missing_columns(descriptions: list[RewardInfo], survey: Survey, setting: str
                 "Add an answer or solution column, or name yours with --answer-column."
             )
         needed = set(reward.needs_columns)
-        if reward.name == "countdown" and not survey.columns & {"numbers", "reward_model"}:
+        if reward.built_in == "countdown" and not survey.columns & {"numbers", "reward_model"}:
             needed.add("nums")
         problems += [
             f"--reward {reward.name} needs the column {name}, which {setting} lacks.{suggest(name, survey.columns)}"

@@ -77,7 +77,7 @@ def build_job(prepared: Prepared, stop: Stop) -> Job:
 
 
 def build_scorer(config: ResolvedConfig, inputs: Inputs, grid: Grid) -> Scorer:
-    specs = dict(enumerate(reward_specs(config, config.swift_arguments)))
+    specs = dict(enumerate(reward_specs(config)))
     unsharded = {index: spec for index, spec in specs.items() if reward_role(index) not in inputs.models.files}
     return Scorer(config, inputs.rewards, unsharded, inputs.template.tokenizer, grid.engines, _episodes(config))
 

@@ -75,7 +75,7 @@ def find_models(config: Config, with_images: bool = True) -> Models:
         if config.train_vision and not policy.architecture.vision:
             problems.append(f"--train-vision needs a model that reads images: {_VISION_MODELS}.")
     with collecting(problems):
-        specs = enumerate(reward_validation.reward_specs(config, config.swift_arguments))
+        specs = enumerate(reward_validation.reward_specs(config))
         models.rewards = {index: RewardModel.find(spec) for index, spec in specs if is_model(spec)}
         for index, model in models.rewards.items():
             model.sharded = _can_shard(model.files, config)

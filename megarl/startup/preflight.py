@@ -87,7 +87,7 @@ def check(config: Config, problems: list[str], trains: bool = True) -> Inputs:
         functions = load_functions(config)
     problems += reward_validation.kwargs_problems(config)
     with collecting(problems):
-        specs = reward_validation.reward_specs(config, config.swift_arguments)
+        specs = reward_validation.reward_specs(config)
         descriptions = world.on_first(lambda: reward_validation.inspect_rewards(specs))
         for index, model in models.rewards.items():
             descriptions[index] = model.describe(specs[index].name)

@@ -10,8 +10,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from megarl.compat import import_shims, swift
 from megarl.errors import UsageError, suggest
-from megarl.workers import peers
 
 ADDED_PATHS: list[str] = []  # the folders that were added to the path for the user's code
 
@@ -30,7 +30,7 @@ def check_file(spec: str, flag: str) -> None:
 
 def import_near(name: str, folder: Path) -> ModuleType:
     """A module by its dotted name, which may be in the working folder, in `folder` or in one above that."""
-    peers.offer_names()
+    import_shims.install()
     top = name.partition(".")[0]
     for place in (Path.cwd(), folder, *folder.parents):
         if (place / top).is_dir() or (place / f"{top}.py").is_file():
@@ -40,7 +40,7 @@ def import_near(name: str, folder: Path) -> ModuleType:
 
 
 def load_module(place: str) -> ModuleType:
-    peers.offer_names()
+    import_shims.install()
     return _import_file(Path(place).expanduser().resolve()) if place.endswith(".py") else importlib.import_module(place)
 
 
@@ -49,7 +49,7 @@ def load_object(spec: str, flag: str, default_name: str = "") -> Any:
     if not place or not (name := name or default_name):
         raise UsageError(f"{flag} {spec} must be file.py:name or package.module:name.")
     found: Any = load_module(place)
-    registered = vars(found).get("orms", {})  # ms-swift plugins register their classes there
+    registered = swift.registered_rewards(found)
     if name in registered and name not in vars(found):
         return registered[name]
     for part in name.split("."):

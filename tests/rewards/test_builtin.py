@@ -1,14 +1,18 @@
 import pytest
 
 from megarl.config.rewards import RewardSettings
-from megarl.reward_types import RewardContext, RewardInput
-from megarl.rewards.builtin import BUILT_IN
+from megarl.reward_types import RewardContext, RewardInput, RewardSpec
+from megarl.rewards.builtin import BuiltInReward
 from megarl.rewards.decoding import ResponseDecoder
 from tests.support import tiny
 
 
+def score_input(name, item):
+    return BuiltInReward(RewardSpec(name, name)).score([item], RewardContext(max_new_tokens=10))[0].value
+
+
 def score(name, text, **fields):
-    return BUILT_IN[name](RewardInput(text, **fields), RewardContext(max_new_tokens=10))
+    return score_input(name, RewardInput(text, **fields))
 
 
 @pytest.mark.parametrize(
@@ -77,7 +81,7 @@ def test_built_in_rewards_see_tags_that_the_tokenizer_calls_special(special_toke
 
     def scores(reply):
         item = RewardInput("", tokenizer.encode(reply, add_special_tokens=False), answer="36")
-        return [BUILT_IN[name](texts.fill(item, tokenizer.encode("q")), RewardContext()) for name in ("format", "math")]
+        return [score_input(name, texts.fill(item, tokenizer.encode("q"))) for name in ("format", "math")]
 
     assert scores("<think>30?</think><answer>36</answer></s>") == [1, 1]
     assert scores("<think>\\boxed{36}</think>I cannot tell.</s>") == scores("<think>Is it 36") == [0, 0]

@@ -138,12 +138,13 @@ def test_a_judges_reply(ask, reply, wanted):
         ({"temperature": 0.5}, [0.5, 0.5], False),
     ],
 )
-def test_a_judge_that_refuses_a_temperature(ask, request_fields, sent, scored):
+@pytest.mark.parametrize("param", ["temperature", None])
+def test_a_judge_that_refuses_a_temperature(ask, request_fields, sent, scored, param):
     seen = []
 
     def answer(request, body):
         seen.append(body.get("temperature", "none"))
-        refusal = 400, {"error": {"message": "Unsupported value.", "param": "temperature"}}
+        refusal = 400, {"error": {"message": "Unsupported value.", "param": param}}
         return refusal if "temperature" in body else completion("Score: 2")
 
     with serving(answer) as address:

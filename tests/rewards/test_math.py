@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megarl.reward_types import RewardContext, RewardInput
+from megarl.reward_types import RewardContext, RewardInput, RewardSpec
 from megarl.rewards.answer_extraction import final_answer
-from megarl.rewards.builtin import math
+from megarl.rewards.builtin import BuiltInReward
 
 # Each line is the score, the response and the reference. ⏎ is a line break.
 CASES = r"""
@@ -488,7 +488,8 @@ ROWS = [[cell.strip().replace("⏎", "\n") for cell in line.split("|")] for line
 
 
 def score(text, answer, **fields):
-    return math(RewardInput(text, answer=answer, **fields), RewardContext())
+    reward = BuiltInReward(RewardSpec("math", "math"))
+    return reward.score([RewardInput(text, answer=answer, **fields)], RewardContext())[0].value
 
 
 def test_the_table():

@@ -1,36 +1,37 @@
-"""What a verl tool imports from verl."""
+"""Stand-ins for what a tool imports from verl."""
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 from uuid import uuid4
 
 from pydantic import BaseModel, ConfigDict
 
 
-class _Open(BaseModel):
+class _AllowsExtra(BaseModel):
     model_config = ConfigDict(extra="allow")
 
 
-class OpenAIFunctionPropertySchema(_Open):
+class OpenAIFunctionPropertySchema(_AllowsExtra):
     type: str | list[str] | None = None
     description: str | None = None
     enum: list[Any] | None = None
 
 
-class OpenAIFunctionParametersSchema(_Open):
+class OpenAIFunctionParametersSchema(_AllowsExtra):
     type: str = "object"
     properties: dict[str, OpenAIFunctionPropertySchema] = {}
     required: list[str] = []
 
 
-class OpenAIFunctionSchema(_Open):
+class OpenAIFunctionSchema(_AllowsExtra):
     name: str
     description: str = ""
     parameters: OpenAIFunctionParametersSchema = OpenAIFunctionParametersSchema()
     strict: bool = False
 
 
-class OpenAIFunctionToolSchema(_Open):
+class OpenAIFunctionToolSchema(_AllowsExtra):
     type: str = "function"
     function: OpenAIFunctionSchema
 
@@ -67,7 +68,7 @@ class BaseTool:
 
 def function_tool(name: str | Callable[..., Any] | None = None, *, schema: Any = None) -> Any:
     def mark(function: Any) -> Any:
-        function.verl_tool = (name if isinstance(name, str) else function.__name__, schema)
+        function.verl_tool = SimpleNamespace(name=name if isinstance(name, str) else function.__name__, schema=schema)
         return function
 
     return mark(name) if callable(name) else mark
@@ -77,5 +78,5 @@ def rollout_trace_op[T](function: T) -> T:
     return function
 
 
-_OFFERED: list[Any] = [BaseTool, ToolResponse, function_tool, rollout_trace_op, *_Open.__subclasses__()]
+_OFFERED: list[Any] = [BaseTool, ToolResponse, function_tool, rollout_trace_op, *_AllowsExtra.__subclasses__()]
 NAMES = {offered.__name__: offered for offered in _OFFERED}
