@@ -1,4 +1,4 @@
-"""What passes between the trainer and a reward's process. Nothing here imports torch."""
+"""The records that pass between the trainer and a reward's process. Nothing here imports torch."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from megarl.images import Source, with_marks
 
 @dataclass
 class RewardInput:
-    """One response, as rewards see it."""
+    """One sample, with all that a reward of any kind may ask for."""
 
     text: str  # after --reward-text and --reward-special-tokens
     ids: list[int] = field(default_factory=list)
@@ -22,7 +22,7 @@ class RewardInput:
     raw_response: str = ""
     plain_response: str | None = None  # where --reward-text or --reward-special-tokens has changed `text`
     tagged_response: str | None = None  # where the tokenizer strips tags such as <think> as special tokens
-    # The rest is for episodes with turns. Their `text` is everything after the prompt; the response is the last turn.
+    # For multi-turn episodes. Their `text` is everything after the prompt; the response is the last turn.
     messages: list[dict[str, Any]] | None = None
     num_sampled_tokens: int | None = None
     tool_rewards: list[float] = field(default_factory=list)
@@ -31,15 +31,17 @@ class RewardInput:
 
     @property
     def response(self) -> str:
+        """The last turn's text, without the prompt or special tokens."""
         return self.text if self.plain_response is None else self.plain_response
 
     @property
     def response_with_tags(self) -> str:
+        """The response with its thinking and answer tags, even where the tokenizer calls them special."""
         return self.response if self.tagged_response is None else self.tagged_response
 
     @property
     def chat(self) -> list[dict[str, Any]]:
-        """With a mark in place of each image."""
+        """The prompt as messages of text."""
         return as_chat(self.prompt)
 
     @property
@@ -49,6 +51,7 @@ class RewardInput:
 
     @property
     def before_response(self) -> list[dict[str, Any]]:
+        """The conversation up to the last turn."""
         return self.chat + _as_text(self.replies[:-1])
 
     @property
@@ -67,6 +70,8 @@ def _as_text(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 @dataclass(frozen=True)
 class RewardContext:
+    """The state of the run when a reward is called."""
+
     step: int = 0  # steps finished so far
     total_steps: int = 0
     epoch: float = 0.0
@@ -76,6 +81,8 @@ class RewardContext:
 
 @dataclass
 class Score:
+    """One reward's result for one sample."""
+
     value: float | None = None  # None with no error: the reward does not apply to this sample
     extras: dict[str, float] = field(default_factory=dict)
     error: str = ""
@@ -84,6 +91,8 @@ class Score:
 
 @dataclass(frozen=True)
 class RewardInfo:
+    """What a loaded reward needs, and how it is to be scheduled."""
+
     name: str
     batched: bool = False
     needs_answer: bool = False

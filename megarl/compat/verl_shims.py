@@ -44,7 +44,8 @@ class ToolResponse(BaseModel):
 
 class BaseTool:
     def __init__(self, config: dict[str, Any], tool_schema: OpenAIFunctionToolSchema | None) -> None:
-        self.config, self.tool_schema = config, tool_schema
+        self.config = config
+        self.tool_schema = tool_schema
         self.tool_schema = tool_schema or self.get_openai_tool_schema()
         if self.tool_schema is None:
             raise ValueError("The tool has no schema. Give it a tool_schema in a YAML file, and that file to --tools.")

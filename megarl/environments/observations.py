@@ -1,4 +1,4 @@
-"""From what the user's code returned to what the model is shown."""
+"""Convert what the user's code returned into text, images and messages for the model."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ _KEPT_KEYS = ("name", "tool_call_id", "tool_calls", "reasoning_content")
 
 
 def read_messages(value: Any, limit: int) -> tuple[ObservedMessage, ...]:
-    """The chat messages in what `reset` or `step` returned. There are none if it is anything but one or a list."""
+    """Return the chat messages in what `reset` or `step` returned, if that is a message or a list of them."""
     given = list(value) if isinstance(value, list | tuple) else [value]
     given = [one.model_dump() if hasattr(one, "model_dump") and hasattr(one, "role") else one for one in given]
     if not any(map(_is_message, given)):
@@ -35,7 +35,7 @@ def _is_message(value: Any) -> bool:
 
 
 def read_content(value: Any, limit: int) -> tuple[str, Images]:
-    """The text and images of anything, a Pillow image, or a list of TRL's content blocks, texts and images."""
+    """Return the text and images of any value, a Pillow image, or a list of content blocks, texts and images."""
     parts = value if isinstance(value, list) else [value]
     is_blocks = parts is value and all(isinstance(part, dict) and "type" in part for part in parts)
     if is_blocks and (kinds := {"video", "audio"} & {str(part["type"]) for part in parts}):
@@ -43,21 +43,22 @@ def read_content(value: Any, limit: int) -> tuple[str, Images]:
     if not any(images.is_image(part) or (is_blocks and is_image_part(part)) for part in parts):
         is_text = is_blocks and parts and all(isinstance(part.get("text"), str) for part in parts)
         return as_text("".join(part["text"] for part in parts) if is_text else value, limit), ()
-    text, seen = "", []
+    text = ""
+    found = []
     for part in parts:
         if not images.is_image(part) and not is_image_part(part):
             text += as_text(part.get("text", part) if isinstance(part, dict) else part, limit)
             continue
         try:
-            seen.append((len(text), images.content_of(source_of(part) or b"")))
-            images.decode(seen[-1][1])
+            found.append((len(text), images.content_of(source_of(part) or b"")))
+            images.decode(found[-1][1])
         except UsageError as error:
             raise ValueError(f"The result {error}") from None
-    return text, tuple(seen)
+    return text, tuple(found)
 
 
 def as_text(value: Any, limit: int) -> str:
-    """As text that a tokenizer takes, and within the limit."""
+    """Return the value as text that a tokenizer takes, with its middle cut if it is over the limit."""
     text = str(value)
     if len(text) > limit:
         note = f"\n[... cut from {len(text):,} characters ...]\n"

@@ -23,7 +23,8 @@ MAX_REQUEST_BYTES = 1 << 24
 HEARTBEAT_SECONDS = 1.5  # well within httpx's default timeout, which is 5
 MAX_WAITING_REPORTS = 32
 MODEL = "policy"
-JSON, EVENTS = "application/json", "text/event-stream"
+JSON = "application/json"
+EVENTS = "text/event-stream"
 
 _StopText = Annotated[str, Field(max_length=1000)]  # the engine searches for each after every token
 
@@ -56,7 +57,7 @@ class _Message(BaseModel):
     tool_calls: list[_ToolCall] | None = None
 
     def plain(self) -> Message:
-        """As templates take it."""
+        """Return the message as chat templates take it."""
         text = "".join(part.text for part in self.content) if isinstance(self.content, list) else self.content
         message: Message = {"role": "system" if self.role == "developer" else self.role, "content": text or ""}
         message |= self.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
@@ -64,7 +65,7 @@ class _Message(BaseModel):
 
 
 class _Request(BaseModel):
-    """Sampling settings are the run's, so a request's are passed over."""
+    """A chat completion request. Its sampling settings are ignored, since the run's apply."""
 
     model: str = MODEL
     messages: list[_Message] = Field(min_length=1)
@@ -79,7 +80,8 @@ class _Request(BaseModel):
 
     def plain(self) -> ChatRequest:
         stop = [text for text in ([self.stop] if isinstance(self.stop, str) else self.stop or []) if text]
-        messages, limit = [message.plain() for message in self.messages], self.max_completion_tokens or self.max_tokens
+        messages = [message.plain() for message in self.messages]
+        limit = self.max_completion_tokens or self.max_tokens
         return ChatRequest(messages, self.tools or [], limit, stop, self.chat_template_kwargs or {})
 
 
@@ -89,7 +91,9 @@ class _Server(socketserver.ThreadingTCPServer):
 
     def __init__(self, trainer: Connection, on_first_request: Callable[[], None]) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.trainer, self.key, self.turn = trainer, secrets.token_urlsafe(), threading.Lock()
+        self.trainer = trainer
+        self.key = secrets.token_urlsafe()
+        self.turn = threading.Lock()
         self.room_for_reports = threading.Semaphore(MAX_WAITING_REPORTS)
         self.on_first_request = cache(on_first_request)
         self.last: tuple[bytes, Any] = b"", None  # a request and its answer
@@ -98,14 +102,14 @@ class _Server(socketserver.ThreadingTCPServer):
         """Puts the trainer's answer into `answers`. An episode's requests go to the trainer one at a time."""
         with self.turn, suppress(EOFError, OSError):  # the trainer has hung up, and this process is about to end
             self.on_first_request()
-            # A client that tired of waiting and asks again gets the turn that was drawn for it meanwhile.
+            # A client that tired of waiting and asks again gets the turn that was sampled for it meanwhile.
             if not is_retry or self.last[0] != body:
                 self.trainer.send(request)
                 self.last = body, self.trainer.recv()
             answers.put(copy.deepcopy(self.last[1]))
 
     def report(self, refusal: Refusal) -> None:
-        """The trainer logs a refusal, and ends an episode that gets nothing else."""
+        """Tell the trainer of a refusal. It logs them, and ends an episode that gets nothing else."""
         if self.room_for_reports.acquire(blocking=False):  # they pile up during a training phase
             with self.turn, suppress(EOFError, OSError):
                 self.trainer.send(refusal)
@@ -144,7 +148,7 @@ class _Handler(BaseHTTPRequestHandler):
         return None
 
     def _complete(self, request: _Request, plain: ChatRequest, body: bytes) -> None:
-        """A slow answer is preceded by filler that parsers skip, so that no client's wait for a byte times out.
+        """Answer a chat request. A slow answer is preceded by filler that parsers skip, so that no client times out.
 
         A carried episode waits here through a whole training phase.
         """
@@ -152,7 +156,8 @@ class _Handler(BaseHTTPRequestHandler):
         is_retry = self.headers.get("X-Stainless-Retry-Count", "0") != "0"
         threading.Thread(target=self.server.ask, args=(plain, body, is_retry, answers), daemon=True).start()
         kind, filler = (EVENTS, ": waiting\n\n") if request.stream else (JSON, " ")
-        answer, has_begun = None, False
+        answer = None
+        has_begun = False
         while answer is None:
             try:
                 answer = answers.get(timeout=self._heartbeat_seconds())
@@ -171,7 +176,7 @@ class _Handler(BaseHTTPRequestHandler):
         # Otherwise it is too late for an error's status. The body breaks off, and a client that retries gets the error.
 
     def _heartbeat_seconds(self) -> float:
-        """OpenAI's client says how long it waits. The later the filler begins, the longer an error keeps its status."""
+        """Return the seconds between fillers: long if the client says it waits, so that an error keeps its status."""
         with suppress(ValueError):
             if (seconds := float(self.headers.get("X-Stainless-Read-Timeout", ""))) > 0:
                 return min(seconds / 4, 60)
@@ -186,7 +191,7 @@ class _Handler(BaseHTTPRequestHandler):
         return None
 
     def _answer_refusal(self, refusal: Refusal) -> None:
-        """The trainer hears of it first where it can, since the agent may end as soon as it has the answer."""
+        """Send an error reply. The trainer is told first, since the agent may end as soon as it has the reply."""
         reporting = threading.Thread(target=self.server.report, args=(refusal,), daemon=True)
         reporting.start()
         reporting.join(HEARTBEAT_SECONDS)
@@ -217,12 +222,12 @@ def _body(request: _Request, answer: Completion | Refusal) -> str:
     if isinstance(answer, Refusal):
         return f"data: {_error(answer)}\n\n"
     if not request.stream:
-        return json.dumps(_whole(request, answer))
-    events = [*map(json.dumps, _chunks(request, _whole(request, answer))), "[DONE]"]
+        return json.dumps(_completion(request, answer))
+    events = [*map(json.dumps, _chunks(request, _completion(request, answer))), "[DONE]"]
     return "".join(f"data: {event}\n\n" for event in events)
 
 
-def _whole(request: _Request, answer: Completion) -> dict[str, Any]:
+def _completion(request: _Request, answer: Completion) -> dict[str, Any]:
     message = answer.message
     for call in message.get("tool_calls", ()):
         call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
@@ -238,12 +243,13 @@ def _whole(request: _Request, answer: Completion) -> dict[str, Any]:
     }
 
 
-def _chunks(request: _Request, whole: dict[str, Any]) -> list[dict[str, Any]]:
-    """A stream has the whole turn in its first chunk."""
-    (choice,), usage = whole.pop("choices"), whole.pop("usage")
+def _chunks(request: _Request, completion: dict[str, Any]) -> list[dict[str, Any]]:
+    """Split a completion into a stream's chunks. The first has the whole turn."""
+    (choice,) = completion.pop("choices")
+    usage = completion.pop("usage")
     for index, call in enumerate(choice["message"].get("tool_calls", ())):
         call["index"] = index
-    head = whole | {"object": "chat.completion.chunk"}
+    head = completion | {"object": "chat.completion.chunk"}
     chunks = [
         head | {"choices": [{"index": 0, "delta": choice["message"], "finish_reason": None}]},
         head | {"choices": [{"index": 0, "delta": {}, "finish_reason": choice["finish_reason"]}]},
@@ -254,7 +260,7 @@ def _chunks(request: _Request, whole: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def lift_default_timeouts() -> None:
-    """aiohttp alone limits a whole request by default, which no filler can extend. --tool-timeout still applies."""
+    """Remove aiohttp's default limit on a whole request, which no filler can extend. --tool-timeout still applies."""
     import aiohttp.client
 
     vars(aiohttp.client)["DEFAULT_TIMEOUT"] = aiohttp.ClientTimeout(total=None, sock_connect=30)
@@ -262,7 +268,7 @@ def lift_default_timeouts() -> None:
 
 @contextmanager
 def serving(trainer: Connection, on_first_request: Callable[[], None]) -> Iterator[tuple[str, str]]:
-    """Gives the base URL and the key. Afterwards the connection is the caller's again."""
+    """Serve the endpoint, and yield its base URL and key. Afterwards the connection is the caller's again."""
     for name in ("NO_PROXY", "no_proxy"):  # clusters often set a proxy for everything
         os.environ[name] = ",".join(filter(None, [os.environ.get(name.lower()) or os.environ.get(name), "127.0.0.1"]))
     server = _Server(trainer, on_first_request)

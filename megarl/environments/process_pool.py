@@ -1,4 +1,4 @@
-"""The trainer's side of the episodes' processes."""
+"""Start a process for each episode's tools, environment or agent, and call into it from the trainer."""
 
 import threading
 import time
@@ -27,7 +27,7 @@ def environment_spec(settings: EpisodeSettings) -> EnvironmentSpec:
 
 
 def tool_schemas(settings: EpisodeSettings) -> dict[str | None, list[Schema]]:
-    """Loads the user's code in a worker, and gives the tools' schemas for each environment."""
+    """Load the user's code in a worker, and return the tools' schemas for each environment."""
     given: dict[str, list[Any]] = {
         "--tools": settings.tools,
         "--environment": [settings.environment],
@@ -46,10 +46,14 @@ def tool_schemas(settings: EpisodeSettings) -> dict[str | None, list[Schema]]:
 
 
 class EnvironmentPool:
-    """Each episode waits for its process on a thread of its own. Carried ones may do so during an evaluation."""
+    """The episodes' processes beside one engine, and a thread to wait for each.
+
+    There are threads for twice the concurrency, since carried episodes may wait during an evaluation.
+    """
 
     def __init__(self, settings: EpisodeSettings) -> None:
-        self.seconds, self.has_environment = settings.tool_timeout + GRACE_SECONDS, bool(settings.environment)
+        self.seconds = settings.tool_timeout + GRACE_SECONDS
+        self.has_environment = bool(settings.environment)
         self.fork_server = ForkServer(
             partial(LoadedCode, environment_spec(settings)), CLOSING_SECONDS if self.has_environment else 0.0
         )
@@ -57,7 +61,7 @@ class EnvironmentPool:
         self.processes: set[EnvironmentProcess] = set()  # of the episodes under way
 
     def close(self) -> None:
-        """The environments of episodes that are still under way are closed first."""
+        """Close the environments of episodes that are still under way, then end all processes."""
         if self.has_environment:
             wait([process.close() for process in list(self.processes)])
         self.processes.clear()
@@ -66,21 +70,23 @@ class EnvironmentPool:
 
 
 class EnvironmentProcess:
-    """One episode's. Every future may raise `CallError`, after which the process is gone."""
+    """The trainer's handle on one episode's process. Every future may raise `CallError`, which ends the process."""
 
     def __init__(self, pool: EnvironmentPool, row: dict[str, Any], seeds: Seeds) -> None:
-        self.pool, self.reset_call = pool, MethodCall("reset", (row, seeds))
+        self.pool = pool
+        self.reset_call = MethodCall("reset", (row, seeds))
         self.fork: ForkedProcess | None = None
-        self.seconds_left, self.is_closed = pool.seconds, False
+        self.seconds_left = pool.seconds
+        self.is_closed = False
         self.busy = threading.RLock()
         pool.processes.add(self)
 
     def send(self, message: Any, renews_timeout: bool = True) -> Future[Any]:
-        """Without `renews_timeout`, the answer must come in what the last request left of --tool-timeout."""
+        """Send a message. Without `renews_timeout`, its answer has only what the last one left of --tool-timeout."""
         return self.pool.threads.submit(self._request, message, renews_timeout)
 
     def call_stateless_tool(self, name: str, arguments: dict[str, Any]) -> Future[Any]:
-        """A tool of no environment has no state to lose, so one that is late is killed and the episode goes on."""
+        """Call a tool that has no environment. If it times out, its process is replaced and the episode goes on."""
         return self.pool.threads.submit(self._call_stateless_tool, MethodCall("call", (name, arguments)))
 
     def close(self) -> Future[None]:
@@ -88,6 +94,7 @@ class EnvironmentProcess:
         return self.pool.threads.submit(self._close)
 
     def end(self) -> None:
+        """Kill the process, without closing its environment."""
         self.pool.processes.discard(self)
         if self.fork:
             self.fork.end()
@@ -108,7 +115,8 @@ class EnvironmentProcess:
             if self.is_closed:
                 raise Crashed("its job has ended")
             self.fork = self.fork or self.pool.fork_server.fork()
-            seconds, started = self.pool.seconds if renews_timeout else self.seconds_left, time.monotonic()
+            seconds = self.pool.seconds if renews_timeout else self.seconds_left
+            started = time.monotonic()
             try:
                 return self.fork.request(message, seconds)
             except CallError:

@@ -1,4 +1,4 @@
-"""What passes between the trainer and an episode's process. Nothing here imports torch."""
+"""The messages between the trainer and an episode's process. Nothing here imports torch."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -38,12 +38,16 @@ class Seeds(NamedTuple):
 
 
 class ObservedMessage(NamedTuple):
+    """A chat message from a tool or an environment, for the model to read."""
+
     header: Message  # all but its content
     text: str
     images: Images = ()
 
 
 class ResetResult(NamedTuple):
+    """What an environment's `reset` adds to the prompt."""
+
     text: str  # to add to the prompt
     has_step: bool
     images: Images = ()
@@ -51,6 +55,8 @@ class ResetResult(NamedTuple):
 
 
 class Observation(NamedTuple):
+    """The result of a tool call or of `step`."""
+
     text: str
     reward: float | None = None
     done: bool = False
@@ -61,6 +67,8 @@ class Observation(NamedTuple):
 
 
 class EpisodeResult(NamedTuple):
+    """What an environment or an agent gives at the end of its episode."""
+
     reward: float | None
     environment: bytes = b""  # a pickled copy, for rewards
 

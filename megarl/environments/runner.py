@@ -1,4 +1,4 @@
-"""Inside an episode's process: the user's code, run on the main thread against a deadline."""
+"""Run the user's tools, environment or agent inside an episode's process, on the main thread, with a deadline."""
 
 import asyncio
 import contextlib
@@ -37,7 +37,7 @@ MAX_TRACEBACK_CHARACTERS = 20_000
 
 
 class DeadlineExceeded(BaseException):
-    """Not an Exception, so that the user's own handlers let it through."""
+    """--tool-timeout ran out. This is not an Exception, so that the user's own handlers let it through."""
 
 
 class LoadedCode:
@@ -60,7 +60,7 @@ class LoadedCode:
         self.generators = seeding.find_generators()
 
     def tool_schemas(self) -> dict[str | None, list[Schema]]:
-        """The tools' schemas, for each environment. An instance is made for that, and is neither reset nor closed."""
+        """Return the tools' schemas for each environment. Its instance for that is neither reset nor closed."""
         if self.agent:
             try:
                 signature = inspect.signature(_agent_function(self.agent))
@@ -69,12 +69,12 @@ class LoadedCode:
                 raise UsageError(
                     "--agent must be `async def run(row, base_url, api_key)`, and may take `seed`."
                 ) from None
-        described = {}
+        schemas = {}
         for name in self.factories or [None]:
             runner = EnvironmentRunner(self, None)
             runner.make(name)
-            described[name] = [tool.schema() for tool in runner.tools.values()]
-        return described
+            schemas[name] = [tool.schema() for tool in runner.tools.values()]
+        return schemas
 
     def __call__(self, connection: Connection) -> None:
         runner = EnvironmentRunner(self, connection)
@@ -100,16 +100,21 @@ def _agent_function(agent: Any) -> Callable[..., Any]:
 
 
 class EnvironmentRunner:
-    """One episode. The trainer orders `open`, then other public methods, then `close`."""
+    """Runs one episode. The trainer calls `reset`, then other public methods, then `close`."""
 
     def __init__(self, loaded: LoadedCode, connection: Connection | None) -> None:
-        self.loaded, self.spec, self.connection = loaded, loaded.spec, connection
+        self.loaded = loaded
+        self.spec = loaded.spec
+        self.connection = connection
         self.loop = asyncio.new_event_loop()  # one for the episode, because async clients bind to the first
         self.environment: Any = None
         self.row: dict[str, Any] = {}
-        self.seeds, self.starting, self.was_reset = Seeds(None, 0), contextlib.ExitStack(), False
+        self.seeds = Seeds(None, 0)
+        self.group_entropy = contextlib.ExitStack()
+        self.was_reset = False
 
     def make(self, name: str | None) -> None:
+        """Build the environment of this name, if there is one, and collect the tools."""
         tools = self.loaded.tools
         if self.loaded.factories:
             self.environment = self._wait(self.loaded.factories[name]())
@@ -119,17 +124,21 @@ class EnvironmentRunner:
         self.tools = by_name(tools)
 
     def reset(self, row: dict[str, Any], seeds: Seeds) -> ResetResult:
-        self.row, self.seeds = row, seeds
+        """Seed the process, then build and reset the environment."""
+        self.row = row
+        self.seeds = seeds
         if seeds.group is None:
             seeding.seed_all(seeds.sample, [])
         else:
             seeding.seed_all(seeds.group, self.loaded.generators)
-            self.starting.enter_context(seeding.fixed_entropy(seeds.group))
+            self.group_entropy.enter_context(seeding.fixed_entropy(seeds.group))
         with self._deadline():
-            factories, result = self.loaded.factories, ResetResult("", False)
+            factories = self.loaded.factories
+            result = ResetResult("", False)
             self.make(None if None in factories or not factories else row.pop("environment"))
             if self.environment is not None:
-                reset, self.was_reset = self.environment.reset, True
+                reset = self.environment.reset
+                self.was_reset = True
                 first = self._wait(reset(**Parameters(reset).accepted(row) | self._with_seed(reset)))
                 if isinstance(first, tuple) and not read_messages(first[-1:], self.spec.max_characters):
                     first = first[0]  # Gymnasium's comes with its info
@@ -140,7 +149,7 @@ class EnvironmentRunner:
         return result
 
     def call(self, name: str, arguments: dict[str, Any]) -> Observation:
-        """What goes wrong is told to the model, in TRL's form."""
+        """Run a tool. An error becomes the observation, in TRL's form."""
         try:
             with self._deadline():
                 if name not in self.tools:
@@ -152,8 +161,8 @@ class EnvironmentRunner:
             text = str({"error": f"The tool timed out after {self.spec.timeout:g} s."})
             return Observation(text, failed=True, timed_out=True)
         except (Exception, SystemExit, asyncio.CancelledError) as error:
-            told = {"error": str(error) or type(error).__name__}
-            return Observation(as_text(told, self.spec.max_characters), failed=True)
+            content = {"error": str(error) or type(error).__name__}
+            return Observation(as_text(content, self.spec.max_characters), failed=True)
 
     def step(self, reply: str) -> Observation:
         with self._deadline():
@@ -165,13 +174,14 @@ class EnvironmentRunner:
             return Observation(text, _number(result[1]), done, images=images, messages=messages)
 
     def finish(self, with_copy: bool) -> EpisodeResult:
+        """Return the environment's reward, and a pickled copy of it if a reward function asks for one."""
         with self._deadline():
             reward = self._wait(self.environment.get_reward()) if hasattr(self.environment, "get_reward") else None
             copy = trl.pickle_environment(self.environment, tuple(user_code.ADDED_PATHS)) if with_copy else b""
             return EpisodeResult(_number(reward), copy)
 
     def run_agent(self) -> EpisodeResult:
-        """Until it returns, each of its requests goes to the trainer in place of this order's answer."""
+        """Run the agent to its end. Meanwhile each of its chat requests is sent to the trainer, which answers it."""
         from megarl.environments.openai_endpoint import serving
 
         assert self.connection
@@ -181,14 +191,15 @@ class EnvironmentRunner:
         return EpisodeResult(_number(result))
 
     def close(self) -> None:
-        """Once for each `reset`, even one that failed."""
-        environment, self.environment = self.environment, None
+        """Close the environment: once for each `reset`, even one that failed."""
+        environment = self.environment
+        self.environment = None
         if self.was_reset and hasattr(environment, "close"):
             with self._deadline():
                 self._wait(environment.close())
 
     def _observed(self, value: Any) -> tuple[str, Images, tuple[ObservedMessage, ...]]:
-        """What `reset` or `step` gave: a text with images, or else messages."""
+        """Read what `reset` or `step` returned: a text with images, or else messages."""
         if value is None or (isinstance(value, list) and not value):
             return "", (), ()
         if messages := read_messages(value, self.spec.max_characters):
@@ -196,7 +207,7 @@ class EnvironmentRunner:
         return *read_content(value, self.spec.max_characters), ()
 
     def _with_seed(self, function: Callable[..., Any]) -> dict[str, Any]:
-        """The argument `seed`, for a function that names it: the row's own, or else the group's."""
+        """Return the argument `seed`, for a function that names it: the row's own, or else the group's."""
         if "seed" not in inspect.signature(function).parameters:
             return {}
         if (own := self.row.get("seed")) is not None and own != "" and own == own:  # tables leave gaps in these ways
@@ -204,8 +215,8 @@ class EnvironmentRunner:
         return {} if self.seeds.group is None else {"seed": self.seeds.group % 2**31}
 
     def _seed_by_sample(self) -> None:
-        """From here on, the episode's random numbers are its own."""
-        self.starting.close()
+        """Switch from the group's seed to the sample's own."""
+        self.group_entropy.close()
         if self.seeds.group is not None:
             seeding.seed_all(self.seeds.sample, self.loaded.generators)
 

@@ -16,7 +16,7 @@ import numpy
 
 
 def find_generators() -> list[Any]:
-    """Every generator of `random`, numpy or torch in this process."""
+    """Return every generator of `random`, numpy or torch in this process."""
     objects = gc.get_objects()
     found = [one for one in objects if issubclass(type(one), (random.Random, numpy.random.BitGenerator))]
     if torch := sys.modules.get("torch"):  # the collector tracks only what refers to its generators
@@ -27,9 +27,9 @@ def find_generators() -> list[Any]:
 def seed_all(seed: int, generators: list[Any]) -> None:
     """Seeds the libraries' own generators, and moves each of `generators` to a stream that depends on the seed."""
 
-    def mixed(draw: object) -> int:
-        """With a draw of its own, so that two generators stay apart whatever order they were found in."""
-        return random.Random(f"{seed} {draw}").getrandbits(63)
+    def mixed(output: object) -> int:
+        """Mix the seed with a generator's own output, so that two stay apart whatever order they were found in."""
+        return random.Random(f"{seed} {output}").getrandbits(63)
 
     torch = sys.modules.get("torch")
     for generator in generators:
@@ -47,9 +47,10 @@ def seed_all(seed: int, generators: list[Any]) -> None:
 
 @contextmanager
 def fixed_entropy(seed: int) -> Iterator[None]:
-    """Meanwhile `random.Random()` and `numpy.random.default_rng()` take their seeds from this one, not the system."""
+    """Make new `random.Random()` and `numpy.random.default_rng()` objects take their seeds from this one."""
     tempfile.mktemp()  # makes this process's generator of file names, which must not repeat another's
-    source, seed_random = random.Random(f"entropy {seed}"), random.Random.seed
+    source = random.Random(f"entropy {seed}")
+    seed_random = random.Random.seed
 
     def seeded(generator: random.Random, a: Any = None, version: int = 2) -> None:
         seed_random(generator, source.getrandbits(128) if a is None else a, version)

@@ -48,19 +48,23 @@ class Answer(NamedTuple):
 
 
 def opens_thinking(prompt: str) -> str:
-    """The opening tag that a rendered prompt ends with, if it does."""
+    """Return the opening thinking tag that a rendered prompt ends with, or an empty string."""
     return next((tag for tag in THINKING_TAGS if prompt.rstrip().endswith(tag)), "")
 
 
 def outside_thinking(text: str) -> str:
-    """Thinking that never closes runs to the end, and thinking that was never opened began at the start."""
+    """Return the text without its thinking.
+
+    Thinking that never closes runs to the end, and thinking that was never opened began at the start.
+    """
     kept: list[str] = []
     thinking = False
     for piece in _THINKING_TAG.split(text):
         if piece in THINKING_TAGS:
             thinking = True
         elif piece in THINKING_TAGS.values():
-            kept, thinking = kept if thinking else [], False
+            kept = kept if thinking else []
+            thinking = False
         elif not thinking:
             kept.append(piece)
     return "\n".join(kept)
@@ -72,30 +76,31 @@ def tagged_answer(text: str) -> str | None:
 
 
 def committed_answer(text: str, question: str = "", finished: bool = True) -> Answer | None:
-    """`text` has no thinking in it. What it repeats of `question` is no answer."""
+    """Return the final answer of a text that has no thinking in it. What it repeats of `question` is no answer."""
     if len(question.split()) > 2:
         text = text.replace(question.strip(), "\n")
     return _marked(text) or _stated(text, question, finished)
 
 
 def last_boxes(text: str, count: int) -> Answer:
-    """For a question with several answers, which a response may box one at a time."""
+    """Return the last `count` boxes as one answer, since a response may box several values one at a time."""
     return _of_boxes(text, list({box.text: box for box in reversed(_boxes(text))}.values())[:count][::-1])
 
 
 def reference_answer(solution: Any) -> Answer:
-    """A reference is a bare answer, or a worked solution, in which every box since the last correction counts."""
+    """Read a reference: a bare answer, or a worked solution, in which every box since the last correction counts."""
     if isinstance(solution, float):
         solution = format(Decimal(repr(solution) if solution.is_integer() else f"{solution:.15g}").normalize(), "f")
     text = outside_thinking(str(solution)).strip()
-    marked, boxes = _marked(text), _closing_boxes(text, lambda between: not CORRECTION.search(between))
+    marked = _marked(text)
+    boxes = _closing_boxes(text, lambda between: not CORRECTION.search(between))
     if marked and boxes and boxes[-1].text in marked.values:
         return _of_boxes(text, boxes)
     return marked or (_stated(text) if len(sentences_in(text)) > 1 else None) or _read(text)
 
 
 def final_answer(solution: Any) -> str:
-    """A worked solution's answer alone."""
+    """Return a worked solution's answer alone."""
     return reference_answer(solution).wording
 
 
@@ -115,7 +120,8 @@ def _delimited(text: str) -> Iterator[tuple[int, Answer]]:
     if boxes := _closing_boxes(text, _lists_boxes):
         yield boxes[-1].end - 1, _of_boxes(text, boxes)
     for line in list(_HASHES.finditer(text))[-MAX_MARKS:]:  # #### also starts a Markdown heading
-        content, is_last = line[1].strip(), not text[line.end() :].strip()
+        content = line[1].strip()
+        is_last = not text[line.end() :].strip()
         is_bare = [value.text for value in values_in(content)] == [content]
         if (is_last or is_bare) and not _HEADING.match(content) and not _PHRASE.search(content):
             yield line.start(), _read(content)
@@ -127,11 +133,14 @@ def _boxes(text: str) -> list[Span]:
     r"""Those that are closed and hold something, without words such as \text{The answer is}. Of nested, the inner."""
     boxes = []
     for opening in list(_BOX.finditer(text))[-MAX_MARKS:]:
-        inside, end, depth = (opening["bare"] or "").rstrip(".,"), opening.end(), 1
+        inside = (opening["bare"] or "").rstrip(".,")
+        end = opening.end()
+        depth = 1
         for brace in () if opening["bare"] else re.compile(r"\\.|[{}]").finditer(text, end):
             depth += (brace[0] == "{") - (brace[0] == "}")
             if not depth:
-                inside, end = text[end : brace.start()].strip(), brace.end()
+                inside = text[end : brace.start()].strip()
+                end = brace.end()
                 break
         inside = re.sub(r"^\\text\{[a-zA-Z ]+(?: is|:) *(.*?)\}", r"\1", inside).strip()
         if inside and not _BOX.search(inside):
@@ -175,7 +184,8 @@ def _announced(text: str, phrase: re.Match[str], overrules: bool) -> Answer | No
     is_first_step = "\n" in text[phrase.start() : phrase.end() + 4] and re.match(r"1\. +\S", rest)
     if not sentence or sentence.endswith("?") or is_first_step or _SUPPOSITION.search(text[: phrase.start()][-80:]):
         return None
-    values, goes_on = values_in(sentence), any(map(values_in, later))
+    values = values_in(sentence)
+    goes_on = any(map(values_in, later))
     leads = bool(values and _LEAD_IN.fullmatch(sentence[: values[0].start]))
     if not values:
         counts = not (overrules or goes_on) or (bool(phrase["label"]) and len(sentence.split()) == 1)
@@ -187,7 +197,7 @@ def _announced(text: str, phrase: re.Match[str], overrules: bool) -> Answer | No
 
 
 def _read(marked: str) -> Answer:
-    """Marked text that starts with a value means that value. Other prose means its last one."""
+    """Read marked text as an answer: the value that it starts with, or else its last one."""
     text = _ASIDE.sub("", marked.strip()[-MAX_ANSWER_CHARACTERS:])
     groups = math_spans.listed_values(text)
     explains = len(sentences_in(text)) > 1 or "=" in text or CORRECTION.search(text)
@@ -199,7 +209,8 @@ def _read(marked: str) -> Answer:
 
 def _stated(text: str, question: str = "", finished: bool = True) -> Answer | None:
     """The last value in a text that marks no answer, unless the text ends by asking or was cut off while arguing."""
-    asked, closing = " ".join(question.lower().split()), ""
+    asked = " ".join(question.lower().split())
+    closing = ""
     for from_end, whole in enumerate(reversed(sentences_in(text[-4 * MAX_ANSWER_CHARACTERS :]))):
         sentence = _ASIDE.sub("", whole)
         repeats = len(sentence.split()) > 3 and " ".join(sentence.lower().split()).rstrip(".") in asked

@@ -51,7 +51,8 @@ def format_(response: str) -> float:
 def countdown(response: str, answer: Any, row: dict[str, Any]) -> float:
     """Return 1 if the expression in answer tags uses each number once, and each side of any = equals the target."""
     puzzle = answer if isinstance(answer, dict) else row
-    numbers, target = puzzle.get("nums", puzzle.get("numbers")), puzzle.get("target", answer)
+    numbers = puzzle.get("nums", puzzle.get("numbers"))
+    target = puzzle.get("target", answer)
     if numbers is None or target is None:
         raise ValueError("countdown needs the columns nums (or numbers) and target")
     numbers = sorted(abs(int(number)) for number in (decode_cell(numbers) if isinstance(numbers, str) else numbers))
@@ -69,7 +70,7 @@ def countdown(response: str, answer: Any, row: dict[str, Any]) -> float:
 
 
 def _arithmetic(expression: str) -> tuple[Fraction, list[int]]:
-    """The exact value, and the numbers in it. The text is parsed, never run."""
+    """Return the expression's exact value, and the numbers in it. The text is parsed, never run."""
     used = []
 
     def value(node: ast.expr) -> Fraction:

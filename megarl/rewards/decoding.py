@@ -1,4 +1,4 @@
-"""From a response's ids to the texts that rewards are given."""
+"""Decode a response's ids into the texts that rewards are given."""
 
 from typing import Any
 
@@ -11,33 +11,37 @@ _TAGS = {*THINKING_TAGS, *THINKING_TAGS.values(), "<answer>", "</answer>"}
 
 class ResponseDecoder:
     def __init__(self, settings: RewardSettings, tokenizer: Any) -> None:
-        self.settings, self.tokenizer, self.known_ids = settings, tokenizer, len(tokenizer)
+        self.settings = settings
+        self.tokenizer = tokenizer
+        self.known_ids = len(tokenizer)
         special = {number: token.content for number, token in tokenizer.added_tokens_decoder.items() if token.special}
         special |= dict(zip(tokenizer.all_special_ids, tokenizer.all_special_tokens, strict=False))
         self.tags = {number for number, text in special.items() if text in _TAGS}
         self.controls = special.keys() - self.tags
 
     def decode(self, ids: list[int], special: bool = True) -> str:
-        """The model's vocabulary can be larger than the tokenizer's."""
+        """Decode the ids that the tokenizer knows. The model's vocabulary can be larger."""
         return self.tokenizer.decode([i for i in ids if i < self.known_ids], skip_special_tokens=not special)
 
     def fill(
         self, item: RewardInput, prompt_ids: list[int], last_turn: list[int] | None = None, closing: str = ""
     ) -> RewardInput:
-        """Sets every text of an item that has its `ids`. The `closing` text that ended it goes as an end token does."""
+        """Set the item's texts from its `ids`. The template's `closing` text is removed, as an end token is."""
 
-        def unclosed(text: str) -> str:
+        def without_closing(text: str) -> str:
             return text.rpartition(closing)[0].rstrip() if closing and closing in text else text
 
-        settings, ids = self.settings, item.ids
-        shown = prompt_ids + ids if settings.reward_text == "full" else ids
-        item.text = self.decode(shown, settings.reward_special_tokens)
-        item.text = item.text if settings.reward_special_tokens else unclosed(item.text)
-        item.raw_prompt, item.raw_response = self.decode(prompt_ids), self.decode(ids)
+        settings = self.settings
+        ids = item.ids
+        text_ids = prompt_ids + ids if settings.reward_text == "full" else ids
+        item.text = self.decode(text_ids, settings.reward_special_tokens)
+        item.text = item.text if settings.reward_special_tokens else without_closing(item.text)
+        item.raw_prompt = self.decode(prompt_ids)
+        item.raw_response = self.decode(ids)
         if last_turn is not None:  # an answer inside an observation is not the model's
             ids = last_turn
         if settings.reward_text == "full" or settings.reward_special_tokens or last_turn is not None:
-            item.plain_response = unclosed(self.decode(ids, special=False))
+            item.plain_response = without_closing(self.decode(ids, special=False))
         if not self.tags.isdisjoint(ids):
-            item.tagged_response = unclosed(self.decode([i for i in ids if i not in self.controls]))
+            item.tagged_response = without_closing(self.decode([i for i in ids if i not in self.controls]))
         return item

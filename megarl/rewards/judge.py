@@ -49,12 +49,13 @@ class JudgeOptions(RewardOptions):
 
 
 class NoVerdict(Exception):
-    """Why a sample gets no score, when the cause is no outage."""
+    """The judge gave no score, for a reason other than an outage."""
 
 
 class Judge:
     def __init__(self, url: str, spec: RewardSpec) -> None:
-        self.options, self.info = read_options(JudgeOptions, spec), RewardInfo(spec.name, concurrent=True)
+        self.options = read_options(JudgeOptions, spec)
+        self.info = RewardInfo(spec.name, concurrent=True)
         address = parse_address(url)
         if not self.options.rubric:
             example = json.dumps({spec.name: {"rubric": "rubric.txt"}})
@@ -103,7 +104,7 @@ class Judge:
         return await self._ask(messages)
 
     async def _ask(self, messages: Any) -> str:
-        """The text of the judge's reply. Raises `Outage` or `NoVerdict`."""
+        """Return the text of the judge's reply. Raise `Outage` or `NoVerdict`."""
         try:
             return reply_text((await self._complete(messages)).choices[0])
         except openai.APIConnectionError as error:
@@ -119,7 +120,7 @@ class Judge:
             raise NoVerdict("the judge's answer is not a chat completion") from None
 
     async def _complete(self, messages: Any) -> Any:
-        """Drops the default temperature if the server refuses it, as those of reasoning models do."""
+        """Request a chat completion. Drop the default temperature if it is refused, as reasoning models do."""
         create = partial(self.client.chat.completions.create, model=await self._model(), messages=messages)
         has_default = "temperature" in self.fields and "temperature" not in self.options.request
         try:
@@ -133,7 +134,7 @@ class Judge:
         return reply
 
     async def _model(self) -> str:
-        """The calls in flight share one request for the name, and so do not queue behind one that fails."""
+        """Return the model's name. Calls in flight share one request for it, so none queues behind one that fails."""
         if not self.model:
             if not self.listing or self.listing.done():
                 self.listing = asyncio.create_task(self._listed_model())
@@ -151,8 +152,9 @@ class Judge:
 
 
 def reply_text(choice: Any) -> str:
-    """The text of a reply that the model finished. One that was cut off could end on a score that it was quoting."""
-    content, refusal = choice.message.content, choice.message.refusal
+    """Return the text of a finished reply. One that was cut off is refused: it could end on a quoted score."""
+    content = choice.message.content
+    refusal = choice.message.refusal
     if isinstance(content, list):  # parts of other types hold the model's thinking
         refusal = refusal or "".join(part["refusal"] for part in content if part["type"] == "refusal")
         content = "".join(part["text"] for part in content if part["type"] in ("text", "output_text"))
@@ -167,6 +169,7 @@ def reply_text(choice: Any) -> str:
 
 
 def verdict(reply: str) -> float | None:
+    """Return the score that the reply ends with, or None."""
     found = _VERDICT.search(outside_thinking(reply).strip()[-1000:])
     if not found:
         return None

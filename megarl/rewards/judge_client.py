@@ -23,7 +23,7 @@ def parse_address(url: str) -> SplitResult:
 
 
 def is_openai(address: SplitResult) -> bool:
-    """Whether the OPENAI_ variables are meant for this address: OpenAI's own over https, or $OPENAI_BASE_URL."""
+    """Return whether the OPENAI_ variables are meant for this address: OpenAI's own over https, or $OPENAI_BASE_URL."""
     scheme, host, port = _origin(address)
     if scheme == "https" and port == 443 and f".{host}".endswith(f".{OPENAI_HOST}"):  # its regions are subdomains
         return True
@@ -35,7 +35,7 @@ def is_openai(address: SplitResult) -> bool:
 
 
 def key_for(address: SplitResult, variable: str) -> str:
-    """The key in the user's `variable`, or without one the default key if it is meant for this address."""
+    """Return the key in the user's `variable`, or without one the default key if it is meant for this address."""
     if not variable:
         return os.environ.get("OPENAI_API_KEY", "").strip() if is_openai(address) else ""
     if not (key := os.environ.get(variable, "").strip()):
@@ -44,7 +44,7 @@ def key_for(address: SplitResult, variable: str) -> str:
 
 
 def open_client(address: SplitResult, key: str, connect_seconds: float) -> openai.AsyncOpenAI:
-    """A client that makes one attempt, with no limit on the wait for a reply: the worker keeps that deadline."""
+    """Return a client that makes one attempt, with no limit on the wait for a reply: the worker keeps that deadline."""
     with nullcontext() if is_openai(address) else _without_openai_variables():
         return openai.AsyncOpenAI(
             base_url=address._replace(query="", fragment="").geturl(),
@@ -57,7 +57,7 @@ def open_client(address: SplitResult, key: str, connect_seconds: float) -> opena
 
 @contextmanager
 def _without_openai_variables() -> Iterator[None]:
-    """The library would also send the organisation, the project and any custom headers that it finds there."""
+    """Hide the OPENAI_ variables, or the library would send the organisation, the project and custom headers."""
     hidden = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith("OPENAI_")}
     try:
         yield

@@ -1,4 +1,4 @@
-"""From a --reward value to something that scores. This runs inside worker processes."""
+"""Load each --reward value as an object that scores. This runs inside worker processes."""
 
 from collections.abc import Awaitable
 
@@ -6,7 +6,9 @@ from megarl.reward_types import Reward, RewardContext, RewardInfo, RewardInput, 
 from megarl.rewards.builtin import BUILT_IN, BuiltInReward
 from megarl.rewards.custom import CustomReward
 
-MODEL, JUDGE, SERVER = "model:", "judge:", ("http://", "https://")
+MODEL = "model:"
+JUDGE = "judge:"
+SERVER = ("http://", "https://")
 
 
 def is_built_in(spec: RewardSpec) -> bool:
@@ -33,7 +35,7 @@ class LoadedRewards:
 
 
 def _load(spec: RewardSpec) -> Reward:
-    """Each kind's libraries are imported only if it is used."""
+    """Build the reward of the spec's kind. Each kind's libraries are imported only if it is used."""
     target = spec.target if isinstance(spec.target, str) else ""
     if is_built_in(spec):
         return BuiltInReward(spec)

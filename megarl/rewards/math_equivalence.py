@@ -72,7 +72,7 @@ def _spelling(text: str) -> str:
 
 
 def _is_prose(reference: str) -> bool:
-    """Letters in alphabetical order, as in xy or abc, are a product unless they are set as text."""
+    """Whether the reference is words. Letters in alphabetical order, as in xy, are a product unless set as text."""
     words = _words(reference)
     is_product = list(words) == sorted(words) and words.islower() and words != "no" and words == tidy(reference)
     is_words = re.fullmatch(r"(?:[^\W\d_]|[ ,'.]|(?<=\w\w)-(?=\w\w))+", words) and re.search(r"\w\w", words)
@@ -80,8 +80,9 @@ def _is_prose(reference: str) -> bool:
 
 
 def _says(given: str, wanted: str) -> bool:
-    """The words alone, or a plain sentence that ends with them, or the words and then a reason."""
-    article, word = r"(?:(?:the|an?) )?", re.escape(re.sub(r"^(?:the|an?) ", "", wanted))
+    """Whether `given` is the wanted words alone, a plain sentence that ends with them, or the words and a reason."""
+    article = r"(?:(?:the|an?) )?"
+    word = re.escape(re.sub(r"^(?:the|an?) ", "", wanted))
     reason = r"(?:,? (?:because|since|as) .*| \((?!or ).*\))?"
     if wanted in ("yes", "no", "true", "false") and re.match(rf"{word}[,.!] ", given):
         return not re.search(r"\b(?:yes|no|true|false|or|maybe)\b", given[len(wanted) :])
@@ -113,7 +114,8 @@ def _same(given: str, expected: str) -> bool:
         return True
     if (choice := _CHOICE.fullmatch(without_text_commands(given))) and choice[3] and not _picked(choice[3]):
         given = choice[3]
-    named, given_name = _NAME.fullmatch(expected), _NAME.fullmatch(given)
+    named = _NAME.fullmatch(expected)
+    given_name = _NAME.fullmatch(given)
     number = read_number(named[2] if named else expected)
     if "\\approx" in given and "\\approx" not in expected:
         exact, _, rounded = given.rpartition("\\approx")
@@ -123,7 +125,8 @@ def _same(given: str, expected: str) -> bool:
         if named and given_name and named[1] != given_name[1]:
             return False
         return all(_is_number(_EQUALS.split(element)[-1].strip(), number) for element in _listed(given))
-    (brackets, ours), (expected_brackets, theirs) = _elements(given), _elements(expected)
+    (brackets, ours) = _elements(given)
+    (expected_brackets, theirs) = _elements(expected)
     are_sets = {brackets, expected_brackets} <= {"", "\\{\\}"}
     if len(theirs) > 1 and are_sets and not re.search(r"\\pm|\\mp", given + expected):
         matches = [[_same(one, other) for other in theirs] for one in ours if len(ours) <= 2 * len(theirs)]
@@ -159,10 +162,11 @@ def _listed(text: str) -> list[str]:
 
 
 def _is_number(given: str, expected: Number) -> bool:
-    """A reference that is written out asks for an answer that is: math-verify alone would pay 3 + 2 for 5."""
+    """Whether `given` is this number, written out. math-verify alone would accept 3 + 2 for 5."""
     brackets, inside = _elements(given)
     given = inside[0] if brackets in ("()", "\\{\\}") and len(inside) == 1 else given
-    number, is_whole = read_number(given), expected.value.denominator == 1
+    number = read_number(given)
+    is_whole = expected.value.denominator == 1
     if number is None:  # an exact form such as \sqrt{2} may stand for the decimal that rounds it
         may_be_exact = not is_whole and expected.form != "fraction" and re.search(r"\\|sqrt|pi|e", given)
         exact = _constant(_parsed(given)) if may_be_exact else None
@@ -185,7 +189,7 @@ def _close(one: Fraction, other: Fraction) -> bool:
 
 
 def _parsed(text: str) -> list[Any]:
-    """math-verify's own removal of units is off: it would take the c from a + c, and any closing text."""
+    """Parse with math-verify. Its removal of units is off: it would take the c from a + c, and any closing text."""
     from math_verify import LatexExtractionConfig, parse
 
     latex = LatexExtractionConfig(boxed_match_priority=0)
@@ -203,13 +207,16 @@ def _constant(parsed: list[Any]) -> Any:
 
 
 def _verified(given: str, expected: str) -> bool:
-    """math-verify's own timeouts work here, because rewards run on a process's main thread."""
+    """Compare with math-verify. Its own timeouts work here, because rewards run on a process's main thread."""
     from math_verify import verify
 
-    ours, theirs = _parsed(given), _parsed(expected)
+    ours = _parsed(given)
+    theirs = _parsed(expected)
     if not verify(theirs, ours, allow_set_relation_comp=True):
         return False
-    one, other = _constant(ours), _constant(theirs)  # it rounds to six places, to which all small numbers are equal
+    # math-verify rounds to six places, to which all small numbers are equal.
+    one = _constant(ours)
+    other = _constant(theirs)
     if all(value is not None and value.is_finite for value in (one, other)) and "%" not in given + expected:
         return bool(abs((one - other).evalf(30)) <= float(RELATIVE_ERROR) * abs(other.evalf(30)))
     return True

@@ -65,7 +65,7 @@ def without_unit(tidied: str) -> str:
 
 
 def read_number(tidied: str) -> Number | None:
-    """None for anything that is still to be worked out, such as 3 + 2 or 4!."""
+    """Read a number that is written out. Return None for what is still to be worked out, such as 3 + 2 or 4!."""
     text = without_text_commands(tidied)
     if text.lower() in _WORDS:
         return Number(Fraction(_WORDS.index(text.lower())), "decimal")
@@ -83,7 +83,8 @@ def read_number(tidied: str) -> Number | None:
             return None
         value = int(found["whole"] or 0) + _exact(top) / bottom
         return Number(factor * value, "fraction", percent, reduced=value.denominator == abs(bottom) != 1)
-    digits, power = found["decimal"] or found["mantissa"], found["power"] or found["exponent"]
+    digits = found["decimal"] or found["mantissa"]
+    power = found["power"] or found["exponent"]
     value = factor * _exact(digits or "1") * Fraction(10) ** int(_exact(power or "0"))
     return Number(value, "decimal" if not power else "scientific" if digits else "power of ten", percent)
 

@@ -1,4 +1,4 @@
-"""The values that running text states: where its mathematics is, and which of it belongs together."""
+"""Find the mathematical values in running text, and which of them are listed together."""
 
 import re
 from itertools import pairwise
@@ -41,7 +41,7 @@ class Span(NamedTuple):
 
 
 def sentences_in(text: str) -> list[str]:
-    """One that offers an alternative, as "Or maybe 44." does, is a part of the one before."""
+    """Split the text into sentences. An alternative, such as "Or maybe 44.", joins the sentence before it."""
     ends = [0, *(match.end() for match in _SENTENCE_END.finditer(text) if match["end"]), len(text)]
     sentences: list[str] = []
     for sentence in (text[start:end].strip() for start, end in pairwise(ends)):
@@ -54,12 +54,15 @@ def sentences_in(text: str) -> list[str]:
 
 def values_in(text: str) -> list[Span]:
     """The stretches of mathematics between words and punctuation."""
-    stretches, start, depth = [], 0, 0
+    stretches = []
+    start = 0
+    depth = 0
     for piece in _PIECE.finditer(text):
         depth = max(0, depth + (piece[0] in ("(", "[", "{", "\\{")) - (piece[0] in (")", "]", "}", "\\}")))
         if piece["prose"] and not (depth and piece[0] in ",;"):
             stretches.append((start, text[start : piece.start()]))
-            start, depth = piece.end(), 0
+            start = piece.end()
+            depth = 0
     values = []
     for first, stretch in [*stretches, (start, text[start:])]:
         value = re.sub(r"^(?:[\s)=:#>*_]|- (?=\D))+|[\s(=?*_/-]+$", "", stretch[:MAX_ANSWER_CHARACTERS])

@@ -46,7 +46,7 @@ def is_unit(text: str, is_set_as_text: bool = False) -> bool:
 
 
 def known_units(text: str) -> set[str]:
-    """Those after the numbers of a tidied text, and any base: {"km", "/h"} for 5 kilometers per hour."""
+    """Return the units after the numbers of a tidied text, and any base: {"km", "/h"} for 5 kilometers per hour."""
     units = {f"base {base}" for base in _BASE.findall(text)}
     if not re.search(r"(?<![a-zA-Z])[a-zA-Z](?:\^\S+?)?(?: ?[-+*\\]| \w\b)", text):  # or its letters are variables
         stated = _STATED.findall(_rewritten(text))
@@ -55,12 +55,12 @@ def known_units(text: str) -> set[str]:
 
 
 def currencies(text: str) -> set[str]:
-    """Those whose sign comes before a number. A $ with a partner opens mathematics instead."""
+    """Return the currencies whose sign comes before a number. A $ with a partner opens mathematics instead."""
     return {_SYMBOLS[sign.lstrip("\\")] for sign in re.findall(r"(\\\$|^\$(?!.*\$)|[€£¥₹])\d", text)}
 
 
 def units_differ(one: set[str], other: set[str]) -> bool:
-    """Above the fraction bar and below it, one side may say less than the other, but nothing else."""
+    """Return whether two sets of units conflict. Above the fraction bar and below it, one may only say less."""
     return any(a.startswith("/") == b.startswith("/") for a in one - other for b in other - one)
 
 

@@ -39,7 +39,8 @@ class RewardModel:
     @classmethod
     def find(cls, spec: RewardSpec) -> "RewardModel":
         files = ModelFiles.find(str(spec.target).removeprefix("model:"), "--reward model:")
-        classes, options = files.config.architectures or ["bare model"], read_options(ModelOptions, spec)
+        classes = files.config.architectures or ["bare model"]
+        options = read_options(ModelOptions, spec)
         if files.is_openrlhf_reward:
             _ = files.architecture  # only the supported families' heads can be read
         elif not any(name.endswith("ForSequenceClassification") for name in classes):
@@ -63,28 +64,30 @@ class RewardModel:
     def describe(self, name: str) -> RewardInfo:
         if self.text == "chat" and not self.files.tokenizer.chat_template:
             raise UsageError(f"--reward-kwargs gives {name} the text chat, but it has no chat template. Choose full.")
-        sees = TEXT_DESCRIPTIONS["raw" if self.text == "given" else self.text]
+        description = TEXT_DESCRIPTIONS["raw" if self.text == "given" else self.text]
         if self.text == "response" and not self.text_option:
-            sees += f""". To add the prompt, give --reward-kwargs '{{"{name}": {{"text": "full"}}}}'"""
-        return RewardInfo(name, input_description=sees)
+            description += f""". To add the prompt, give --reward-kwargs '{{"{name}": {{"text": "full"}}}}'"""
+        return RewardInfo(name, input_description=description)
 
     def ids(self, item: RewardInput) -> list[int]:
-        """Text with the prompt is cut from the left, and a response alone from the right."""
-        tokenizer, config, text = self.files.tokenizer, self.files.config, self.text
+        """Tokenize the model's input. Text with the prompt is cut from the left, a response alone from the right."""
+        tokenizer = self.files.tokenizer
+        config = self.files.config
+        text = self.text
         limit = min(tokenizer.model_max_length, getattr(config.get_text_config(), "max_position_embeddings", 1 << 20))
         templated = text in ("chat", "raw")
         tokenizer.truncation_side = "right" if text == "response" else "left"
-        shown = self._input_text(item)
-        if self.files.is_openrlhf_reward and not (shown := shown.rstrip("\n")).endswith(tokenizer.eos_token):
-            shown += f" {tokenizer.eos_token}"  # as OpenRLHF trains it
-        if text == "chat" and has_marks(shown):
-            return encode_marked(tokenizer, shown)[-limit:]
-        ids = tokenizer(shown, add_special_tokens=not templated, truncation=True, max_length=limit)["input_ids"]
+        input_text = self._input_text(item)
+        if self.files.is_openrlhf_reward and not (input_text := input_text.rstrip("\n")).endswith(tokenizer.eos_token):
+            input_text += f" {tokenizer.eos_token}"  # as OpenRLHF trains it
+        if text == "chat" and has_marks(input_text):
+            return encode_marked(tokenizer, input_text)[-limit:]
+        ids = tokenizer(input_text, add_special_tokens=not templated, truncation=True, max_length=limit)["input_ids"]
         return ids or [tokenizer.eos_token_id or 0]
 
     @cached_property
     def _controls(self) -> Controls:
-        """Their text stays text, or a response could write further turns of the chat that is scored."""
+        """The tokenizer's control tokens. Their text stays text, or a response could write further turns."""
         return Controls(self.files.tokenizer, self.files.tokenizer.get_chat_template())
 
     def _input_text(self, item: RewardInput) -> str:
@@ -100,7 +103,7 @@ class RewardModel:
         return item.response if self.text == "response" and self.include_prompt else item.text
 
     def scored_ids(self, item: RewardInput) -> list[int]:
-        """Up to the token whose value is the score: for Transformers, the last that is not padding."""
+        """Return the ids up to the token whose value is the score: for Transformers, the last that is not padding."""
         ids = self.ids(item)
         while (
             ids[1:]
@@ -135,7 +138,8 @@ class CpuRewardModel:
 
         torch.set_grad_enabled(False)
         self.reward = RewardModel.find(spec)
-        self.info, files = self.reward.describe(spec.name), self.reward.files
+        self.info = self.reward.describe(spec.name)
+        files = self.reward.files
         files.download_weights()
         self.head = read_whole(files.weights(), SCORE).float() if files.is_openrlhf_reward else None
         kind = AutoModelForSequenceClassification if self.head is None else AutoModel

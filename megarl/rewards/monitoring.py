@@ -1,4 +1,4 @@
-"""Whether a reward fails too often to go on, or cannot tell responses apart."""
+"""Stop the run if a reward fails too often, and warn if it gives every sample the same score."""
 
 from collections import defaultdict, deque
 
@@ -13,10 +13,11 @@ MAX_SHOWN_KINDS = 20  # on the console, for one reward
 
 
 class FailureMonitor:
-    """Judges training steps, each with all of its rounds together. Failures in an evaluation are only reported."""
+    """Tracks one reward's share of failures in each training step. Failures in an evaluation are only reported."""
 
     def __init__(self, name: str, limit: float, is_episodes: bool = False) -> None:
-        self.name, self.limit = name, limit
+        self.name = name
+        self.limit = limit
         self.subject = f"The {name}" if is_episodes else f"The reward {name}"
         self.shares: deque[float] = deque(maxlen=WINDOW_STEPS)
         self.this_step: list[str] = []
@@ -24,7 +25,7 @@ class FailureMonitor:
         self.seen: dict[str, set[str]] = defaultdict(set)  # the messages of each origin
 
     def record(self, errors: list[str], finished_steps: int, held_out: bool) -> None:
-        """One entry for each sample, empty where the reward worked. Each kind of error is shown the first time."""
+        """Count `errors`, one for each sample and empty where the reward worked. Show each new kind of error."""
         if not held_out:
             self.this_step += errors
             self.is_first_step = finished_steps == 0
@@ -42,7 +43,9 @@ class FailureMonitor:
                 console.warn(text)
 
     def end_step(self) -> None:
-        errors, self.this_step = self.this_step, []
+        """Close the step's count. Raise `RunError` if recent failures are above --max-reward-failures."""
+        errors = self.this_step
+        self.this_step = []
         failed = list(filter(None, errors))
         self.shares.append(len(failed) / max(1, len(errors)))
         # A reward that fails from the start stops the run at once. One that has worked gets the whole window.
@@ -55,6 +58,7 @@ class FailureMonitor:
 
 
 def warn_if_constant(reward: RewardInfo, scores: list[Score], example: RewardInput) -> None:
+    """Warn, with an example text and likely causes, if all scores are equal."""
     values = [score.value for score in scores if score.value is not None]
     if len(values) < 2 or len(set(values)) > 1 or any(score.error for score in scores):
         return
@@ -70,5 +74,5 @@ def warn_if_constant(reward: RewardInfo, scores: list[Score], example: RewardInp
         )
     console.warn(
         f"The reward {reward.name} gave all {len(values)} samples of the first step the score {values[0]:g}, so it "
-        f"teaches nothing yet. One text that it scored: {text!r}\n{hints} `megarl score` tries a reward in seconds."
+        f"gives no advantage yet. One text that it scored: {text!r}\n{hints} `megarl score` tries a reward in seconds."
     )

@@ -1,4 +1,4 @@
-"""The worker processes that run one rank's rewards, and the sum of what they say."""
+"""The worker processes that run one rank's rewards, and the weighted sum of their scores."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -19,13 +19,17 @@ PendingScores = Callable[[], list[Score]]  # waits for the scores
 
 
 class RewardPool:
-    """The built-in rewards share processes. Every other has its own, so that two files' imports never meet."""
+    """One rank's reward processes.
+
+    The built-in rewards share processes. Every other has its own, so that two files' imports never meet.
+    """
 
     def __init__(
         self, settings: RewardSettings, rewards: list[RewardInfo], specs: dict[int, RewardSpec], num_pools: int = 1
     ) -> None:
-        """`specs` are those that run here, and the job has so many `num_pools` of per-sample rewards."""
-        self.settings, self.rewards = settings, rewards
+        """Start processes for `specs`. The job's `num_pools` pools share --reward-concurrency equally."""
+        self.settings = settings
+        self.rewards = rewards
         self.pools: dict[int, WorkerPool] = {}
         if built_in := {index: spec for index, spec in specs.items() if is_built_in(spec)}:
             self.pools |= dict.fromkeys(built_in, WorkerPool(partial(LoadedRewards, built_in), settings.reward_workers))
@@ -38,6 +42,7 @@ class RewardPool:
                 self.pools[index] = WorkerPool(build, settings.reward_workers, in_flight)
 
     def submit(self, index: int, items: list[RewardInput], context: RewardContext) -> PendingScores:
+        """Start scoring the items with one reward, and return a function that waits for the scores."""
         batched = self.rewards[index].batched
         seconds = self.settings.reward_timeout * (BATCH_TIMEOUTS if batched else 1)
         future = self.pools[index].submit("score", index, items, context, seconds=seconds)
@@ -49,7 +54,7 @@ class RewardPool:
 
 
 def _scores(future: Future[list[Score]], count: int, batched: bool) -> list[Score]:
-    """A batched call that fails as a whole cannot be laid to any one response."""
+    """Wait for the scores. A batched call that fails as a whole is an outage, since no one response is to blame."""
     try:
         scores = future.result()
     except CallError as error:
@@ -61,20 +66,22 @@ def _scores(future: Future[list[Score]], count: int, batched: bool) -> list[Scor
 
 
 def recorded_error(error: str) -> str:
-    """With no credentials, and short enough to send to every rank."""
-    error, half = console.censored(error), MAX_ERROR_CHARACTERS // 2
+    """Return the error without credentials, and short enough to send to every rank."""
+    error = console.censored(error)
+    half = MAX_ERROR_CHARACTERS // 2
     return error if len(error) <= MAX_ERROR_CHARACTERS else f"{error[:half]} [...] {error[-half:]}"
 
 
 def weighted_sum(
     rewards: list[RewardInfo], weights: Sequence[float], scores: Sequence[Score]
 ) -> tuple[float, dict[str, float]]:
-    """The reward, and each part's figures. If one part fails there is no reward: the rest would count it as 0."""
-    terms, figures = [], dict[str, float]()
+    """Return the total and each reward's metrics. The total is NaN if one failed: a sum would count that as 0."""
+    terms = []
+    metrics = dict[str, float]()
     for reward, weight, score in zip(rewards, weights, scores, strict=True):
-        figures |= {f"{reward.name}/{name}": value for name, value in score.extras.items()}
-        figures[f"{reward.name}/failed"] = float(bool(score.error))
+        metrics |= {f"{reward.name}/{name}": value for name, value in score.extras.items()}
+        metrics[f"{reward.name}/failed"] = float(bool(score.error))
         if score.value is not None:
-            figures[f"{reward.name}/mean"] = score.value
+            metrics[f"{reward.name}/mean"] = score.value
             terms.append(weight * score.value)
-    return math.fsum(terms) if terms and not any(score.error for score in scores) else math.nan, figures
+    return math.fsum(terms) if terms and not any(score.error for score in scores) else math.nan, metrics

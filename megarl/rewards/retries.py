@@ -1,4 +1,4 @@
-"""What the clients of judges and of reward servers share: what counts as an outage, and how long to wait one out."""
+"""Which errors of a judge or a reward server are retried, and after how long."""
 
 from contextlib import suppress
 
@@ -15,7 +15,7 @@ class Outage(Exception):
         self.retry_after = retry_after
 
     def pause(self, attempt: int, first_pause: float, budget: float) -> float:
-        """Seconds to wait after this attempt, counted from 1. All pauses together stay below `budget`."""
+        """Return the seconds to wait after this attempt, counted from 1. All pauses together stay below `budget`."""
         seconds = first_pause * attempt**2
         with suppress(urllib3.exceptions.InvalidHeader):
             seconds = max(seconds, urllib3.Retry().parse_retry_after(self.retry_after))

@@ -1,4 +1,4 @@
-"""What a reward returned, as scores."""
+"""Convert what a reward returned into scores."""
 
 import numbers
 from typing import Any
@@ -24,5 +24,6 @@ def as_score(result: Any) -> Score:
 
 
 def finite_numbers(values: dict[str, Any]) -> dict[str, float]:
+    """Return the entries that are finite numbers, as floats."""
     plain = {name: value.tolist() if hasattr(value, "tolist") else value for name, value in values.items()}
     return {str(k): float(v) for k, v in plain.items() if isinstance(v, numbers.Real) and abs(float(v)) < 1e38}

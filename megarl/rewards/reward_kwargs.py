@@ -1,4 +1,4 @@
-"""A reward's own part of --reward-kwargs, for the kinds that megarl defines."""
+"""Validate the --reward-kwargs of a built-in reward, a judge, a server or a model."""
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 

@@ -1,4 +1,4 @@
-"""A reward server that speaks OpenRLHF's protocol."""
+"""The client of a reward server that speaks OpenRLHF's protocol."""
 
 import json
 import time
@@ -30,7 +30,8 @@ class ServerOptions(RewardOptions):
 
 class RewardServerClient:
     def __init__(self, url: str, spec: RewardSpec) -> None:
-        self.info, self.timeout = RewardInfo(spec.name, batched=True), spec.timeout
+        self.info = RewardInfo(spec.name, batched=True)
+        self.timeout = spec.timeout
         try:
             address = parse_url(url)
         except LocationParseError:
@@ -57,7 +58,7 @@ class RewardServerClient:
         self.censor = censor_for({"reward": url, "reward_kwargs": {spec.name: spec.kwargs}})
 
     def score(self, items: list[RewardInput], context: RewardContext) -> list[Score]:
-        """An outage that outlasts the attempts is each sample's score. Any other failure of the batch is raised."""
+        """Post the whole batch. A lasting outage becomes each sample's error, and any other failure is raised."""
         request = {
             "query": [item.raw_prompt + item.raw_response for item in items],
             "prompts": [item.raw_prompt for item in items],
@@ -98,7 +99,7 @@ class RewardServerClient:
         raise Outage(cause, reply.headers.get("Retry-After", "")) if is_outage(reply.status) else RuntimeError(cause)
 
     def _excerpt(self, content: bytes) -> str:
-        """The start of a reply. It is censored before it is cut, since part of a credential would not be found."""
+        """Return the start of a reply. It is censored before it is cut, or part of a credential would be missed."""
         return self.censor(content.decode(errors="replace")).strip()[:SHOWN_CHARACTERS]
 
 
@@ -107,7 +108,7 @@ def _user(address: Url) -> str | None:
 
 
 def _proxy_for(address: Url) -> str:
-    """The environment's proxy for this address, with a scheme, or an empty string."""
+    """Return the environment's proxy for this address, with a scheme, or an empty string."""
     proxy = getproxies().get(address.scheme or "", "")
     if not proxy or proxy_bypass(address.netloc or ""):
         return ""

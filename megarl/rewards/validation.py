@@ -37,7 +37,7 @@ def reward_specs(settings: RewardSettings) -> list[RewardSpec]:
 
 
 def reward_names(settings: RewardSettings) -> list[str]:
-    """They come out unique."""
+    """Return a unique name for each --reward."""
     names = [re.sub(r"[<>/]", "", _name(target)) for target in settings.reward]
     return [
         f"{name}_{number}" if names.count(name) > 1 or name in ("mean", "std") else name
@@ -55,7 +55,9 @@ def _name(target: str | Callable[..., Any]) -> str:
 
 
 def kwargs_problems(settings: RewardSettings) -> list[str]:
-    names, problems = reward_names(settings), []
+    """Return a message for each entry of --reward-kwargs that is not an object under a reward's name."""
+    names = reward_names(settings)
+    problems = []
     for name, given in settings.reward_kwargs.items():
         if name not in names or not isinstance(given, dict):
             example = f'{{"{name if name in names else next(iter(names), "NAME")}": {{"argument": 1}}}}'
@@ -67,15 +69,15 @@ def kwargs_problems(settings: RewardSettings) -> list[str]:
 
 
 def inspect_rewards(specs: list[RewardSpec]) -> list[RewardInfo]:
-    """Loads the user's code, in a worker. A model is only named here."""
+    """Return each reward's info. The user's code is loaded in a worker for that; a model is not loaded."""
     problems: list[str] = []
-    described = []
+    infos = []
     for spec in specs:
         with collecting(problems):
-            described.append(_inspect(spec))
+            infos.append(_inspect(spec))
     if problems:
         raise UsageError(*problems)
-    return described
+    return infos
 
 
 def _inspect(spec: RewardSpec) -> RewardInfo:
@@ -99,9 +101,10 @@ def _inspect(spec: RewardSpec) -> RewardInfo:
             raise UsageError(f"The reward {spec.name} could not load:\n{error}") from None
 
 
-def missing_columns(descriptions: list[RewardInfo], survey: Survey, setting: str) -> list[str]:
+def missing_columns(rewards: list[RewardInfo], survey: Survey, setting: str) -> list[str]:
+    """Return a message for each answer or column that a reward needs and the data lacks."""
     problems = []
-    for reward in descriptions:
+    for reward in rewards:
         # A batched function may take a column that only some rows fill, and return None for the others.
         partly_filled = reward.batched and survey.answers
         if reward.needs_answer and survey.first_without_answer and not partly_filled:

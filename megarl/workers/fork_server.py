@@ -31,12 +31,14 @@ class _ExitStatus(NamedTuple):
 
 
 class ForkServer:
-    """`build()` runs once, in a worker, and gives the function that each fork runs. Safe across threads."""
+    """Forks processes from one worker, in which `build()` makes the function that each fork runs. Thread-safe."""
 
     def __init__(self, build: Callable[[], Serve], grace: float = 0.0) -> None:
-        """A fork gets `grace` more seconds to tidy up when its owner hangs up or dies."""
+        """Start the worker. A fork gets `grace` more seconds to clean up when its owner disconnects or dies."""
         self._grace = grace
-        self._build, self._lock, self._closed = build, threading.Lock(), False
+        self._build = build
+        self._lock = threading.Lock()
+        self._closed = False
         self._start()
 
     def _start(self) -> None:
@@ -46,7 +48,7 @@ class ForkServer:
         self._worker.call("fork_on_request", CLEANUP_SECONDS + self._grace, seconds=MAX_SECONDS)
 
     def fork(self) -> "ForkedProcess":
-        """Raises what loading raised."""
+        """Start a new process. Raise what `build` raised, if it did."""
         ours, theirs = socket.socketpair()
         with ours, theirs, self._lock:
             if self._closed:
@@ -60,13 +62,15 @@ class ForkServer:
             return ForkedProcess(Connection(ours.detach()))
 
     def close(self) -> None:
-        """Returns when every fork has gone, with all that it started."""
+        """Stop the worker, and wait until every fork has ended, with all that it started."""
         self._closed = True
         self._worker.stop()
         self._control.close()
 
 
 class ForkedProcess:
+    """The owner's connection to one fork."""
+
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
@@ -89,7 +93,7 @@ class ForkedProcess:
         return answer
 
     def end(self) -> None:
-        """Its supervisor then kills the process and all that it started."""
+        """Close the connection, on which the supervisor kills the process and all that it started."""
         self._connection.close()
 
 
@@ -121,7 +125,7 @@ def _exit_after(work: Callable[[], None]) -> NoReturn:
 
 
 def _supervise(serve: Serve, descriptor: int, cleanup_seconds: float) -> None:
-    """A supervisor for one fork. It passes on what the fork prints, and cleans up after it."""
+    """Start one fork, pass on what it prints, and clean up after it."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     os.set_inheritable(descriptor, False)
     printed, output = os.pipe()
@@ -139,7 +143,11 @@ def _supervise(serve: Serve, descriptor: int, cleanup_seconds: float) -> None:
 
 
 def _wait(child: int, descriptor: int, printed: int, cleanup_seconds: float) -> int:
-    watched, room, deadline, pause = select.poll(), MAX_PRINTED_BYTES, float("inf"), CHECK_SECONDS
+    """Relay the child's output until it ends or its time to clean up is over. Return its exit status."""
+    watched = select.poll()
+    room = MAX_PRINTED_BYTES
+    deadline = float("inf")
+    pause = CHECK_SECONDS
     watched.register(descriptor, select.POLLHUP)
     watched.register(printed, select.POLLIN)
     while time.monotonic() < deadline:

@@ -14,7 +14,7 @@ MAX_ATTEMPTS = 5
 
 
 @dataclass(eq=False)
-class _Job:
+class _Task:
     method: str
     arguments: tuple[Any, ...]
     seconds: float
@@ -31,22 +31,24 @@ class WorkerPool:
     """
 
     def __init__(self, build: Callable[[], Any], size: int, in_flight: int | None = None) -> None:
-        self._build, self._in_flight = build, in_flight or size
+        self._build = build
+        self._in_flight = in_flight or size
         self._workers = [Worker(build) for _ in range(min(size, self._in_flight))]
-        self._running: list[set[_Job]] = [set() for _ in self._workers]
-        self._waiting: deque[_Job] = deque()
-        self._changed, self._closed = threading.Condition(), False
+        self._running: list[set[_Task]] = [set() for _ in self._workers]
+        self._waiting: deque[_Task] = deque()
+        self._changed = threading.Condition()
+        self._closed = False
         self._dispatcher = threading.Thread(target=self._dispatch, daemon=True)
         self._dispatcher.start()
 
     def submit(self, method: str, *arguments: Any, seconds: float) -> Future[Any]:
-        """As `Worker.call`. Time spent in the queue does not count."""
-        job = _Job(method, arguments, seconds)
-        job.future.set_running_or_notify_cancel()
+        """Queue a call, as `Worker.call` makes one. Time spent in the queue does not count against `seconds`."""
+        task = _Task(method, arguments, seconds)
+        task.future.set_running_or_notify_cancel()
         with self._changed:
-            self._waiting.append(job)
+            self._waiting.append(task)
             self._changed.notify()
-        return job.future
+        return task.future
 
     def close(self) -> None:
         with self._changed:
@@ -61,44 +63,44 @@ class WorkerPool:
     def _dispatch(self) -> None:
         with self._changed:
             while not self._closed:
-                place = self._place_for(self._waiting[0]) if self._waiting else None
-                if place is None:
+                index = self._free_worker(self._waiting[0]) if self._waiting else None
+                if index is None:
                     self._changed.wait()
                 else:
-                    self._start(self._waiting.popleft(), place)
+                    self._start(self._waiting.popleft(), index)
 
-    def _place_for(self, job: _Job) -> int | None:
+    def _free_worker(self, task: _Task) -> int | None:
         if sum(map(len, self._running)) >= self._in_flight:
             return None
         free = [
-            place
-            for place, others in enumerate(self._running)
-            if not others or not (job.alone or any(other.alone for other in others))
+            index
+            for index, others in enumerate(self._running)
+            if not others or not (task.alone or any(other.alone for other in others))
         ]
-        return min(free, key=lambda place: len(self._running[place]), default=None)
+        return min(free, key=lambda index: len(self._running[index]), default=None)
 
-    def _start(self, job: _Job, place: int) -> None:
+    def _start(self, task: _Task, index: int) -> None:
         try:
-            if self._workers[place].ended:
-                self._workers[place] = Worker(self._build)
-            call = self._workers[place].call(job.method, *job.arguments, seconds=job.seconds)
+            if self._workers[index].ended:
+                self._workers[index] = Worker(self._build)
+            call = self._workers[index].call(task.method, *task.arguments, seconds=task.seconds)
         except Exception as error:  # no process could start, or the arguments cannot be pickled
-            job.future.set_exception(CallError(f"it could not be sent to a process: {error!r}"))
+            task.future.set_exception(CallError(f"it could not be sent to a process: {error!r}"))
             return
-        job.attempts += 1
-        self._running[place].add(job)
-        call.add_done_callback(partial(self._finish, job, place))
+        task.attempts += 1
+        self._running[index].add(task)
+        call.add_done_callback(partial(self._finish, task, index))
 
-    def _finish(self, job: _Job, place: int, call: Future[Any]) -> None:
+    def _finish(self, task: _Task, index: int, call: Future[Any]) -> None:
         error = call.exception()
         with self._changed:
-            self._running[place].discard(job)
+            self._running[index].discard(task)
             self._changed.notify()
-            if isinstance(error, Interrupted) and job.attempts < MAX_ATTEMPTS and not self._closed:
-                job.alone = job.alone or error.began or job.attempts > 1
-                self._waiting.appendleft(job)
+            if isinstance(error, Interrupted) and task.attempts < MAX_ATTEMPTS and not self._closed:
+                task.alone = task.alone or error.began or task.attempts > 1
+                self._waiting.appendleft(task)
                 return
         if error:
-            job.future.set_exception(error)
+            task.future.set_exception(error)
         else:
-            job.future.set_result(call.result())
+            task.future.set_result(call.result())

@@ -1,4 +1,4 @@
-"""What a worker and its owner send each other."""
+"""The messages between a worker and the process that owns it."""
 
 from dataclasses import dataclass
 from typing import Any, Literal

@@ -1,4 +1,4 @@
-"""A worker's parent process. It runs none of the user's code, so it is still there to clean up after it."""
+"""Supervise a worker, and kill all that it leaves behind. This parent process runs none of the user's code."""
 
 import contextlib
 import ctypes
@@ -9,7 +9,8 @@ import time
 from pathlib import Path
 
 CHECK_SECONDS = 0.2
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
 _WAKING = {signal.SIGTERM, signal.SIGCHLD}
 
 
@@ -30,7 +31,7 @@ def main(descriptor: int, owner: int, grace: float) -> int:
 
 
 def fork_supervised() -> int:
-    """As `os.fork`, and this process becomes the child's supervisor."""
+    """Fork as `os.fork` does, and make this process the child's supervisor."""
     # Linux hands a subreaper the orphans among its descendants, whatever session they have moved to.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
     child = os.fork()
@@ -41,7 +42,7 @@ def fork_supervised() -> int:
 
 
 def _wait(worker: int, owner: int) -> tuple[int, bool]:
-    """Until the worker ends, or its owner does or says so. Returns its exit status, and whether it was told to stop."""
+    """Wait until the worker or its owner ends, or TERM comes. Return the exit status, and whether TERM came."""
     while os.getppid() == owner:
         woken = signal.sigtimedwait(_WAKING, CHECK_SECONDS)
         was_stopped = bool(woken and woken.si_signo == signal.SIGTERM)
@@ -54,7 +55,7 @@ def _wait(worker: int, owner: int) -> tuple[int, bool]:
 
 
 def _wait_for_group(group: int, seconds: float) -> None:
-    """Until no child is left in the process group, the time is up, or the owner says to stop."""
+    """Wait until no child is left in the process group, the time is up, or the owner says to stop."""
     deadline = time.monotonic() + seconds
     with contextlib.suppress(ChildProcessError):
         while time.monotonic() < deadline:
@@ -63,7 +64,7 @@ def _wait_for_group(group: int, seconds: float) -> None:
 
 
 def kill_descendants() -> None:
-    """Each child that dies leaves its own children to this process, until there are none."""
+    """Kill all descendants. Each child that dies leaves its own children to this process, until there are none."""
     while children := _children():
         for child in children:
             with contextlib.suppress(ProcessLookupError):

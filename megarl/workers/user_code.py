@@ -1,4 +1,4 @@
-"""From `file.py:name` or `package.module:name` to the user's object. Only a worker runs the user's code."""
+"""Import the user's object from `file.py:name` or `package.module:name`."""
 
 import importlib
 import importlib.machinery
@@ -17,7 +17,7 @@ ADDED_PATHS: list[str] = []  # the folders that were added to the path for the u
 
 
 def split_spec(spec: str) -> tuple[str, str]:
-    """The file or module, and the name in it. Either may be empty."""
+    """Return the file or module, and the name in it. Either may be empty."""
     place, _, name = (spec, "", "") if spec.endswith(".py") else spec.rpartition(":")
     return place, name
 
@@ -29,7 +29,7 @@ def check_file(spec: str, flag: str) -> None:
 
 
 def import_near(name: str, folder: Path) -> ModuleType:
-    """A module by its dotted name, which may be in the working folder, in `folder` or in one above that."""
+    """Import a module by its dotted name, from the working folder, from `folder` or from one above that."""
     import_shims.install()
     top = name.partition(".")[0]
     for place in (Path.cwd(), folder, *folder.parents):
@@ -45,6 +45,7 @@ def load_module(place: str) -> ModuleType:
 
 
 def load_object(spec: str, flag: str, default_name: str = "") -> Any:
+    """Return the object that `spec` names. Errors name `flag`."""
     place, name = split_spec(spec)
     if not place or not (name := name or default_name):
         raise UsageError(f"{flag} {spec} must be file.py:name or package.module:name.")
@@ -62,7 +63,7 @@ def load_object(spec: str, flag: str, default_name: str = "") -> Any:
 
 @cache
 def _import_file(path: Path) -> ModuleType:
-    """As a module of its folder, so that it can import its neighbours by name or relatively."""
+    """Import the file as a module of its folder, so that it can import its neighbours by name or relatively."""
     root = path.parent
     while (root / "__init__.py").exists() and root != root.parent:
         root = root.parent
@@ -85,7 +86,7 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def _add_to_path(folder: Path) -> None:
-    """Before installed packages, as for a script, but after Python's own: verl's users have a math.py."""
+    """Add the folder to sys.path, before installed packages but after Python's own: verl's users have a math.py."""
     if str(folder) not in sys.path:
         own = [at for at, entry in enumerate(sys.path) if Path(entry).name == "lib-dynload"]
         own += [at for at, entry in enumerate(sys.path) if entry == sysconfig.get_path("stdlib")]

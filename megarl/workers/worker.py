@@ -64,7 +64,7 @@ class Worker:
     """
 
     def __init__(self, build: Callable[[], Any], descriptors: tuple[int, ...] = (), grace: float = 0.0) -> None:
-        """The process inherits the `descriptors`. If its owner dies, what it has forked has `grace` seconds to end."""
+        """Start the process, which inherits `descriptors`. If its owner dies, its forks have `grace` seconds to end."""
         try:
             pickled = cloudpickle.dumps((build,))
         except Exception as error:
@@ -84,7 +84,8 @@ class Worker:
             )
         self._connection = Connection(ours.detach())
         self._outbox: SimpleQueue[Request | None] = SimpleQueue()
-        self._lock, self._numbers = threading.Lock(), itertools.count()
+        self._lock = threading.Lock()
+        self._numbers = itertools.count()
         self._calls: dict[int, _Call] = {}
         self.ended = False
         self.ready = self._request("", pickled, START_SECONDS)
@@ -94,11 +95,11 @@ class Worker:
         self._reader.start()
 
     def call(self, method: str, *arguments: Any, seconds: float) -> Future[Any]:
-        """Never blocks. The future raises `CallError`, or the `UsageError` that the method or `build` raised."""
+        """Start a call, without blocking. The future raises `CallError`, or the method's or `build`'s `UsageError`."""
         return self._request(method, cloudpickle.dumps(arguments), min(seconds, MAX_SECONDS))
 
     def stop(self) -> None:
-        """Returns when the process and all that it started have gone."""
+        """Kill the process and all that it started, and wait until they have gone."""
         self._supervisor.terminate()
         if threading.current_thread() is not self._reader:
             self._reader.join()
@@ -168,7 +169,9 @@ class Worker:
         self._supervisor.terminate()
         status = self._supervisor.wait()
         with self._lock:
-            self.ended, calls, self._calls = True, list(self._calls.values()), {}
+            self.ended = True
+            calls = list(self._calls.values())
+            self._calls = {}
         self._outbox.put(None)
         self._writer.join()
         self._connection.close()

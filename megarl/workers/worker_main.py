@@ -1,4 +1,4 @@
-"""Inside a worker. All of the user's code runs on the main thread, where signals and alarms work."""
+"""The main loop of a worker. All of the user's code runs on the main thread, where signals and alarms work."""
 
 import asyncio
 import contextlib
@@ -21,14 +21,18 @@ TRACEBACK_FRAMES = 5
 
 
 def run_worker(descriptor: int) -> NoReturn:
-    """A plain method runs with the event loop stopped, so it may start its own. An async one becomes a task."""
+    """Answer the owner's requests until it disconnects.
+
+    A plain method runs with the event loop stopped, so it may start its own. An async one becomes a task.
+    """
     os.set_inheritable(descriptor, False)
     connection = Connection(descriptor)
     # One loop for the process, because async clients bind to the loop that first used them.
     loop = asyncio.new_event_loop()
     inbox: asyncio.Queue[Request] = asyncio.Queue()
     threading.Thread(target=_listen, args=(connection, loop, inbox), daemon=True).start()
-    service, tasks = None, set()
+    service = None
+    tasks = set()
 
     async def next_request() -> Request:
         await asyncio.sleep(0)  # the last call takes its first step before the next one's clock starts
@@ -42,7 +46,8 @@ def run_worker(descriptor: int) -> NoReturn:
             if request.number:
                 result = getattr(service, request.method)(*arguments)
             else:
-                service, result = arguments[0](), None
+                service = arguments[0]()
+                result = None
         except (Exception, SystemExit) as error:
             _send(connection, _failure(request, error))
             continue
