@@ -13,11 +13,11 @@ import openai
 
 from megarl.config.credentials import censor_for
 from megarl.errors import UsageError
-from megarl.rewards.answers import outside_thinking
-from megarl.rewards.items import Context, Description, Item, Score, Spec
+from megarl.reward_types import RewardContext, RewardInfo, RewardInput, RewardSpec, Score
+from megarl.rewards.answer_extraction import outside_thinking
 from megarl.rewards.judge_client import key_for, open_client, parse_address
-from megarl.rewards.options import Options, read_options
-from megarl.rewards.outages import ATTEMPTS, Outage, is_outage
+from megarl.rewards.retries import ATTEMPTS, Outage, is_outage
+from megarl.rewards.reward_kwargs import RewardOptions, read_options
 from megarl.text import read_text
 
 FIRST_PAUSE_SECONDS = 0.5
@@ -39,7 +39,7 @@ _VERDICT = re.compile(
 )
 
 
-class JudgeOptions(Options):
+class JudgeOptions(RewardOptions):
     rubric: str = ""  # a file
     model: str = ""  # default: the only one that the server lists
     key_variable: str = ""  # default: OPENAI_API_KEY, for the addresses that it is meant for
@@ -49,12 +49,13 @@ class JudgeOptions(Options):
 
 
 class NoVerdict(Exception):
-    """Why a sample gets no score, when the cause is no outage."""
+    """The judge gave no score, for a reason other than an outage."""
 
 
 class Judge:
-    def __init__(self, url: str, spec: Spec) -> None:
-        self.options, self.description = read_options(JudgeOptions, spec), Description(spec.name, concurrent=True)
+    def __init__(self, url: str, spec: RewardSpec) -> None:
+        self.options = read_options(JudgeOptions, spec)
+        self.info = RewardInfo(spec.name, concurrent=True)
         address = parse_address(url)
         if not self.options.rubric:
             example = json.dumps({spec.name: {"rubric": "rubric.txt"}})
@@ -72,10 +73,10 @@ class Judge:
         self.model = self.options.model
         self.listing: asyncio.Task[str] | None = None
 
-    async def score(self, items: list[Item], context: Context) -> list[Score]:
+    async def score(self, items: list[RewardInput], context: RewardContext) -> list[Score]:
         return [await self._score(item) for item in items]
 
-    async def _score(self, item: Item) -> Score:
+    async def _score(self, item: RewardInput) -> Score:
         material = {"conversation": item.before_response, "response": item.response}
         if item.answer is not None:
             material["reference"] = item.answer
@@ -103,7 +104,7 @@ class Judge:
         return await self._ask(messages)
 
     async def _ask(self, messages: Any) -> str:
-        """The text of the judge's reply. Raises `Outage` or `NoVerdict`."""
+        """Return the text of the judge's reply. Raise `Outage` or `NoVerdict`."""
         try:
             return reply_text((await self._complete(messages)).choices[0])
         except openai.APIConnectionError as error:
@@ -119,21 +120,21 @@ class Judge:
             raise NoVerdict("the judge's answer is not a chat completion") from None
 
     async def _complete(self, messages: Any) -> Any:
-        """Drops the default temperature if the server refuses it, as those of reasoning models do."""
+        """Request a chat completion. Drop the default temperature if it is refused, as reasoning models do."""
         create = partial(self.client.chat.completions.create, model=await self._model(), messages=messages)
         has_default = "temperature" in self.fields and "temperature" not in self.options.request
         try:
             return await create(extra_body=dict(self.fields))
         except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
-            if not has_default or "temperature" not in (error.param or error.message):  # gateways omit the field
+            if not has_default or (error.param or "temperature") != "temperature":  # gateways name no parameter
                 raise
         others = {name: value for name, value in self.fields.items() if name != "temperature"}
         reply = await create(extra_body=others)
-        self.fields = others  # only now, since an error can also quote a response that has the word
+        self.fields = others  # only now, since the refusal may have had another cause
         return reply
 
     async def _model(self) -> str:
-        """The calls in flight share one request for the name, and so do not queue behind one that fails."""
+        """Return the model's name. Calls in flight share one request for it, so none queues behind one that fails."""
         if not self.model:
             if not self.listing or self.listing.done():
                 self.listing = asyncio.create_task(self._listed_model())
@@ -151,8 +152,9 @@ class Judge:
 
 
 def reply_text(choice: Any) -> str:
-    """The text of a reply that the model finished. One that was cut off could end on a score that it was quoting."""
-    content, refusal = choice.message.content, choice.message.refusal
+    """Return the text of a finished reply. One that was cut off is refused: it could end on a quoted score."""
+    content = choice.message.content
+    refusal = choice.message.refusal
     if isinstance(content, list):  # parts of other types hold the model's thinking
         refusal = refusal or "".join(part["refusal"] for part in content if part["type"] == "refusal")
         content = "".join(part["text"] for part in content if part["type"] in ("text", "output_text"))
@@ -167,6 +169,7 @@ def reply_text(choice: Any) -> str:
 
 
 def verdict(reply: str) -> float | None:
+    """Return the score that the reply ends with, or None."""
     found = _VERDICT.search(outside_thinking(reply).strip()[-1000:])
     if not found:
         return None

@@ -5,10 +5,10 @@ from typing import Any, Protocol
 
 from megarl.algorithms.failure_rewards import with_floors
 from megarl.config.rewards import RewardSettings
-from megarl.rewards.failures import FailureWatch, warn_if_constant
-from megarl.rewards.items import Context, Description, Item, Score, Spec
-from megarl.rewards.panel import Panel, Pending, combine, recorded_error
-from megarl.rewards.texts import Texts
+from megarl.reward_types import RewardContext, RewardInfo, RewardInput, RewardSpec, Score
+from megarl.rewards.decoding import ResponseDecoder
+from megarl.rewards.monitoring import FailureMonitor, warn_if_constant
+from megarl.rewards.pool import PendingScores, RewardPool, recorded_error, weighted_sum
 from megarl.runtime.ranks import RankGroup
 from megarl.trajectories import FinishReason, RolloutRequest, ScoredTrajectory, Trajectory, TrajectoryHeader
 
@@ -16,7 +16,7 @@ from megarl.trajectories import FinishReason, RolloutRequest, ScoredTrajectory, 
 class CollectiveReward(Protocol):
     """A reward that all ranks compute together."""
 
-    def score(self, items: dict[int, Item]) -> dict[int, Score]: ...
+    def score(self, items: dict[int, RewardInput]) -> dict[int, Score]: ...
 
 
 class Scorer:
@@ -25,12 +25,12 @@ class Scorer:
     def __init__(
         self,
         settings: RewardSettings,
-        rewards: list[Description],
-        specs: dict[int, Spec],
+        rewards: list[RewardInfo],
+        specs: dict[int, RewardSpec],
         tokenizer: Any,
         engines: int,
         ranks: RankGroup,
-        episodes: Description | None = None,
+        episodes: RewardInfo | None = None,
     ) -> None:
         """`specs` are the rewards that run in worker processes: all but sharded models.
 
@@ -39,29 +39,31 @@ class Scorer:
         self.settings = settings
         self.rewards = rewards
         self.ranks = ranks
-        self.texts = Texts(settings, tokenizer)
+        self.texts = ResponseDecoder(settings, tokenizer)
         self.per_sample = [index for index in specs if not rewards[index].batched]
         self.batched = [index for index in specs if rewards[index].batched]
         here = self.per_sample if self.ranks.rank % (self.ranks.size // engines) == 0 else []
         if self.ranks.rank == 0:
             here = here + self.batched
-        self.panel = Panel(settings, rewards, {index: specs[index] for index in here}, engines)
+        self.pool = RewardPool(settings, rewards, {index: specs[index] for index in here}, engines)
         self.sharded: dict[int, CollectiveReward] = {}
-        self.items: dict[RolloutRequest, Item] = {}
-        self.running: list[tuple[int, list[RolloutRequest], Pending]] = []
+        self.items: dict[RolloutRequest, RewardInput] = {}
+        self.running: list[tuple[int, list[RolloutRequest], PendingScores]] = []
         self.parts = [*rewards, episodes] if episodes else rewards
         self.own: dict[RolloutRequest, Score] = {}
-        self.watches = [FailureWatch(part.name, settings.max_reward_failures, part is episodes) for part in self.parts]
+        self.monitors = [
+            FailureMonitor(part.name, settings.max_reward_failures, part is episodes) for part in self.parts
+        ]
         self.has_scored_for_training = False
 
-    def begin(self, trajectory: Trajectory, context: Context) -> None:
+    def begin(self, trajectory: Trajectory, context: RewardContext) -> None:
         """Starts the per-sample rewards. It is called on the trajectory's owner, as soon as that has finished."""
         request = trajectory.request
         prompt = trajectory.sequences[0].prompt
         responses = [sequence.response for sequence in trajectory.sequences]
         ids = [token for response in responses for token in response.ids.tolist()]
         stopped = trajectory.finish_reason is FinishReason.STOPPED
-        item = Item("", ids, stopped, prompt.content, prompt.answer, prompt.source, prompt.columns)
+        item = RewardInput("", ids, stopped, prompt.content, prompt.answer, prompt.source, prompt.columns)
         item.images = tuple(image.source for image in prompt.images)
         if trajectory.messages is not None:
             error = recorded_error(trajectory.error)
@@ -70,14 +72,14 @@ class Scorer:
             if error:  # a broken episode is shown to no reward
                 return
             item.messages = trajectory.messages
-            item.chosen = sum(int(response.loss_mask.sum()) for response in responses)
+            item.num_sampled_tokens = sum(int(response.loss_mask.sum()) for response in responses)
             item.tool_rewards = trajectory.tool_rewards
             item.environment = trajectory.environment
         self.items[request] = self.texts.fill(item, prompt.ids, trajectory.last_turn_ids, trajectory.closing_text)
         for index in self.per_sample:
-            self.running.append((index, [request], self.panel.submit(index, [item], context)))
+            self.running.append((index, [request], self.pool.submit(index, [item], context)))
 
-    def finish(self, headers: list[TrajectoryHeader], context: Context) -> list[ScoredTrajectory]:
+    def finish(self, headers: list[TrajectoryHeader], context: RewardContext) -> list[ScoredTrajectory]:
         """Collective. Returns these with their scores. Others that have begun are left for later."""
         numbers = {header.request: number for number, header in enumerate(headers)}
         mine = {number: self.items.pop(request) for request, number in numbers.items() if request in self.items}
@@ -92,8 +94,8 @@ class Scorer:
         table = [[found.get((i, n)) or Score() for n in range(len(headers))] for i in range(len(self.parts))]
         held_out = headers[0].key.held_out
         is_first = not held_out and not context.step and not self.has_scored_for_training
-        for reward, watch, column in zip(self.parts, self.watches, table, strict=True):
-            watch.see([score.error for score in column], context.step, held_out)
+        for reward, monitor, column in zip(self.parts, self.monitors, table, strict=True):
+            monitor.record([score.error for score in column], context.step, held_out)
             if is_first and mine and reward in self.rewards:
                 warn_if_constant(reward, column, mine[min(mine)])
         self.has_scored_for_training |= not held_out
@@ -115,7 +117,7 @@ class Scorer:
 
     def _scored(self, header: TrajectoryHeader, scores: list[Score]) -> ScoredTrajectory:
         weights = [*self.settings.reward_weights, 1.0][: len(self.parts)]
-        reward, figures = combine(self.parts, weights, scores)
+        reward, figures = weighted_sum(self.parts, weights, scores)
         errors = {part.name: score.error for part, score in zip(self.parts, scores, strict=True) if score.error}
         takes_floor = header.key.held_out and bool(errors)
         if not header.key.held_out and any(score.error and not score.outage for score in scores):
@@ -124,7 +126,9 @@ class Scorer:
             reward = reward if isinstance(rule, str) else rule
         return ScoredTrajectory(**vars(header), reward=reward, scores=figures, errors=errors, takes_floor=takes_floor)
 
-    def _start_batched(self, headers: list[TrajectoryHeader], mine: dict[int, Item], context: Context) -> None:
+    def _start_batched(
+        self, headers: list[TrajectoryHeader], mine: dict[int, RewardInput], context: RewardContext
+    ) -> None:
         if not self.batched:
             return
         needs_ids = any(self.rewards[index].needs_ids for index in self.batched)
@@ -132,12 +136,12 @@ class Scorer:
         if gathered := {number: item for part in parts for number, item in part.items()}:
             requests = [headers[number].request for number in sorted(gathered)]
             items = [gathered[number] for number in sorted(gathered)]
-            self.running += [(index, requests, self.panel.submit(index, items, context)) for index in self.batched]
+            self.running += [(index, requests, self.pool.submit(index, items, context)) for index in self.batched]
 
     def end_step(self) -> None:
         """After a training step's last round. Stops the run if a reward fails too often."""
-        for watch in self.watches:
-            watch.end_step()
+        for monitor in self.monitors:
+            monitor.end_step()
 
     def close(self) -> None:
-        self.panel.close()
+        self.pool.close()

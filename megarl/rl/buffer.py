@@ -20,7 +20,7 @@ from megarl.config.rollout import RolloutSettings
 from megarl.data.prompts import Prompts
 from megarl.reporting.metrics import rollout_metrics
 from megarl.reporting.reporter import Reporter
-from megarl.rewards.items import Context
+from megarl.reward_types import RewardContext
 from megarl.rewards.scorer import Scorer
 from megarl.rl import carried_groups
 from megarl.rl.carried_groups import CarriedGroup
@@ -68,7 +68,7 @@ class RolloutBuffer:
         scorer: Scorer,
         prompts: Prompts,
         length: RunLength,
-        reward_context: Callable[[], Context],
+        reward_context: Callable[[], RewardContext],
         reporter: Reporter,
         checkpoint: Path | None,
         phases: Phases,
@@ -170,7 +170,7 @@ class RolloutBuffer:
     def _begin_scoring(self, trajectory: Trajectory) -> None:
         self.scorer.begin(trajectory, self._context_now())
 
-    def _context_now(self) -> Context:
+    def _context_now(self) -> RewardContext:
         return replace(self.context, epoch=self.progress.position / len(self.prompts))
 
     def _score(self, groups: list[PendingGroup]) -> None:

@@ -10,7 +10,7 @@ from megarl.config.run import RunSettings
 from megarl.data.prompts import Prompts
 from megarl.reporting.eval_metrics import eval_metrics
 from megarl.reporting.reporter import Reporter
-from megarl.rewards.items import Context
+from megarl.reward_types import RewardContext
 from megarl.rewards.scorer import Scorer
 from megarl.rl.loss_inputs import teacher_mask
 from megarl.rl.train_batch import pack_samples
@@ -26,7 +26,7 @@ class Evaluator:
     generator: Generator
     scorer: Scorer
     teacher: Trainer | None
-    reward_context: Callable[[], Context]
+    reward_context: Callable[[], RewardContext]
     reporter: Reporter
     phases: Phases
     run: RunSettings

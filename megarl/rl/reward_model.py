@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from megarl.datum import Datum
-from megarl.rewards.items import Item, Score
+from megarl.reward_types import RewardInput, Score
 from megarl.rewards.models import RewardModel
 from megarl.training.trainer import Trainer
 
@@ -15,7 +15,7 @@ class ShardedReward:
     trainer: Trainer
     reward: RewardModel
 
-    def score(self, items: dict[int, Item]) -> dict[int, Score]:
+    def score(self, items: dict[int, RewardInput]) -> dict[int, Score]:
         """Collective. Takes the items that this rank owns, and returns the scores that it came to compute."""
         data = {number: _datum(self.reward.scored_ids(item)) for number, item in items.items()}
         values = self.trainer.forward_packed(self.trainer.pack(data, groups={number: number for number in data}))

@@ -17,8 +17,8 @@ from megarl.data.dialogue import Dialogue
 from megarl.data.messages import Message
 from megarl.data.template import Schema
 from megarl.data.turns import after_closing, closing_text
-from megarl.environments.exchange import Failure, Seeds
-from megarl.environments.host import Host, Process
+from megarl.environments.process_pool import EnvironmentPool, EnvironmentProcess
+from megarl.environments.protocol import CallFailure, Seeds
 from megarl.images import ImageInput
 from megarl.trajectories import FinishReason, Prompt, RolloutRequest, Tokens, TokenSequence, Trajectory
 from megarl.workers.worker import CallError
@@ -54,7 +54,7 @@ class EpisodeConfig:
     max_prompt_tokens: int
     max_new_tokens: int
     copies_environments: bool = False  # for a reward that asks for them
-    host: Host | None = None  # on an engine's first rank, if there is code to run
+    environments: EnvironmentPool | None = None  # on an engine's first rank, if there is code to run
     replays_routing: bool = False  # without it, the experts are kept for one sample of each group, to compare
 
     @cached_property
@@ -116,11 +116,13 @@ class Episode:
         self.tool_rewards: list[float] = []
         self.environment = b""
 
-    def process(self) -> Process:
-        assert self.config.host
+    def process(self) -> EnvironmentProcess:
+        assert self.config.environments
         prompt = self.request.prompt
         row = prompt.columns | {"prompt": prompt.columns.get("prompt") or prompt.content}
-        return Process(self.config.host, row, Seeds(self.request.environment_seed, self._seed(turn=-1)))
+        return EnvironmentProcess(
+            self.config.environments, row, Seeds(self.request.environment_seed, self._seed(turn=-1))
+        )
 
     @property
     def is_out_of_turns(self) -> bool:
@@ -245,6 +247,6 @@ class Episode:
 def answer(future: Future[Any]) -> EpisodeSteps[Any]:
     """Returns what the episode's process says. Raises `CallError` if the user's code failed."""
     result = yield future
-    if isinstance(result, Failure):
+    if isinstance(result, CallFailure):
         raise CallError(result.text)
     return result

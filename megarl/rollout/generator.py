@@ -152,8 +152,8 @@ class Generator:
 
     def close(self) -> None:
         """A job's last act, since vLLM destroys every process group."""
-        if self.config.host:
-            self.config.host.close()
+        if self.config.environments:
+            self.config.environments.close()
         self.offload.release_models()
         self.engine.close()
 

@@ -8,14 +8,14 @@ from megarl.config.grid import Grid
 from megarl.config.settings import ResolvedConfig
 from megarl.data.dialogue import Dialogue
 from megarl.data.turns import closing_text
-from megarl.environments.host import Host
+from megarl.environments.process_pool import EnvironmentPool
 from megarl.families.catalog import catalog, shapes
 from megarl.images import FROZEN
 from megarl.models import delta_net
 from megarl.models.sharded import ShardedModel
-from megarl.rewards.checks import specs_of
-from megarl.rewards.items import Description
+from megarl.reward_types import RewardInfo
 from megarl.rewards.scorer import Scorer
+from megarl.rewards.validation import reward_specs
 from megarl.rl.reward_model import ShardedReward
 from megarl.roles import POLICY, Role, reward_role
 from megarl.rollout.engine import Engine
@@ -55,7 +55,7 @@ def build_generator(
         config.max_prompt_tokens,
         config.max_new_tokens,
         copies_environments=any(reward.needs_environments for reward in inputs.rewards),
-        host=Host(config) if config.has_episodes and ranks.rank % grid.rollout_tp == 0 else None,
+        environments=EnvironmentPool(config) if config.has_episodes and ranks.rank % grid.rollout_tp == 0 else None,
         replays_routing=config.routing_replay,
     )
     return Generator(engine, episodes, config.temperature, config.seed, grid, offload, ranks)
@@ -126,9 +126,9 @@ def initial_weights(role: Role, inputs: Inputs, source: Source, seed: int, witho
 
 
 def build_scorer(config: ResolvedConfig, inputs: Inputs, grid: Grid, ranks: RankGroup) -> Scorer:
-    specs = dict(enumerate(specs_of(config, config.swift_arguments)))
+    specs = dict(enumerate(reward_specs(config)))
     unsharded = {index: spec for index, spec in specs.items() if reward_role(index) not in inputs.models.files}
-    episodes = next((Description(name) for name in ("agent", "environment", "tools") if getattr(config, name)), None)
+    episodes = next((RewardInfo(name) for name in ("agent", "environment", "tools") if getattr(config, name)), None)
     return Scorer(config, inputs.rewards, unsharded, inputs.template.tokenizer, grid.engines, ranks, episodes)
 
 

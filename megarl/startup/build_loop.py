@@ -9,7 +9,7 @@ from megarl.planning.estimate import item_size
 from megarl.planning.sizes import elements
 from megarl.planning.step_costs import StepCosts
 from megarl.reporting.reporter import Reporter
-from megarl.rewards.items import Context
+from megarl.reward_types import RewardContext
 from megarl.rl.buffer import RolloutBuffer
 from megarl.rl.callbacks import Callbacks
 from megarl.rl.evaluation import Evaluator
@@ -126,9 +126,9 @@ def build_loop(
     return TrainingLoop(generator, buffer, updater, reporter, bookkeeper, progress, phases, costs, callbacks)
 
 
-def _reward_context(prepared: Prepared, data: str) -> Context:
+def _reward_context(prepared: Prepared, data: str) -> RewardContext:
     """`data` is --data or --eval-data."""
     progress = prepared.progress
     columns = tuple(sorted(prepared.inputs.data[data][1].columns))
     epoch = progress.position / len(prepared.prompts)
-    return Context(progress.step, prepared.length.total_steps, epoch, prepared.config.max_new_tokens, columns)
+    return RewardContext(progress.step, prepared.length.total_steps, epoch, prepared.config.max_new_tokens, columns)

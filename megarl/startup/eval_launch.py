@@ -16,7 +16,7 @@ from megarl.errors import UsageError
 from megarl.planning.choose import resolved_config, this_hardware, without_training
 from megarl.reporting import records
 from megarl.reporting.reporter import Reporter
-from megarl.rewards.items import Context
+from megarl.reward_types import RewardContext
 from megarl.roles import POLICY, TEACHER
 from megarl.runtime import failure
 from megarl.runtime.offload import OffloadManager
@@ -105,7 +105,7 @@ def _evaluate(
     policy = inputs.models.architectures[POLICY]
     generator.update_weights(FileWeights(policy, grid.rollout_tp, getattr(torch, config.dtype), sources[POLICY], ranks))
     columns = tuple(sorted(inputs.data["--eval-data"][1].columns))
-    context = Context(max_new_tokens=config.max_new_tokens, columns=columns)
+    context = RewardContext(max_new_tokens=config.max_new_tokens, columns=columns)
     parts = (generator, scorer, trainers.get(TEACHER), lambda: context, reporter, offload.phases)
     metrics = Evaluator(prompts, *parts, run=config, rewards=config).evaluate()
     ranks.run_on_first(

@@ -19,7 +19,7 @@ from typing import Any
 import cloudpickle
 
 from megarl.errors import UsageError
-from megarl.workers.messages import MAX_SECONDS, Reply, Request
+from megarl.workers.protocol import MAX_SECONDS, Reply, Request
 
 START_SECONDS = 600
 # A worker cancels an overdue async call itself. If it has not said so this much later, it is stuck.
@@ -64,7 +64,7 @@ class Worker:
     """
 
     def __init__(self, build: Callable[[], Any], descriptors: tuple[int, ...] = (), grace: float = 0.0) -> None:
-        """The process inherits the `descriptors`. If its owner dies, what it has forked has `grace` seconds to end."""
+        """Start the process, which inherits `descriptors`. If its owner dies, its forks have `grace` seconds to end."""
         try:
             pickled = cloudpickle.dumps((build,))
         except Exception as error:
@@ -75,16 +75,17 @@ class Worker:
         environment = {name: value for name, value in os.environ.items() if name not in _HIDDEN}
         environment.setdefault("OMP_NUM_THREADS", "1")  # the cores are the trainer's
         with theirs:
-            self._keeper = subprocess.Popen(
-                [sys.executable, "-m", "megarl.workers.keeper", str(theirs.fileno()), str(os.getpid()), str(grace)],
+            self._supervisor = subprocess.Popen(
+                [sys.executable, "-m", "megarl.workers.supervisor", str(theirs.fileno()), str(os.getpid()), str(grace)],
                 env=environment | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join(sys.path)},
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno(), *descriptors],
-                start_new_session=True,  # a signal to the job's group must leave the keeper to clean up
+                start_new_session=True,  # a signal to the job's group must leave the supervisor to clean up
             )
         self._connection = Connection(ours.detach())
         self._outbox: SimpleQueue[Request | None] = SimpleQueue()
-        self._lock, self._numbers = threading.Lock(), itertools.count()
+        self._lock = threading.Lock()
+        self._numbers = itertools.count()
         self._calls: dict[int, _Call] = {}
         self.ended = False
         self.ready = self._request("", pickled, START_SECONDS)
@@ -94,12 +95,12 @@ class Worker:
         self._reader.start()
 
     def call(self, method: str, *arguments: Any, seconds: float) -> Future[Any]:
-        """Never blocks. The future raises `CallError`, or the `UsageError` that the method or `build` raised."""
+        """Start a call, without blocking. The future raises `CallError`, or the method's or `build`'s `UsageError`."""
         return self._request(method, cloudpickle.dumps(arguments), min(seconds, MAX_SECONDS))
 
     def stop(self) -> None:
-        """Returns when the process and all that it started have gone."""
-        self._keeper.terminate()
+        """Kill the process and all that it started, and wait until they have gone."""
+        self._supervisor.terminate()
         if threading.current_thread() is not self._reader:
             self._reader.join()
 
@@ -165,10 +166,12 @@ class Worker:
                 call.future.set_result(result)
 
     def _end(self, overdue: bool) -> None:
-        self._keeper.terminate()
-        status = self._keeper.wait()
+        self._supervisor.terminate()
+        status = self._supervisor.wait()
         with self._lock:
-            self.ended, calls, self._calls = True, list(self._calls.values()), {}
+            self.ended = True
+            calls = list(self._calls.values())
+            self._calls = {}
         self._outbox.put(None)
         self._writer.join()
         self._connection.close()
