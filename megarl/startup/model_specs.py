@@ -77,7 +77,7 @@ def find_models(config: Config, with_images: bool = True) -> Models:
     with collecting(problems):
         specs = enumerate(reward_validation.reward_specs(config))
         models.rewards = {index: RewardModel.find(spec) for index, spec in specs if is_model(spec)}
-        for index, model in models.reward_types():
+        for index, model in models.rewards.items():
             model.sharded = _can_shard(model.files, config)
             if model.sharded:
                 add(reward_role(index), model.files)

@@ -90,7 +90,7 @@ def check(config: Config, problems: list[str], ranks: RankGroup, trains: bool = 
     with collecting(problems):
         specs = reward_validation.reward_specs(config)
         descriptions = ranks.run_on_first(lambda: reward_validation.inspect_rewards(specs))
-        for index, model in models.reward_types():
+        for index, model in models.rewards.items():
             descriptions[index] = model.describe(specs[index].name)
     tools: dict[str | None, list[Schema]] = {None: []}
     with collecting(problems):

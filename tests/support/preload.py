@@ -14,7 +14,8 @@ device.prepare_environment()
 device.select()
 modules = [
     "megarl.startup.launch",
-    "megarl.run.loop",
+    "megarl.startup.build_loop",
+    "megarl.startup.script_api",
     "megarl.commands.convert",
     "transformers.models.auto.tokenization_auto",
 ]
