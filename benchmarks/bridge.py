@@ -15,6 +15,7 @@ from megarl.config.loading import load_config
 from megarl.families.catalog import catalog, shapes
 from megarl.rollout.engine import Engine
 from megarl.runtime import device, world
+from megarl.runtime.ranks import RankGroup
 from megarl.weights.bridge import Bridge
 from megarl.weights.layouts import engine_layout, matrix, trainer_layout, whole
 from megarl.weights.model_files import ModelFiles
@@ -42,19 +43,19 @@ def gathered(model: Any, layouts: list[Any]) -> Iterator[tuple[str, torch.Tensor
         yield from tensors.items()
 
 
-def seconds(work: Callable[[], Any]) -> list[float]:
+def seconds(ranks: RankGroup, work: Callable[[], Any]) -> list[float]:
     times = []
     for _ in range(6):
-        world.barrier()
+        ranks.barrier()
         started = time.perf_counter()
         work()
-        world.barrier()
+        ranks.barrier()
         times.append(time.perf_counter() - started)
     return times
 
 
 def main(folder: Path, source: str, tp: int) -> None:
-    world.start()
+    ranks = world.start()
     device.select(world.local_rank())
     from megarl.models.sharded import ShardedModel
 
@@ -70,25 +71,27 @@ def main(folder: Path, source: str, tp: int) -> None:
     grid, arch = Grid.of(config, world.size()), files.architecture
     engine = Engine(files, config, config, config.engine_limits(grid.engines), tp, [])
     device.share_cores(world.local_size())
-    world.split(grid)
+    world.split(grid, ranks.timeout)
     model, bridge = (
-        ShardedModel(arch, grid, torch.float32),
-        Bridge(arch, grid, torch.float32, int(config.bucket_mib * 2**20)),
+        ShardedModel(arch, grid, ranks.rank, torch.float32),
+        Bridge(arch, grid, ranks.rank, torch.float32, int(config.bucket_mib * 2**20)),
     )
     model.load(files.weights())
     parameters, layouts = engine.wake_weights(), [trainer_layout(arch, grid, rank) for rank in range(grid.size)]
 
-    result: dict[str, Any] = {"bridge": seconds(lambda: bridge.sync(model.read, parameters))}
+    result: dict[str, Any] = {"bridge": seconds(ranks, lambda: bridge.sync(model.read, parameters))}
     ours = {name: parameter.clone() for name, parameter in parameters.items()}
     engine.sleep()
     engine.wake_weights()  # poisoned again
-    result["gather"] = seconds(lambda: engine.model.load_weights(gathered(model, layouts)))
+    result["gather"] = seconds(ranks, lambda: engine.model.load_weights(gathered(model, layouts)))
     assert all(torch.equal(ours[name], parameters[name]) for name in ours)
 
     needed = [piece.box for piece in engine_layout(arch, tp, world.rank() % tp).pieces]
     held = [a.overlap(b.box) for a in needed for b in model.layout.pieces if a.key == b.box.key]
     missing = sum(box.size for box in needed) - sum(box.size for box in held if box)
-    result["received"], result["lower_bound"] = zip(*world.everyones((bridge.bytes_received, 4 * missing)), strict=True)
+    result["received"], result["lower_bound"] = zip(
+        *ranks.all_gather((bridge.bytes_received, 4 * missing)), strict=True
+    )
     if world.rank() == 0:
         (folder / "result.json").write_text(json.dumps(result))
     engine.close()

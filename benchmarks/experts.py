@@ -41,7 +41,7 @@ def megatron_block(config: Any, dtype: torch.dtype, grouped: bool) -> tuple[Any,
     from megarl.families.registry import describe
     from megarl.models.sharded import ShardedModel
 
-    model = ShardedModel(describe(config, "benchmark"), Grid(), dtype, trainable=True)
+    model = ShardedModel(describe(config, "benchmark"), Grid(), 0, dtype, trainable=True)
     block = ours = model.chunks[0].decoder.layers[1].mlp
     if not grouped:
         model.config.moe_token_dispatcher_type = "alltoall"
@@ -105,10 +105,10 @@ def compare(hidden: int, width: int, tokens: int, dtype: torch.dtype) -> dict[st
 if __name__ == "__main__":
     from megarl.config.grid import Grid
 
-    world.start()
+    ranks = world.start()
     device.select()
     device.share_cores(1)
-    world.split(Grid())
+    world.split(Grid(), ranks.timeout)
     arguments = json.loads(sys.argv[2])
     result = compare(**arguments | {"dtype": getattr(torch, arguments["dtype"])})
     (Path(sys.argv[1]) / "result.json").write_text(json.dumps(result))

@@ -45,13 +45,18 @@ def with_megarl(folder: Path, model: str, data: str, steps: int, prompts: int, t
     from megarl.runtime import device
 
     device.prepare_environment()
+    device.select()
+    from megarl.rl.callbacks import Callbacks
+    from megarl.roles import POLICY
+    from megarl.run.checkpointer import Checkpointer
     from megarl.startup.launch import launch
 
     passes, optimizer, planned = [], [], {}
+    Checkpointer.save = Checkpointer.export = lambda *_, **__: []  # 43 GB that nothing reads
 
-    def watch(job: Any) -> None:
-        learner = job.trainer.policy
-        backward, step = learner.backward, learner.adam.step
+    def watch(prepared: Any, generator: Any, trainers: Any) -> Callbacks:
+        policy = trainers[POLICY]
+        backward, step = policy.forward_backward_packed, policy.optimizer.adam.step
 
         def timed(work: Any, *arguments: Any) -> tuple[Any, float]:
             device.synchronize()
@@ -59,15 +64,17 @@ def with_megarl(folder: Path, model: str, data: str, steps: int, prompts: int, t
             device.synchronize()
             return result, time.perf_counter() - started
 
-        def timed_backward(batches: Any, *arguments: Any) -> Any:
-            records, seconds = timed(backward, batches, *arguments)
-            passes.append(needed_flops(learner.model.arch, batches) / seconds)
+        def timed_backward(batches: Any, loss: Any, with_gradient: bool) -> Any:
+            with policy.offload.using(POLICY, training=True):  # so that the engine's sleep is not timed
+                pass
+            records, seconds = timed(backward, batches, loss)
+            passes.append(needed_flops(policy.model.arch, batches) / seconds)
             return records
 
-        learner.backward = timed_backward
-        learner.adam.step = lambda *arguments: optimizer.append(timed(step, *arguments)[1])
-        job.store.save = job.store.export = lambda *_: []  # 43 GB that nothing reads
+        policy.forward_backward_packed = timed_backward
+        policy.optimizer.adam.step = lambda *arguments: optimizer.append(timed(step, *arguments)[1])
         planned.update(peak_flops=device.peak_flops(), threads=torch.get_num_threads())
+        return Callbacks()
 
     settings = {"model": model, "data": data, "out": folder / "run", "reward": never_ties, "steps": steps}
     settings |= {"prompts_per_step": prompts, "samples_per_prompt": GROUP, "max_prompt_tokens": PROMPT_TOKENS}

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks.step import MODEL, never_ties
+from benchmarks.step import MODEL, never_ties, time_calls
 
 TOKENS, WAIT_SECONDS = 96, 7  # either makes a rollout that is longer than the save
 
@@ -23,34 +23,30 @@ def measure(folder: Path, data: str, pairs: int, waiting: bool) -> dict[str, Any
     The rollout computes on the host, or with `waiting` mostly waits, as the host does while a GPU generates.
     """
     os.environ["MEGARL_THREADS"] = "1"  # on a GPU the rollout leaves the host's cores free, and here it leaves one
+    from megarl.runtime import device
+
+    device.prepare_environment()
+    device.select()
+    from megarl.rl.callbacks import Callbacks
+    from megarl.run.checkpointer import Checkpointer
     from megarl.startup.launch import launch
 
-    synced, updating, saves = [], [], []
+    synced, updating = [], []
+    saves = time_calls(Checkpointer, "save")
 
-    def watch(job: Any) -> None:
-        sync, pack, save = job.offload.sync, job.trainer.pack, job.store.save
-
-        def timed_sync(*arguments: Any) -> None:
-            sync(*arguments)
+    class Clock(Callbacks):
+        def after_weight_update(self) -> None:
             synced.append(time.perf_counter())
 
-        def timed_pack(*arguments: Any) -> Any:
+        def before_update(self, samples: Any, step: int) -> None:
             updating.append(time.perf_counter())
-            return pack(*arguments)
-
-        def timed_save(*arguments: Any) -> None:
-            started = time.perf_counter()
-            save(*arguments)
-            saves.append(time.perf_counter() - started)
-
-        job.offload.sync, job.trainer.pack, job.store.save = timed_sync, timed_pack, timed_save
 
     settings = {"model": MODEL, "data": data, "out": folder / "run", "reward": never_ties, "steps": 2 * pairs + 1}
     settings |= {"prompts_per_step": 1, "samples_per_prompt": 2, "max_prompt_tokens": 64, "max_new_tokens": TOKENS}
     settings |= {"optimizer_offload": "on", "save_every": 2, "keep_checkpoints": 1}
     if waiting:
         settings |= {"reward": waits, "max_new_tokens": 4}
-    out = launch(settings | {"sampling_options": {"ignore_eos": True}}, watch)
+    out = launch(settings | {"sampling_options": {"ignore_eos": True}}, lambda *_: Clock())
     spans = [end - start for start, end in zip(synced, updating, strict=False)]
     size = sum(file.stat().st_size for file in out.glob("checkpoints/*/*.distcp"))
     return {"without": spans[1::2], "with": spans[2::2], "save": saves[:-1], "alone": saves[-1], "bytes": size}

@@ -39,23 +39,24 @@ def with_megarl(
     device.select()
     from megarl.rewards.scorer import Scorer
     from megarl.rollout.engine import Engine
-    from megarl.rollout.sampler import Sampler
-    from megarl.training.learner import Learner
+    from megarl.rollout.generator import Generator
+    from megarl.training.trainer import Trainer
 
-    drawing = time_calls(Sampler, "draw")
+    generating = time_calls(Generator, "poll")
     not_driving = [time_calls(Engine, "step"), time_calls(Engine, "submit"), time_calls(Scorer, "begin")]
-    passes, others, machine, backward = [], [], [], Learner.backward
+    passes, others, machine, backward = [], [], [], Trainer.forward_backward_packed
 
-    def timed(learner: Learner, batches: list[Any], *args: Any) -> Any:
+    def timed(trainer: Trainer, batches: list[Any], *args: Any, **options: Any) -> Any:
+        trainer.offload.sleep_engine()  # which is no part of the pass
         before = matmul_rate(folder) if paired else None
-        started, records = time.perf_counter(), backward(learner, batches, *args)
-        passes.append(needed_flops(learner.model.arch, batches) / (time.perf_counter() - started))
+        started, records = time.perf_counter(), backward(trainer, batches, *args, **options)
+        passes.append(needed_flops(trainer.model.arch, batches) / (time.perf_counter() - started))
         others.append(sum(child.memory_info().rss for child in psutil.Process().children()))
         if before:
             machine.append((before["sustained"] + matmul_rate(folder)["sustained"]) / 2)
         return records
 
-    Learner.backward = timed  # type: ignore[method-assign,assignment]
+    Trainer.forward_backward_packed = timed  # type: ignore[method-assign,assignment]
     device.reset_peak = lambda: None  # so that the kernel's figure covers the whole run, as it does for TRL
     settings = {
         "model": MODEL,
@@ -74,16 +75,16 @@ def with_megarl(
     rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
     figures = {name: [row[f"time/{name}"] for row in rows] for name in ("step", "rollout", "train", "sync")}
     lengths = {"prompt_tokens": [row["tokens/prompt"] / prompts / GROUP for row in rows]}
-    lengths["driver_share"] = [(sum(drawing) - sum(map(sum, not_driving))) / sum(figures["step"])]
+    lengths["driver_share"] = [(sum(generating) - sum(map(sum, not_driving))) / sum(figures["step"])]
     return figures | lengths | {"pass_flops": passes, "machine_flops": machine, "workers_bytes": max(others)}
 
 
 def needed_flops(arch: Any, batches: list[Any]) -> float:
     """Forward and backward: each prompt once, the head for response tokens only, and causal attention. No recompute."""
     body, pair = sum(block.multiplies for block in arch.blocks), sum(block.pair_multiplies for block in arch.blocks)
-    samples = [sample for batch in batches for sample in batch.samples]
-    prompts = {sample.group: len(sample.prompt.ids) for sample in samples}
-    runs = [(length, 0) for length in prompts.values()] + [(s.length - 1, prompts[s.group]) for s in samples]
+    samples = [sample for batch in batches for sample in batch.sequences]
+    prompts = {sample.prompt.tobytes(): len(sample.prompt) for sample in samples}
+    runs = [(length, 0) for length in prompts.values()] + [(s.length - 1, len(s.prompt)) for s in samples]
     pairs = sum(length * (before + length / 2) for length, before in runs)
     tokens, scored = sum(length for length, _ in runs), sum(sample.length for sample in samples)
     return 6 * (body * tokens + arch.vocab * arch.hidden * scored + pair * pairs)

@@ -1,19 +1,21 @@
 """What a failed sample gets, in training and in an evaluation's figures."""
 
 import math
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megarl.algorithms.failure_rewards import apply_floors
+from megarl.algorithms.failure_rewards import with_floors
 from megarl.checkpoint.manifest import Progress
 from megarl.config.loading import load_config
 from megarl.reporting.errors import by_kind
 from megarl.reporting.eval_metrics import eval_metrics
-from megarl.run import best
-from megarl.trajectories import Key, Prompt, Sample, Status
-from megarl.training.credit import credit_groups
+from megarl.rl.advantages import by_group
+from megarl.run import best_checkpoint
+from megarl.trajectories import FinishReason
+from tests.support.samples import scored
 
 NUMBERS = st.integers(-8, 8).map(lambda number: number / 4)
 
@@ -23,13 +25,15 @@ def make(groups, held_out=False):
     samples = []
     for group, entries in enumerate(groups):
         for entry in entries:
-            sample = Sample(Key(group=group, held_out=held_out), Prompt(group, [1]))
             if isinstance(entry, str):
-                sample.errors, sample.takes_floor = {"tests": "it broke"}, entry == "failed"
-                sample.scores = {"tests/failed": 1.0}
+                fields = {
+                    "errors": {"tests": "it broke"},
+                    "takes_floor": entry == "failed",
+                    "scores": {"tests/failed": 1.0},
+                }
             else:
-                sample.reward, sample.scores = entry, {"tests/failed": 0.0, "tests/mean": entry, "tests/acc": 1.0}
-            samples.append(sample)
+                fields = {"reward": entry, "scores": {"tests/failed": 0.0, "tests/mean": entry, "tests/acc": 1.0}}
+            samples.append(scored(group, held_out=held_out, **fields))
     return samples
 
 
@@ -37,23 +41,24 @@ def make(groups, held_out=False):
 def test_a_failure_never_ranks_above_a_scored_sample(count, size, data):
     entries = st.lists(NUMBERS | st.sampled_from(["failed", "out"]), min_size=size, max_size=size)
     samples = make([data.draw(entries) for _ in range(count)])
-    penalties = {sample: data.draw(NUMBERS) for sample in samples}
-    apply_floors(samples)  # as when they are scored, before the penalties are known
-    totals = apply_floors(samples, penalties)
-    credit_groups(samples, "group_norm", penalties)
-    for sample, total in zip(samples, totals, strict=True):
-        scored = [s for s in samples if not s.errors and (size == 1 or s.group == sample.group)]
-        if sample.takes_floor and scored:
-            assert total == sample.reward == min([0] + [s.reward - penalties[s] for s in scored])
-            assert all(sample.advantage <= s.advantage for s in scored)
+    penalties = [data.draw(NUMBERS) for _ in samples]
+    samples = with_floors(with_floors(samples), penalties)  # first as when they are scored, before any penalty
+    advantages = by_group(samples, "group_norm", penalties)
+    for sample, advantage in zip(samples, advantages, strict=True):
+        peers = [n for n, s in enumerate(samples) if not s.errors and (size == 1 or s.key.group == sample.key.group)]
+        if sample.takes_floor and peers:
+            assert sample.reward == min([0] + [samples[n].reward - penalties[n] for n in peers])
+            assert all(advantage <= advantages[n] for n in peers)
         elif sample.errors:
-            assert math.isnan(total) and sample.advantage == 0
+            assert math.isnan(sample.reward) and advantage == 0
 
 
 def test_every_held_out_response_counts():
     samples = make([[1.0]] + [["failed"]] * 9, held_out=True)
-    samples[1].status, samples[1].errors, samples[1].scores = Status.FAILED, {"agent": "no"}, {"tests/failed": 0.0}
-    apply_floors(samples)
+    samples[1] = replace(
+        samples[1], finish_reason=FinishReason.FAILED, errors={"agent": "no"}, scores={"tests/failed": 0.0}
+    )
+    samples = with_floors(samples)
     metrics = eval_metrics(samples, 1, pass_reward=0.0)
     for name in ("reward/mean", "reward/tests/mean", "reward/tests/acc", "pass@1"):
         assert metrics[f"eval/{name}"] == pytest.approx(0.1)
@@ -64,8 +69,7 @@ def test_every_held_out_response_counts():
     ("groups", "mean"), [([[-1.0, "failed"], [-3.0, -3.0], ["failed", "failed"]], -14 / 6), ([["failed"] * 2], 0)]
 )
 def test_a_held_out_group_that_all_failed_gains_nothing(groups, mean):
-    samples = make(groups, held_out=True)
-    apply_floors(samples)
+    samples = with_floors(make(groups, held_out=True))
     metrics = eval_metrics(samples, 2, 1.0)
     assert metrics["eval/reward/mean"] == pytest.approx(mean) == metrics["eval/reward/tests/mean"]
 
@@ -73,7 +77,9 @@ def test_a_held_out_group_that_all_failed_gains_nothing(groups, mean):
 def test_an_evaluation_with_too_many_failures_is_never_the_best():
     progress = Progress()
     for progress.step, (value, too_many) in enumerate([(0.5, 1), (0.2, 0), (0.9, 1)], 1):
-        best.note("eval/reward/mean", {"eval/reward/mean": value, "eval/too_many_failures": too_many}, progress)
+        best_checkpoint.note(
+            "eval/reward/mean", {"eval/reward/mean": value, "eval/too_many_failures": too_many}, progress
+        )
     assert progress.best["step"] == 2
 
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megarl.algorithms.advantages import discounted_sums, group_advantages
-from megarl.algorithms.losses import policy_loss
+from megarl.algorithms.losses import PolicyInputs, policy_loss
 from megarl.algorithms.schedules import adapt_kl_coef, lr_share
 from megarl.config.algorithm import AlgorithmSettings
 from megarl.config.optimizer import OptimizerSettings
@@ -41,16 +41,10 @@ def test_discounted_sums(values, discount):
 def test_extreme_and_masked_tokens_keep_the_gradient_finite(ratio, clipping):
     logprobs = torch.tensor([-1.0, -500.0, -1.0], requires_grad=True)
     far = torch.tensor([-500.0, -1.0, -900.0])
-    columns = {
-        "old": far,
-        "reference": far,
-        "engine": logprobs.detach(),
-        "advantage": -torch.ones(3),
-        "weight": torch.ones(3),
-    }
-    columns |= {"mask": torch.tensor([1.0, 1.0, 0.0]), "sample": torch.tensor([0, 1, 1])}
+    mask, ones = torch.tensor([1.0, 1.0, 0.0]), torch.ones(3)
+    inputs = PolicyInputs(mask, ones, -ones, torch.tensor([0, 1, 1]), logprobs.detach(), mask, far, far)
     loss, _ = policy_loss(
-        logprobs, torch.zeros(3), columns, AlgorithmSettings(ratio=ratio, clipping=clipping, tis_cap=2), 0.1
+        logprobs, torch.zeros(3), inputs, AlgorithmSettings(ratio=ratio, clipping=clipping, tis_cap=2), 0.1
     )
     loss.backward()
     assert loss.isfinite() and logprobs.grad.isfinite().all() and logprobs.grad[2] == 0

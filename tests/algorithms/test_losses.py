@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megarl.algorithms.losses import policy_loss
+from megarl.algorithms.losses import PolicyInputs, policy_loss
 from megarl.config.algorithm import AlgorithmSettings
 from megarl.config.loading import load_config
 
@@ -15,8 +15,8 @@ from megarl.config.loading import load_config
 def loss_of(tokens, kl_coef, **settings):
     new, old, reference, advantage = torch.tensor(tokens, dtype=torch.float64).T
     new, ones = new.clone().requires_grad_(), torch.ones_like(old)
-    columns = {"old": old, "engine": old, "reference": reference, "advantage": advantage, "mask": ones, "weight": ones}
-    loss, sums = policy_loss(new, ones, columns, AlgorithmSettings(**settings), kl_coef)
+    inputs = PolicyInputs(ones, ones, advantage, ones.long(), old, ones, old, reference)
+    loss, sums = policy_loss(new, ones, inputs, AlgorithmSettings(**settings), kl_coef)
     loss.backward()
     return loss.item(), new.grad.tolist(), sums
 

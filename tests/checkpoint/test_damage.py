@@ -102,17 +102,16 @@ def test_the_advice_works_when_followed(job, tmp_path):
 @pytest.mark.parametrize(("steps", "first_bad", "kept"), [(2, 1, []), (20, 3, [2, 3, 4, 5, 6])])
 def test_a_run_of_nan_gradients_stops_and_keeps_its_last_good_checkpoint(job, steps, first_bad, kept):
     def poison():
-        from megarl.training.learner import Learner
+        from megarl.rl.callbacks import Callbacks
 
-        step, calls = Learner.step, []
+        calls = []
 
-        def with_nan(learner, lr):
-            calls.append(lr)
+        def add_nan(_, trainer):
+            calls.append(1)
             if len(calls) >= first_bad:
-                learner.shards[0].gradient.fill_(torch.nan)
-            return step(learner, lr)
+                trainer.optimizer.shards[0].gradient.fill_(torch.nan)
 
-        Learner.step = with_nan
+        Callbacks.before_optim_step = add_nan
 
     run = Run(1, job(steps=steps, save_every=1 if kept else 0, keep_checkpoints=1), poison, refused=True)
     assert "not finite" in str(run.error) and "learning rate" in str(run.error) and "Finished" not in run.output

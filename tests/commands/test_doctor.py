@@ -32,9 +32,9 @@ bridge.make_plan = forgetful
     ),
     "scale": (
         """
-from megarl.training import lesson
-weight = lesson.token_weight
-lesson.token_weight = lambda *args: 2 * weight(*args)
+from megarl.rl import loss_inputs
+weight = loss_inputs.token_weight
+loss_inputs.token_weight = lambda *args: 2 * weight(*args)
 """,
         "The gradient's scale is wrong: it is 2 times",
     ),

@@ -92,17 +92,14 @@ def test_each_mapped_field_gives_transformers_logits(tmp_path, family):
 
     def on_rank():
         from megarl.runtime import world
-        from megarl.training import pipeline
-        from megarl.training.micro_batch import distribute
-        from tests.support.learn import as_samples
+        from tests.support.learn import packed
 
         found = []
         for folder in folders:
-            model, samples = build(1, {"model": folder}).policy.model, as_samples(SAMPLES, 1)
-            world.split = lambda grid: None  # once is enough
-            ((batch,),) = distribute([samples], model, 1000)
-            pipeline.infer(model, [batch], "out")
-            found.append(torch.cat([batch.by_sample("out")[sample] for sample in samples]))
+            policy = build({"model": folder}).policy
+            world.split = lambda *_: None  # once is enough
+            outputs = policy.forward_packed(packed(policy, SAMPLES))
+            found.append(torch.cat([outputs[index] for index in range(len(SAMPLES))]))
         return found
 
     wrong = []

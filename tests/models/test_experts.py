@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from megarl.planning.launches import count
 from tests.planning.test_planner import rehearsal
-from tests.support.learn import as_samples, build, make_samples
+from tests.support.learn import build, make_samples, packed
 from tests.support.ranks import CONTEXT, on_ranks
 
 EXPERTS = 6
@@ -61,19 +61,13 @@ def test_a_pass_with_gradients_gives_the_bits_of_one_without(model):
     folder = model("qwen3_moe", num_experts=64, num_experts_per_tok=8, norm_topk_prob=True)
 
     def on_rank():
-        from megarl.roles import POLICY
-        from megarl.training import pipeline
-        from megarl.training.micro_batch import distribute
-
-        trainer, weights = build(1, {"model": folder, "dtype": "bfloat16"}), []
-        policy = trainer.policy
-        ((batch,),) = distribute([as_samples(make_samples(groups=8), 1)], policy.model, 1000)
+        policy, weights = build({"model": folder, "dtype": "bfloat16"}).policy, []
+        (batch,) = packed(policy, make_samples(groups=8))
         for router in policy.model.routers():
             router.register_forward_hook(lambda *call: weights.append(call[-1][0].detach()))
-        with trainer.offload.using(POLICY, training=True):
-            pipeline.infer(policy.model, [batch], "old")
-            (new,) = policy.backward([batch], lambda _, logprobs, entropy: (logprobs.sum(), logprobs.detach()))
-        return batch.columns["old"], new.cpu(), torch.stack(weights).cpu().chunk(2)
+        old = torch.cat(list(policy.forward_packed([batch]).values()))
+        (new,) = policy.forward_backward_packed([batch], lambda _, logprobs, __: (logprobs.sum(), logprobs.detach()))
+        return old, new.cpu(), torch.stack(weights).cpu().chunk(2)
 
     ((old, new, weights),) = on_ranks(1, on_rank)
     assert torch.equal(old, new) and torch.equal(*weights)

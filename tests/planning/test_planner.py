@@ -1,6 +1,7 @@
 import json
 from bisect import bisect_left
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -13,11 +14,12 @@ from megarl.planning.choose import host_limit
 from megarl.planning.estimate import Estimate, Hardware
 from megarl.planning.trace import fullest_steps
 from megarl.roles import POLICY
-from megarl.trajectories import Key, Prompt, Sample
 from megarl.startup.model_specs import find_models
 from megarl.training.packing import pack
-from tests.support.ranks import CONTEXT, ROOT, on_ranks
+from megarl.training.sequences import SequenceSize
+from tests.support.ranks import CONTEXT, ROOT, on_ranks, rank_group
 from tests.support.runs import Run
+from tests.support.samples import scored
 from tools.make_docs import gpu_recipes, plan_flags
 
 RECIPES = ROOT / "examples" / "recipes"
@@ -163,13 +165,13 @@ def test_the_trace_is_within_a_tenth_of_real_allocations(model, size, settings):
     config, grid, models = rehearsal(model, size, **settings)
 
     def on_rank():
-        from megarl.planning.trace import rehearse
+        from megarl.planning.trace import run_fullest_steps
         from megarl.runtime import cpu, world
         from megarl.runtime.phases import Phases
 
-        world.split(grid)
+        world.split(grid, rank_group().timeout)
         cpu.CHUNK_ENTRIES = 1 << 20  # the whole vocabulary at once, as on the GPU that the trace stands for
-        return measure(lambda: rehearse(config, grid, models, Phases()))
+        return measure(lambda: run_fullest_steps(config, grid, models, Phases(), rank_group()))
 
     measured, peaks = on_ranks(size, on_rank), traced(config, grid, models)
     for _ in range(2):  # the threads' timing can add a few percent to a measurement, and never takes any away
@@ -210,11 +212,12 @@ def test_the_traced_steps_reach_the_most_keys_that_packing_allows(model):
     config, grid, models = rehearsal(lambda *_, **__: keys_dominate, 1, **settings)
 
     def most(samples):
-        (batches,) = pack(samples, 512, grid, models[POLICY])
-        return [max(sum(getattr(bundle, size) for bundle in batch) for batch in batches) for size in ("tokens", "keys")]
+        sizes = [SequenceSize(n, s.key.group, b"", 200, s.sequences[0].length) for n, s in enumerate(samples)]
+        (batches,) = pack(sizes, 512, grid, models[POLICY])
+        return [max(sum(getattr(part, size) for part in batch) for batch in batches) for size in ("tokens", "keys")]
 
     long, short = map(most, fullest_steps(config, grid))
-    real = most([Sample(Key(group=n // 16), Prompt(0, [0] * 200), length=2) for n in range(64)])
+    real = most([scored(n // 16, ids=[0, 0], logprobs=[0, 0]) for n in range(64)])
     assert long[0] == short[0] == 512 and long[1] < real[1] / 3 and real[1] <= short[1] <= 8 * 512
     alone = config.replace(samples_per_prompt=1)
     assert traced(config, grid, models)[0]["policy"] > 1.05 * traced(alone, grid, models)[0]["policy"]
@@ -228,9 +231,9 @@ def test_a_tensor_on_the_wrong_side_is_caught(model):
 
 def _trace_without_uploading_columns(config, grid, models):
     from megarl.planning.trace import trace
-    from megarl.training.micro_batch import MicroBatch
+    from megarl.rl import loss_inputs
 
-    MicroBatch.on_device = lambda batch: batch.columns
+    loss_inputs.device = SimpleNamespace(upload=lambda tensor: tensor)
     try:
         trace(config, grid, models, 0)
     except Exception as error:
@@ -245,11 +248,11 @@ def test_ten_times_the_samples_take_no_more_memory(model):
         from megarl.runtime import world
         from megarl.runtime.phases import Phases
 
-        world.split(grid)
+        world.split(grid, rank_group().timeout)
         group, peaks = trace.fullest_steps, []
         for times in (2, 20):
             trace.fullest_steps = lambda *args, times=times: [[s for _ in range(times) for s in group(*args)[0]]]
-            peaks.append(measure(lambda: trace.rehearse(config, grid, models, Phases())))
+            peaks.append(measure(lambda: trace.run_fullest_steps(config, grid, models, Phases(), rank_group())))
         return peaks
 
     ((few, many),) = on_ranks(1, on_rank)
@@ -273,7 +276,7 @@ def test_memory_is_flat_over_fifty_steps(job, tmp_path):
             with (tmp_path / "live").open("a") as file:
                 print(sum(storages.values()), psutil.Process().memory_info().rss, file=file)
 
-        Reporter.keep = count
+        Reporter.log_samples = count
 
     settings = {"algo": "ppo", "kl_coef": 0.1, "optimizer_offload": "on", "weight_offload": "all", "max_new_tokens": 4}
     Run(1, job(steps=50, save_every=5, **settings), count_live_tensors_after_each_step)

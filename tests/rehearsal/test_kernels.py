@@ -113,14 +113,12 @@ def test_a_step_under_the_interpreter_is_the_oracles(interpreting, model, family
 
 def tune_and_step(folder):
     from megarl.models import delta_net
-    from megarl.runtime import world
 
-    world.start()
-    trainer = learn.build(1, {"model": folder, "dtype": "bfloat16"} | LENGTHS)
-    model = trainer.policy.model
+    updater = learn.build({"model": folder, "dtype": "bfloat16"} | LENGTHS)
+    model = updater.policy.model
     delta_net.autotune(model.arch, model.grid, model.dtype, trains=True)
     tuned.clear()
-    learn.take_step(trainer, samples())
+    learn.take_step(updater, samples())
     return launched, tuned
 
 

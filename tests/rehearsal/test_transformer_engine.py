@@ -66,16 +66,18 @@ def check_models(settings, ranks, rank):
     from megarl.families.mixers import Attention
     from megarl.models.sharded import ShardedModel
     from megarl.runtime import world
+    from megarl.runtime.ranks import RankGroup
     from megarl.startup.model_specs import find_models
-    from megarl.training.learner import Learner
+    from megarl.training.optimizer import ShardedOptimizer
 
     config, problems = load_config({"max_prompt_tokens": 32, "max_new_tokens": 16} | settings)
     assert not problems
     grid = Grid.of(config, ranks)
     hopper.stub_collectives(rank, ranks)
-    world.split(grid)
+    group = RankGroup(rank, ranks)
+    world.split(grid, group.timeout)
     for role, arch in find_models(config).architectures.items():
-        model = ShardedModel(arch, grid, torch.bfloat16, trainable=role.trains)
+        model = ShardedModel(arch, grid, rank, torch.bfloat16, trainable=role.trains)
         assert {name: p.numel() for name, p in model.parameters.items()} == {
             name: rows * cols for name, (rows, cols) in model.layout.shapes.items()
         }
@@ -89,7 +91,7 @@ def check_models(settings, ranks, rank):
             assert layer.zero_centered_gamma == arch.offset_norms
             assert layer.layer_norm_weight.sequence_parallel == (grid.tp > 1)  # else its gradient misses tokens
         if role.trains:
-            adam = Learner(model, config, offload=False).adam
+            adam = ShardedOptimizer(model, config, group, on_host=False).adam
             assert adam.inner and all(isinstance(inner, te.optimizers.FusedAdam) for inner in adam.inner)
 
 

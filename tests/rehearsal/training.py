@@ -17,6 +17,7 @@ def start():
 
 def finish_imports():
     import megarl.run.loop
+
     import megarl.training.assembly  # noqa: F401
     import tests.support.learn  # noqa: F401
 
@@ -25,9 +26,8 @@ def finish_imports():
 
 def learn_here(steps, **settings):
     """`tests.support.learn.learn` on one rank, in this process."""
-    from megarl.runtime import world
     from tests.support import learn
 
-    world.start()
+    learn.rank_group()
     learn.on_ranks = lambda size, function: [function()]
     return learn.learn(1, steps, **settings)

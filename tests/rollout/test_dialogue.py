@@ -15,8 +15,8 @@ from megarl.environments import process_pool
 from megarl.errors import UsageError
 from megarl.families import call_formats as calls
 from megarl.rollout.conversation import converse
-from megarl.rollout.episode import Drawn, Episode, Rules
-from megarl.trajectories import Key, Prompt, Sample, Status, Tokens
+from megarl.rollout.episode import Episode, EpisodeConfig, SampledTurn
+from megarl.trajectories import FinishReason, Prompt, RolloutRequest, SampleKey, Tokens
 
 QWEN = ["<|im_end|>", "<|im_start|>"], ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 LLAMA = ["<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>", "<|python_tag|>"], []
@@ -88,8 +88,10 @@ class Table:
     def play(self, dialogue, turns, max_new_tokens=9000):
         dialogue.template.tools = self.tools
         prompt = Prompt(0, dialogue.prompt(QUESTION, {}), QUESTION)
-        rules = Rules(self.config.replace(max_turns=len(turns)), dialogue, 0, 4000, max_new_tokens, host=self.host)
-        episode = Episode(Sample(Key(), prompt), rules)
+        config = EpisodeConfig(
+            self.config.replace(max_turns=len(turns)), dialogue, 4000, max_new_tokens, environments=self.host
+        )
+        episode = Episode(RolloutRequest.for_row(prompt, SampleKey(), 0), config)
         play, turns, value = converse(episode), list(turns), None
         with pytest.raises(StopIteration):
             while True:
@@ -97,10 +99,9 @@ class Table:
                     value = wanted.result()
                 else:
                     ids = turns.pop(0)
-                    value = Drawn(Tokens.drawn(ids, [-1.0] * len(ids)), Status.STOPPED)
-        episode.finish()
-        assert not episode.transcript.error
-        return episode.sample
+                    value = SampledTurn(Tokens.sampled(ids, [-1.0] * len(ids)), FinishReason.STOPPED)
+        assert not episode.error
+        return episode.trajectory()
 
 
 @pytest.fixture(scope="module")
@@ -159,10 +160,11 @@ def test_an_episode_with_tools_is_the_templates_rendering(with_tools, name):
     chat.append({"role": "assistant", "content": "It is 5."} | ({"reasoning_content": thought} if thought else {}))
     wanted, turns = scripted(dialogue, chat, with_tools.tools[None])
     sample = with_tools.play(dialogue, turns)
-    got = sample.prompt.ids + sample.tokens.ids.tolist()
+    response = sample.sequences[0].response
+    got = sample.sequences[0].ids
     assert dialogue.tokenizer.decode(got) == dialogue.tokenizer.decode(wanted) and got == wanted
-    assert sample.tokens.ids[sample.tokens.chosen].tolist() == [token for turn in turns for token in turn]
-    assert not sample.tokens.logprobs[~sample.tokens.chosen].any()
+    assert response.ids[response.loss_mask].tolist() == [token for turn in turns for token in turn]
+    assert not response.logprobs[~response.loss_mask].any()
     assert [m.get("tool_calls") for m in sample.messages] == [m.get("tool_calls") for m in chat[1:]]
 
 
@@ -172,8 +174,9 @@ def test_an_episode_with_steps_is_the_templates_rendering(with_steps, name):
     said = {"role": "assistant", "content": "Hi"}
     wanted, turns = scripted(dialogue, [*QUESTION, said, heard, said, heard, said], None)
     sample = with_steps.play(dialogue, turns)
-    assert sample.prompt.ids + sample.tokens.ids.tolist() == wanted
-    assert sample.transcript.reward == 1.5 == sample.tokens.rewards[sample.tokens.chosen].sum()
+    response = sample.sequences[0].response
+    assert sample.sequences[0].ids == wanted
+    assert sample.reward == 1.5 == response.rewards[response.loss_mask].sum()
 
 
 @pytest.mark.parametrize("name", THINKS)
@@ -228,7 +231,7 @@ def test_control_text_in_an_observation_stays_text(with_tools, name):
 def test_a_bad_call_is_told_to_the_model(with_tools, reply, counted, told):
     dialogue = dialogue_of("qwen2_5")
     sample = with_tools.play(dialogue, [dialogue.tokenizer.encode(f"{text}<|im_end|>") for text in (reply, "Sorry.")])
-    assert sample.calls == {counted: (1, 1)} and told in sample.messages[1]["content"] and sample.turns == 2
+    assert sample.tool_calls == {counted: (1, 1)} and told in sample.messages[1]["content"] and sample.turns == 2
 
 
 def test_a_call_among_thoughts_is_not_run():
@@ -248,7 +251,7 @@ def test_a_result_that_does_not_fit_ends_the_episode(with_tools):
     dialogue = dialogue_of("qwen2_5")
     turn = dialogue.tokenizer.encode('<tool_call>{"name": "echo", "arguments": {"text": "abc"}}</tool_call><|im_end|>')
     sample = with_tools.play(dialogue, [turn, turn], max_new_tokens=len(turn) + 5)
-    assert sample.status is Status.TRUNCATED and sample.tokens.ids.tolist() == turn
+    assert sample.finish_reason is FinishReason.TRUNCATED and sample.sequences[0].response.ids.tolist() == turn
 
 
 def test_a_template_that_ignores_tools_is_refused(with_tools):

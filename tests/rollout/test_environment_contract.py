@@ -17,8 +17,8 @@ from megarl.data.turns import closing_text
 from megarl.environments import process_pool
 from megarl.rollout.agent import MAX_REFUSALS, follow_agent
 from megarl.rollout.conversation import converse
-from megarl.rollout.episode import Drawn, Episode, Rules
-from megarl.trajectories import Key, Prompt, Sample, Status, Tokens
+from megarl.rollout.episode import Episode, EpisodeConfig, SampledTurn
+from megarl.trajectories import FinishReason, Prompt, RolloutRequest, SampleKey, Tokens
 from tests.support import tiny
 
 TEMPLATE = (
@@ -125,8 +125,12 @@ class Game:
         self.dialogue = Dialogue(Template(template or Config(), self.tokenizer), [2, 3])
         self.turn, chat = self.tokenizer.encode(turn, add_special_tokens=False), [{"role": "user", "content": prompt}]
         chat = self.dialogue.template.with_system(chat)
-        self.sample = Sample(key or Key(), Prompt(0, self.dialogue.prompt(chat, {}), chat, columns=columns))
-        self.episode = Episode(self.sample, Rules(players.config, self.dialogue, 0, 1000, 1000, host=players.host))
+        request = RolloutRequest.for_row(
+            Prompt(0, self.dialogue.prompt(chat, {}), chat, columns=columns), key or SampleKey(), 0
+        )
+        self.episode = Episode(
+            request, EpisodeConfig(players.config, self.dialogue, 1000, 1000, environments=players.host)
+        )
         self.play = (follow_agent if players.config.agent else converse)(self.episode)
         self.wanted = next(self.play)
 
@@ -134,18 +138,20 @@ class Game:
         with pytest.raises(StopIteration):
             while True:
                 if not isinstance(self.wanted, Future):
-                    self.wanted = self.play.send(Drawn(Tokens.drawn(self.turn, [0.0] * len(self.turn)), Status.STOPPED))
+                    self.wanted = self.play.send(
+                        SampledTurn(Tokens.sampled(self.turn, [0.0] * len(self.turn)), FinishReason.STOPPED)
+                    )
                 elif error := self.wanted.exception():
                     self.wanted = self.play.throw(error)
                 else:
                     self.wanted = self.play.send(self.wanted.result())
-        self.episode.finish()
+        self.sample = self.episode.trajectory()
         return self.sample
 
     def text(self):
         sample = self.finish()
-        assert not sample.transcript.error
-        return self.tokenizer.decode(sample.prompt.ids + sample.tokens.ids.tolist())
+        assert not sample.error
+        return self.tokenizer.decode(sample.sequences[0].ids)
 
 
 class Players:
@@ -175,8 +181,8 @@ def agent(code):
 
 def numbers(players, group, number, **options):
     """What the episode drew at its start, and later."""
-    sample = Game(players, Key(1, group, 0, number), act="dice", **options).finish()
-    return [json.loads(message["content"]) for message in (sample.prompt.content[-1], sample.transcript.messages[1])]
+    sample = Game(players, SampleKey(1, group, 0, number), act="dice", **options).finish()
+    return [json.loads(message["content"]) for message in (sample.sequences[0].prompt.content[-1], sample.messages[1])]
 
 
 def assert_a_group_starts_alike(players):
@@ -229,12 +235,12 @@ def test_messages_from_reset_and_step_are_messages(scripted, prompt, first, want
     then = [message("tool", "T<end>"), message("user", "V")]
     game = Game(scripted, prompt=prompt, template=Config(system_prompt="D"), first=first, then=then)
     assert game.text() == f"{wanted}a:hi<end>t:T<end><end>u:V<end>a:hi<end>"
-    assert game.sample.tokens.ids.tolist().count(3) == 4 and game.sample.messages[1:3] == then
-    assert game.sample.chosen == 6
+    assert game.sample.sequences[0].response.ids.tolist().count(3) == 4 and game.sample.messages[1:3] == then
+    assert sum(game.sample.sequences[0].loss_mask) == 6
 
 
 def test_a_broken_list_of_messages_fails_its_episode(scripted):
-    error = Game(scripted, then=[message("user", "U"), "V"]).finish().transcript.error
+    error = Game(scripted, then=[message("user", "U"), "V"]).finish().error
     assert "A list of messages has 'V'" in error
 
 
@@ -254,7 +260,7 @@ def test_each_reset_gets_one_close(code, tmp_path):
     players, log = Players(environment=f"{code}:Scripted"), tmp_path / "log"
     assert process_pool.tool_schemas(players.config) == {None: []}  # its `close` needs what `reset` sets
     Game(players, log=str(log)).finish()
-    assert Game(players, log=str(log), first="raise").finish().transcript.error
+    assert Game(players, log=str(log), first="raise").finish().error
     Game(players, log=str(log)).wanted.result()  # still under way when the job ends
     players.close()
     assert log.read_text().split() == ["reset", "close"] * 3
@@ -283,7 +289,7 @@ os.kill(os.getpid(), 9)
     ],
 )
 def test_an_agent_that_retries_a_refusal_is_ended_and_the_cause_is_told(agent, capsys, act, cause, ending):
-    error = Game(agent, act=act).finish().transcript.error
+    error = Game(agent, act=act).finish().error
     assert cause in error and ending in error and capsys.readouterr().out.count(cause) == 1
 
 
@@ -296,14 +302,14 @@ def test_a_huge_request_is_not_tokenized_whole(agent):
             return encode(text, *args, **kwargs)
 
         game.tokenizer.encode = counting
-        transcript = game.finish().transcript
+        trajectory = game.finish()
         assert 0 < sum(lengths) < 100_000
-        assert "--max-prompt-tokens" in transcript.error if act == "huge" else transcript.reward == 1
+        assert "--max-prompt-tokens" in trajectory.error if act == "huge" else trajectory.reward == 1
 
 
 def test_an_agent_that_raises_past_its_limits_is_noted(agent):
-    transcript = Game(agent, act="parses").finish().transcript
-    assert "IndexError" in transcript.cut_off and transcript.reward is None
+    trajectory = Game(agent, act="parses").finish()
+    assert "IndexError" in trajectory.cut_off and trajectory.reward is None
 
 
 def test_a_wait_longer_than_the_clients_timeout_does_not_matter(tmp_path):
@@ -315,5 +321,5 @@ def test_a_wait_longer_than_the_clients_timeout_does_not_matter(tmp_path):
         for game in games:
             game.wanted.result()  # its request has arrived
         time.sleep(6)  # a training phase, longer than httpx's default of 5 s
-        transcripts = [game.finish().transcript for game in games]
-    assert [(one.error, one.reward) for one in transcripts] == [("", 1.0)] * 5
+        trajectorys = [game.finish() for game in games]
+    assert [(one.error, one.reward) for one in trajectorys] == [("", 1.0)] * 5

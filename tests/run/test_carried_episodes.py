@@ -7,7 +7,7 @@ import time
 import pytest
 
 from megarl.checkpoint.manifest import Manifest
-from megarl.trajectories import Key
+from megarl.trajectories import SampleKey
 from tests.support import episodes
 from tests.support.runs import Run
 
@@ -66,9 +66,7 @@ def test_groups_start_alike_end_at_the_closing_text_and_are_all_closed(settings,
 @pytest.mark.slow
 def test_episodes_that_an_older_checkpoint_carries_replay_as_they_began(settings):
     def seed_each_sample_alone():
-        from megarl.trajectories import Sample
-
-        Sample.starts_with_group = property(lambda _: False, lambda *_: None)
+        SampleKey.group_seed = lambda *_: None
 
     folder = Run(1, settings | {"steps": 1}, seed_each_sample_alone).path / "checkpoints" / "step_000001"
     groups, manifest = json.loads((folder / "carried.json").read_text()), Manifest.read(folder)
@@ -84,7 +82,7 @@ def test_episodes_that_an_older_checkpoint_carries_replay_as_they_began(settings
     for group in groups:
         step, place = divmod(group["position"], 3)
         for number, sample in enumerate(group["samples"]):
-            keys = [Key(step + 1, place, row, number) for row in range(3)]
+            keys = [SampleKey(step + 1, place, row, number) for row in range(3)]
             starts = [str(random.Random(key.seed(0, turn=-1)).random())[:7] + "|" for key in keys]
             (row,) = (row for row in rows if row["prompt"] in starts)
             drawn = [token for token, chosen in zip(row["response_ids"], row["loss_mask"], strict=True) if chosen]

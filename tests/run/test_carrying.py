@@ -11,11 +11,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megarl.rollout.engine import Reply
-from megarl.rollout.episode import Turn
-from megarl.rollout.history import PastTurn
-from megarl.run.carry import Group, choose
-from megarl.trajectories import Status, Tokens
+from megarl.rl.buffer import PendingGroup, choose
+from megarl.rollout.engine import EngineOutput
+from megarl.rollout.episode import TurnRequest
+from megarl.rollout.history import TurnRecord
+from megarl.trajectories import FinishReason, Tokens
 from tests.support import episodes, oracle, tiny
 from tests.support.runs import Run, assert_identical, assert_same_change, start
 
@@ -76,10 +76,9 @@ def test_a_carried_run_is_its_replay_and_survives_a_kill(carrying, tmp_path):
     assert trained == dict.fromkeys(range(24), 4)
 
     def die_in_step_four():
-        from megarl.run import loop
+        from megarl.rl.callbacks import Callbacks
 
-        learn = loop.learn
-        loop.learn = lambda *args: os.kill(os.getpid(), signal.SIGKILL) if args[3] == 3 else learn(*args)
+        Callbacks.before_update = lambda _, samples, step: step == 4 and os.kill(os.getpid(), signal.SIGKILL)
 
     settings["out"] = str(tmp_path / "killed")
     start(4, settings, die_in_step_four).wait(300)
@@ -142,10 +141,10 @@ def test_no_group_is_ever_late_or_dropped(count, staleness, random):
     for step in range(1, 12):
         while len(groups) < count or (chosen := choose(groups, count, step)) is None:
             if len(groups) < (staleness + 1) * count and random.random() < 0.7:
-                groups.append(Group(begun, step + staleness, [SimpleNamespace(status=Status.RUNNING)], []))
+                groups.append(PendingGroup(begun, step + staleness, [SimpleNamespace(result=None)]))
                 begun += 1
             elif running := [group for group in groups if not group.is_finished]:
-                random.choice(running[-2:]).samples[0].status = Status.STOPPED
+                random.choice(running[-2:]).submissions[0].result = "a header"
         groups = [group for group in groups if group not in chosen]
         assert len(chosen) == count and all(group.is_finished for group in chosen)
         assert all(group.due > step for group in groups)
@@ -153,8 +152,8 @@ def test_no_group_is_ever_late_or_dropped(count, staleness, random):
 
 def test_a_stop_text_that_spans_two_steps_ends_the_turn():
     letters = SimpleNamespace(decode=lambda ids: bytes(ids).decode())
-    past, turn = PastTurn("", Tokens.drawn(list(b"go </s"), [0.0] * 6)), Turn([], 0, 20, ["</se>"])
-    past.extend(Reply(0, list(b"e"), [0.0], Status.RUNNING), 1, turn, letters)
-    past.extend(Reply(0, list(b"> and on"), [0.0] * 8, Status.TRUNCATED), 2, turn, letters)
-    assert (bytes(past.tokens.ids.tolist()), past.status) == (b"go </se>", Status.STOPPED)
+    past, turn = TurnRecord("", Tokens.sampled(list(b"go </s"), [0.0] * 6)), TurnRequest([], 0, 20, ["</se>"])
+    past = past.extended(EngineOutput(0, list(b"e"), [0.0], FinishReason.RUNNING), 1, turn, letters)
+    past = past.extended(EngineOutput(0, list(b"> and on"), [0.0] * 8, FinishReason.TRUNCATED), 2, turn, letters)
+    assert (bytes(past.tokens.ids.tolist()), past.finish_reason) == (b"go </se>", FinishReason.STOPPED)
     assert past.tokens.versions.tolist() == [0] * 6 + [1, 2]

@@ -10,12 +10,12 @@ import torch
 
 from megarl.checkpoint.manifest import Progress
 from megarl.reporting.eval_metrics import eval_metrics
-from megarl.run import best
-from megarl.trajectories import Key, Prompt, Sample
+from megarl.run import best_checkpoint
 from tests.support import oracle, tiny
 from tests.support.commands import command
 from tests.support.ranks import ROOT, Ranks
 from tests.support.runs import Run, assert_identical, lines, weights
+from tests.support.samples import scored
 
 slow = pytest.mark.slow
 
@@ -137,7 +137,7 @@ def test_a_teacher_with_another_tokenizer_is_refused_by_name(job, tmp_path):
 
 def test_the_standard_error_is_over_prompts():
     rewards = [[1, 1], [0, 0], [1, 0], [1, 1]]
-    samples = [Sample(Key(group=g), Prompt(g, [1]), reward=r) for g, own in enumerate(rewards) for r in own]
+    samples = [scored(g, reward=r) for g, own in enumerate(rewards) for r in own]
     metrics = eval_metrics(samples, 2, 1.0)
     assert metrics["eval/reward/mean/stderr"] == pytest.approx(statistics.stdev([1, 0, 0.5, 1]) / 2)
     assert (metrics["eval/pass@2"], metrics["eval/pass@2/stderr"]) == (
@@ -150,7 +150,7 @@ def test_the_standard_error_is_over_prompts():
 def test_which_step_is_best(setting, step):
     progress = Progress()
     for progress.step, value in enumerate([float("nan"), 5, 1, 5, 1], 1):
-        best.note(setting, {"a": value, "a/kl": value}, progress)
+        best_checkpoint.note(setting, {"a": value, "a/kl": value}, progress)
     assert progress.best["step"] == step
 
 

@@ -124,16 +124,17 @@ def test_a_block_scaled_fp8_checkpoint_is_read_into_bfloat16(job, model, tmp_pat
 
 def watch_the_routers(folder):
     """Notes, by the tokens that lead to each position, the experts of vLLM's routers and of Megatron's."""
+    from megarl.rl.callbacks import Callbacks
     from megarl.runtime import world
     from megarl.training import pipeline
-    from megarl.training.trainer import Trainer
 
-    pack, run, seen = Trainer.pack, pipeline.run, {"engine": {}, "trainer": []}
+    run, seen, keys = pipeline.run, {"engine": {}, "trainer": []}, []
 
-    def packing(trainer, samples, version=0):
-        for sample in (sample for sample in samples if sample.routes is not None):
-            seen["engine"][sample.key] = sample.routes
-        return pack(trainer, samples, version)
+    def before_update(_, samples, step):
+        keys[:] = [sample.key for sample in samples]
+        for sample in samples:
+            if sample.trajectory and (routes := sample.trajectory.sequences[0].routed_experts) is not None:
+                seen["engine"][sample.key] = torch.tensor(routes)
 
     def running(model, batches, *args, **kwargs):
         calls, grid = [], model.grid
@@ -156,18 +157,18 @@ def watch_the_routers(folder):
             hook.remove()
         for layer, key_rows, chosen in calls:
             batch, at, first = segments[id(key_rows)][0], 0, grid.tp_rank(model.rank) * len(chosen)
-            for bundle in batch.bundles:
-                prompt, at = range(at, at + bundle.prompt_tokens), at + bundle.prompt_tokens
-                for sample in bundle.samples:
+            for shared in batch.by_prompt:
+                prompt, at = range(at, at + len(shared[0].prompt)), at + len(shared[0].prompt)
+                for sample in shared:
                     rows, at = [*prompt, *range(at, at + sample.length - 1)], at + sample.length - 1
                     mine = [(place, row - first) for place, row in enumerate(rows) if 0 <= row - first < len(chosen)]
                     seen["trainer"] += [
-                        (sample.key, place, layer, chosen[row].nonzero()[:, 0].tolist()) for place, row in mine
+                        (keys[sample.index], place, layer, chosen[row].nonzero()[:, 0].tolist()) for place, row in mine
                     ]
         torch.save(seen, folder / f"seen_{world.rank()}.pt")
         return records
 
-    Trainer.pack, pipeline.run = packing, running
+    Callbacks.before_update, pipeline.run = before_update, running
 
 
 @slow

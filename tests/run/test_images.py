@@ -41,23 +41,23 @@ def vision_job(job, vision_model, data):
 def watch(folder):
     """Keeps each rank's first gradient, and counts its towers' passes."""
     from megarl.runtime import world
-    from megarl.training.learner import Learner
+    from megarl.training.optimizer import ShardedOptimizer
     from megarl.weights.image_processor import ImageProcessor
 
-    step, features = Learner.step, ImageProcessor.features
+    step, features = ShardedOptimizer.step, ImageProcessor.features
 
-    def keeping(learner, lr):
-        if not learner.updates and not learner.model.arch.value_head:
-            slabs = [(tuple(box), values.cpu().clone()) for box, values in learner.slabs("gradient", owned_only=True)]
+    def keeping(optimizer, lr):
+        if not optimizer.updates and not optimizer.model.arch.value_head:
+            slabs = [(tuple(box), values.cpu().clone()) for box, values in optimizer.slabs("gradient", owned_only=True)]
             torch.save(slabs, folder / f"gradient_{world.rank()}.pt")
-        return step(learner, lr)
+        return step(optimizer, lr)
 
     def counting(image_processor, tower, image):
         with (folder / "passes").open("a") as file:
             file.write(image.key + "\n")
         return features(image_processor, tower, image)
 
-    Learner.step, ImageProcessor.features = keeping, counting
+    ShardedOptimizer.step, ImageProcessor.features = keeping, counting
 
 
 def replayed(run, data, later=lambda sample: (), **options):

@@ -68,10 +68,13 @@ def test_resuming_under_another_layout(job, model, tmp_path, family, first, othe
         shutil.rmtree(out / "checkpoints" / "step_000003")
 
         def save_what_was_loaded():
-            from megarl.run import loop
+            from megarl.rl.loop import TrainingLoop
 
-            run = loop.run
-            loop.run = lambda job: (job.store.save(job.progress), run(job))
+            def save_and_run(loop, run=TrainingLoop.run):
+                loop.bookkeeper.saver.checkpointer.save(loop.progress, {}, False, loop.generator.ranks)
+                run(loop)
+
+            TrainingLoop.run = save_and_run
 
         resumed = Run(size, job(out.name, steps=3, **common, **layout), save_what_was_loaded)
         assert_identical(resumed.stored(2), source.stored(2))

@@ -98,23 +98,12 @@ def test_generation_shows_progress_before_any_sample_ends(job):
 
 
 def test_the_engine_prefills_a_groups_prompt_once(job, tmp_path):
-    def count_tokens():
-        from megarl.rollout.sampler import Sampler
-
-        draw = Sampler.draw
-
-        def counting(sampler, *args):
-            seen, embedding = [], sampler.engine.model.model.embed_tokens
-            embedding.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].numel()))
-            draw(sampler, *args)
-            (tmp_path / "seen").write_text(str(sum(seen)))
-
-        Sampler.draw = counting
-
-    data = tiny.write_rows(tmp_path / "long.jsonl", [{"prompt": letter * 96} for letter in "ab"])
-    Run(1, job(data=str(data), steps=1, prompts_per_step=2, max_prompt_tokens=97, max_new_tokens=1), count_tokens)
-    if not torch.cuda.is_available():  # CUDA graphs do not run hooks
-        assert int((tmp_path / "seen").read_text()) == 2 * (97 + 3 * 1)  # the others compute only their last token
+    """Of 129 tokens, the three later samples of a group compute only the last, with blocks of 4 or of 64."""
+    data = tiny.write_rows(tmp_path / "long.jsonl", [{"prompt": letter * 128} for letter in "ab"])
+    folder = tiny.save(tmp_path / "model", "llama", max_position_embeddings=256)
+    sizes = {"prompts_per_step": 2, "max_prompt_tokens": 129, "max_new_tokens": 1}
+    (metrics,) = Run(1, job(model=str(folder), data=str(data), steps=1, **sizes)).metrics
+    assert metrics["rollout/cached_share"] == 3 * 128 / (4 * 129)
 
 
 def test_policy_critic_and_reference_read_each_weight_once(job, model, tmp_path):

@@ -6,6 +6,7 @@ import transformers
 
 from megarl.checkpoint.manifest import Progress
 from megarl.run.deadline import Deadline
+from megarl.runtime.ranks import RankGroup
 from tests.support.runs import Run
 
 
@@ -33,11 +34,11 @@ def test_the_policys_schedule_starts_after_the_critics_warm_up_and_can_be_set_an
 
 def test_a_stall_is_forgotten():
     progress = Progress.of({"step": 3, "save_seconds": 5.0, "slowest_step_seconds": 36000.0})
-    deadline = Deadline(0, progress, 10**12)
+    deadline = Deadline(0, progress, 10**12, RankGroup())
     deadline.note({"time/step": 60, "time/eval": 900})
     deadline.note({"time/step": 3600, "time/eval": 30})
     assert deadline.margin == 3600 + 30 + 2 * 5
-    assert Deadline(0, progress, 10**12).margin == 30 + 2 * 5, "the next allocation"
+    assert Deadline(0, progress, 10**12, RankGroup()).margin == 30 + 2 * 5, "the next allocation"
     for _ in range(10):
         deadline.note({"time/step": 60})
     assert deadline.margin == 60 + 30 + 2 * 5

@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import psutil
 import pytest
@@ -54,30 +55,32 @@ def at(moment, step, action, rank=0):
     """A `before` that calls `action` once on one rank, in that step's rollout, updates or evaluation."""
 
     def before():
-        from megarl.run import loop
-        from megarl.run.collect import Collection
-        from megarl.run.evaluate import Examiner
-        from megarl.training.learner import Learner
+        from megarl.rl.evaluation import Evaluator
+        from megarl.rl.loop import TrainingLoop
+        from megarl.rollout.generator import Generator
+        from megarl.training.trainer import Trainer
 
         owner, name, wanted = {
-            "rollout": (Collection, "finish", 1),  # the data's position and the carried turns have moved on
-            "updates": (Learner, "step", 2),
-            "evaluation": (Examiner, "examine", 1),
+            "rollout": (Generator, "collect_metrics", 1),  # the data's position and the carried turns have moved on
+            "updates": (Trainer, "optim_step", 2),
+            "evaluation": (Evaluator, "evaluate", 1),
         }[moment]
-        run, method, calls = loop.run, getattr(owner, name), []
+        run, method, calls = TrainingLoop.run, getattr(owner, name), []
 
-        def run_and_watch(job):
+        def run_and_watch(loop):
             def watched(*arguments):
-                if job.progress.step == step - (moment != "evaluation") and world.rank() == rank:
+                if loop.progress.step == step - (moment != "evaluation") and world.rank() == rank:
                     calls.append(1)
                     if len(calls) == wanted:
                         action()
                 return method(*arguments)
 
-            setattr(owner, name, watched)
-            run(job)
+            watchers.append(watched)
+            run(loop)
 
-        loop.run = run_and_watch
+        watchers = []
+        setattr(owner, name, lambda *arguments: watchers[0](*arguments))
+        TrainingLoop.run = run_and_watch
 
     return before
 
@@ -130,10 +133,10 @@ def test_one_process_saves_in_an_evaluation_and_at_an_outage(game, tmp_path):
 
 def test_a_save_by_time_is_written_during_the_next_rollout(job):
     def write_only_after_the_next_rollout():
-        from megarl.run.collect import Collection
+        from megarl.rl.buffer import RolloutBuffer
         from megarl.weights.dist_files import _StreamingWriter
 
-        write, finish, rolled_out = _StreamingWriter.write_data, Collection.finish, threading.Semaphore(0)
+        write, finish, rolled_out = _StreamingWriter.write_data, RolloutBuffer.take, threading.Semaphore(0)
 
         def late_write(self, *arguments):
             if "000001" in self.folder.name:
@@ -142,7 +145,7 @@ def test_a_save_by_time_is_written_during_the_next_rollout(job):
             return write(self, *arguments)
 
         _StreamingWriter.write_data = late_write
-        Collection.finish = lambda self: (finish(self), rolled_out.release())[0]
+        RolloutBuffer.take = lambda self: (finish(self), rolled_out.release())[0]
 
     common = {"dtype": "bfloat16", "optimizer_offload": "on", "weight_offload": "all"}
     run = Run(1, job(save_minutes=1e-9, keep_checkpoints=1, **common), write_only_after_the_next_rollout)
@@ -165,7 +168,7 @@ def test_a_restart_reads_nothing_of_an_earlier_start(monkeypatch):
 
     def meet(rank):
         own.rank = rank
-        return world._new_prefix(store)
+        return world._new_prefix(store, timedelta(minutes=1))
 
     for order in ([0, 1, 2], [2, 1, 0], [1, 0, 2]):
         with ThreadPoolExecutor(3) as threads:

@@ -6,6 +6,7 @@ import resource
 import shutil
 import subprocess
 import sys
+from datetime import timedelta
 from types import SimpleNamespace
 
 import pytest
@@ -55,7 +56,7 @@ def test_flashinfer_is_off_without_its_kernels(monkeypatch, model, built):
     monkeypatch.setattr(os, "environ", {})
     device.prepare_environment()
     memory = SimpleNamespace(dtype="float32", kv_cache_gib=1)
-    options = engine_options(ModelFiles.find(str(model())), memory, EngineLimits(1, 1, 1), 2)
+    options = engine_options(ModelFiles.find(str(model())), memory, EngineLimits(1, 1, 1), 2, timedelta(minutes=1))
     compiler = overridden(options, {"compilation_config": {"mode": 0}})["compilation_config"]
     assert compiler == {"mode": 0} | ({} if built else {"pass_config": {"fuse_allreduce_rms": False}})
     switches = [os.environ.get(name) for name in ("VLLM_ALLREDUCE_USE_FLASHINFER", "VLLM_USE_FLASHINFER_SAMPLER")]

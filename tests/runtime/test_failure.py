@@ -35,7 +35,7 @@ def test_out_of_memory_names_the_phase(job, target, phase, remedy):
         from megarl.training import pipeline
 
         owner, name = (pipeline, "run") if target == "pipeline" else (Engine, "step")
-        setattr(owner, name, lambda *args: torch.empty(1 << 50))
+        setattr(owner, name, lambda *args, **kwargs: torch.empty(1 << 50))
 
     message = str(Run(1, job(), exhaust, refused=True).error)
     assert f"Out of memory in the {phase} phase" in message and remedy in message
@@ -43,7 +43,7 @@ def test_out_of_memory_names_the_phase(job, target, phase, remedy):
 
 def test_every_group_has_the_timeout(job, tmp_path):
     def record():
-        from megarl.run import loop
+        from megarl.rl.loop import TrainingLoop
 
         def timeouts(_):
             groups = torch.distributed.distributed_c10d._world.pg_map
@@ -51,7 +51,7 @@ def test_every_group_has_the_timeout(job, tmp_path):
             found = [group._get_backend(torch.device("cpu")).options._timeout.total_seconds() for group in own]
             (tmp_path / "timeouts").write_text(" ".join(f"{seconds / 60:g}" for seconds in found))
 
-        loop.run = timeouts
+        TrainingLoop.run = timeouts
 
     Run(2, job(tp=2, timeout_minutes=7, save_timeout_minutes=99), record)
     found = (tmp_path / "timeouts").read_text().split()

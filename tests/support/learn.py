@@ -4,10 +4,12 @@ import math
 import random
 from collections import defaultdict
 from dataclasses import replace
+from unittest import mock
 
 import torch
 
-from tests.support.ranks import on_ranks
+from tests.support.ranks import on_ranks, rank_group
+from tests.support.samples import scored
 
 
 def make_samples(seed=0, groups=4, size=3, longest=12):
@@ -40,18 +42,18 @@ def assemble(slabs):
     return whole
 
 
-def build(size, settings, overrides=None):
-    """On a rank. `overrides` are tensors that replace the loaded ones, by role."""
+def build(settings, overrides=None, steps=1):
+    """On a rank. Returns an `Updater`. `overrides` are tensors that replace the loaded ones, by role."""
     from megarl.config.grid import Grid
     from megarl.config.loading import load_config
     from megarl.families.catalog import catalog, shapes
+    from megarl.rl.update import Updater
     from megarl.runtime import world
     from megarl.runtime.offload import OffloadManager
     from megarl.runtime.phases import Phases
     from megarl.startup.model_specs import find_models
     from megarl.startup.user_functions import load_functions
-    from megarl.training.assembly import build_models
-    from megarl.training.trainer import Trainer
+    from megarl.training.assembly import build_trainers
     from megarl.weights.layouts import matrix, whole
     from megarl.weights.sources import Fresh
 
@@ -68,8 +70,8 @@ def build(size, settings, overrides=None):
     config, problems = load_config(base | settings)
     assert not problems
     config = config.resolved()
-    models, grid = find_models(config), Grid.of(config, size)
-    world.split(grid)
+    models, grid = find_models(config), Grid.of(config, rank_group().size)
+    world.split(grid, rank_group().timeout)
 
     def load(role, model):
         model.load(Fresh(models.files[role].weights(), shapes(catalog(model.arch))))
@@ -77,42 +79,45 @@ def build(size, settings, overrides=None):
             if (values := (overrides or {}).get(role.name, {}).get(box.key)) is not None:
                 target.copy_(matrix(values)[box.within(whole(box.key, values.shape))])
 
-    offload, balance = OffloadManager(config.weight_offload, Phases()), config.moe_balance_coef
-    built = build_models(
-        models.architectures, grid, offload, load, memory=config, optimizer=config, balance_coef=balance
+    trainers = build_trainers(
+        models.architectures,
+        grid,
+        OffloadManager(config.weight_offload, Phases()),
+        rank_group(),
+        load,
+        memory=config,
+        optimizer=config,
+        max_tokens=1000,
+        temperature=config.temperature,
+        balance_coef=config.moe_balance_coef,
+        routing_replay=False,
     )
-    return Trainer(config, config, config.micro_batch_tokens, offload, *built, load_functions(config))
+    sections = {"algorithm": config, "optimizer": config, "max_new_tokens": config.max_new_tokens}
+    return Updater(trainers, rank_group(), **sections, schedule_steps=steps, functions=load_functions(config))
 
 
-def take_step(trainer, rows, step=1, steps=1):
+def take_step(updater, rows, step=1):
     """On a rank."""
-    from megarl.algorithms.schedules import learning_rates
-    from megarl.run import loop
-    from megarl.runtime import world
-
-    config = trainer.settings
-    return loop.learn(
-        trainer, as_samples(rows, world.size()), learning_rates(config, step, steps, config.critic_warmup)
-    )
+    return updater.update(as_samples(rows, version=step - 1), step).metrics
 
 
-def as_samples(rows, size):
+def as_samples(rows, version=0):
     """On a rank. The responses are scattered over the ranks, as engines leave them."""
-    from megarl.runtime import world
-    from megarl.trajectories import Key, Prompt, Sample, Tokens
-
-    samples = []
+    samples, ranks = [], rank_group()
     for number, row in enumerate(rows):
-        tokens = Tokens.drawn(row["response_ids"], row["logprobs"])
-        if "loss_mask" in row:
-            tokens = replace(tokens, chosen=torch.tensor(row["loss_mask"], dtype=torch.bool))
-        sample = Sample(Key(group=row["group"]), Prompt(row["group"], row["prompt_ids"]), number % min(size, 2))
-        sample.finish(tokens)
-        sample.reward = math.nan if row["reward"] is None else row["reward"]
-        if sample.owner != world.rank():
-            sample.held = None
-        samples.append(sample)
+        tokens = row["prompt_ids"], row["response_ids"], row["logprobs"], row.get("loss_mask")
+        reward = math.nan if row["reward"] is None else row["reward"]
+        sample = scored(row["group"], *tokens, owner=number % min(ranks.size, 2), reward=reward)
+        sample.trajectory.sequences[0].response.versions.fill(version)
+        samples.append(sample if sample.owner == ranks.rank else replace(sample, trajectory=None))
     return samples
+
+
+def packed(trainer, rows):
+    """On a rank. Its micro-batches, in which the sequences are numbered as the rows."""
+    from megarl.rl.train_batch import pack_samples
+
+    return pack_samples(as_samples(rows), trainer).micro_batches
 
 
 def learn(size, steps, overrides=None, **settings):
@@ -120,41 +125,35 @@ def learn(size, steps, overrides=None, **settings):
 
     def on_rank():
         from megarl.training import pipeline
-        from megarl.training.micro_batch import distribute
 
-        trainer, found = build(size, settings, overrides), defaultdict(list)
+        updater, found = build(settings, overrides, len(steps)), defaultdict(list)
+        trained = {role: trainer for role, trainer in updater.trainers.items() if role.trains}
 
         def copied(slabs):
             return [(tuple(box), values.cpu().clone()) for box, values in slabs]
 
-        real = pipeline.sharded_logprobs
-
         def raw_logits(hidden, weight, *_):
-            return ((hidden @ weight.T).float() / trainer.policy.model.arch.logit_divisor,)
+            return ((hidden @ weight.T).float() / updater.policy.model.arch.logit_divisor,)
 
-        pipeline.sharded_logprobs = raw_logits
-        for role, learner in trainer.learners.items():
-            samples, model = as_samples(steps[0], size), learner.model
-            (batches,) = distribute([samples], model, trainer.micro_batch_tokens)
-            with trainer.offload.using(role):
-                pipeline.infer(model, batches, "out")
-            has_a_shard = model.is_last_stage and not role.gives_values and model.grid.cp_rank(model.rank) == 0
-            for batch in batches if has_a_shard or model.reports else ():
-                found[role.name, "outputs"] += [(samples.index(s), out) for s, out in batch.by_sample("out").items()]
+        for role, trainer in trained.items():
+            model = trainer.model
+            with mock.patch.object(pipeline, "sharded_logprobs", raw_logits):
+                outputs = trainer.forward_packed(packed(trainer, steps[0]))
+            has_a_shard = not role.gives_values and model.grid.cp_rank(model.rank) == 0
+            found[role.name, "outputs"] += outputs.items() if has_a_shard or model.reports else ()
 
-            def step(lr, role=role, learner=learner, real_step=learner.step):
-                found[role.name, "gradient", learner.updates] += copied(learner.slabs("gradient", owned_only=True))
-                return real_step(lr)
+        def keep_the_gradient(trainer):
+            optimizer = trainer.optimizer
+            found[trainer.role.name, "gradient", optimizer.updates] += copied(optimizer.slabs("gradient", True))
 
-            learner.step = step
-        pipeline.sharded_logprobs = real
-        metrics = [take_step(trainer, rows, number, len(steps)) for number, rows in enumerate(steps, 1)]
-        for role, learner in trainer.learners.items():
+        updater.callbacks.before_optim_step = keep_the_gradient
+        metrics = [take_step(updater, rows, number) for number, rows in enumerate(steps, 1)]
+        for role, trainer in trained.items():
             trainer.offload.bring_weights(role)
-            model = learner.model
+            model = trainer.model
             found[role.name, "weights"] = copied(map(model.slab, model.owned_pieces()))
             found[role.name, "copies"] = copied(map(model.slab, model.layout.pieces))
-            found[role.name, "exp_avg"] = copied(learner.slabs("exp_avg", owned_only=True))
+            found[role.name, "exp_avg"] = copied(trainer.optimizer.slabs("exp_avg", owned_only=True))
         return found, metrics
 
     results, merged = on_ranks(size, on_rank), defaultdict(list)

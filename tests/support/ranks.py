@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import functools
 import multiprocessing
 import os
 import pickle
@@ -108,16 +109,23 @@ class Ranks:
         return [pickle.loads((self.folder / f"{rank}.pickle").read_bytes()) for rank in range(len(self.processes))]
 
 
+@functools.cache
+def rank_group():
+    """On a rank. Sets up megarl's groups and device, once."""
+    from megarl.runtime import device, world
+
+    ranks = world.start()
+    device.select(ranks.local_rank)
+    return ranks
+
+
 def on_ranks(size, function):
     """Each rank's result of `function`, with megarl's groups and device set up."""
 
     def started():
-        from megarl.runtime import device, world
-
-        world.start()
-        device.select(world.local_rank())
+        ranks = rank_group()
         result = function()
-        world.barrier()
+        ranks.barrier()
         return result
 
     return Ranks(size, started).results()

@@ -236,19 +236,18 @@ def test_one_ranks_nan_changes_nothing_anywhere(model, offload):
     settings = {"model": model(), "pp": 2, "lr": 0.1, "optimizer_offload": offload}
 
     def on_rank():
-        trainer = build(2, settings)
-        policy, step = trainer.policy, trainer.policy.step
-        before = [tensor.clone() for shard in policy.shards for tensor in (shard.weights, *shard.state.values())]
+        updater = build(settings)
+        optimizer = updater.policy.optimizer
+        before = [tensor.clone() for shard in optimizer.shards for tensor in (shard.weights, *shard.state.values())]
 
-        def poisoned(lr):
-            if policy.model.rank == 1:
-                next(s for s in policy.shards if "fc1" in s.name).gradient[0] = torch.nan
-            return step(lr)
+        def poison(trainer):
+            if trainer.ranks.rank == 1:
+                next(s for s in optimizer.shards if "fc1" in s.name).gradient[0] = torch.nan
 
-        policy.step = poisoned
-        metrics = take_step(trainer, SAMPLES)
-        after = [tensor for shard in policy.shards for tensor in (shard.weights, *shard.state.values())]
-        return metrics["skipped_updates"], policy.updates, all(map(torch.equal, before, after))
+        updater.callbacks.before_optim_step = poison
+        metrics = take_step(updater, SAMPLES)
+        after = [tensor for shard in optimizer.shards for tensor in (shard.weights, *shard.state.values())]
+        return metrics["skipped_updates"], optimizer.updates, all(map(torch.equal, before, after))
 
     assert on_ranks(2, on_rank) == [(1, 0, True)] * 2
 

@@ -31,23 +31,22 @@ def check(policy, other, scorer, algo, aggregation):
     chosen = COMMON | {"algo": algo, "aggregation": aggregation}
     critic = {"critic_model": scorer} if algo == "ppo" else {}
     reference = oracle.load(other)
-    trainer = build(
-        1, chosen | critic | {"model": policy, "micro_batch_tokens": 20}, {"reference": oracle.tensors(reference)}
+    updater = build(
+        chosen | critic | {"model": policy, "micro_batch_tokens": 20}, {"reference": oracle.tensors(reference)}
     )
     plain = oracle.Oracle(oracle.load(policy), oracle.load_critic(scorer) if critic else None, reference, **chosen)
     got = {}
-    for role, learner in trainer.learners.items():
 
-        def keep_the_gradient(lr, role=role, learner=learner):
-            got[role.name] = assemble((box, values.cpu().clone()) for box, values in learner.slabs("gradient"))
-            return 0.0
+    def keep_the_gradient(trainer):
+        got[trainer.role.name] = assemble((box, one.cpu().clone()) for box, one in trainer.optimizer.slabs("gradient"))
+        trainer.optimizer.clear_gradient()
 
-        learner.step = keep_the_gradient
+    updater.callbacks.before_optim_step = keep_the_gradient
 
     @settings(max_examples=10, derandomize=True, deadline=None, database=None)
     @given(GROUPS)
     def matches(groups):
-        metrics = take_step(trainer, rows_of(groups))
+        metrics = take_step(updater, rows_of(groups))
         replayed = plain.step(rows_of(groups))
         for role, gradient in got.items():
             oracle.assert_close(gradient, plain.gradients[role][-1], 2e-4)

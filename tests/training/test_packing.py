@@ -1,29 +1,30 @@
 import random
 from collections import Counter
+from dataclasses import replace
 
+import numpy as np
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from megarl.config.grid import Grid
+from megarl.datum import Datum
 from megarl.families.registry import describe
-from megarl.rollout.sampler import assign_owners
-from megarl.trajectories import Key, Prompt, Sample
+from megarl.rollout.dispatcher import Submission, balanced_engines
 from megarl.training.packing import pack, pairs_per_token
+from megarl.training.sequences import SequenceSize, TrainSequence
 from tests.support import oracle, tiny
 from tests.support.learn import make_samples
 from tests.support.ranks import on_ranks
+from tests.support.samples import scored
 
 ARCH = describe(tiny.config("llama"), "tiny")
 GROUPS = st.lists(st.tuples(st.integers(1, 60), st.lists(st.integers(1, 50), min_size=1, max_size=30)), max_size=8)
 
 
 def samples_of(groups):
-    return [
-        Sample(Key(group=n), Prompt(n, [0] * prompt), 0, length)
-        for n, (prompt, lengths) in enumerate(groups)
-        for length in lengths
-    ]
+    sizes = [(group, prompt, length) for group, (prompt, lengths) in enumerate(groups) for length in lengths]
+    return [SequenceSize(index, group, b"", *rest) for index, (group, *rest) in enumerate(sizes)]
 
 
 @given(GROUPS, st.integers(1, 300), st.integers(1, 5), st.integers(1, 3), st.integers(1, 2))
@@ -36,20 +37,20 @@ def test_each_sample_once_within_the_budget(groups, budget, dp, pp, virtual):
         and len(shares[0]) % (pp if virtual > 1 else 1) == 0
     )
     batches = [batch for share in shares for batch in share]
-    assert Counter(sample for batch in batches for bundle in batch for sample in bundle.samples) == Counter(samples)
+    assert Counter(sample for batch in batches for part in batch for sample in part.sequences) == Counter(samples)
     for batch in batches:
-        if sum(len(bundle.samples) for bundle in batch) > 1:
-            prompts = [len(bundle.samples[0].prompt.ids) for bundle in batch]
-            members = [sample for bundle in batch for sample in bundle.samples]
+        if sum(len(part.sequences) for part in batch) > 1:
+            prompts = [part.prompt_tokens for part in batch]
+            members = [sample for part in batch for sample in part.sequences]
             assert sum(prompts) + sum(sample.length for sample in members) <= budget
-            assert sum(prompts) + sum(len(sample.prompt.ids) + sample.length for sample in members) <= 8 * budget
-        assert all(len({sample.group for sample in bundle.samples}) == 1 for bundle in batch)
+            assert sum(prompts) + sum(sample.prompt_tokens + sample.length for sample in members) <= 8 * budget
+        assert all(len({sample.group for sample in part.sequences}) == 1 for part in batch)
 
 
 def shapes(groups, budget, **grid):
-    """[rank][micro-batch] -> the number of samples in each bundle."""
+    """[rank][micro-batch] -> the number of samples in each part."""
     packed = pack(samples_of(groups), budget, Grid(**grid), ARCH)
-    return [[sorted(len(bundle.samples) for bundle in batch) for batch in share] for share in packed]
+    return [[sorted(len(part.sequences) for part in batch) for batch in share] for share in packed]
 
 
 def test_no_more_is_split_than_must_be():
@@ -65,9 +66,21 @@ def test_as_few_micro_batches_as_the_budget_and_the_schedule_allow():
 
 
 def test_only_equal_prompts_share_a_pass():
-    samples = [Sample(Key(group=0), Prompt(0, [token] * 10), 0, 5) for token in (1, 2, 1)]
-    [[bundles]] = pack(samples, 100, Grid(), ARCH)
-    assert sorted([sample.prompt.ids[0] for sample in bundle.samples] for bundle in bundles) == [[1, 1], [2]]
+    data = [
+        Datum(np.array([token] * 10 + [own]), np.arange(11) > 9, prompt_length=10)
+        for token, own in ((1, 5), (2, 5), (1, 6))
+    ]
+    digests = [TrainSequence.of(index, datum).prompt_digest(with_routes=True) for index, datum in enumerate(data)]
+    [[parts]] = pack([SequenceSize(index, 0, digest, 10, 1) for index, digest in enumerate(digests)], 100, Grid(), ARCH)
+    assert sorted([sequence.index for sequence in part.sequences] for part in parts) == [[0, 2], [1]]
+
+
+@given(GROUPS, st.integers(1, 300), st.integers(1, 5))
+def test_a_whole_group_stays_in_one_micro_batch(groups, budget, dp):
+    sizes = [replace(size, prompt_digest=bytes(size.index % 2)) for size in samples_of(groups)]
+    batches = [batch for share in pack(sizes, budget, Grid(dp=dp), ARCH, whole_groups=True) for batch in share]
+    assert Counter(size for batch in batches for part in batch for size in part.sequences) == Counter(sizes)
+    assert sum(len({part.sequences[0].group for part in batch}) for batch in batches) == len(groups)
 
 
 def test_every_rank_and_stage_gets_work():
@@ -94,18 +107,21 @@ def test_ranks_get_equal_work():
     assert max(costs) < 1.1 * min(costs)
 
 
+def engines_of(groups, engines):
+    requests = [scored(size.group, [0] * size.prompt_tokens).request for size in samples_of(groups)]
+    submissions = [Submission(request, print) for request in requests]
+    return list(map(balanced_engines(submissions, engines).get, submissions))
+
+
 @given(GROUPS.filter(bool), st.integers(1, 5))
 def test_engines_get_equal_counts(groups, engines):
-    assign_owners(samples := samples_of(groups), Grid(dp=2 * engines, rollout_tp=2))
-    counts = [sum(sample.owner == 2 * engine for sample in samples) for engine in range(engines)]
-    assert sum(counts) == len(samples) and max(counts) - min(counts) <= 1
+    counts = list(map(engines_of(groups, engines).count, range(engines)))
+    assert sum(counts) == len(samples_of(groups)) and max(counts) - min(counts) <= 1
 
 
 def test_engines_get_whole_groups_and_a_like_mix_of_prompts():
-    assign_owners(samples := samples_of([(n, [1, 1]) for n in (50, 1, 51, 2)]), Grid(dp=2))
-    assert [sample.owner for sample in samples] == [0, 0, 0, 0, 1, 1, 1, 1]
-    assign_owners(samples := samples_of([(n, [1, 1]) for n in (1, 2, 50, 51)]), Grid(dp=2))
-    assert [sample.owner for sample in samples] == [0, 0, 1, 1, 0, 0, 1, 1]
+    assert engines_of([(n, [1, 1]) for n in (50, 1, 51, 2)], 2) == [0, 0, 0, 0, 1, 1, 1, 1]
+    assert engines_of([(n, [1, 1]) for n in (1, 2, 50, 51)], 2) == [0, 0, 1, 1, 0, 0, 1, 1]
 
 
 def test_sharded_logprobs_in_chunks_match_dense_ones():
@@ -151,7 +167,7 @@ def test_the_arguments_for_flash_attention_describe_the_same_attention(model):
             ).transpose(0, 1)
 
         attention.varlen_attn, attention.segment_by_segment = by_definition, attention.flash
-        return take_step(build(1, {"model": folder}), samples)["grad_norm"]
+        return take_step(build({"model": folder}), samples)["grad_norm"]
 
     folder, samples = model("mistral"), make_samples()
     (plain := oracle.Oracle(oracle.load(folder))).step(samples)

@@ -77,10 +77,10 @@ def test_a_nan_names_the_function_on_every_rank_and_updates_nothing(model):
     def on_rank():
         found = []
         for settings in ({"advantage": root}, {"loss": log}):
-            trainer = build(2, {"model": folder, "pp": 2} | settings)
+            updater = build({"model": folder, "pp": 2} | settings)
             with pytest.raises(RunError) as caught:
-                take_step(trainer, SAMPLES)
-            found.append((str(caught.value), trainer.policy.updates))
+                take_step(updater, SAMPLES)
+            found.append((str(caught.value), updater.policy.optimizer.updates))
         return found
 
     folder = model()

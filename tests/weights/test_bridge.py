@@ -51,7 +51,7 @@ def test_the_engine_holds_what_its_own_loader_would(job, model, tmp_path, family
             loaded = LLM(f"{settings['out']}/hf", tensor_parallel_size=tp, dtype=settings["dtype"], **options)
             pair = [dict(m.named_parameters()) for m in (engine.model, loaded.apply_model(lambda m: m)[0])]
             torch.save([{k: v.data.cpu() for k, v in each.items()} for each in pair], tmp_path / f"{world.rank()}.pt")
-            world.barrier()
+            torch.distributed.barrier()
             close(engine)
 
         Engine.close = compare
