@@ -5,6 +5,7 @@ import random
 import re
 import statistics
 import sys
+from functools import partial
 from pathlib import Path
 
 import yaml
@@ -47,10 +48,8 @@ def main(recipe, out):
             ]
             metrics = update(trainer, [scored[at : at + size] for at in range(0, len(scored), size)], recipe["lr"])
             generator.update_weights(trainer)
-            line = (
-                f"step {step + 1}  reward {statistics.mean(r for _, r in scored):.3f}  grad {metrics['grad_norm']:.2f}"
-            )
-            megarl.once(lambda line=line: print(line))
+            mean = statistics.mean(own for _, own in scored)
+            megarl.once(partial(print, f"step {step + 1}  reward {mean:.3f}  grad {metrics['grad_norm']:.2f}"))
         trainer.export(f"{out}/hf")
 
 

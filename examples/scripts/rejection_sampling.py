@@ -4,6 +4,7 @@ import json
 import random
 import re
 import sys
+from functools import partial
 from pathlib import Path
 
 import yaml
@@ -33,7 +34,7 @@ def main(recipe, out, is_right=is_right):
             trainer.forward_backward(data, lambda logprobs, inputs: -inputs["weight"] * logprobs)
             trainer.optim_step(recipe["lr"])
             trainer.save_state(state)
-            megarl.once(lambda line=f"step {step + 1}  kept {len(kept)} of {len(batch)}": print(line))
+            megarl.once(partial(print, f"step {step + 1}  kept {len(kept)} of {len(batch)}"))
         trainer.export(f"{out}/hf")
 
 

@@ -46,7 +46,8 @@ def setup(given: dict[str, Any]) -> Iterator[tuple["Trainer", "Generator"]]:
     unused = [name for name in _MISLEADING if getattr(load_config(given)[0], name)]
     config, problems = load_config(given | dict.fromkeys(LOOP_SETTINGS), required=("model",), trains=False)
     with job_process(config) as (ranks, cleanup, log_in):
-        inputs = preflight.check(config, problems, ranks, trains=False)
+        # A script's `out` is its own folder and gets only logs, so it need not pass for a run folder.
+        inputs = preflight.check(config.replace(out=""), problems, ranks, trains=False)
         ranks.check_same_call("megarl.setup", _shared_settings(config))
         if unused:
             console.warn(

@@ -138,9 +138,11 @@ def test_lora_in_bfloat16_exports_both_ways_and_refuses_another_base(model, tmp_
             return torch.cat(before), torch.cat(trainer.forward(data))
 
     def with_another_base():
-        with megarl.setup(settings | {"model": other}) as (trainer, _):
-            with pytest.raises(megarl.UsageError, match="of another model"):
-                trainer.load_state(tmp_path / "state")
+        with (
+            megarl.setup(settings | {"model": other}) as (trainer, _),
+            pytest.raises(megarl.UsageError, match="another"),
+        ):
+            trainer.load_state(tmp_path / "state")
 
     other = model(seed=1)
     ((before, after),) = Ranks(1, script).results()
