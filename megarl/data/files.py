@@ -59,7 +59,9 @@ class File:
 
             return parquet_rows(self.path, self.name)
         chunks = read_chunks(self.path, self.name, compression)
-        return csv_rows(chunks, self.name, self.columns) if suffix in (".csv", ".tsv") else json_rows(chunks, self.name)
+        if suffix in (".csv", ".tsv"):
+            return csv_rows(chunks, self.name, self.columns)
+        return json_rows(chunks, self.name, self.path.stat().st_size)
 
     def fingerprint(self) -> str:
         """Of the bytes before compression, since a compressed file also holds the time of its making."""

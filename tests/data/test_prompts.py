@@ -9,6 +9,8 @@ import torch
 
 from megarl.cli import main
 from megarl.config.data import DataSettings
+from megarl.config.limits import MAX_JSON_ARRAY_BYTES
+from megarl.config.loading import load_config
 from megarl.data.prompts import DataSet
 from megarl.data.template import Template
 from megarl.errors import UsageError
@@ -43,6 +45,10 @@ FORMS = {
     "wide.jsonl": JSONL.encode("utf-16"),
     "lines.json": JSONL.encode(),
     "array.json": json.dumps(ROWS, indent=2).encode(),
+    "one_line.json": json.dumps([row | {"x": float("nan")} for row in ROWS]).encode(),
+    "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS).encode(),
+    "joined.jsonl": "".join(f"\ufeff{line},\n" for line in JSONL.splitlines()).encode(),
+    "wide_titles.csv": ("Made by,me\nMade in,2026\n" + table()).encode(),
     "comma.csv": table().encode("utf-8-sig"),
     "titled.csv": ("sep=;\nMy questions\n\n" + table(";", (" Question", "ANSWER ")) + ";\n").encode(),
     "cells.csv": table().replace("or\n", "or\r\n").encode(),
@@ -77,6 +83,9 @@ def test_parquet_folders_and_other_column_names(tmp_path, monkeypatch):
     ("name", "content", "message"),
     [
         ("a.jsonl", JSONL + '\n{"question": ', "a.jsonl, line 4 is not valid JSON"),
+        ("a.json", '[\n{"question": "q"},\n{"question":\n q}]', "a.json, line 4 is not valid JSON"),
+        ("a.json", '[{"question": "q"},', "ends before the ]"),
+        ("a.csv", "word\nanswer\nquestion\nreply", "line 3 names a prompt column, but"),
         ("a.jsonl", JSONL + '{"question": " "}', "line 3 has an empty question"),
         ("a.jsonl", '{"qestion": "x"}\n' * 9, "line 1 has no column .* Did you mean qestion"),
         ("a.jsonl", '{"prompt": [{"role": "user"}]}', "line 1 has a prompt that is neither"),
@@ -95,6 +104,33 @@ def test_errors_name_the_file_and_the_row(tmp_path, name, content, message):
     with pytest.raises(UsageError, match=message) as error:
         read(tmp_path / name)
     assert len(error.value.problems) == 1
+
+
+@pytest.mark.parametrize("titles", ["Sums\n", "Sums\nOf 2026\n\n"])
+@pytest.mark.parametrize("rows", ["question\nq", "question,id\nq,1"])
+def test_titles_above_a_header_with_no_answer_column(tmp_path, titles, rows):
+    (tmp_path / "a.csv").write_text(titles + rows)
+    data = DataSet([str(tmp_path / "a.csv")], "train", "--data", DataSettings())
+    assert [row.columns["question"] for _, row in data.rows()] == ["q"]
+
+
+def test_a_table_with_no_prompt_needs_one_clear_separator(tmp_path):
+    def rows(text):
+        (tmp_path / "a.csv").write_text(text)
+        config = load_config({"environment": "game.py:Game"})[0]
+        return [row.columns for _, row in DataSet([str(tmp_path / "a.csv")], "train", "--data", config).rows()]
+
+    assert rows('"x, y, z";level\n1;2') == [{"x, y, z": "1", "level": "2"}]
+    with pytest.raises(UsageError, match="either ',' or ';' could separate"):
+        rows("x, y, z;level\n1;2")
+
+
+def test_a_json_array_past_the_limit_is_refused_unread(tmp_path):
+    with (tmp_path / "a.json").open("wb") as file:
+        file.write(b"[")
+        file.truncate(MAX_JSON_ARRAY_BYTES + 1)
+    with pytest.raises(UsageError, match="larger than 2 GiB. Save one row on each line"):
+        read(tmp_path / "a.json")
 
 
 def test_templates_and_a_single_bos(tmp_path):

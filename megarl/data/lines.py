@@ -1,0 +1,21 @@
+"""A text file's lines, with a limit on their length."""
+
+import io
+from collections.abc import Iterable, Iterator
+
+from megarl.config.limits import MAX_ROW_CHARACTERS, ROW_TOO_LONG
+from megarl.data.place import Place
+from megarl.errors import PastLimit
+
+
+def split_lines(chunks: Iterable[str], name: str) -> Iterator[str]:
+    """Yields each line with its line end. An overlong one is refused before all of it is in memory."""
+    last, count = "", 0
+    for chunk in chunks:
+        *whole, last = io.StringIO(last + chunk, newline="").readlines() or [""]
+        yield from whole
+        count += len(whole)
+        if len(last) > MAX_ROW_CHARACTERS:
+            raise PastLimit(f"{Place(name, 'line', count + 1)} {ROW_TOO_LONG}")
+    if last:
+        yield last
