@@ -29,7 +29,7 @@ def write(folder: Path) -> None:
 
 
 def check(folder: Path) -> None:
-    """Release 0.1.0 wrote none."""
+    """Raises `Damaged` unless each small file matches its checksum. The file of checksums is optional."""
     if not (folder / NAME).exists():
         return
     own, _, text = (folder / NAME).read_bytes().partition(b"\n")

@@ -32,11 +32,6 @@ class Progress:
     best: dict[str, Any] = field(default_factory=dict)  # for --keep-best: the metric, its value and the step
     unreported: dict[str, float] = field(default_factory=dict)  # the step's metrics, until they are in metrics.jsonl
 
-    @classmethod
-    def of(cls, stored: dict[str, Any]) -> "Progress":
-        """Format 1 also stored the slowest step so far, which must not hold back a later allocation."""
-        return cls(**{name: value for name, value in stored.items() if name != "slowest_step_seconds"})
-
 
 @dataclass
 class Manifest:

@@ -4,7 +4,6 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -15,9 +14,10 @@ from megarl.checkpoint.manifest import Manifest, is_checkpoint
 from megarl.errors import RunError, UsageError
 from megarl.roles import Role
 from megarl.runtime import world
+from megarl.startup.migration import migrate_export, migrate_model
 from megarl.weights import dist_files
 from megarl.weights.adapters import peft_name
-from megarl.weights.assets import copy_assets, set_chat_template, set_max_pixels
+from megarl.weights.assets import copy_assets
 from megarl.weights.export import finish_adapter, wanted_tensors, write_model
 from megarl.weights.hf_files import HfFiles
 from megarl.weights.layouts import matrix, whole
@@ -27,7 +27,7 @@ from megarl.weights.sources import Source, Stored, read_whole
 
 def to_megatron(name: str, destination: Path, verify: bool) -> None:
     _check_is_new(destination)
-    files = ModelFiles.find(name, "SOURCE")
+    files = migrate_model(ModelFiles.find(name, "SOURCE"))
     source = files.weights()
     tensors = wanted_tensors(files, source)
     with _writing(destination, tensors) as folder, console.progress("converting", len(tensors)) as advance:
@@ -63,7 +63,7 @@ def _export(checkpoint: Path, destination: Path, role: Role, adapter: bool, veri
     files = ModelFiles.find(str(checkpoint), "SOURCE", role)
     if adapter and role.name not in adapters:
         raise UsageError(f"{checkpoint} was not trained with LoRA, so it has no adapter. Leave out --adapter.")
-    source = files.trained(role) if adapter else files.weights()
+    source = files.trained(role) if adapter else migrate_model(files).weights()
     stem = "adapter_model" if adapter else "model"
 
     def rename(key: str) -> str:
@@ -72,25 +72,17 @@ def _export(checkpoint: Path, destination: Path, role: Role, adapter: bool, veri
     tensors = wanted_tensors(files, source)
     with _writing(destination, tensors) as folder:
         write_model(files, source, folder, stem, rename)
-        _apply_settings(files, stored.settings, folder)
+        migrate_export(files, stored.settings, folder)
         if adapter:
-            finish_adapter(adapters[role.name], _base_of(files, role), folder, destination)
+            finish_adapter(adapters[role.name], _base_of(files), folder, destination)
         if verify:
             _verify(tensors, source, HfFiles(folder, files.architecture, stem), rename)
 
 
-def _apply_settings(files: ModelFiles, settings: dict[str, Any], folder: Path) -> None:
-    """Writes the run's chat template and --max-pixels into an export. A checkpoint of release 0.1.0 needs this."""
-    if settings.get("chat_template", "auto") not in ("auto", "none"):
-        set_chat_template(folder, (folder / "chat_template.jinja").read_text(encoding="utf-8"))
-    set_max_pixels(files, folder, settings.get("max_pixels", 0))
-
-
-def _base_of(files: ModelFiles, role: Role) -> ModelFiles:
+def _base_of(files: ModelFiles) -> ModelFiles:
     """An adapter can be exported where its base is out of reach, and then keeps the name that it has."""
-    assert files.checkpoint
-    name = Manifest.read(files.checkpoint).adapters[role.name]["base_model_name_or_path"]
-    return files.adapters_base(role) if Path(name).exists() else ModelFiles(name, files.folder)
+    name = files.lora_config["base_model_name_or_path"]
+    return migrate_model(files).lora_base if Path(name).exists() else ModelFiles(name, files.folder)
 
 
 def _checkpoint_in(path: Path) -> Path:

@@ -62,7 +62,7 @@ def _without_outdated(recipe: dict[str, Any], flags: dict[str, Any]) -> dict[str
     if not recipe.keys() >= set(IMPLIED["algo"]):
         return recipe
     implied = load_config({name: recipe.get(name) for name in IMPLIED})[0]
-    # With no staleness, a cap of 0 says nothing about stale tokens: it was once the default in bfloat16 too.
+    # A cap of 0 in a run with no staleness says nothing about stale tokens, whatever the dtype.
     adds_staleness = "max_staleness" in flags and not implied.max_staleness and not recipe.get("tis_cap")
     implied = implied.replace(tis_cap=0.0 if adds_staleness else implied.default_tis_cap)
     followers = {name for leader in IMPLIED.keys() & flags for name in IMPLIED[leader]}

@@ -30,13 +30,13 @@ Files = dict[str, list[tuple[str, str]]]  # by split: each file's name, and its 
 
 
 def open_split(name: str, split: str, setting: str, columns: Columns) -> Part:
-    with _reading(name, split, setting):
+    with reading_split(name, split, setting):
         if _is_saved(name):
-            return Table(name, _as_the_library_reads(name, split))
+            return Table(name, load_split(name, split))
         wanted = None if split == "all" else re.findall(r"(?:^|\+)\s*([\w.]+)", split)
         files = _folder_files(name, wanted) if _path(name).is_dir() else _hub_files(name, wanted)
         if files is None:
-            return Table(name, _as_the_library_reads(name, split))
+            return Table(name, load_split(name, split))
         parts = {key: Joined([File(shown, Path(path), columns) for shown, path in files[key]]) for key in files}
         if split == "all" or split in parts:
             return Joined(list(parts.values()))
@@ -45,18 +45,9 @@ def open_split(name: str, split: str, setting: str, columns: Columns) -> Part:
         return Joined([Joined([parts[one.splitname]], one.from_, one.to) for one in slices])
 
 
-def library_fingerprint(name: str, split: str, setting: str) -> str:
-    """Of the rows as the library's own readers type them. Checkpoints of release 0.1.0 hold this one."""
-    digest = hashlib.sha256()
-    with _reading(name, split, setting):
-        for batch in _as_the_library_reads(name, split).with_format("arrow").iter(1024):
-            for row in batch.to_pylist():
-                digest.update(repr(row).encode(errors="replace"))
-    return digest.hexdigest()
-
-
 @contextlib.contextmanager
-def _reading(name: str, split: str, setting: str) -> Iterator[None]:
+def reading_split(name: str, split: str, setting: str) -> Iterator[None]:
+    """Turns the library's errors into a refusal that names the split."""
     try:
         yield
     except UsageError:
@@ -83,7 +74,8 @@ def _library_arguments(name: str) -> tuple[str, str | None]:
     return source, subset or None
 
 
-def _as_the_library_reads(name: str, split: str) -> Any:
+def load_split(name: str, split: str) -> Any:
+    """Returns the split as a `datasets.Dataset`, typed by the library's own readers."""
     if not _is_saved(name):
         return datasets.load_dataset(*_library_arguments(name), split=split)
     saved = datasets.load_from_disk(str(_path(name)))

@@ -114,24 +114,6 @@ class DataRows:
             except UsageError:
                 continue
 
-    def had_fingerprint(self, stored: str) -> bool:
-        """Whether release 0.1.0, which let the `datasets` library type a folder's values, gave this data `stored`."""
-        if any(isinstance(name, GivenRows) for name in self.names):
-            return False
-        digest = hashlib.sha256()
-        for source in self.files():
-            for name, part in source.parts.items():
-                if isinstance(part, File):
-                    digest.update(part.fingerprint().encode())
-                    continue
-                from megarl.data.splits import library_fingerprint
-
-                try:
-                    digest.update(library_fingerprint(name, self.split, self.setting).encode())
-                except UsageError:  # that release could not have read it
-                    return False
-        return digest.hexdigest() == stored
-
     def _survey_part(self, part: Part, survey: Survey, problems: list[str]) -> None:
         seen = set()
         for place, raw in part.rows():

@@ -1,6 +1,5 @@
 """TensorBoard and Weights & Biases. A tracker that fails is dropped with a warning; training goes on."""
 
-import hashlib
 import secrets
 from collections.abc import Callable
 from pathlib import Path
@@ -75,8 +74,7 @@ def wandb_run_id(out: Path, resumes: bool) -> str:
     file = out / "wandb" / "run_id"
     if resumes and file.exists():
         return file.read_text().strip()
-    is_older = resumes and file.parent.exists()  # release 0.1.0 stored no id, and derived it from the path
-    run_id = hashlib.sha256(bytes(out)).hexdigest()[:16] if is_older else secrets.token_hex(8)
+    run_id = secrets.token_hex(8)
     write_whole(file, run_id + "\n")
     return run_id
 

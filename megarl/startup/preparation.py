@@ -20,7 +20,7 @@ from megarl.planning.estimate import Estimate, item_size
 from megarl.planning.layouts import refusal
 from megarl.roles import CRITIC, POLICY, REFERENCE, TEACHER, Role
 from megarl.runtime import world
-from megarl.startup import branch
+from megarl.startup import branch, migration
 from megarl.startup.preflight import Inputs
 from megarl.startup.resume import CONTENTS, check_continues
 from megarl.startup.tis_default import with_tis_cap
@@ -71,7 +71,7 @@ def plan_memory(config: Config, inputs: Inputs) -> Estimate:
 def prepare(inputs: Inputs, estimate: Estimate, folder: RunFolder) -> Prepared:
     """Collective, with the folder locked."""
     config, files = resolved_config(estimate), inputs.models.files
-    checkpoint, manifest = world.on_first(lambda: _beginning(config, folder))
+    checkpoint, manifest = world.on_first(lambda: _open_checkpoint(config, inputs, folder))
     config = with_tis_cap(config, inputs, manifest)
     sources = open_weights(inputs, manifest.fingerprints if manifest else {})
     fingerprints = {"data": inputs.data["--data"][1].fingerprint}
@@ -83,7 +83,7 @@ def prepare(inputs: Inputs, estimate: Estimate, folder: RunFolder) -> Prepared:
         fingerprints["critic"] = world.on_first(lambda: files[CRITIC].fingerprint(sources[CRITIC]))
     for role, given in ((REFERENCE, config.reference_model), (TEACHER, config.teacher_model)):
         fingerprints[role.name] = world.on_first(partial(files[role].fingerprint, sources[role])) if given else ""
-    progress, changes = world.on_first(lambda: _resume_point(config, inputs, folder, manifest, fingerprints))
+    progress, changes = world.on_first(lambda: _resume_point(config, folder, manifest, fingerprints))
     prompts = tokenized(config, inputs, folder)
     prepared = Prepared(
         config,
@@ -112,8 +112,19 @@ def prepare(inputs: Inputs, estimate: Estimate, folder: RunFolder) -> Prepared:
     return prepared
 
 
-def _beginning(config: Config, folder: RunFolder) -> tuple[Path | None, Manifest | None]:
-    """A branch that has saved carries on from its own checkpoint."""
+def _open_checkpoint(config: Config, inputs: Inputs, folder: RunFolder) -> tuple[Path | None, Manifest | None]:
+    """Returns the checkpoint that the job begins from, if any, and its migrated manifest."""
+    checkpoint, manifest = _find_checkpoint(config, folder)
+    if manifest is None:
+        return None, None
+    migration.migrate_run_folder(folder)
+    dataset, survey = inputs.data["--data"]
+    manifest = migration.migrate_data_fingerprint(manifest, dataset, survey.fingerprint)
+    return checkpoint, migration.migrate_manifest(manifest, config)
+
+
+def _find_checkpoint(config: Config, folder: RunFolder) -> tuple[Path | None, Manifest | None]:
+    """Returns the folder's newest checkpoint, or else that of --resume-from."""
     if manifest := folder.latest():
         before = manifest.settings.get("resume_from")
         if config.resume_from and (not before or Path(before).resolve() != Path(config.resume_from).resolve()):
@@ -151,16 +162,17 @@ def open_weights(inputs: Inputs, fingerprints: dict[str, str]) -> dict[Role, Sou
     world.agree(problems)
     with collecting(problems):
         same = [role for role, files in models.files.items() if role != POLICY and files is models.files[POLICY]]
-        for role, name in ((POLICY, "model"), (CRITIC, "critic")):
-            if name in fingerprints and role in models.files:
-                models.files[role] = models.files[role].as_first_read(fingerprints[name])
+        for role, files in models.files.items():
+            if role not in same:
+                stored = fingerprints.get({POLICY: "model", CRITIC: "critic"}.get(role, ""))
+                models.files[role] = migration.migrate_model(files, stored)
         sources = {role: files.weights() for role, files in models.files.items() if role not in same}
     world.agree(problems)
     return sources | dict.fromkeys(same, sources[POLICY])
 
 
 def _resume_point(
-    config: Config, inputs: Inputs, folder: RunFolder, manifest: Manifest | None, fingerprints: dict[str, str]
+    config: Config, folder: RunFolder, manifest: Manifest | None, fingerprints: dict[str, str]
 ) -> tuple[Progress, list[str]]:
     """Returns where the run begins, and what has changed since its checkpoint."""
     if manifest is None:
@@ -170,10 +182,8 @@ def _resume_point(
                 f"--model {folder.result} starts from that model."
             )
         return Progress(), []
-    stored = manifest.fingerprints.get("data", fingerprints["data"])
-    if stored != fingerprints["data"] and inputs.data["--data"][0].had_fingerprint(stored):
-        manifest.fingerprints["data"] = fingerprints["data"]
-    branches, progress = not folder.steps(), Progress.of(manifest.progress)
+    branches = not folder.steps()
+    progress = Progress(**manifest.progress)
     changes = check_continues(config, fingerprints, manifest, branches)
     if CONTENTS["data"] in changes:  # a place in the old data means nothing in the new, nor do the prompts under way
         progress.position = progress.carried = 0

@@ -22,18 +22,17 @@ def check_continues(
 ) -> list[str]:
     """Returns the changes that --accept-changes let through. A branch needs no such flag."""
     now = credentials.comparable(config.plain())
-    # A newer setting had its default. A run from before --failure-reward may go on with any value of it.
-    before = credentials.comparable(Config(failure_reward=config.failure_reward).plain() | manifest.settings)
+    before = credentials.comparable(manifest.settings)
     changed = {
         name: f"{flag(name)} ({before[name]!r}, now {now[name]!r})"
         for name in now
         if Config.on_resume(name) != "free" and before[name] != now[name]
     }
-    stored = {"reference": "", "teacher": ""} | manifest.fingerprints
+    comparable = fingerprints.keys() & manifest.fingerprints.keys()
     changed |= {
         name: text
         for name, text in CONTENTS.items()
-        if name in fingerprints and stored.get(name, fingerprints[name]) != fingerprints[name]
+        if name in comparable and manifest.fingerprints[name] != fingerprints[name]
     }
     fixed_settings = [name for name in now if Config.on_resume(name) == "fixed"]
     fixed = [text for name, text in changed.items() if name in (*fixed_settings, "model", "critic")]

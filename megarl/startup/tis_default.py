@@ -11,7 +11,7 @@ def with_tis_cap(config: ResolvedConfig, inputs: Inputs, manifest: Manifest | No
         return config
     if manifest:
         now = config.plain()
-        before = {"max_staleness": 0, "loss": "clipped", "tis_cap": 0.0} | manifest.settings
+        before = manifest.settings
         same_staleness = bool(before["max_staleness"]) == bool(config.max_staleness)
         if same_staleness and all(before[name] == now[name] for name in ("dtype", "loss")):
             return config.replace(tis_cap=before["tis_cap"])

@@ -173,7 +173,7 @@ class DistFiles:
 
 
 def _is_intact(data: bytes, recorded: str | None) -> bool:
-    """Release 0.1.0 recorded none, but each tensor is a zip archive, with a CRC that torch does not check."""
+    """Whether a tensor matches its checksum. That is optional, so without one its zip archive's CRC is checked."""
     if recorded:
         return checksum(data) == recorded
     try:

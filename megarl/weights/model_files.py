@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -190,13 +190,10 @@ class ModelFiles:
             files = HfFiles(self.folder, self.architecture)
             files.rename(f"{getattr(self.config, 'value_head_prefix', 'score')}.weight", SCORE)
             return Dequantised(files, block) if (block := fp8_block(self.config)) else files
-        role = CRITIC if self.folder.name == CRITIC.name else POLICY
-        source, manifest = self.trained(role), Manifest.read(self.checkpoint)
-        if not (adapter := manifest.adapters.get(role.name)):
+        source = self.trained(self.role)
+        if not (lora := self.lora_config):
             return source
-        return Merged(
-            self.adapters_base(role).weights(), source, adapter["lora_alpha"] / adapter["r"], self.architecture
-        )
+        return Merged(self.lora_base.weights(), source, lora["lora_alpha"] / lora["r"], self.architecture)
 
     def trained(self, role: Role) -> Source:
         """What a checkpoint holds. It stores a trained tensor of many dimensions as a matrix."""
@@ -207,14 +204,21 @@ class ModelFiles:
                 source.tensors[key] = source.tensors[key]._replace(shape=shape)
         return source
 
-    def adapters_base(self, role: Role) -> "ModelFiles":
+    @property
+    def role(self) -> Role:
+        """Which of its checkpoint's models this is."""
+        return CRITIC if self.folder.name == CRITIC.name else POLICY
+
+    @cached_property
+    def lora_config(self) -> dict[str, Any]:
+        """PEFT's config if this is the checkpoint of a LoRA run, and otherwise empty."""
+        return Manifest.read(self.checkpoint).adapters.get(self.role.name, {}) if self.checkpoint else {}
+
+    @cached_property
+    def lora_base(self) -> "ModelFiles":
         """For the checkpoint of a LoRA run, the model that it began from."""
-        assert self.checkpoint
-        manifest = Manifest.read(self.checkpoint)
-        config = manifest.adapters[role.name]
-        name, revision = config["base_model_name_or_path"], config.get("revision")
-        base = ModelFiles.find(name, "The adapter's base model", role, revision)
-        return base.as_first_read(manifest.fingerprints.get("model" if role == POLICY else role.name))
+        name, revision = self.lora_config["base_model_name_or_path"], self.lora_config.get("revision")
+        return ModelFiles.find(name, "The adapter's base model", self.role, revision)
 
     def fingerprint(self, source: Source | None = None) -> str:
         """`source` is the model's weights, if they are open."""
@@ -222,19 +226,3 @@ class ModelFiles:
         if isinstance(source, adapters.Adapted):  # a few of the merged tensors might miss what it changes
             return fingerprint_of(source.files, list(source.files.tensors)) + fingerprint_of(source)
         return fingerprint_of(source)
-
-    def as_first_read(self, fingerprint: str | None) -> "ModelFiles":
-        """The model as the run with this fingerprint began with it, which it then keeps.
-
-        Release 0.1.0 ignored an adapter beside the weights, and the revision of an adapter's base.
-        """
-        if not self.adapter:
-            return self
-        if not self.base:
-            earlier = replace(self, adapter=None)
-        elif self.base.snapshot and fingerprint and fingerprint != self.fingerprint():
-            newest = ModelFiles.find(self.base.name, f"{self.name}'s base model")
-            earlier = replace(self, folder=newest.folder, base=newest)
-        else:
-            return self
-        return earlier if fingerprint == earlier.fingerprint() else self

@@ -5,8 +5,10 @@ import os
 import shutil
 import sys
 
+from megarl.checkpoint.folder import RunFolder
 from megarl.config.run import RunSettings
 from megarl.reporting import trackers
+from megarl.startup.migration import migrate_run_folder
 from tests.support.ranks import Ranks
 from tests.support.servers import serving
 from tests.support.trackers import needs_wandb, wandb_variables
@@ -70,6 +72,7 @@ def test_only_a_resumed_run_joins_an_earlier_one_and_no_command_line_is_sent(tmp
         out.mkdir()
         one_start(out, 0)
         (out / "wandb" / "run_id").unlink()  # as release 0.1.0 left its folders
+        migrate_run_folder(RunFolder(out))
         one_start(out, 3)
 
     assert "Warning" not in track(tmp_path, service, starts)

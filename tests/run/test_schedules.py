@@ -32,7 +32,7 @@ def test_the_policys_schedule_starts_after_the_critics_warm_up_and_can_be_set_an
 
 
 def test_a_stall_is_forgotten():
-    progress = Progress.of({"step": 3, "save_seconds": 5.0, "slowest_step_seconds": 36000.0})
+    progress = Progress(step=3, save_seconds=5.0)
     deadline = Deadline(0, progress, 10**12)
     deadline.note({"time/step": 60, "time/eval": 900})
     deadline.note({"time/step": 3600, "time/eval": 30})

@@ -12,6 +12,7 @@ from megarl.config.data import DataSettings
 from megarl.config.models import ModelSettings
 from megarl.data.survey import DataRows
 from megarl.errors import UsageError
+from megarl.startup.migration import migrate_model
 from megarl.weights.assets import adapter_config
 from megarl.weights.model_files import ModelFiles
 from megarl.weights.sources import read_whole
@@ -136,7 +137,7 @@ def test_a_run_that_began_on_the_newest_base_keeps_it(hub, model, tmp_path):
         path.write_text(json.dumps(json.loads(path.read_text()) | changes))
         fingerprints.append((files := ModelFiles.find(str(tmp_path / "a"))).fingerprint())
     assert len(set(fingerprints)) == 2
-    assert [files.as_first_read(one).fingerprint() for one in fingerprints] == fingerprints
+    assert [migrate_model(files, one).fingerprint() for one in fingerprints] == fingerprints
 
 
 def test_a_runs_adapter_names_the_commit_that_it_was_trained_on(hub, model):
