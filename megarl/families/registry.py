@@ -25,7 +25,6 @@ _WITH_EXPERTS = (Qwen3Moe, Mixtral, Glm4Moe, DeepseekV3, Qwen35Moe)
 FAMILIES: dict[str, type[Family]] = {
     name: family for family in (*_DENSE, *_WITH_EXPERTS) for name in (family.model_type, *family.other_types)
 }
-FIRST_FAMILIES = tuple(family.model_type for family in (Llama, Mistral, Qwen2, Qwen3, Qwen3Moe, Mixtral))  # of 0.1.0
 # Given a tekken.json, as Mistral's own folders hold, Transformers would take another library and give other ids.
 TOKENIZER_OPTIONS = {"mistral_format": False}
 # For the doctor's tiny model, without experts and with them.

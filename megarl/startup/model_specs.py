@@ -1,14 +1,16 @@
 """A job's models, by role: finding each, and checking that they suit the layout and each other."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from megarl import console
 from megarl.config.fields import flag
 from megarl.config.settings import Config
 from megarl.data.survey import Survey
 from megarl.errors import UsageError, collecting
 from megarl.families.architecture import Architecture
-from megarl.families.registry import FAMILIES, FIRST_FAMILIES
+from megarl.families.registry import FAMILIES
 from megarl.families.splitting import layout_problems
 from megarl.images import MARK
 from megarl.rewards import checks as reward_checks
@@ -78,7 +80,8 @@ def find_models(config: Config, with_images: bool = True) -> Models:
         specs = enumerate(reward_checks.specs_of(config, config.swift_arguments))
         models.rewards = {index: RewardModel.find(spec) for index, spec in specs if is_model(spec)}
         for index, model in models.rewards.items():
-            model.sharded = _can_shard(model.files, config)
+            # Transformers cannot load OpenRLHF's head, so such a model is sharded or refused.
+            model.sharded = model.files.is_openrlhf_reward or not _sharding_problems(model.files, config)
             if model.sharded:
                 add(reward_role(index), model.files)
     if problems:
@@ -86,14 +89,20 @@ def find_models(config: Config, with_images: bool = True) -> Models:
     return models
 
 
-def _can_shard(files: ModelFiles, config: Config) -> bool:
-    """A reward model that cannot be sharded runs through Transformers, unless its family has always been refused so."""
-    if files.config.model_type in FIRST_FAMILIES or files.is_openrlhf_reward:
-        return True
+def warn_of_unsharded_rewards(config: Config, models: Models) -> None:
+    """Warns of each reward model that is of a supported family and still runs on the CPU."""
+    for model in models.rewards.values():
+        if not model.sharded and model.files.config.model_type in FAMILIES:
+            reasons = " ".join(_sharding_problems(model.files, config))
+            console.warn(f"The reward model runs through Transformers on the CPU, which is slow. {reasons}")
+
+
+def _sharding_problems(files: ModelFiles, config: Config) -> Sequence[str]:
+    """Returns why a reward model cannot run on Megatron. With any reason, it runs through Transformers."""
     try:
-        return not layout_problems(files.architecture.text_only(), config, files.name, policy=False)
-    except UsageError:
-        return False
+        return layout_problems(files.architecture.text_only(), config, files.name, policy=False)
+    except UsageError as error:
+        return error.problems
 
 
 def open_image_processor(config: Config, models: Models, surveys: list[Survey]) -> ImageProcessor | None:

@@ -21,6 +21,7 @@ from megarl.planning.layouts import refusal
 from megarl.roles import CRITIC, POLICY, REFERENCE, TEACHER, Role
 from megarl.runtime import world
 from megarl.startup import branch, migration
+from megarl.startup.model_specs import warn_of_unsharded_rewards
 from megarl.startup.preflight import Inputs
 from megarl.startup.resume import CONTENTS, check_continues
 from megarl.startup.tis_default import with_tis_cap
@@ -73,6 +74,7 @@ def prepare(inputs: Inputs, estimate: Estimate, folder: RunFolder) -> Prepared:
     config, files = resolved_config(estimate), inputs.models.files
     checkpoint, manifest = world.on_first(lambda: _open_checkpoint(config, inputs, folder))
     config = with_tis_cap(config, inputs, manifest)
+    warn_of_unsharded_rewards(config, inputs.models)
     sources = open_weights(inputs, manifest.fingerprints if manifest else {})
     fingerprints = {"data": inputs.data["--data"][1].fingerprint}
     fingerprints["model"] = world.on_first(lambda: files[POLICY].fingerprint(sources[POLICY]))
