@@ -114,12 +114,12 @@ def open_image_processor(config: Config, models: Models, surveys: list[Survey]) 
             "or rename the column if only a reward needs it."
         )
     for survey in surveys if policy.architecture.vision else ():
-        # Among rows of text alone, a few marks are more likely to be markup than a column that was not found.
-        if survey.lacking and (place or 2 * survey.lacking > survey.rows):
-            raise UsageError(
-                f"{survey.first_lacking} marks an image with {MARK} and has none ({survey.lacking:,} such rows). "
-                "Give it one, name the images' --image-column, or remove the mark."
-            )
+        if not survey.lacking:
+            continue
+        found = f"{survey.first_lacking} marks an image with {MARK} and has none ({survey.lacking:,} such rows)."
+        if place or survey.lacking == survey.rows:
+            raise UsageError(f"{found} Give it one, name the images' --image-column, or remove the mark.")
+        console.warn(f"{found} No row has an image, so the mark is text. If some have, name their --image-column.")
     if place and config.agent:
         raise UsageError(f"{place} has an image, and an --agent's endpoint takes text only. Use an --environment.")
     may_get_some = (config.tools or config.environment) and policy.architecture.vision and policy.has_processor

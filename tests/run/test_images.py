@@ -237,16 +237,17 @@ def test_text_alone_needs_no_tower(job, vision_model, family):
     ("family", "last", "marked", "refused"),
     [
         ("qwen3_vl", {"images": ["a.png"]}, 1, True),
-        ("qwen3_vl", {"photo": "a.png"}, 3, True),
-        ("qwen3_vl", {}, 1, False),
+        ("qwen3_vl", {"photo": "a.png"}, 4, True),
+        ("qwen3_vl", {}, 3, False),
         ("llama", {}, 3, False),
     ],
 )
 def test_a_mark_without_its_image_is_not_trained_as_text(
-    job, vision_model, model, tmp_path, family, last, marked, refused
+    job, vision_model, model, tmp_path, capsys, family, last, marked, refused
 ):
     Image.new("RGB", (8, 8)).save(tmp_path / "a.png")
-    rows = [{"question": "<image>" * (n < marked) + "What is it?"} for n in range(3)] + [{"question": "And?"} | last]
+    rows = [{"question": "<image>" * (n < marked) + "What is it?"} for n in range(4)]
+    rows[-1] |= last
     data = tiny.write_rows(tmp_path / "marks.jsonl", rows)
     config, _ = load_config(job(model=str(model() if family == "llama" else vision_model(family)), data=str(data)))
     surveys = [DataRows(config.data, "train", "--data", config).survey()]
@@ -255,3 +256,4 @@ def test_a_mark_without_its_image_is_not_trained_as_text(
             open_image_processor(config, find_models(config), surveys)
     else:
         assert open_image_processor(config, find_models(config), surveys) is None
+        assert ("the mark is text" in capsys.readouterr().err) == (family != "llama")
