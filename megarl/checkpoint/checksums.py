@@ -21,7 +21,7 @@ def running_checksum() -> xxhash.xxh3_64:
 
 
 def write(folder: Path) -> None:
-    """The first line is the checksum of the rest."""
+    """Writes the small files' checksums. The first line is the checksum of the rest."""
     small = (path for path in sorted(folder.rglob("*")) if path.is_file() and path.suffix != TENSOR_FILES)
     sums = {str(path.relative_to(folder)): checksum(path.read_bytes()) for path in small}
     text = json.dumps(sums, indent=1)

@@ -40,7 +40,7 @@ class RunFolder:
             raise UsageError(f"--out {self.path} is not empty and is not a megarl run. Choose a new folder.")
 
     def lock(self) -> None:
-        """The kernel drops the lock when the process ends, so a dead job never blocks its successor."""
+        """Locks the folder. The kernel drops the lock when the process ends, so a dead job blocks no successor."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self.descriptor = os.open(self.path / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
@@ -127,7 +127,7 @@ class RunFolder:
 
 
 def write_whole(path: Path, text: str) -> None:
-    """A reader, or a crash, sees the old text or the new."""
+    """Writes a file atomically: a reader, or a crash, sees the old text or the new."""
     partial = path.with_name(f".{path.name}.new")
     with writing(path):
         path.parent.mkdir(exist_ok=True)

@@ -51,7 +51,7 @@ class Manifest:
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
-        """Also checks the small files' content and the others' size. A tensor is checked when it is read."""
+        """Reads the manifest, and checks small files' content and the others' size. Tensors are checked when read."""
         checksums.check(folder)
         try:
             stored = json.loads((folder / NAME).read_text())
@@ -104,7 +104,7 @@ def recover(parent: Path) -> None:
 
 
 def discard(folder: Path) -> None:
-    """Renamed first, so that a half-deleted folder never looks whole."""
+    """Deletes a folder. It is renamed first, so that a half-deleted one never looks whole."""
     if folder.exists():
         doomed = folder.with_name(f".{folder.name}.old.partial")
         shutil.rmtree(doomed, ignore_errors=True)

@@ -19,6 +19,7 @@ HOLDERS = ("reward", "reward_kwargs", "engine_options", "sampling_options", "cha
 # A shorter value turns up in other text by chance, so it is hidden only in its own place.
 MIN_SOUGHT_CHARACTERS = 4
 
+# Not urllib.parse: it finds no password that holds a / or a #, and raises on one with a [. Messages quote those too.
 _ADDRESS = re.compile(r"(?P<scheme>[a-zA-Z][\w+.-]{0,30}://)(?P<rest>[^\s\"]+)")
 _USER = re.compile(r"[^/?#]*(?=@)|[^/?#:@]*:(?!\d*(?:[/?#]|$))[^@]*(?=@)")  # the second has a / in its password
 _PARAMETER = re.compile(r"(?<=[?&#])(?:(?P<name>[^=&#]*)=)?(?P<value>[^&#]*[^&#'),\]])")
@@ -39,17 +40,17 @@ Replace = Callable[[str], str]
 
 
 def stored(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Settings as they may be written down or shown."""
+    """Returns the settings with a placeholder for each credential, to be written down or shown."""
     return _in_settings(settings, lambda _: HIDDEN)
 
 
 def comparable(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Settings that are equal if they differ only in credentials: in their values, or in having any."""
+    """Returns the settings without credentials, so that neither their values nor having any counts as a change."""
     return {name: _dropped(value) if name in HOLDERS else value for name, value in stored(settings).items()}
 
 
 def secrets_in(settings: Mapping[str, Any]) -> set[str]:
-    """The credentials themselves, in each form in which they might be repeated."""
+    """Returns the credentials themselves, in each form in which they might be repeated."""
     found: set[str] = set()
 
     def note(secret: str) -> str:
@@ -63,7 +64,7 @@ def secrets_in(settings: Mapping[str, Any]) -> set[str]:
 
 
 def censor_for(settings: Mapping[str, Any]) -> Replace:
-    """A function that puts the placeholder for each credential of these settings, or of a proxy, in a text."""
+    """Returns a function that hides each credential of these settings, or of a proxy, in a text."""
     proxies = [proxy if "://" in proxy else f"http://{proxy}" for proxy in getproxies().values()]
     secrets = sorted(secrets_in(settings) | secrets_in({"reward": proxies}), key=len, reverse=True)
 
@@ -77,7 +78,7 @@ def censor_for(settings: Mapping[str, Any]) -> Replace:
 
 @contextmanager
 def kept_secret(settings: Mapping[str, Any]) -> Iterator[None]:
-    """Whatever is said or raised meanwhile has the placeholder for each credential in these settings."""
+    """Hides these settings' credentials in whatever is printed or raised inside the block."""
     censor = censor_for(settings)
     with console.censoring(censor):
         try:
@@ -90,7 +91,7 @@ def kept_secret(settings: Mapping[str, Any]) -> Iterator[None]:
 
 
 def shown(message: str) -> str:
-    """A message that may quote settings, even ones that could not be read."""
+    """Hides the credentials in a message that may quote settings, even ones that could not be read."""
 
     def hide_pair(pair: re.Match[str]) -> str:
         return pair["name"] + pair["between"] + HIDDEN if _is_secret(pair["name"]) else pair[0]
@@ -99,7 +100,7 @@ def shown(message: str) -> str:
 
 
 def placeholder_problems(settings: Mapping[str, Any]) -> list[str]:
-    """For a run's config.yaml that is used as a recipe."""
+    """Returns a problem for each setting with a placeholder, as when a run's config.yaml is the recipe."""
     return [
         f"{flag(name)} has {HIDDEN} where a credential was, because a run never stores one. "
         f"Give {flag(name)} again, with the real value."

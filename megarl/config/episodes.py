@@ -43,7 +43,7 @@ class EpisodeSettings(Section):
 
     @property
     def makes_own_prompts(self) -> bool:
-        """And may give rewards of its own."""
+        """Whether an environment or an agent is given, which may supply prompts and rewards."""
         return bool(self.environment or self.agent)
 
     @field_serializer("tools")

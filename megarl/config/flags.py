@@ -30,7 +30,7 @@ def explain(field: FieldInfo) -> str:
 
 
 def parse_settings(parser: Parser, argv: list[str]) -> dict[str, Any]:
-    """Only what was given, still as text. Unknown flags are kept, for `resolve` to report with the rest."""
+    """Returns the flags that were given, still as text. Unknown ones are kept, for `load_config` to report."""
     parser.usage = "%(prog)s [--config RECIPE] [--SETTING VALUE ...]"
     absent = argparse.SUPPRESS
     parser.add_argument("--config", default=absent, help="A YAML recipe with these names as keys. Flags override it.")

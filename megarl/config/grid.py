@@ -25,7 +25,7 @@ class Grid:
 
     @property
     def copies(self) -> int:
-        """Of each weight but the experts'. Gradients are summed over them, and the optimizer is cut over them."""
+        """The number of copies of each non-expert weight, over which gradients are summed and the optimizer is cut."""
         return self.cp * self.dp
 
     @property
@@ -50,7 +50,7 @@ class Grid:
         return self.copy_rank(rank) % self.cp
 
     def dp_rank(self, rank: int) -> int:
-        """Ranks that share it work on the same samples."""
+        """Returns the data-parallel rank. Ranks that share it work on the same samples."""
         return self.copy_rank(rank) // self.cp
 
     def ep_rank(self, rank: int) -> int:
@@ -77,5 +77,5 @@ class Grid:
 
 
 def ranks_needed(layout: LayoutSettings) -> int:
-    """The world size must be a multiple of this."""
+    """Returns the number that the world size must be a multiple of."""
     return math.lcm(layout.tp * layout.pp * math.lcm(layout.cp, layout.ep), layout.rollout_tp or layout.tp)

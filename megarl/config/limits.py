@@ -27,7 +27,7 @@ def too_deep(limit: int) -> str:
 
 
 def broken_limit(value: Any, max_depth: int) -> str:
-    """The limit on depth or digits that a value breaks, or nothing. It goes level by level, so a cycle is too deep."""
+    """Returns the limit on depth or digits that a value breaks, or "". A cycle counts as too deep."""
     level = [value]
     for _ in range(max_depth + 1):
         containers: dict[int, Iterable[Any]] = {}

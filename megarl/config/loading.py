@@ -31,7 +31,7 @@ IMPLIED = {
 
 
 def load_config(given: dict[str, Any], required: tuple[str, ...] = (), trains: bool = True) -> tuple[Config, list[str]]:
-    """A bad value is reported and replaced by its default, so that later checks can still run."""
+    """Returns the config and its problems. A bad value gets its default, so that later checks still run."""
     problems: list[str] = []
     given = {setting_name(name): value for name, value in given.items()}
     if recipe := given.pop("config", None):

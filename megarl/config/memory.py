@@ -45,5 +45,5 @@ class ResolvedMemorySettings(MemorySettings):
     weight_offload: Literal["off", "frozen", "all"]
 
     def recomputed(self, layers: int) -> int:
-        """Of a chunk with so many layers."""
+        """Returns how many of a chunk's layers are recomputed."""
         return min(layers, self.recompute_layers or layers) if self.recompute == "on" else 0

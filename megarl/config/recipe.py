@@ -62,7 +62,7 @@ def read_recipe(path: Path) -> dict[str, Any]:
 
 
 def recipe_text(path: Path) -> str:
-    """Its limits are checked on the parser's events, before anything is built or any alias is expanded."""
+    """Returns a recipe's text, after checking its limits on the parser's events, with no alias expanded."""
     text = read_text(path, "--config", MAX_RECIPE_BYTES)
     size, anchored = 0, dict[str | None, int]()
     unclosed: list[tuple[str | None, int]] = []  # each one's anchor, and the size before it

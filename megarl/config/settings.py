@@ -52,12 +52,12 @@ class Config(
 
     @property
     def has_own_reference(self) -> bool:
-        """With LoRA the reference is the policy with its adapters off, unless that is not the model wanted."""
+        """Whether a separate reference is loaded. With LoRA it is by default the policy with its adapters off."""
         return bool(self.kl_coef and (self.reference_model or self.train_vision or not self.lora_rank))
 
     @property
     def default_tis_cap(self) -> float:
-        """On wherever the engine's probabilities differ from the trainer's. It is final once `dtype` is resolved."""
+        """The cap's default: on wherever engine and trainer differ. It is final once `dtype` is resolved."""
         return DEFAULT_TIS_CAP if self.max_staleness or self.dtype == "bfloat16" else 0.0
 
     @property

@@ -11,7 +11,7 @@ _BEFORE, _AFTER = "megarlbefore", "megarlafter"
 
 
 def format_of(template: Template, end_texts: list[str]) -> Format:
-    """The one that reads back a call as the template writes it. `end_texts` are those of the tokens that end a turn."""
+    """Returns the format that reads back a call as the template writes it. `end_texts` end a turn."""
     probe = Call(_AFTER, {"text": "a b"})
     chat: list[dict[str, Any]] = [
         {"role": "user", "content": _BEFORE},

@@ -15,7 +15,7 @@ class Padded(dict[str, Any]):
 
 
 def without_padding(value: Any) -> Any:
-    """A copy in which each `Padded` is a plain dict without its nulls. Other nulls are values, and stay."""
+    """Returns a copy in which each `Padded` is a plain dict without its nulls. Other nulls are values, and stay."""
     if isinstance(value, dict):
         is_padded = isinstance(value, Padded)
         return {key: without_padding(item) for key, item in value.items() if item is not None or not is_padded}
@@ -23,7 +23,7 @@ def without_padding(value: Any) -> Any:
 
 
 def decode_cell(text: str) -> Any:
-    """A value that was stored as JSON, or as Python prints it. Other text comes back as it is. Nothing is run."""
+    """Parses a value stored as JSON or as Python prints it, and returns other text as it is. Nothing is run."""
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads(text)
     with (

@@ -30,7 +30,7 @@ class Columns:
         self.starters = self.prompts if settings.prompt_column else (*self.prompts, "instruction")
 
     def no_prompt(self, names: Sequence[str]) -> str:
-        """The rest of a sentence that starts with a row's place."""
+        """Returns the refusal of a row with no prompt, to follow the row's location."""
         listed = [name[:40] for name in names[:MAX_LISTED]]
         near = next(filter(None, (suggest(column, listed) for column in self.starters)), "")
         if len(names) > MAX_LISTED:

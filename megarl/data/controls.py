@@ -18,7 +18,7 @@ _NOTHING = re.compile("(?!)")
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    """A pattern for these texts that prefers the longest, and matches nothing if there are none."""
+    """Returns a pattern for these texts that prefers the longest, and matches nothing if there are none."""
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or _NOTHING.pattern)
 
 
@@ -36,7 +36,7 @@ class Controls:
 
 
 def mark(value: Any, controls: re.Pattern[str]) -> Any:
-    """A copy with these tokens marked as text. Earlier marks stay, which Transformers' own walk would remove."""
+    """Returns a copy with these tokens marked as text. Earlier marks stay, which Transformers would remove."""
     from transformers.utils.chat_template_utils import mark_control_tokens
 
     def marked(item: Any) -> Any:
@@ -58,7 +58,7 @@ def has_marks(text: str) -> bool:
 
 
 def encode_marked(tokenizer: Any, text: str) -> list[int]:
-    """A problem is raised as the rest of a sentence."""
+    """Returns the ids, with marked tokens encoded as text. An error is to follow the row's location."""
     from transformers.utils.chat_template_utils import encode_marked_chat
 
     try:

@@ -33,35 +33,35 @@ class Dialogue:
         return bool(self.ends.search(text.rpartition(_REPLY)[2]))
 
     def text_of(self, turn: list[int]) -> str:
-        """A turn as its reader gets it: with tags such as <think>, and without the token that ended it."""
+        """Decodes a turn, with tags such as <think> and without the token that ended it."""
         return self.decode(turn[:-1] if turn and turn[-1] in self.end_tokens else turn)
 
     def decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode([i for i in ids if i < self.known_ids], clean_up_tokenization_spaces=False)
 
     def read(self, prompt: list[int], text: str, tools: list[Schema]) -> tuple[str, list[Call]]:
-        """A turn's words and its calls. The end of its `prompt` may have opened the model's thinking."""
+        """Returns a turn's words and its calls. The end of its `prompt` may have opened the model's thinking."""
         if not tools:
             return text, []
         before = self.text_of(prompt[-12:]).rstrip()
         return self.call_format.read(text, tools, next(filter(before.endswith, self.call_format.thinking), ""))
 
     def as_text(self, value: Any) -> Any:
-        """Marked so that `encode` keeps the text of any control token in it as text."""
+        """Marks the value so that `encode` keeps the text of any control token in it as text."""
         return controls.mark(value, self.template.controls.in_observation)
 
     def encode(self, text: str) -> list[int]:
         return controls.encode_marked(self.tokenizer, text)
 
     def prompt(self, content: Content, columns: dict[str, Any], **variables: Any) -> list[int]:
-        """`content` has been through `as_text` wherever it is not the user's own."""
+        """Returns a prompt's ids. `content` has been through `as_text` wherever it is not the user's own."""
         text = self.template.render(content, columns, **variables)
         ids = self.encode(text)
         bos, is_bare = self.tokenizer.bos_token_id, self.template.plain or isinstance(content, str)
         return [bos, *ids] if is_bare and ids[:1] != [bos] and self.tokenizer.encode("a")[:1] == [bos] else ids
 
     def between(self, last: int, following: list[Message], columns: dict[str, Any], **variables: Any) -> list[int]:
-        """What comes after a turn whose `last` token is given, up to where the model speaks again.
+        """Returns the ids after a turn whose `last` token is given, up to where the model speaks again.
 
         It is cut from the rendering of a made-up conversation, since a template may rewrite the real one's history.
         """

@@ -26,7 +26,7 @@ class Part(Protocol):
 
 
 def file_format(name: str) -> tuple[str, str] | None:
-    """The suffixes of its format and of its compression, if a file of this name can be read."""
+    """Returns the suffixes of the format and of the compression, if a file of this name can be read."""
     path = PurePath(name.lower())
     if path.suffix in COMPRESSIONS and (inner := PurePath(path.stem).suffix) in TEXT_SUFFIXES:
         return inner, path.suffix
@@ -64,7 +64,7 @@ class File:
         return json_rows(chunks, self.name, self.path.stat().st_size)
 
     def fingerprint(self) -> str:
-        """Of the bytes before compression, since a compressed file also holds the time of its making."""
+        """Hashes the bytes before compression, since a compressed file also holds the time of its making."""
         with COMPRESSIONS.get(PurePath(self.name).suffix.lower(), open)(self.path, "rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
 

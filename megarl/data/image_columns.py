@@ -25,7 +25,7 @@ def is_image_part(part: Any) -> bool:
 
 
 def sources_in(value: Any) -> list[Source]:
-    """A cell holds one image, a list of them, or none."""
+    """Returns a cell's images. It holds one, a list of them, or none."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         value = decode_cell(value)
     return [source for item in (value if isinstance(value, list | tuple) else [value]) if (source := source_of(item))]
@@ -64,7 +64,7 @@ def _from_text(text: str) -> Source | None:
 
 
 def located(source: Source, place: Place) -> Source:
-    """A relative path starts at the data file, or at the working folder for rows that came from none."""
+    """Makes a path absolute, from the data file's folder or, for rows from no file, the working folder."""
     if isinstance(source, bytes):
         return source
     data = os.path.expanduser(place.name)
@@ -73,7 +73,7 @@ def located(source: Source, place: Place) -> Source:
 
 
 def placed(messages: list[Message], given: list[Source]) -> tuple[list[Message], list[Source]]:
-    """Each image as a bare part, and all of them in order. Without a mark, they lead the first user message."""
+    """Returns the messages with a bare part for each image, and the images. Unmarked ones lead the first user turn."""
     has_parts = any(isinstance(message["content"], list) for message in messages)
     if not has_parts and not given:
         return messages, []

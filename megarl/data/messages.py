@@ -15,7 +15,7 @@ _CALL = '{"type": "function", "function": {"name": "add", "arguments": {"a": 1}}
 
 
 def read_messages(column: str, value: Any) -> list[Message]:
-    """A problem is raised as the rest of a sentence that starts with the row's place."""
+    """Returns a column's messages, normalised. An error is to follow the row's location."""
     if not isinstance(value, list) or not value or not all(map(_is_message, value)):
         raise UsageError(f'has a {column} that is neither text nor a list of {{"role": ..., "content": "text"}}.')
     messages = [_message(column, message) for message in value]

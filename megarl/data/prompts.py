@@ -33,7 +33,7 @@ MAX_CHARACTERS_PER_TOKEN = 256
 
 class DataSet(DataRows):
     def tokenized(self, survey: Survey, template: Template, vocab: int, cache: Path) -> "Prompts":
-        """Collective."""
+        """Collective. Returns the prompts, tokenizing them into `cache` unless they are there."""
         folder = cache / self.setting.lstrip("-") / self._cache_key(survey, template)
         if world.on_first(lambda: _begin(folder)):
             self._check_ranks_agree()

@@ -17,7 +17,7 @@ _SCALARS = (str, bytes, numbers.Number, datetime.date, datetime.time, datetime.t
 
 
 def python_rows(rows: Iterable[Any], name: str) -> Rows:
-    """Copies, so that the caller's rows stay as they are."""
+    """Yields copies, so that the caller's rows stay as they are."""
     for number, row in enumerate(rows, 1):
         place = Place(name, "row", number)
         if broken := broken_limit(row, MAX_ROW_DEPTH):

@@ -50,7 +50,7 @@ class RowReader:
         self.aliases: dict[tuple[str, ...], list[tuple[str, str]]] = {}  # by the names of a row's columns
 
     def read(self, row: Any) -> Row:
-        """A problem is raised as the rest of a sentence that starts with the row's place."""
+        """Returns a row's prompt, answer and images. An error is to follow the row's location."""
         if not isinstance(row, dict):
             raise UsageError(f"is not an object with a column such as {self.columns.prompts[0]}.")
         names = tuple(row)

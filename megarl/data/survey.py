@@ -47,7 +47,7 @@ class DataRows:
         self._sources: list[Source] = []
 
     def files(self) -> list[Source]:
-        """One for each name."""
+        """Opens one source for each name."""
         if not self._sources:
             problems: list[str] = []
             sources = []
@@ -60,7 +60,7 @@ class DataRows:
         return self._sources
 
     def rows(self) -> Iterator[tuple[Place, Row]]:
-        """Those of a data set that has passed its survey."""
+        """Yields the rows of a data set that has been validated."""
         return ((place, self.read(place, raw)) for source in self.files() for place, raw in source.rows())
 
     def read(self, place: Place, raw: Any) -> Row:
@@ -68,7 +68,7 @@ class DataRows:
         return row._replace(images=tuple(located(source, place) for source in row.images)) if row.images else row
 
     def survey(self) -> Survey:
-        """Check every row's form."""
+        """Checks every row's form, and returns the counts and the fingerprint."""
         survey, digest = Survey(), hashlib.sha256()
         problems: list[str] = []
         for source in self.files():
@@ -95,7 +95,7 @@ class DataRows:
         return survey
 
     def refuse_quickly(self) -> None:
-        """A short look at the text files for input past a limit. Other problems are left to the survey."""
+        """Looks briefly at the text files for input past a limit. Other problems are left to validation."""
         ends = time.monotonic() + QUICK_LOOK_SECONDS
         for name in self.names:
             if not isinstance(name, str) or not os.path.isfile(name) or name.lower().endswith(".parquet"):

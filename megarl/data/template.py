@@ -30,7 +30,7 @@ _as_switch = TypeAdapter(bool).validate_python
 
 
 def row_variables(columns: dict[str, Any]) -> dict[str, Any]:
-    """A row's own template variables. A problem is the rest of a sentence that starts with the row's place."""
+    """Returns a row's own template variables. An error is to follow the row's location."""
     given = columns.get(VARIABLES_COLUMN)
     if given is None or given == "" or given != given:  # NaN is pandas' empty cell
         return {}
@@ -40,7 +40,7 @@ def row_variables(columns: dict[str, Any]) -> dict[str, Any]:
 
 
 def row_tools(columns: dict[str, Any]) -> list[Schema]:
-    """The tools that a row describes to the model. A problem is the rest of a sentence, likewise."""
+    """Returns the tools that a row describes to the model. An error is to follow the row's location."""
     given = columns.get(TOOLS_COLUMN)
     if not given or given != given:
         return []
@@ -133,14 +133,14 @@ class Template:
 
     @cached_property
     def needs_parts(self) -> bool:
-        """Some vision models' templates silently drop a message whose content is plain text."""
+        """Whether content must be a list of parts. Some vision models' templates silently drop plain text."""
         text = {"role": "user", "content": "megarlprobe"}
         parts = text | {"content": [{"type": "text", "text": "megarlprobe"}]}
         return "megarlprobe" not in self.render_finished([text]) and "megarlprobe" in self.render_finished([parts])
 
     @cached_property
     def needs_text_arguments(self) -> bool:
-        """Most templates take a call's arguments as an object, but some take only JSON text."""
+        """Whether the template takes a call's arguments only as JSON text. Most take an object."""
         call = {"id": "call00000", "type": "function", "function": {"name": "a", "arguments": {"megarlprobe": 1}}}
         chat: list[dict[str, Any]] = [{"role": "user", "content": "a"}]
         chat.append({"role": "assistant", "content": "", "tool_calls": [call]})
@@ -155,7 +155,7 @@ class Template:
             return ""
 
     def with_images(self, ids: list[int], sources: Sequence[Source]) -> tuple[list[int], tuple[ImageInput, ...]]:
-        """Each placeholder becomes its image's tokens."""
+        """Returns the ids with each placeholder replaced by its image's tokens, and the images' inputs."""
         if not self.image_processor:
             if sources:
                 raise UsageError("has an image, and the model cannot be shown any.")
@@ -229,7 +229,7 @@ class Template:
             raise UsageError(f"is refused by the chat template: {first_line(error)}") from None
 
     def encode(self, contents: list[Content], texts: list[str]) -> list[list[int]]:
-        """A template writes its own special tokens. Plain text gets the tokenizer's, unless it has the BOS already."""
+        """Returns each text's ids. A template writes its own special tokens; plain text gets the tokenizer's, once."""
         bos = self.tokenizer.bos_token
         ids: dict[int, list[int]] = {}
         batches: dict[bool, list[int]] = {}  # by whether the tokenizer adds its special tokens

@@ -57,7 +57,7 @@ class Architecture:
 
     @property
     def experts(self) -> int:
-        """In each block that has any."""
+        """The number of experts in each block that has any."""
         return self.expert_blocks[0].count if self.expert_blocks else 0
 
     @property

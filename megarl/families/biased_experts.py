@@ -8,7 +8,7 @@ from megarl.families.names import Names
 
 class BiasedExperts(Family):
     def names(self) -> Names:
-        """The heads that predict several tokens are stored as further layers."""
+        """Returns the tensors' names. The heads that predict several tokens are stored as further layers."""
         first, count = self.config.num_hidden_layers, max(1, self.get("num_mtp_layers") or 0)
         return Names(untrained=rf"model\.layers\.({'|'.join(map(str, range(first, first + count)))})\.")
 

@@ -31,7 +31,7 @@ class Block(ABC):
 
     @abstractmethod
     def weights(self) -> Iterator[Weight]:
-        """Megatron's names here are relative to the block."""
+        """Returns the block's weights, with Megatron's names relative to the block."""
 
     @property
     @abstractmethod
@@ -49,16 +49,16 @@ class Block(ABC):
     @property
     @abstractmethod
     def multiplies(self) -> int:
-        """In one token's projections, over all ranks."""
+        """Counts the multiplies in one token's projections, over all ranks."""
 
     @property
     def pair_multiplies(self) -> int:
-        """For one query and one key, over all ranks."""
+        """Counts the multiplies for one query and one key, over all ranks."""
         return 0
 
     @abstractmethod
     def activations(self, tp: int) -> float:
-        """Kept for backward, beside the residual and the norm."""
+        """Counts a token's activations that are kept for backward, beside the residual and the norm."""
 
     def engine_activations(self, tp: int) -> float:
         return 0.0

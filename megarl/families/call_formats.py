@@ -27,7 +27,7 @@ class Call(NamedTuple):
     problem: str = ""  # why it cannot be run, for the model to read
 
     def plain(self, number: int) -> dict[str, Any]:
-        """As templates take it. Mistral's need an id of nine letters and digits."""
+        """Returns the call as templates take it. Mistral's need an id of nine letters and digits."""
         function = {"name": self.name, "arguments": self.arguments}
         return {"id": f"call{number:05d}", "type": "function", "function": function}
 

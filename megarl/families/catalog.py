@@ -71,13 +71,13 @@ def _adapters(arch: Architecture, base: Weight) -> list[Weight]:
 
 
 def shapes(weights: tuple[Weight, ...] | list[Weight]) -> dict[str, tuple[int, ...]]:
-    """The Hugging Face tensors that these weights are made of."""
+    """Returns the shape of each Hugging Face tensor that these weights are made of."""
     return {key: w.shape(rows) for w in weights for key, rows in w.parts if key}
 
 
 @cache
 def constants(arch: Architecture) -> dict[str, Weight]:
-    """By their stored names."""
+    """Returns the weights that are never trained, by their stored names."""
     return {weight.parts[0][0]: weight for weight in catalog(arch) if weight.is_constant}
 
 
@@ -96,7 +96,7 @@ def parameter_count(arch: Architecture, trained_only: bool = False) -> int:
 
 
 def training_flops(arch: Architecture) -> float:
-    """For one token's matrix multiplies, forward and backward. Attention and recompute are left out."""
+    """Returns one token's FLOPs in matrix multiplies, forward and backward, without attention or recompute."""
     flops, routed_share = 0.0, {block.layer: block.per_token / block.count for block in arch.expert_blocks}
     for weight in catalog(arch)[1:]:  # the embedding is a lookup
         if weight.in_tower:

@@ -34,7 +34,7 @@ class DeepseekV3(BiasedExperts):
         )
 
     def refusals(self) -> list[str]:
-        """vLLM would compute these differently from Transformers."""
+        """Adds the fields that vLLM would compute differently from Transformers."""
         config, rope = self.config, self.config.rope_parameters
         found = super().refusals() + self.only(
             rope_interleave=True, num_key_value_heads=config.num_attention_heads, head_dim=config.qk_rope_head_dim

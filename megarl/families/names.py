@@ -26,7 +26,7 @@ class Names:
         return self.body + key.removeprefix("model.") if key.startswith("model.") else key
 
     def stored(self, key: str) -> str:
-        """From any spelling."""
+        """Returns a tensor's stored name, from any of its spellings."""
         return next(
             (new + key.removeprefix(old) for old, new in self.modules + self.saved_as if key.startswith(old)), key
         )

@@ -48,7 +48,7 @@ class Qwen35(Family):
         )
 
     def refusals(self) -> list[str]:
-        """vLLM follows several fields that Transformers ignores."""
+        """Adds the fields that vLLM follows and Transformers ignores."""
         config = self.config
         found = super().refusals() + self.only(
             attn_output_gate=True, qkv_bias=False, layer_scale=False, linear_allow_neg_eigval=False, norm_topk_prob=True

@@ -29,7 +29,7 @@ class Patches(Vision):
         return self.config.vision_config.depth
 
     def processing(self, image_processor: Any, max_pixels: int) -> dict[str, Any]:
-        """These two are areas, despite their names."""
+        """Returns the processor's options for --max-pixels. The two edges are areas, despite their names."""
         size = image_processor.size
         return {"size": {name: min(size[name], max_pixels) for name in ("shortest_edge", "longest_edge")}}
 
@@ -57,7 +57,7 @@ class Patches(Vision):
 
     @property
     def has_windows(self) -> bool:
-        """Qwen2.5-VL's tower has."""
+        """Whether the tower attends within windows, as Qwen2.5-VL's does."""
         return hasattr(self.config.vision_config, "window_size")
 
     def grid(self, inputs: Any) -> tuple[int, int]:

@@ -43,7 +43,7 @@ def read_config(folder: Path) -> Any:
 
 
 def describe(config: Any, name: str) -> Architecture:
-    """`config` is Transformers' config object, and `name` is what the user called the model."""
+    """Returns the architecture of Transformers' config object. `name` is what the user called the model."""
     if config.model_type not in FAMILIES:
         raise UsageError(f"{name} is a {config.model_type} model. Supported: {', '.join(FAMILIES)}.")
     family = FAMILIES[config.model_type](config)

@@ -25,7 +25,7 @@ class Vision:
 
     @property
     def token(self) -> int:
-        """The one whose embedding an image's features replace."""
+        """The id of the token whose embedding an image's features replace."""
         return self.config.image_token_id
 
     @property
@@ -39,7 +39,7 @@ class Vision:
 
     @property
     def tokenization(self) -> tuple[object, ...]:
-        """Equal for models that can read each other's tokens and pixels."""
+        """A value that is equal for models that can read each other's tokens and pixels."""
         return type(self), self.token, self.config.vision_config.patch_size, self.patches_a_token
 
     @property

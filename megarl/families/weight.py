@@ -29,7 +29,7 @@ class Weight:
     is_tied_copy: bool = False
 
     def shape(self, rows: int) -> tuple[int, ...]:
-        """Of a part."""
+        """Returns the shape of one of its Hugging Face tensors."""
         return (rows // math.prod(self.middle), *self.middle, self.cols) if self.cols else (rows,)
 
     @property

@@ -37,7 +37,7 @@ def write_assets(
     destination: Path,
     max_pixels: int = 0,
 ) -> None:
-    """The source's own files, brought in line with the trained weights and with what ended a response."""
+    """Writes the source's small files, brought in line with the trained weights and with what ended a response."""
     copy_assets(files, destination)
     config = json.loads((destination / "config.json").read_bytes())
     for part in (config, config.get("text_config", {})):

@@ -84,7 +84,7 @@ class Bridge:
 def load_engine(
     arch: Architecture, tp: int, dtype: torch.dtype, source: Source, parameters: dict[str, torch.Tensor]
 ) -> None:
-    """Where there is no trainer, each rank reads its own pieces."""
+    """Loads the engine's weights from files, where there is no trainer. Each rank reads its own pieces."""
     layout = engine_layout(arch, tp, world.rank() % tp)
     targets = _targets(layout, dtype, parameters, _constants(arch, source))
     for piece in layout.pieces:

@@ -19,7 +19,7 @@ from megarl.weights.sources import Slab, Source, Stored
 
 
 def wanted_tensors(files: ModelFiles, source: Source) -> dict[str, Stored]:
-    """Leaves out what Transformers rebuilds, and the head that the model's kind does not use."""
+    """Returns the tensors to export: not those that Transformers rebuilds, nor a head that is unused."""
     unused = [] if files.is_classifier else [SCORE, SCORE_BIAS]
     if files.is_classifier or files.architecture.tied:
         unused.append(files.architecture.names.head)
@@ -44,7 +44,7 @@ def write_model(
 
 
 def finish_adapter(config: dict[str, Any], base: ModelFiles, folder: Path, final: Path) -> None:
-    """PEFT must be able to load the base that an adapter names. If there is no such copy, one goes in base/.
+    """Writes the adapter's config, naming a base that PEFT can load. If there is none, one goes in base/.
 
     `folder` will be renamed to `final`.
     """

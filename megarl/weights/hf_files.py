@@ -127,7 +127,7 @@ class SafetensorsWriter:
             self.places |= {key: (file, 8 + len(text) + entry["data_offsets"][0]) for key, entry in shard.items()}
 
     def create(self) -> None:
-        """Once, before any rank writes."""
+        """Creates the files. Call it once, before any rank writes."""
         for file, header in self.headers.items():
             (self.folder / file).write_bytes(header)
         if len(self.headers) > 1:

@@ -17,7 +17,7 @@ _VOCABULARIES = ("tokenizer.model*", "vocab.*", "merges.txt", "*.model", "tekken
 
 
 def fetch_assets(name: str, revision: str | None, setting: str) -> hub.Snapshot:
-    """A cached snapshot is completed at its own commit, so that the weights which it may hold stay in use."""
+    """Downloads a model's small files. A cached snapshot is completed at its own commit, to keep its weights."""
     cached = hub.Snapshot.cached(name, revision)
     shown = f"{setting} {name} at revision {revision}" if revision else f"{setting} {name}"
     if not cached:

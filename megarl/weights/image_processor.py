@@ -21,7 +21,7 @@ class ImageProcessor:
         self.tokens = lru_cache(4096)(self._tokens)
 
     def for_tower(self, vision: Vision) -> "ImageProcessor":
-        """For another model's tower."""
+        """Returns this processor for another model's tower."""
         other = copy.copy(self)
         other.vision = vision
         return other

@@ -38,7 +38,7 @@ class ModelFiles:
     def find(
         cls, name: str, setting: str = "--model", role: Role = POLICY, revision: str | None = None
     ) -> "ModelFiles":
-        """Fetches a hub model's small files only, so that a refusal comes before a long download."""
+        """Locates a model. Only a hub model's small files are fetched, so that a refusal comes before a long wait."""
         path = Path(name).expanduser()
         if is_checkpoint(path):
             Manifest.read(path)
@@ -88,7 +88,7 @@ class ModelFiles:
 
     @property
     def lasting_name(self) -> str:
-        """One that holds from any working folder."""
+        """The model's name in a form that holds from any working folder."""
         path = Path(self.name).expanduser()
         return str(path.resolve()) if path.exists() else self.name
 
@@ -110,7 +110,7 @@ class ModelFiles:
 
     @property
     def is_openrlhf_reward(self) -> bool:
-        """OpenRLHF saves its own class, or that of the language model, and names the head in the config."""
+        """Whether OpenRLHF trained it. It saves its own class or the language model's, and names the head."""
         return hasattr(self.config, "value_head_prefix") or self.config.architectures == ["RewardModel"]
 
     @cached_property
@@ -126,7 +126,7 @@ class ModelFiles:
 
     @property
     def processor_template(self) -> str:
-        """A vision model's chat template may be its processor's alone. Empty for any other model."""
+        """The chat template of a vision model's processor, which may be its only one. Empty for other models."""
         template = self.processor.chat_template if self.architecture.vision and self.has_processor else None
         return template if isinstance(template, str) else ""
 
@@ -175,7 +175,7 @@ class ModelFiles:
                 hub.download(self.name, (pattern,), f"Could not download {self.name}'s weights", self.snapshot.commit)
 
     def weights(self) -> Source:
-        """The stored tensors, checked against the config."""
+        """Returns the stored tensors, checked against the config."""
         self.download_weights()
         source = self._stored()
         if self.adapter:
@@ -196,7 +196,7 @@ class ModelFiles:
         return Merged(self.lora_base.weights(), source, lora["lora_alpha"] / lora["r"], self.architecture)
 
     def trained(self, role: Role) -> Source:
-        """What a checkpoint holds. It stores a trained tensor of many dimensions as a matrix."""
+        """Returns a role's tensors in the checkpoint, which stores those of many dimensions as matrices."""
         assert self.checkpoint
         source = DistFiles(self.checkpoint, f"{role}/")
         for key, shape in shapes([weight for weight in catalog(self.architecture) if weight.middle]).items():
@@ -221,7 +221,7 @@ class ModelFiles:
         return ModelFiles.find(name, "The adapter's base model", self.role, revision)
 
     def fingerprint(self, source: Source | None = None) -> str:
-        """`source` is the model's weights, if they are open."""
+        """Returns a hash that identifies the weights. `source` holds them, if they are open."""
         source = source or self.weights()
         if isinstance(source, adapters.Adapted):  # a few of the merged tensors might miss what it changes
             return fingerprint_of(source.files, list(source.files.tensors)) + fingerprint_of(source)

@@ -35,7 +35,7 @@ class Plan:
 
 
 def make_plan(arch: Architecture, grid: Grid, rank: int, bucket_elements: int) -> Plan:
-    """Only the rank's own replica takes part, so the cost does not grow with data parallelism."""
+    """Returns a rank's transfers. Only its own replica takes part, so data parallelism adds no cost."""
     replica = grid.replica(rank)
     owners_by_box: dict[str, dict[Box, dict[int, Piece]]] = defaultdict(lambda: defaultdict(dict))
     for peer in replica:

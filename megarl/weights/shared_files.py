@@ -17,7 +17,7 @@ from megarl.weights.sources import Slab
 
 
 def slabs_to_write(writer: SafetensorsWriter, mine: list[Box], read: Callable[[Box], torch.Tensor]) -> Iterator[Slab]:
-    """Collective. A file goes to the node that holds most of it, and the others send that node their boxes."""
+    """Collective. Yields what this rank writes. A file goes to the node with most of it; the others send."""
     held, me, per_node = world.everyones(mine), world.rank(), world.local_size()
     shares: dict[str, Counter[int]] = defaultdict(Counter)
     for rank, boxes in enumerate(held):

@@ -46,7 +46,7 @@ def read_whole(source: Source, key: str) -> torch.Tensor:
 
 
 def fingerprint_of(source: Source, keys: list[str] | None = None) -> str:
-    """A corner of a few tensors, which is enough to tell two trained models apart."""
+    """Hashes a corner of a few tensors, which is enough to tell two trained models apart."""
     keys = sorted(keys or (key for key in source.tensors if ".self_attn." in key or ".norm." in key))
     digest = hashlib.sha256()
     for key in keys[:: max(1, len(keys) // 16)]:
@@ -105,5 +105,5 @@ class Merged:
 
 
 def merge(base: torch.Tensor, up: torch.Tensor, down: torch.Tensor, scale: float) -> torch.Tensor:
-    """A new tensor. In float64, so that the rounded result does not depend on how the matrices were cut."""
+    """Returns weight plus adapter, added in float64 so that the result does not depend on how they were cut."""
     return torch.addmm(base.double(), up.double(), down.double(), alpha=scale).to(base.dtype)
