@@ -32,11 +32,6 @@ class Progress:
     best: dict[str, Any] = field(default_factory=dict)  # for --keep-best: the metric, its value and the step
     unreported: dict[str, float] = field(default_factory=dict)  # the step's metrics, until they are in metrics.jsonl
 
-    @classmethod
-    def of(cls, stored: dict[str, Any]) -> "Progress":
-        """Format 1 also stored the slowest step so far, which must not hold back a later allocation."""
-        return cls(**{name: value for name, value in stored.items() if name != "slowest_step_seconds"})
-
 
 @dataclass
 class Manifest:
@@ -56,7 +51,7 @@ class Manifest:
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
-        """Also checks the small files' content and the others' size. A tensor is checked when it is read."""
+        """Reads the manifest, and checks small files' content and the others' size. Tensors are checked when read."""
         checksums.check(folder)
         try:
             stored = json.loads((folder / NAME).read_text())
@@ -109,7 +104,7 @@ def recover(parent: Path) -> None:
 
 
 def discard(folder: Path) -> None:
-    """Renamed first, so that a half-deleted folder never looks whole."""
+    """Deletes a folder. It is renamed first, so that a half-deleted one never looks whole."""
     if folder.exists():
         doomed = folder.with_name(f".{folder.name}.old.partial")
         shutil.rmtree(doomed, ignore_errors=True)

@@ -122,7 +122,7 @@ def _by_token(
         index = sequence.index
         if not sample.has_reward or not sequence.loss_mask.any():
             continue
-        sampled = torch.from_numpy(sequence.loss_mask.nonzero()[0])
+        sampled = _sampled_places(sequence)
         earned = torch.from_numpy(sequence.inputs["step_rewards"])[sampled].double()  # part of the sample's reward
         rewards = earned - (penalties[index][sampled].double() if penalties else 0)
         rewards[-1] += sample.reward - earned.sum()
@@ -143,7 +143,7 @@ def _by_token(
     whitened = {index: (advantage - mean) * scale for index, advantage in raw.items()}
     advantages = {sequence.index: _scattered(whitened, sequence) for sequence in sequences}
     if not settings.has_critic:
-        means = {one.index: advantages[one.index].sum() / max(1, one.loss_mask.sum()) for one in sequences if reports}
+        means = {one.index: advantages[one.index][_sampled_places(one)].mean() for one in sequences if reports}
         return Advantages(samples, advantages, means)
     targets = {sequence.index: _scattered(returns, sequence) for sequence in sequences}
     explained = 1 - variance / return_variance if return_variance > 0 else 0.0
@@ -152,9 +152,13 @@ def _by_token(
     )
 
 
+def _sampled_places(sequence: TrainSequence) -> torch.Tensor:
+    return torch.from_numpy(sequence.loss_mask.nonzero()[0])
+
+
 def _scattered(of_sampled: BySequence, sequence: TrainSequence) -> torch.Tensor:
     """From [sampled tokens] to [tokens], with 0 for the others."""
     values = torch.zeros(sequence.length)
     if sequence.index in of_sampled:
-        values[torch.from_numpy(sequence.loss_mask.nonzero()[0])] = of_sampled[sequence.index].float()
+        values[_sampled_places(sequence)] = of_sampled[sequence.index].float()
     return values

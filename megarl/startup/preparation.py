@@ -20,7 +20,8 @@ from megarl.planning.layouts import refusal
 from megarl.roles import CRITIC, POLICY, REFERENCE, TEACHER, Role
 from megarl.run.length import RunLength
 from megarl.runtime.ranks import RankGroup
-from megarl.startup import branch
+from megarl.startup import branch, migration
+from megarl.startup.model_specs import warn_of_unsharded_rewards
 from megarl.startup.preflight import Inputs
 from megarl.startup.resume import CONTENTS, check_continues
 from megarl.startup.tis_default import with_tis_cap
@@ -61,8 +62,9 @@ def plan_memory(config: Config, inputs: Inputs, ranks: RankGroup) -> Estimate:
 def prepare(inputs: Inputs, estimate: Estimate, folder: RunFolder, ranks: RankGroup) -> Prepared:
     """Collective, with the folder locked."""
     config, files = resolved_config(estimate), inputs.models.files
-    checkpoint, manifest = ranks.run_on_first(lambda: _beginning(config, folder))
+    checkpoint, manifest = ranks.run_on_first(lambda: _open_checkpoint(config, inputs, folder))
     config = with_tis_cap(config, inputs, manifest)
+    warn_of_unsharded_rewards(config, inputs.models)
     sources = open_weights(inputs, manifest.fingerprints if manifest else {}, ranks)
     fingerprints = {"data": inputs.data["--data"][1].fingerprint}
     fingerprints["model"] = ranks.run_on_first(lambda: files[POLICY].fingerprint(sources[POLICY]))
@@ -73,7 +75,7 @@ def prepare(inputs: Inputs, estimate: Estimate, folder: RunFolder, ranks: RankGr
         fingerprints["critic"] = ranks.run_on_first(lambda: files[CRITIC].fingerprint(sources[CRITIC]))
     for role, given in ((REFERENCE, config.reference_model), (TEACHER, config.teacher_model)):
         fingerprints[role.name] = ranks.run_on_first(partial(files[role].fingerprint, sources[role])) if given else ""
-    progress, changes = ranks.run_on_first(lambda: _resume_point(config, inputs, folder, manifest, fingerprints))
+    progress, changes = ranks.run_on_first(lambda: _resume_point(config, folder, manifest, fingerprints))
     prompts = tokenized(config, inputs, folder, ranks)
     prepared = Prepared(
         config,
@@ -102,8 +104,19 @@ def prepare(inputs: Inputs, estimate: Estimate, folder: RunFolder, ranks: RankGr
     return prepared
 
 
-def _beginning(config: Config, folder: RunFolder) -> tuple[Path | None, Manifest | None]:
-    """A branch that has saved carries on from its own checkpoint."""
+def _open_checkpoint(config: Config, inputs: Inputs, folder: RunFolder) -> tuple[Path | None, Manifest | None]:
+    """Returns the checkpoint that the job begins from, if any, and its migrated manifest."""
+    checkpoint, manifest = _find_checkpoint(config, folder)
+    if manifest is None:
+        return None, None
+    migration.migrate_run_folder(folder)
+    dataset, survey = inputs.data["--data"]
+    manifest = migration.migrate_data_fingerprint(manifest, dataset, survey.fingerprint)
+    return checkpoint, migration.migrate_manifest(manifest, config)
+
+
+def _find_checkpoint(config: Config, folder: RunFolder) -> tuple[Path | None, Manifest | None]:
+    """Returns the folder's newest checkpoint, or else that of --resume-from."""
     if manifest := folder.latest():
         before = manifest.settings.get("resume_from")
         if config.resume_from and (not before or Path(before).resolve() != Path(config.resume_from).resolve()):
@@ -141,16 +154,17 @@ def open_weights(inputs: Inputs, fingerprints: dict[str, str], ranks: RankGroup)
     ranks.raise_problems(problems)
     with collecting(problems):
         same = [role for role, files in models.files.items() if role != POLICY and files is models.files[POLICY]]
-        for role, name in ((POLICY, "model"), (CRITIC, "critic")):
-            if name in fingerprints and role in models.files:
-                models.files[role] = models.files[role].as_first_read(fingerprints[name])
+        for role, files in models.files.items():
+            if role not in same:
+                stored = fingerprints.get({POLICY: "model", CRITIC: "critic"}.get(role, ""))
+                models.files[role] = migration.migrate_model(files, stored)
         sources = {role: files.weights() for role, files in models.files.items() if role not in same}
     ranks.raise_problems(problems)
     return sources | dict.fromkeys(same, sources[POLICY])
 
 
 def _resume_point(
-    config: Config, inputs: Inputs, folder: RunFolder, manifest: Manifest | None, fingerprints: dict[str, str]
+    config: Config, folder: RunFolder, manifest: Manifest | None, fingerprints: dict[str, str]
 ) -> tuple[Progress, list[str]]:
     """Returns where the run begins, and what has changed since its checkpoint."""
     if manifest is None:
@@ -160,10 +174,8 @@ def _resume_point(
                 f"--model {folder.result} starts from that model."
             )
         return Progress(), []
-    stored = manifest.fingerprints.get("data", fingerprints["data"])
-    if stored != fingerprints["data"] and inputs.data["--data"][0].had_fingerprint(stored):
-        manifest.fingerprints["data"] = fingerprints["data"]
-    branches, progress = not folder.steps(), Progress.of(manifest.progress)
+    branches = not folder.steps()
+    progress = Progress(**manifest.progress)
     changes = check_continues(config, fingerprints, manifest, branches)
     if CONTENTS["data"] in changes:  # a place in the old data means nothing in the new, nor do the prompts under way
         progress.position = progress.carried = 0

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -38,7 +38,7 @@ class ModelFiles:
     def find(
         cls, name: str, setting: str = "--model", role: Role = POLICY, revision: str | None = None
     ) -> "ModelFiles":
-        """Fetches a hub model's small files only, so that a refusal comes before a long download."""
+        """Locates a model. Only a hub model's small files are fetched, so that a refusal comes before a long wait."""
         path = Path(name).expanduser()
         if is_checkpoint(path):
             Manifest.read(path)
@@ -88,7 +88,7 @@ class ModelFiles:
 
     @property
     def lasting_name(self) -> str:
-        """One that holds from any working folder."""
+        """The model's name in a form that holds from any working folder."""
         path = Path(self.name).expanduser()
         return str(path.resolve()) if path.exists() else self.name
 
@@ -110,7 +110,7 @@ class ModelFiles:
 
     @property
     def is_openrlhf_reward(self) -> bool:
-        """OpenRLHF saves its own class, or that of the language model, and names the head in the config."""
+        """Whether OpenRLHF trained it. It saves its own class or the language model's, and names the head."""
         return hasattr(self.config, "value_head_prefix") or self.config.architectures == ["RewardModel"]
 
     @cached_property
@@ -126,7 +126,7 @@ class ModelFiles:
 
     @property
     def processor_template(self) -> str:
-        """A vision model's chat template may be its processor's alone. Empty for any other model."""
+        """The chat template of a vision model's processor, which may be its only one. Empty for other models."""
         template = self.processor.chat_template if self.architecture.vision and self.has_processor else None
         return template if isinstance(template, str) else ""
 
@@ -175,7 +175,7 @@ class ModelFiles:
                 hub.download(self.name, (pattern,), f"Could not download {self.name}'s weights", self.snapshot.commit)
 
     def weights(self) -> Source:
-        """The stored tensors, checked against the config."""
+        """Returns the stored tensors, checked against the config."""
         self.download_weights()
         source = self._stored()
         if self.adapter:
@@ -190,16 +190,13 @@ class ModelFiles:
             files = HfFiles(self.folder, self.architecture)
             files.rename(f"{getattr(self.config, 'value_head_prefix', 'score')}.weight", SCORE)
             return Dequantised(files, block) if (block := fp8_block(self.config)) else files
-        role = CRITIC if self.folder.name == CRITIC.name else POLICY
-        source, manifest = self.trained(role), Manifest.read(self.checkpoint)
-        if not (adapter := manifest.adapters.get(role.name)):
+        source = self.trained(self.role)
+        if not (lora := self.lora_config):
             return source
-        return Merged(
-            self.adapters_base(role).weights(), source, adapter["lora_alpha"] / adapter["r"], self.architecture
-        )
+        return Merged(self.lora_base.weights(), source, lora["lora_alpha"] / lora["r"], self.architecture)
 
     def trained(self, role: Role) -> Source:
-        """What a checkpoint holds. It stores a trained tensor of many dimensions as a matrix."""
+        """Returns a role's tensors in the checkpoint, which stores those of many dimensions as matrices."""
         assert self.checkpoint
         source = DistFiles(self.checkpoint, f"{role}/")
         for key, shape in shapes([weight for weight in catalog(self.architecture) if weight.middle]).items():
@@ -207,34 +204,25 @@ class ModelFiles:
                 source.tensors[key] = source.tensors[key]._replace(shape=shape)
         return source
 
-    def adapters_base(self, role: Role) -> "ModelFiles":
+    @property
+    def role(self) -> Role:
+        """Which of its checkpoint's models this is."""
+        return CRITIC if self.folder.name == CRITIC.name else POLICY
+
+    @cached_property
+    def lora_config(self) -> dict[str, Any]:
+        """PEFT's config if this is the checkpoint of a LoRA run, and otherwise empty."""
+        return Manifest.read(self.checkpoint).adapters.get(self.role.name, {}) if self.checkpoint else {}
+
+    @cached_property
+    def lora_base(self) -> "ModelFiles":
         """For the checkpoint of a LoRA run, the model that it began from."""
-        assert self.checkpoint
-        manifest = Manifest.read(self.checkpoint)
-        config = manifest.adapters[role.name]
-        name, revision = config["base_model_name_or_path"], config.get("revision")
-        base = ModelFiles.find(name, "The adapter's base model", role, revision)
-        return base.as_first_read(manifest.fingerprints.get("model" if role == POLICY else role.name))
+        name, revision = self.lora_config["base_model_name_or_path"], self.lora_config.get("revision")
+        return ModelFiles.find(name, "The adapter's base model", self.role, revision)
 
     def fingerprint(self, source: Source | None = None) -> str:
-        """`source` is the model's weights, if they are open."""
+        """Returns a hash that identifies the weights. `source` holds them, if they are open."""
         source = source or self.weights()
         if isinstance(source, adapters.Adapted):  # a few of the merged tensors might miss what it changes
             return fingerprint_of(source.files, list(source.files.tensors)) + fingerprint_of(source)
         return fingerprint_of(source)
-
-    def as_first_read(self, fingerprint: str | None) -> "ModelFiles":
-        """The model as the run with this fingerprint began with it, which it then keeps.
-
-        Release 0.1.0 ignored an adapter beside the weights, and the revision of an adapter's base.
-        """
-        if not self.adapter:
-            return self
-        if not self.base:
-            earlier = replace(self, adapter=None)
-        elif self.base.snapshot and fingerprint and fingerprint != self.fingerprint():
-            newest = ModelFiles.find(self.base.name, f"{self.name}'s base model")
-            earlier = replace(self, folder=newest.folder, base=newest)
-        else:
-            return self
-        return earlier if fingerprint == earlier.fingerprint() else self
