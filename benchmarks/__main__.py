@@ -17,10 +17,10 @@ from benchmarks.running import child, median, spread, write
 from benchmarks.step import GROUP
 from benchmarks.tail import PROMPTS
 from megarl.config.data import DataSettings
-from megarl.config.grid import Grid
+from megarl.config.process_grid import ProcessGrid
 from megarl.data.prompts import DataSet
 from megarl.weights.model_files import ModelFiles
-from megarl.weights.plan import make_plan
+from megarl.weights.sync_plan import make_plan
 
 PARTS = (
     "short",
@@ -121,8 +121,8 @@ def bridge(scratch: Path) -> None:
 
 def bridge_plans() -> None:
     for name, grid in (
-        ("Qwen2.5-72B", Grid(tp=8, pp=8, dp=16, rollout_tp=8)),
-        ("DeepSeek-V3", Grid(tp=2, pp=3, dp=4, ep=16, rollout_tp=32, cp=4)),
+        ("Qwen2.5-72B", ProcessGrid(tp=8, pp=8, dp=16, rollout_tp=8)),
+        ("DeepSeek-V3", ProcessGrid(tp=2, pp=3, dp=4, ep=16, rollout_tp=32, cp=4)),
     ):
         arch, started = ModelFiles.find(f"tests/fixtures/shapes/{name}").architecture, time.perf_counter()
         make_plan(arch, grid, grid.size - 1, 32 << 20)

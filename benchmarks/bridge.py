@@ -10,9 +10,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megarl.config.grid import Grid
 from megarl.config.loading import load_config
-from megarl.families.catalog import catalog, shapes
+from megarl.config.process_grid import ProcessGrid
+from megarl.families.model_weights import model_weights, shapes
 from megarl.rollout.engine import Engine
 from megarl.runtime import device, world
 from megarl.weights.bridge import Bridge
@@ -25,7 +25,7 @@ def gathered(model: Any, layouts: list[Any]) -> Iterator[tuple[str, torch.Tensor
     from megatron.core import parallel_state
 
     grid, tp_rank = model.grid, model.grid.tp_rank(model.rank)
-    for weight in catalog(model.arch):
+    for weight in model_weights(model.arch):
         stage = next(stage for stage in range(grid.pp) if weight.name in layouts[stage * grid.tp].shapes)
         owners = layouts[stage * grid.tp : (stage + 1) * grid.tp]
         own = model.parameters.get(weight.name)
@@ -67,7 +67,7 @@ def main(folder: Path, source: str, tp: int) -> None:
         "max_new_tokens": 8,
     }
     config, files = load_config(settings | {"sampling_options": {"ignore_eos": True}})[0], ModelFiles.find(source)
-    grid, arch = Grid.of(config, world.size()), files.architecture
+    grid, arch = ProcessGrid.of(config, world.size()), files.architecture
     engine = Engine(files, config, config, config.engine_limits(grid.engines), tp, [])
     device.share_cores(world.local_size())
     world.split(grid)

@@ -37,11 +37,11 @@ def megatron_block(config: Any, dtype: torch.dtype, grouped: bool) -> tuple[Any,
     """Without `grouped`, Megatron's own layer, whose experts run one at a time unless Transformer Engine is there."""
     from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
 
-    from megarl.config.grid import Grid
+    from megarl.config.process_grid import ProcessGrid
     from megarl.families.registry import describe
     from megarl.models.sharded import ShardedModel
 
-    model = ShardedModel(describe(config, "benchmark"), Grid(), dtype, trainable=True)
+    model = ShardedModel(describe(config, "benchmark"), ProcessGrid(), dtype, trainable=True)
     block = ours = model.chunks[0].decoder.layers[1].mlp
     if not grouped:
         model.config.moe_token_dispatcher_type = "alltoall"
@@ -103,12 +103,12 @@ def compare(hidden: int, width: int, tokens: int, dtype: torch.dtype) -> dict[st
 
 
 if __name__ == "__main__":
-    from megarl.config.grid import Grid
+    from megarl.config.process_grid import ProcessGrid
 
     world.start()
     device.select()
     device.share_cores(1)
-    world.split(Grid())
+    world.split(ProcessGrid())
     arguments = json.loads(sys.argv[2])
     result = compare(**arguments | {"dtype": getattr(torch, arguments["dtype"])})
     (Path(sys.argv[1]) / "result.json").write_text(json.dumps(result))

@@ -5,9 +5,9 @@ import sys
 from pathlib import Path
 
 from megarl.config.loading import load_config
-from megarl.planning.choose import choose
+from megarl.planning.auto_settings import choose
 from megarl.planning.estimate import GIB, Hardware
-from megarl.planning.launches import count
+from megarl.planning.kernel_launches import count
 from megarl.startup.model_specs import find_models
 
 JOB = {"config": "examples/recipes/qwen2.5-72b-grpo.yaml", "model": "tests/fixtures/shapes/Qwen2.5-72B"}

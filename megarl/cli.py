@@ -17,7 +17,7 @@ from megarl import console
 from megarl.config import credentials
 from megarl.config.flags import Parser, parse_settings
 from megarl.config.loading import load_config
-from megarl.data.survey import DataRows
+from megarl.data.validation import RawDataset
 from megarl.errors import RunError, UsageError, suggest
 from megarl.roles import CRITIC, POLICY
 
@@ -115,7 +115,7 @@ def train(argv: list[str]) -> int:
     given = parse_settings(Parser("train", COMMANDS["train"][1]), argv)
     if os.environ.get("RANK", "0") == "0":  # before the slow imports
         config = load_config(given)[0]
-        DataRows([*config.data, *config.eval_data], "", "--data", config).refuse_quickly()
+        RawDataset([*config.data, *config.eval_data], "", "--data", config).check_limits()
     from megarl.runtime import world
     from megarl.startup.launch import launch
 

@@ -9,13 +9,13 @@ import torch
 
 from megarl import console
 from megarl.checkpoint import manifest
-from megarl.checkpoint.folder import RunFolder
 from megarl.checkpoint.manifest import Manifest, is_checkpoint
+from megarl.checkpoint.run_folder import RunFolder
 from megarl.errors import RunError, UsageError
 from megarl.roles import Role
 from megarl.runtime import world
 from megarl.startup.migration import migrate_export, migrate_model
-from megarl.weights import dist_files
+from megarl.weights import dist_checkpoint
 from megarl.weights.adapters import peft_name
 from megarl.weights.assets import copy_assets
 from megarl.weights.export import finish_adapter, wanted_tensors, write_model
@@ -41,17 +41,17 @@ def to_megatron(name: str, destination: Path, verify: bool) -> None:
         slabs = [(whole(key, shape), matrix(t)) for (key, shape), t in zip(shapes.items(), empty, strict=True)]
         with console.muffled():
             world.start_alone()
-            dist_files.save(folder, slabs, shapes, fetch)
+            dist_checkpoint.save(folder, slabs, shapes, fetch)
         copy_assets(files, folder / "policy")
         Manifest(settings={"model": files.lasting_name} if files.is_plain else {}).write(folder)
         if verify:
-            _verify(tensors, source, dist_files.DistFiles(folder, "policy/"))
+            _verify(tensors, source, dist_checkpoint.DistCheckpoint(folder, "policy/"))
 
 
 def to_hugging_face(name: str, destination: Path, role: Role, adapter: bool, verify: bool, best: bool = False) -> None:
     _check_is_new(destination)
     path = Path(name).expanduser()
-    with RunFolder(path).advising():
+    with RunFolder(path).explaining_damage():
         _export(_best_in(path) if best else _checkpoint_in(path), destination, role, adapter, verify)
 
 

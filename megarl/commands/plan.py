@@ -60,8 +60,8 @@ def main(argv: list[str]) -> int:
         if mean and not 1 <= mean <= limit:
             problems.append(f"{flag(name)} must be from 1 to {flag(name.replace('mean', 'max'))}, which is {limit}.")
 
-    from megarl.planning import cards, layouts
-    from megarl.planning.choose import choose
+    from megarl.planning import gpu_specs, layout_search
+    from megarl.planning.auto_settings import choose
     from megarl.planning.estimate import GIB, Hardware
     from megarl.planning.summary import memory_summary, ranking_summary, text, time_summary
     from megarl.planning.workload import Workload
@@ -71,22 +71,22 @@ def main(argv: list[str]) -> int:
 
     problems += world_problems(config, nodes * gpus, gpus) + option_problems(config, on_gpu=True)
     with collecting(problems):
-        card = cards.card_named(gpu) if gpu else cards.card_with(gpu_gib)
-        speeds = cards.from_file(rates) if rates else cards.from_table(card)
+        card = gpu_specs.gpu_named(gpu) if gpu else gpu_specs.gpu_with_memory(gpu_gib)
+        speeds = gpu_specs.from_file(rates) if rates else gpu_specs.from_table(card)
     with collecting(problems):
         models = find_models(config).architectures if config.model else {}
     if problems:
         raise UsageError(*problems)
-    hardware = Hardware(nodes, gpus, (gpu_gib or cards.CARDS[card].gib) * GIB, host_gib * GIB)
+    hardware = Hardware(nodes, gpus, (gpu_gib or gpu_specs.CARDS[card].gib) * GIB, host_gib * GIB)
     estimate, work = choose(config, models, hardware), Workload.expected(config, *means)
     if not quick and not estimate.shortfalls:  # a job that training would refuse needs no trace
         if sys.stderr.isatty():
             print("Tracing a step; a large model takes some minutes.", file=sys.stderr)
         estimate = replace(estimate, traced=_trace_stages(estimate))
     answer = memory_summary(estimate) | time_summary(estimate, speeds, work)
-    answer["refusal"] = layouts.refusal(config, estimate) if estimate.shortfalls else None
+    answer["refusal"] = layout_search.refusal(config, estimate) if estimate.shortfalls else None
     answer["layouts"] = ranking_summary(
-        config, layouts.ranked(config, models, hardware, speeds, work) if shown > 0 else []
+        config, layout_search.ranked(config, models, hardware, speeds, work) if shown > 0 else []
     )
     print(json.dumps(answer) if as_json else text(answer, shown))
     return 0 if answer["fits"] else 1

@@ -70,10 +70,10 @@ def _write(path: Path, content: bytes) -> None:
 
 
 def _converted(task: str, source: str, split: str, instruction: str) -> Iterator[dict[str, Any]]:
-    from megarl.data.survey import DataRows
+    from megarl.data.validation import RawDataset
 
-    data = DataRows([source], split, "--source", DataSettings())
-    if missing := data.survey().first_without_answer:
+    data = RawDataset([source], split, "--source", DataSettings())
+    if missing := data.validate().first_without_answer:
         raise UsageError(f"{missing} has no answer or solution.")
     for _, row in data.rows():
         question = row.content if isinstance(row.content, str) else row.content[-1]["content"]

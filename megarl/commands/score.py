@@ -8,12 +8,12 @@ from itertools import batched
 from typing import Any
 
 from megarl import console
-from megarl.config.credentials import kept_secret
+from megarl.config.credentials import hiding_credentials
 from megarl.config.flags import Parser, parse_settings
 from megarl.config.loading import load_config
 from megarl.config.settings import Config
-from megarl.data.survey import DataRows
-from megarl.data.template import Template
+from megarl.data.chat_template import Template
+from megarl.data.validation import RawDataset
 from megarl.errors import UsageError, collecting, suggest
 from megarl.reporting import records
 from megarl.reporting.errors import by_kind
@@ -33,15 +33,18 @@ def main(argv: list[str]) -> int:
     given = parse_settings(parser, argv)
     column, as_json = given.pop("response_column"), given.pop("json")
     config, problems = load_config(given, required=("data", "reward"))
-    with kept_secret(dict(config)), console.diverted(to_stderr=True):  # what a reward prints is no part of the result
-        data = DataRows(config.data, config.data_split, "--data", config)
+    with (
+        hiding_credentials(dict(config)),
+        console.diverted(to_stderr=True),
+    ):  # what a reward prints is no part of the result
+        data = RawDataset(config.data, config.data_split, "--data", config)
         rewards, context = _check(config, problems, data, column)
         specs = dict(enumerate(checks.specs_of(config, config.swift_arguments)))
         with closing(Panel(config, rewards, specs)) as panel:
             return _report(_scored(config, panel, _items(config, data, column), context), rewards, as_json)
 
 
-def _check(config: Config, problems: list[str], data: DataRows, column: str) -> tuple[list[Description], Context]:
+def _check(config: Config, problems: list[str], data: RawDataset, column: str) -> tuple[list[Description], Context]:
     rewards, columns = [], set()
     problems += checks.kwargs_problems(config)
     if "length" in config.reward and not config.model:
@@ -50,7 +53,7 @@ def _check(config: Config, problems: list[str], data: DataRows, column: str) -> 
         rewards = checks.describe(checks.specs_of(config, config.swift_arguments))
     with collecting(problems):
         if config.data:
-            survey = data.survey()
+            survey = data.validate()
             columns = survey.columns
             problems += checks.missing_columns(rewards, survey, "--data")
             if column and column not in columns:
@@ -62,7 +65,7 @@ def _check(config: Config, problems: list[str], data: DataRows, column: str) -> 
     return rewards, Context(max_new_tokens=config.max_new_tokens, columns=tuple(sorted(columns)))
 
 
-def _items(config: Config, data: DataRows, column: str) -> Iterator[tuple[str, Item]]:
+def _items(config: Config, data: RawDataset, column: str) -> Iterator[tuple[str, Item]]:
     """With --model the texts go through its template and tokenizer, as in training."""
     tokenizer = None
     if config.model:

@@ -77,7 +77,7 @@ def censor_for(settings: Mapping[str, Any]) -> Replace:
 
 
 @contextmanager
-def kept_secret(settings: Mapping[str, Any]) -> Iterator[None]:
+def hiding_credentials(settings: Mapping[str, Any]) -> Iterator[None]:
     """Hides these settings' credentials in whatever is printed or raised inside the block."""
     censor = censor_for(settings)
     with console.censoring(censor):

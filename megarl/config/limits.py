@@ -26,7 +26,7 @@ def too_deep(limit: int) -> str:
     return f"is nested more than {limit} levels deep. Flatten it, or store the deep part as text."
 
 
-def broken_limit(value: Any, max_depth: int) -> str:
+def limit_violation(value: Any, max_depth: int) -> str:
     """Returns the limit on depth or digits that a value breaks, or "". A cycle counts as too deep."""
     level = [value]
     for _ in range(max_depth + 1):

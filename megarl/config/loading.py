@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from megarl.config.credentials import placeholder_problems
 from megarl.config.data import data_sources
 from megarl.config.fields import flag
-from megarl.config.limits import MAX_SETTING_DEPTH, TOO_MANY_DIGITS, broken_limit, too_deep
+from megarl.config.limits import MAX_SETTING_DEPTH, TOO_MANY_DIGITS, limit_violation, too_deep
 from megarl.config.presets import PRESETS
 from megarl.config.recipe import read_recipe, setting_name
 from megarl.config.settings import Config
@@ -81,7 +81,7 @@ def _validated(name: str, value: Any) -> Any:
         value = [_path_as_text(item) for item in (value if isinstance(value, list | tuple) else [value])]
     elif get_origin(kind) is dict and isinstance(value, str):
         value = _json_object(name, value)
-    if broken := broken_limit(value, MAX_SETTING_DEPTH):
+    if broken := limit_violation(value, MAX_SETTING_DEPTH):
         raise UsageError(f"{flag(name)} {broken}")
     if get_origin(kind) is Literal and "off" in get_args(kind) and isinstance(value, bool):
         value = "on" if value else "off"  # YAML reads a bare on or off as a boolean

@@ -10,8 +10,8 @@ import pyarrow
 import pyarrow.parquet
 
 from megarl.config.limits import MAX_COLUMNS, TOO_MANY_COLUMNS
-from megarl.data.cells import Padded
-from megarl.data.place import Place, Rows
+from megarl.data.nested_values import NullPaddedStruct
+from megarl.data.row_location import RowLocation, Rows
 from megarl.errors import PastLimit, UsageError, first_line
 
 BATCH_ROWS = 1024
@@ -42,7 +42,7 @@ def arrow_rows(batches: Iterable[Any], name: str) -> Rows:
             ) from None
         for row in rows:
             count += 1
-            yield Place(name, "row", count), row
+            yield RowLocation(name, "row", count), row
 
 
 def _check_columns(names: list[str], name: str) -> None:
@@ -63,7 +63,7 @@ def _is_chat_with_calls(kind: Any) -> bool:
 
 
 def _decoded(value: Any, kind: Any, in_calls: bool = False) -> Any:
-    """The value with its JSON read, and with the structs in a chat's tool calls as `Padded`."""
+    """The value with its JSON read, and with the structs in a chat's tool calls as `NullPaddedStruct`."""
     if _is_chat_with_calls(kind) and value:
         return [
             message and {f.name: _decoded(message[f.name], f.type, f.name == "tool_calls") for f in kind.value_type}
@@ -75,7 +75,7 @@ def _decoded(value: Any, kind: Any, in_calls: bool = False) -> Any:
         return json.loads(value)
     if pyarrow.types.is_struct(kind):
         fields = {field.name: _decoded(value[field.name], field.type, in_calls) for field in kind}
-        return Padded(fields) if in_calls else fields
+        return NullPaddedStruct(fields) if in_calls else fields
     if pyarrow.types.is_map(kind):
         return {key: _decoded(item, kind.item_type, in_calls) for key, item in value.items()}
     return [_decoded(item, kind.value_type, in_calls) for item in value]

@@ -9,7 +9,7 @@ from itertools import chain, islice, product
 from megarl.config.limits import MAX_COLUMNS, MAX_ROW_CHARACTERS, ROW_TOO_LONG, TOO_MANY_COLUMNS
 from megarl.data.columns import ANSWER_COLUMNS, Columns, plain_name
 from megarl.data.lines import split_lines
-from megarl.data.place import Place, Rows
+from megarl.data.row_location import RowLocation, Rows
 from megarl.errors import PastLimit, UsageError
 
 HEADER_WITHIN_LINES = 20
@@ -56,9 +56,9 @@ def csv_rows(chunks: Iterator[str], name: str, columns: Columns) -> Rows:
         yield place, row
 
 
-def _records(lines: Iterable[str], name: str, separator: str, skipped: int) -> Iterator[tuple[Place, list[str]]]:
+def _records(lines: Iterable[str], name: str, separator: str, skipped: int) -> Iterator[tuple[RowLocation, list[str]]]:
     """Yields each record's cells, with the line that it starts on."""
-    place, length = Place(name, "line", skipped + 1), 0
+    place, length = RowLocation(name, "line", skipped + 1), 0
 
     def measured() -> Iterator[str]:
         nonlocal length
@@ -71,7 +71,7 @@ def _records(lines: Iterable[str], name: str, separator: str, skipped: int) -> I
     try:
         for cells in reader:
             yield place, cells
-            place, length = Place(name, "line", skipped + reader.line_num + 1), 0
+            place, length = RowLocation(name, "line", skipped + reader.line_num + 1), 0
     except csv.Error:
         raise UsageError(
             f"{place} has a cell that starts with a double quote and does not end with one. Put the whole cell in "

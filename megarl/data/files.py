@@ -10,8 +10,8 @@ from typing import Any, Protocol
 from megarl.data.columns import Columns
 from megarl.data.csv_rows import csv_rows
 from megarl.data.json_rows import json_rows
-from megarl.data.place import Rows
 from megarl.data.python_rows import python_rows
+from megarl.data.row_location import Rows
 from megarl.errors import UsageError
 from megarl.text import COMPRESSIONS, read_chunks
 

@@ -10,8 +10,8 @@ import re
 from typing import Any
 from urllib.parse import unquote, urlparse
 
-from megarl.data.cells import decode_cell
-from megarl.data.place import Place
+from megarl.data.nested_values import decode_cell
+from megarl.data.row_location import RowLocation
 from megarl.errors import UsageError
 from megarl.images import MARK, Source, encode, is_image
 
@@ -63,7 +63,7 @@ def _from_text(text: str) -> Source | None:
     return text
 
 
-def located(source: Source, place: Place) -> Source:
+def located(source: Source, place: RowLocation) -> Source:
     """Makes a path absolute, from the data file's folder or, for rows from no file, the working folder."""
     if isinstance(source, bytes):
         return source

@@ -10,7 +10,7 @@ from itertools import chain
 
 from megarl.config import limits
 from megarl.data.lines import split_lines
-from megarl.data.place import Place, Rows
+from megarl.data.row_location import RowLocation, Rows
 from megarl.errors import PastLimit, UsageError
 
 _ARRAY_OR_INDENTED = re.compile(r"\s*(\[|\{\s*[\r\n])")
@@ -47,7 +47,7 @@ def _rows_in(text: str, name: str, line: int) -> Rows:
             in_array = not in_array
             continue
         count += 1
-        place = Place(name, "row", count) if in_array else Place(name, "line", line)
+        place = RowLocation(name, "row", count) if in_array else RowLocation(name, "line", line)
         try:
             row, end = _parse(text, start)
         except json.JSONDecodeError as error:

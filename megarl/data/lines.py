@@ -4,7 +4,7 @@ import io
 from collections.abc import Iterable, Iterator
 
 from megarl.config.limits import MAX_ROW_CHARACTERS, ROW_TOO_LONG
-from megarl.data.place import Place
+from megarl.data.row_location import RowLocation
 from megarl.errors import PastLimit
 
 
@@ -16,6 +16,6 @@ def split_lines(chunks: Iterable[str], name: str) -> Iterator[str]:
         yield from whole
         count += len(whole)
         if len(last) > MAX_ROW_CHARACTERS:
-            raise PastLimit(f"{Place(name, 'line', count + 1)} {ROW_TOO_LONG}")
+            raise PastLimit(f"{RowLocation(name, 'line', count + 1)} {ROW_TOO_LONG}")
     if last:
         yield last

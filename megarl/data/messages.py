@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from megarl.config.limits import MAX_ROW_DEPTH, broken_limit
-from megarl.data.cells import decode_cell
+from megarl.config.limits import MAX_ROW_DEPTH, limit_violation
 from megarl.data.image_columns import is_image_part
+from megarl.data.nested_values import decode_cell
 from megarl.errors import PastLimit, UsageError
 from megarl.images import with_marks
 
@@ -71,7 +71,7 @@ def _decoded(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     value = decode_cell(value) if value.strip() else None
-    if broken := broken_limit(value, MAX_ROW_DEPTH):
+    if broken := limit_violation(value, MAX_ROW_DEPTH):
         raise PastLimit(broken)
     return value
 

@@ -14,11 +14,11 @@ import numpy as np
 
 from megarl.config.data import DataSettings, GivenRows
 from megarl.console import progress
-from megarl.data.order import Epochs, Mixture
-from megarl.data.place import Place
-from megarl.data.rows import Row
-from megarl.data.survey import DataRows, Survey
-from megarl.data.template import Content, Template
+from megarl.data.chat_template import Content, Template
+from megarl.data.prompt_order import Epochs, Mixture
+from megarl.data.row_formats import Row
+from megarl.data.row_location import RowLocation
+from megarl.data.validation import DatasetStats, RawDataset
 from megarl.errors import UsageError, collecting, first_line
 from megarl.images import MARK, ImageInput
 from megarl.runtime import world
@@ -31,19 +31,19 @@ BATCH_ROWS = 256
 MAX_CHARACTERS_PER_TOKEN = 256
 
 
-class DataSet(DataRows):
-    def tokenized(self, survey: Survey, template: Template, vocab: int, cache: Path) -> "Prompts":
+class DataSet(RawDataset):
+    def tokenized(self, stats: DatasetStats, template: Template, vocab: int, cache: Path) -> "Prompts":
         """Collective. Returns the prompts, tokenizing them into `cache` unless they are there."""
-        folder = cache / self.setting.lstrip("-") / self._cache_key(survey, template)
+        folder = cache / self.setting.lstrip("-") / self._cache_key(stats, template)
         if world.on_first(lambda: _begin(folder)):
             self._check_ranks_agree()
             problems: list[str] = []
             with collecting(problems):
-                self._write_part(folder, template, vocab, survey.rows)
+                self._write_part(folder, template, vocab, stats.rows)
             world.agree(problems)
             world.on_first(lambda: _join_indexes(folder))
         weights = self.settings.data_weights if self.setting == "--data" else []
-        prompts = Prompts(folder, self.settings.shuffle, survey.ends, weights)
+        prompts = Prompts(folder, self.settings.shuffle, stats.ends, weights)
         if not len(prompts):
             raise self._all_overlong(self.setting)
         for name, weight, numbers in zip(self.names, weights, prompts.sources, strict=False):
@@ -51,13 +51,13 @@ class DataSet(DataRows):
                 raise self._all_overlong(f"{self.setting} {name}")
         return prompts
 
-    def _cache_key(self, survey: Survey, template: Template) -> str:
+    def _cache_key(self, stats: DatasetStats, template: Template) -> str:
         tokenizer = template.tokenizer
         texts = [template.system, template.custom, tokenizer.chat_template, tokenizer.get_vocab()]
         texts += [list(template.tools.items()), self.reader.text_is_chat]
-        texts += [template.image_processor and template.image_processor.recipe, survey.image_files]
+        texts += [template.image_processor and template.image_processor.recipe, stats.image_files]
         settings = {name: getattr(self.settings, name) for name in DataSettings.model_fields if "data" not in name}
-        recipe = json.dumps([CACHE_FORMAT, survey.fingerprint, *texts, settings], sort_keys=True, default=str)
+        recipe = json.dumps([CACHE_FORMAT, stats.fingerprint, *texts, settings], sort_keys=True, default=str)
         return hashlib.sha256(recipe.encode()).hexdigest()[:16]
 
     def _all_overlong(self, what: str) -> UsageError:
@@ -115,7 +115,7 @@ class DataSet(DataRows):
 
     @staticmethod
     def _with_images(
-        template: Template, ids: list[int], row: Row, place: Place
+        template: Template, ids: list[int], row: Row, place: RowLocation
     ) -> tuple[list[int], tuple[ImageInput, ...]]:
         try:
             if template.image_processor and not row.images and not isinstance(row.content, str):
@@ -126,7 +126,7 @@ class DataSet(DataRows):
         except UsageError as error:
             raise UsageError(f"{place} {error}") from None
 
-    def _check_ids(self, ids: list[int], vocab: int, place: Place) -> None:
+    def _check_ids(self, ids: list[int], vocab: int, place: RowLocation) -> None:
         limit = self.settings.max_prompt_tokens
         if len(ids) > limit and self.settings.overlong_prompts == "refuse":
             raise UsageError(
@@ -139,7 +139,9 @@ class DataSet(DataRows):
             )
 
 
-def _encoded(template: Template, contents: list[Content], texts: list[str], places: list[Place]) -> list[list[int]]:
+def _encoded(
+    template: Template, contents: list[Content], texts: list[str], places: list[RowLocation]
+) -> list[list[int]]:
     """A batch's ids. A refusal names the row that caused it."""
     try:
         return template.encode(contents, texts)
@@ -199,7 +201,7 @@ def _stamp(folder: Path) -> bytes:
 
 
 class Prompts:
-    """The prompts that were kept. `ends` are the survey's, and with `weights` the stream mixes those sources."""
+    """The prompts that were kept. `ends` are where the sources end, and with `weights` the stream mixes them."""
 
     def __init__(self, folder: Path, shuffle: bool, ends: Sequence[int] = (), weights: Sequence[float] = ()) -> None:
         index = np.load(folder / "index.npy", mmap_mode="r")

@@ -7,8 +7,8 @@ import uuid
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from megarl.config.limits import MAX_ROW_DEPTH, broken_limit, too_deep
-from megarl.data.place import Place, Rows
+from megarl.config.limits import MAX_ROW_DEPTH, limit_violation, too_deep
+from megarl.data.row_location import RowLocation, Rows
 from megarl.errors import PastLimit, UsageError
 from megarl.images import encode, is_image
 
@@ -19,8 +19,8 @@ _SCALARS = (str, bytes, numbers.Number, datetime.date, datetime.time, datetime.t
 def python_rows(rows: Iterable[Any], name: str) -> Rows:
     """Yields copies, so that the caller's rows stay as they are."""
     for number, row in enumerate(rows, 1):
-        place = Place(name, "row", number)
-        if broken := broken_limit(row, MAX_ROW_DEPTH):
+        place = RowLocation(name, "row", number)
+        if broken := limit_violation(row, MAX_ROW_DEPTH):
             raise PastLimit(f"{place} {broken}")
         try:
             copy = _copied(row, place)
@@ -29,7 +29,7 @@ def python_rows(rows: Iterable[Any], name: str) -> Rows:
         yield place, copy
 
 
-def _copied(value: Any, place: Place) -> Any:
+def _copied(value: Any, place: RowLocation) -> Any:
     if hasattr(value, "tolist"):  # numpy's and torch's, as in the records of a DataFrame
         value = value.tolist()
     if isinstance(value, _SCALARS):

@@ -10,7 +10,7 @@ from pathlib import Path
 from megarl.config.data import GivenRows
 from megarl.data.columns import Columns
 from megarl.data.files import File, Part, RowList, Table, file_format
-from megarl.data.place import Rows
+from megarl.data.row_location import Rows
 from megarl.errors import UsageError
 
 
@@ -44,7 +44,7 @@ def _named_part(name: str, split: str, setting: str, columns: Columns) -> Part:
         return File(name, Path(path), columns)
     if not name or (not os.path.isdir(path) and (file_format(name) or name.startswith((".", "/", "~")))):
         raise UsageError(f"{setting} {name}: no such file or folder.")
-    from megarl.data.splits import open_split  # the library is slow to import
+    from megarl.data.hf_datasets import open_split  # the library is slow to import
 
     return open_split(name, split, setting, columns)
 

@@ -8,7 +8,7 @@ from megarl.config.models import ModelSettings
 from megarl.errors import UsageError, suggest
 from megarl.families.blocks import Block
 from megarl.families.feed_forwards import Experts, FeedForward
-from megarl.families.names import Names
+from megarl.families.tensor_names import TensorNames
 from megarl.families.vision import Vision
 
 
@@ -32,7 +32,7 @@ class Architecture:
     context: int
     norm_eps: float
     tied: bool
-    names: Names = field(default_factory=Names)
+    names: TensorNames = field(default_factory=TensorNames)
     engine_config: tuple[tuple[str, Any], ...] = ()  # fields that vLLM needs and Transformers takes for granted
     text_type: str = ""  # the plain family's model_type, where it is the same but for images
     offset_norms: bool = False  # they scale by 1 + weight

@@ -3,14 +3,14 @@
 from megarl.families.blocks import Block
 from megarl.families.family import Family
 from megarl.families.feed_forwards import Experts
-from megarl.families.names import Names
+from megarl.families.tensor_names import TensorNames
 
 
 class BiasedExperts(Family):
-    def names(self) -> Names:
+    def names(self) -> TensorNames:
         """Returns the tensors' names. The heads that predict several tokens are stored as further layers."""
         first, count = self.config.num_hidden_layers, max(1, self.get("num_mtp_layers") or 0)
-        return Names(untrained=rf"model\.layers\.({'|'.join(map(str, range(first, first + count)))})\.")
+        return TensorNames(untrained=rf"model\.layers\.({'|'.join(map(str, range(first, first + count)))})\.")
 
     def feed_forward(self, layer: int) -> Block:
         config = self.config

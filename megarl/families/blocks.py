@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from megarl.families.weight import Cut, Weight
+from megarl.families.weight_spec import Cut, Weight
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from megarl.families.architecture import Architecture
+from megarl.families.attention import LatentAttention
 from megarl.families.biased_experts import BiasedExperts
-from megarl.families.mixers import LatentAttention
 from megarl.families.rope import Rope
 
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from megarl.families.architecture import Architecture
+from megarl.families.attention import Attention
 from megarl.families.blocks import Block
 from megarl.families.feed_forwards import Mlp
-from megarl.families.mixers import Attention
-from megarl.families.names import Names
 from megarl.families.rope import ROPE_TYPES, Rope
+from megarl.families.tensor_names import TensorNames
 from megarl.families.vision import Vision
 
 
@@ -52,8 +52,8 @@ class Family:
             vision=self.vision(self.whole, self.image_rope()) if self.vision and self.has_tower else None,
         )
 
-    def names(self) -> Names:
-        return Names()
+    def names(self) -> TensorNames:
+        return TensorNames()
 
     def rope_type(self, layer: int) -> str | None:
         """The key of a layer's rope, where the config has several."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from megarl.families.blocks import Block
-from megarl.families.weight import Weight
+from megarl.families.weight_spec import Weight
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from megarl.families.architecture import Architecture
+from megarl.families.attention import Attention
 from megarl.families.family import Family
 from megarl.families.feed_forwards import Mlp
-from megarl.families.mixers import Attention
-from megarl.families.names import Names
+from megarl.families.tensor_names import TensorNames
 
 
 class Gemma3(Family):
@@ -18,9 +18,9 @@ class Gemma3(Family):
         scale = self.config.hidden_size**0.5
         return replace(super().architecture(), offset_norms=True, embedding_scale=scale, rounds_embedding_scale=True)
 
-    def names(self) -> Names:
+    def names(self) -> TensorNames:
         if not self.has_tower:
-            return Names()
+            return TensorNames()
         modules = (
             ("model.language_model.", "language_model.model."),
             ("lm_head.", "language_model.lm_head."),
@@ -28,7 +28,7 @@ class Gemma3(Family):
             ("model.multi_modal_projector.", "multi_modal_projector."),
         )
         untrained = r"vision_tower\.|multi_modal_projector\."
-        return Names("language_model.model.", "language_model.lm_head.weight", modules, untrained=untrained)
+        return TensorNames("language_model.model.", "language_model.lm_head.weight", modules, untrained=untrained)
 
     def rope_type(self, layer: int) -> str:
         return self.config.layer_types[layer]

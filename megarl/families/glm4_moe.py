@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from megarl.families.attention import Attention
 from megarl.families.biased_experts import BiasedExperts
-from megarl.families.mixers import Attention
 
 
 class Glm4Moe(BiasedExperts):

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from megarl.families.architecture import Architecture
+from megarl.families.attention import Attention
 from megarl.families.blocks import Block
 from megarl.families.llama import Llama
-from megarl.families.mixers import Attention
 
 
 class Granite(Llama):

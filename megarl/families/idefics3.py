@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from megarl.families.llama import Llama
-from megarl.families.names import Names
+from megarl.families.tensor_names import TensorNames
 from megarl.families.vision import Vision
 
 
@@ -47,8 +47,8 @@ class Tiles(Vision):
 class Idefics3(Llama):
     model_type, vision = "idefics3", Tiles
 
-    def names(self) -> Names:
-        return Names("model.text_model.", untrained=r"model\.(vision_model|connector)\.")
+    def names(self) -> TensorNames:
+        return TensorNames("model.text_model.", untrained=r"model\.(vision_model|connector)\.")
 
     def refusals(self) -> list[str]:
         return super().refusals() + self.only(model_type="llama")

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from megarl.families.attention import Attention
 from megarl.families.family import Family
-from megarl.families.mixers import Attention
 
 
 class Qwen2(Family):

@@ -4,12 +4,12 @@ from dataclasses import replace
 from typing import Any
 
 from megarl.families.architecture import Architecture
+from megarl.families.attention import DeltaNet
 from megarl.families.blocks import Block
 from megarl.families.family import Family
 from megarl.families.feed_forwards import Experts
-from megarl.families.mixers import DeltaNet
-from megarl.families.names import Names
 from megarl.families.qwen_vl import Patches, image_rope, interleaved_axes
+from megarl.families.tensor_names import TensorNames
 
 
 class Qwen35(Family):
@@ -21,11 +21,11 @@ class Qwen35(Family):
         state = ("mamba_ssm_dtype", "float32")  # as in the trainer. Without this field vLLM would round it every token
         return replace(super().architecture(), offset_norms=True, engine_config=(state,))
 
-    def names(self) -> Names:
+    def names(self) -> TensorNames:
         untrained = r"mtp\.|model\.visual\."
         if self.has_tower:
-            return Names("model.language_model.", untrained=untrained)
-        return Names(saved_as=(("model.language_model.", "model."),), untrained=untrained)
+            return TensorNames("model.language_model.", untrained=untrained)
+        return TensorNames(saved_as=(("model.language_model.", "model."),), untrained=untrained)
 
     def image_rope(self) -> dict[str, Any]:
         return image_rope(self.config, [11, 11, 10], interleaved=True)

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from megarl.families.names import Names
 from megarl.families.qwen2 import Qwen2
 from megarl.families.qwen3 import Qwen3
+from megarl.families.tensor_names import TensorNames
 from megarl.families.vision import Vision
 
 
@@ -107,8 +107,10 @@ class Qwen25Vl(Qwen2):
     model_type, text_type, vision = "qwen2_5_vl", "qwen2", Patches
     reads_head_size = False
 
-    def names(self) -> Names:
-        return Names(modules=(("model.visual.", "visual."), ("model.language_model.", "model.")), untrained=r"visual\.")
+    def names(self) -> TensorNames:
+        return TensorNames(
+            modules=(("model.visual.", "visual."), ("model.language_model.", "model.")), untrained=r"visual\."
+        )
 
     def image_rope(self) -> dict[str, Any]:
         return image_rope(self.config, [16, 24, 24], interleaved=False)
@@ -121,8 +123,8 @@ class Qwen25Vl(Qwen2):
 class Qwen3Vl(Qwen3):
     model_type, text_type, vision = "qwen3_vl", "qwen3", DeepPatches
 
-    def names(self) -> Names:
-        return Names("model.language_model.", untrained=r"model\.visual\.")
+    def names(self) -> TensorNames:
+        return TensorNames("model.language_model.", untrained=r"model\.visual\.")
 
     def image_rope(self) -> dict[str, Any]:
         return image_rope(self.config, [24, 20, 20], interleaved=True)

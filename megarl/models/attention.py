@@ -6,7 +6,7 @@ from megatron.core.transformer import ModuleSpec, TransformerLayer, TransformerL
 from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
 from megatron.core.transformer.enums import AttnMaskType
 
-from megarl.families.mixers import Attention
+from megarl.families.attention import Attention
 from megarl.models.packed_attention import PackedAttention
 from megarl.models.parts import Linears, Norm, ResidualAdd
 

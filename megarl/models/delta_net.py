@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from megatron.core.transformer import ModuleSpec, TransformerConfig, TransformerLayer, TransformerLayerSubmodules
 
 from megarl import console
-from megarl.config.grid import Grid
+from megarl.config.process_grid import ProcessGrid
 from megarl.families.architecture import Architecture
-from megarl.families.mixers import DeltaNet
+from megarl.families.attention import DeltaNet
 from megarl.models import context, delta_rule
 from megarl.models.delta_rule import Runs, Steps
 from megarl.models.packed_attention import Segments
@@ -35,7 +35,7 @@ def finish(layer: Any, block: DeltaNet) -> None:
     layer.self_attn_bda = ResidualAdd(layer.config, block)
 
 
-def autotune(arch: Architecture, grid: Grid, dtype: torch.dtype, trains: bool) -> None:
+def autotune(arch: Architecture, grid: ProcessGrid, dtype: torch.dtype, trains: bool) -> None:
     """Tune the delta rule's kernels for this model's heads. Follow it with a barrier that has the long timeout.
 
     On a cold cache this takes minutes. In the first step each pipeline stage would take them in turn, while the

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from megatron.core.transformer import ModuleSpec, TransformerConfig, TransformerLayer, TransformerLayerSubmodules
 
-from megarl.families.mixers import LatentAttention
+from megarl.families.attention import LatentAttention
 from megarl.models.packed_attention import PackedAttention, Segments
 from megarl.models.parts import Linears, Norm, ResidualAdd, WholeLinear, column, row
 

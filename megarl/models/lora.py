@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from megatron.core import tensor_parallel
 
 from megarl.families.architecture import Lora
-from megarl.families.weight import Weight
+from megarl.families.weight_spec import Weight
 from megarl.models.parts import new_parameter, sum_over_tp
 from megarl.runtime import device
 from megarl.weights.layouts import Layout

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from megatron.core.packed_seq_params import PackedSeqParams
 from torch.nn.attention.varlen import varlen_attn
 
-from megarl.families.mixers import Attention, LatentAttention
+from megarl.families.attention import Attention, LatentAttention
 from megarl.families.rope import Rope
 from megarl.models import context
 from megarl.runtime.fusing import Fused

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from megarl.config.grid import Grid
+from megarl.config.process_grid import ProcessGrid
 from megarl.families.architecture import Architecture
-from megarl.families.mixers import Attention, LatentAttention
+from megarl.families.attention import Attention, LatentAttention
 from megarl.families.rope import Rope
 from megarl.models import lora
 from megarl.models.packed_attention import Rotation
@@ -36,7 +36,7 @@ class ShardedModel:
     def __init__(
         self,
         arch: Architecture,
-        grid: Grid,
+        grid: ProcessGrid,
         dtype: torch.dtype,
         trainable: bool = False,
         recomputed: int = 0,
@@ -52,7 +52,7 @@ class ShardedModel:
         self.parameters |= {k: v for k, v in self._by_catalog_name("named_buffers").items() if k in self.weights}
         found = {name: tuple(matrix(parameter).shape) for name, parameter in self.parameters.items()}
         if wrong := found.items() ^ self.layout.shapes.items():
-            raise RuntimeError(f"Megatron's parameters differ from the catalog: {sorted(wrong)[:4]}")
+            raise RuntimeError(f"Megatron's parameters differ from model_weights(): {sorted(wrong)[:4]}")
         for name, parameter in self.parameters.items():
             parameter.requires_grad_(trainable and self.weights[name].trained)
         self.image_processor: ImageProcessor | None = None  # these two are set for a job with images

@@ -12,11 +12,11 @@ from megatron.core.models.hybrid.hybrid_model import HybridModel
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import ModuleSpec, TransformerConfig
 
-from megarl.config.grid import Grid
+from megarl.config.process_grid import ProcessGrid
 from megarl.families.architecture import Architecture
+from megarl.families.attention import Attention, DeltaNet, LatentAttention
 from megarl.families.blocks import Block
 from megarl.families.feed_forwards import Experts, Mlp
-from megarl.families.mixers import Attention, DeltaNet, LatentAttention
 from megarl.models import attention, delta_net, experts, latent_attention, mlp, vision_embedding
 from megarl.models.parts import Linears, Norm, ValueHead
 from megarl.runtime import products
@@ -34,7 +34,7 @@ KINDS: dict[type[Block], ModuleType] = {
 
 
 def transformer_config(
-    arch: Architecture, grid: Grid, dtype: torch.dtype, recomputed: int, balance_coef: float, trainable: bool
+    arch: Architecture, grid: ProcessGrid, dtype: torch.dtype, recomputed: int, balance_coef: float, trainable: bool
 ) -> TransformerConfig:
     """The first `recomputed` layers of each chunk are computed again in backward."""
     interleaved = grid.virtual_stages > 1
@@ -88,7 +88,7 @@ def _stack(arch: Architecture) -> ModuleSpec:
     return ModuleSpec(HybridStack, submodules=HybridStackSubmodules(**specs, final_norm=Norm))
 
 
-def _process_groups(grid: Grid) -> ProcessGroupCollection:
+def _process_groups(grid: ProcessGrid) -> ProcessGroupCollection:
     """A group that only repeats another's ranks would open a communicator of its own."""
     groups = ProcessGroupCollection.use_mpu_process_groups()
     if grid.tp == 1 or grid.cp == 1:
@@ -96,7 +96,7 @@ def _process_groups(grid: Grid) -> ProcessGroupCollection:
     return groups
 
 
-def build_chunks(arch: Architecture, grid: Grid, stage: int, config: TransformerConfig) -> list[HybridModel]:
+def build_chunks(arch: Architecture, grid: ProcessGrid, stage: int, config: TransformerConfig) -> list[HybridModel]:
     """This stage's parts of the model, with weights that are not yet set."""
     bounds = pairwise(accumulate(grid.chunk_layers(arch.layers), initial=0))
     contents, chunks = [arch.blocks_in(set(range(start, stop))) for start, stop in bounds], []

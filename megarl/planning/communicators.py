@@ -5,12 +5,12 @@ Torch opens one for a group at its first collective, and one for each pair at a 
 Nor is a group of one rank counted, such as DDP's without data parallelism: it has no peer to keep buffers for.
 """
 
-from megarl.config.grid import Grid
+from megarl.config.process_grid import ProcessGrid
 from megarl.families.architecture import Architecture
 from megarl.roles import Role
 
 
-def communicators(grid: Grid, models: dict[Role, Architecture], balances_experts: bool) -> dict[str, int]:
+def communicators(grid: ProcessGrid, models: dict[Role, Architecture], balances_experts: bool) -> dict[str, int]:
     """How many, by what they are for, on the rank that has the most."""
     learners = [arch for role, arch in models.items() if role.trains]
     counts = {

@@ -4,12 +4,12 @@ formula, which a trace can replace; the rest are the allowances below."""
 from dataclasses import dataclass
 from functools import cached_property
 
-from megarl.config.grid import Grid
+from megarl.config.process_grid import ProcessGrid
 from megarl.config.settings import ResolvedConfig
 from megarl.families.architecture import Architecture
-from megarl.families.catalog import parameter_count
+from megarl.families.model_weights import parameter_count
 from megarl.planning.communicators import communicators
-from megarl.planning.sizes import (
+from megarl.planning.shard_sizes import (
     GPU_BLOCK_TOKENS,
     cache_block_tokens,
     elements,
@@ -80,7 +80,7 @@ def pass_keys(config: ResolvedConfig, tokens: int) -> int:
     return min(KEYS_PER_BUDGET_TOKEN * tokens, tokens + prompt_copies)
 
 
-def fullest_stages(grid: Grid) -> list[int]:
+def fullest_stages(grid: ProcessGrid) -> list[int]:
     """The first has the most in flight and the last has the head. Others count only if the user made them deeper."""
     return list(range(grid.pp)) if grid.stage_layers else sorted({0, grid.pp - 1})
 
@@ -88,7 +88,7 @@ def fullest_stages(grid: Grid) -> list[int]:
 @dataclass
 class Estimate:
     config: ResolvedConfig
-    grid: Grid
+    grid: ProcessGrid
     models: dict[Role, Architecture]
     hardware: Hardware
     traced: dict[int, Traced] | None = None  # by stage

@@ -4,9 +4,9 @@ from typing import Any
 
 from megarl.config.fields import flag
 from megarl.config.settings import Config
-from megarl.planning.cards import Speeds
 from megarl.planning.estimate import GIB, IMBALANCE, Estimate
-from megarl.planning.layouts import SIZES, pasted
+from megarl.planning.gpu_specs import Speeds
+from megarl.planning.layout_search import SIZES, pasted
 from megarl.planning.timing import HIGH, LOW, Timing
 from megarl.planning.workload import Workload
 

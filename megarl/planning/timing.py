@@ -10,9 +10,9 @@ import numpy as np
 from megarl.families.architecture import Architecture
 from megarl.families.blocks import Block
 from megarl.families.feed_forwards import Experts
-from megarl.planning.cards import Speeds
 from megarl.planning.estimate import Estimate, item_size, pass_tokens
-from megarl.planning.sizes import elements, engine_elements
+from megarl.planning.gpu_specs import Speeds
+from megarl.planning.shard_sizes import elements, engine_elements
 from megarl.planning.workload import Workload
 from megarl.roles import POLICY, Role
 from megarl.runtime.offload import parks

@@ -6,12 +6,12 @@
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from megarl.config.grid import Grid
+from megarl.config.process_grid import ProcessGrid
 from megarl.config.settings import ResolvedConfig
 from megarl.families.architecture import Architecture
 from megarl.planning.delta_rule import stand_in_for_the_kernel
 from megarl.planning.estimate import Traced, pass_keys, pass_tokens
-from megarl.planning.ledger import Ledger
+from megarl.planning.memory_tracker import MemoryTracker
 from megarl.planning.routing import assume_imbalance
 from megarl.roles import POLICY, Role
 from megarl.runtime import device, world
@@ -27,7 +27,7 @@ class EngineWeights:
         self.parameters = {
             name: torch.zeros(shape, dtype=dtype, device=device.current()) for name, shape in shapes.items()
         }
-        if isinstance(phases, Ledger):
+        if isinstance(phases, MemoryTracker):
             phases.give_to_the_engine(self.parameters.values())
         self.memory = Allocation(list(self.parameters.values()), keep_contents=False)
         self.sleep()
@@ -43,7 +43,7 @@ class EngineWeights:
         """The cache takes what the plan leaves, so it is not part of the plan."""
 
 
-def fullest_steps(config: ResolvedConfig, grid: Grid) -> list[list[Sample]]:
+def fullest_steps(config: ResolvedConfig, grid: ProcessGrid) -> list[list[Sample]]:
     """A few long answers fill a micro-batch, and so do many short ones, each of which copies its prompt's keys."""
     tokens, prompt = pass_tokens(config), config.max_prompt_tokens
     room = max(2, tokens - prompt)
@@ -52,7 +52,7 @@ def fullest_steps(config: ResolvedConfig, grid: Grid) -> list[list[Sample]]:
     return [_full_batches(grid, prompt, room, answers) for answers in sorted({few, max(few, many)})]
 
 
-def _full_batches(grid: Grid, prompt_tokens: int, room: int, answers: int) -> list[Sample]:
+def _full_batches(grid: ProcessGrid, prompt_tokens: int, room: int, answers: int) -> list[Sample]:
     """A group for each micro-batch, and as many as a pipeline ever has in flight."""
     prompt, samples = Prompt(0, [0] * prompt_tokens), []
     for group in range(grid.dp * grid.pp * min(2, grid.virtual_stages)):
@@ -64,7 +64,7 @@ def _full_batches(grid: Grid, prompt_tokens: int, room: int, answers: int) -> li
     return samples
 
 
-def rehearse(config: ResolvedConfig, grid: Grid, models: dict[Role, Architecture], phases: Phases) -> None:
+def rehearse(config: ResolvedConfig, grid: ProcessGrid, models: dict[Role, Architecture], phases: Phases) -> None:
     """The fullest steps, through the passes that training runs, with no particular weights."""
     from megarl.training import pipeline
     from megarl.training.assembly import build_models, connect_engine
@@ -98,7 +98,7 @@ def rehearse(config: ResolvedConfig, grid: Grid, models: dict[Role, Architecture
     offload.hand_to_engine()
 
 
-def trace(config: ResolvedConfig, grid: Grid, models: dict[Role, Architecture], stage: int) -> Traced:
+def trace(config: ResolvedConfig, grid: ProcessGrid, models: dict[Role, Architecture], stage: int) -> Traced:
     """The peaks of one rank of a stage. It takes over the process, so call it in a new one."""
     from megarl.runtime.cpu.fake import join_fake_world
 
@@ -107,7 +107,7 @@ def trace(config: ResolvedConfig, grid: Grid, models: dict[Role, Architecture], 
     world.split(grid)
     assume_imbalance()
     stand_in_for_the_kernel()
-    ledger = Ledger()
+    ledger = MemoryTracker()
     ledger.watch_torch()
     with FakeTensorMode(allow_non_fake_inputs=True), ledger:
         rehearse(config, grid, models, ledger)

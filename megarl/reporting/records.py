@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from megarl.checkpoint.folder import write_whole
+from megarl.checkpoint.run_folder import write_atomically
 from megarl.errors import writing
 
 
@@ -59,7 +59,7 @@ def by_step(folder: Path) -> dict[int, Path]:
 
 
 def keep_up_to(path: Path, step: int) -> None:
-    write_whole(path, to_lines(record for record in read(path) if record["step"] <= step))
+    write_atomically(path, to_lines(record for record in read(path) if record["step"] <= step))
 
 
 def set_aside(folder: Path, first_step: int) -> Path | None:
@@ -76,7 +76,7 @@ def set_aside(folder: Path, first_step: int) -> Path | None:
     with writing(aside):
         aside.mkdir(parents=True)
         for path, records in later.items():
-            write_whole(aside / path.name, to_lines(records))
+            write_atomically(aside / path.name, to_lines(records))
         for path in filter(Path.exists, (folder / "metrics.jsonl", folder / "config.yaml")):
             shutil.copyfile(path, aside / path.name)
         for path in files:

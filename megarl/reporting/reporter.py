@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from megarl import console
-from megarl.checkpoint.folder import write_whole
+from megarl.checkpoint.run_folder import write_atomically
 from megarl.config.algorithm import AlgorithmSettings
 from megarl.config.rewards import RewardSettings
 from megarl.config.run import RunSettings
@@ -68,7 +68,7 @@ class Reporter:
     def _forget_after(self, step: int) -> None:
         """Steps after the checkpoint will run again, and each must appear once."""
         for path in (self.folder / "metrics.jsonl", self.folder / "samples.jsonl", self.folder / "errors.jsonl"):
-            write_whole(path, records.to_lines(record for record in records.read(path) if record["step"] <= step))
+            write_atomically(path, records.to_lines(record for record in records.read(path) if record["step"] <= step))
         for name in ("rollouts", "eval"):
             for number, path in records.by_step(self.folder / name).items():
                 if number > step:
@@ -107,7 +107,7 @@ class Reporter:
             everything, advantages = self._gather(samples, self._complete), self._advantages(rows_of(samples))
             if everything:
                 lines = records.to_lines(row | {"advantage": advantages.get(n)} for n, row in enumerate(everything))
-                write_whole(self.folder / "rollouts" / f"step_{step:06d}.jsonl", lines)
+                write_atomically(self.folder / "rollouts" / f"step_{step:06d}.jsonl", lines)
         self.silent_steps = self.silent_steps + 1 if tied_share == 1 and not self.has_teacher else 0
         if self.silent_steps >= self.next_warning or (self.silent_steps and step == 1):
             self.next_warning = max(self.next_warning, 4 * self.silent_steps)
@@ -137,7 +137,7 @@ class Reporter:
             return [record | {"passed": sample.passes(self.run.pass_reward)}]
 
         if everything := self._gather(samples, describe):
-            write_whole(self.folder / "eval" / f"step_{step:06d}.jsonl", records.to_lines(everything))
+            write_atomically(self.folder / "eval" / f"step_{step:06d}.jsonl", records.to_lines(everything))
 
     def _gather(self, samples: list[Sample], describe: Callable[[Sample], list[Record]]) -> list[Record]:
         mine = {number: describe(sample) for number, sample in enumerate(samples) if sample.owner == world.rank()}

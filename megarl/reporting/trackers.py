@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from megarl import console
-from megarl.checkpoint.folder import RunFolder, write_whole
+from megarl.checkpoint.run_folder import RunFolder, write_atomically
 from megarl.config.run import RunSettings
 from megarl.errors import first_line
 
@@ -75,7 +75,7 @@ def wandb_run_id(out: Path, resumes: bool) -> str:
     if resumes and file.exists():
         return file.read_text().strip()
     run_id = secrets.token_hex(8)
-    write_whole(file, run_id + "\n")
+    write_atomically(file, run_id + "\n")
     return run_id
 
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from fractions import Fraction
 
-from megarl.data.cells import decode_cell
+from megarl.data.nested_values import decode_cell
 from megarl.rewards import answers
 from megarl.rewards.answers import final_answer as final_answer
 from megarl.rewards.equality import same_answer

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from megarl.config.rewards import RewardSettings, callable_name
-from megarl.data.survey import Survey
+from megarl.data.validation import DatasetStats
 from megarl.errors import UsageError, collecting, suggest
 from megarl.rewards.builtin import BUILT_IN
 from megarl.rewards.items import Description, Spec
@@ -97,7 +97,7 @@ def _describe(spec: Spec) -> Description:
             raise UsageError(f"The reward {spec.name} could not load:\n{error}") from None
 
 
-def missing_columns(descriptions: list[Description], survey: Survey, setting: str) -> list[str]:
+def missing_columns(descriptions: list[Description], survey: DatasetStats, setting: str) -> list[str]:
     problems = []
     for reward in descriptions:
         # A batched function may take a column that only some rows fill, and return None for the others.

@@ -6,9 +6,9 @@ from typing import Literal
 
 import torch
 
-from megarl.data.controls import Controls, encode_marked, has_marks
+from megarl.data.control_tokens import ControlTokens, encode_marked, has_marks
 from megarl.errors import UsageError
-from megarl.families.weight import SCORE
+from megarl.families.weight_spec import SCORE
 from megarl.rewards.items import Context, Description, Item, Score, Spec
 from megarl.rewards.options import Options, read_options
 from megarl.rewards.results import as_score
@@ -83,9 +83,9 @@ class RewardModel:
         return ids or [tokenizer.eos_token_id or 0]
 
     @cached_property
-    def _controls(self) -> Controls:
+    def _controls(self) -> ControlTokens:
         """Their text stays text, or a response could write further turns of the chat that is scored."""
-        return Controls(self.files.tokenizer, self.files.tokenizer.get_chat_template())
+        return ControlTokens(self.files.tokenizer, self.files.tokenizer.get_chat_template())
 
     def _shown(self, item: Item) -> str:
         if self.text == "chat":

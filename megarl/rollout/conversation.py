@@ -7,12 +7,12 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
+from megarl.data.chat_template import Content
 from megarl.data.messages import Message
-from megarl.data.template import Content
 from megarl.environments.exchange import Ending, Observation, Opening, Order, ShownMessage
 from megarl.environments.host import Process
 from megarl.errors import UsageError
-from megarl.families.call_formats import Call
+from megarl.families.tool_call_parsers import Call
 from megarl.rollout.episode import Episode, Play, Row, answer
 from megarl.rollout.observed_images import without_refused_images
 from megarl.samples import Status

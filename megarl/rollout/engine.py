@@ -10,7 +10,7 @@ import torch
 from megarl.config.memory import ResolvedMemorySettings
 from megarl.config.rollout import EngineLimits, RolloutSettings
 from megarl.errors import RunError
-from megarl.families.weight import HEAD
+from megarl.families.weight_spec import HEAD
 from megarl.images import ImageInput
 from megarl.rollout.construction import constructing
 from megarl.rollout.options import engine_options, overridden

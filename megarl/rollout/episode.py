@@ -15,10 +15,10 @@ import torch.nn.functional as F
 
 from megarl.checkpoint.checksums import checksum
 from megarl.config.episodes import EpisodeSettings
-from megarl.data.dialogue import Dialogue
+from megarl.data.chat_template import Schema
+from megarl.data.end_of_turn import after_closing, closing_text
 from megarl.data.messages import Message
-from megarl.data.template import Schema
-from megarl.data.turns import after_closing, closing_text
+from megarl.data.multi_turn_tokenizer import MultiTurnTokenizer
 from megarl.environments.exchange import Failure, Seeds
 from megarl.environments.host import Host, Process
 from megarl.images import ImageInput
@@ -52,7 +52,7 @@ class Rules:
     """What all episodes of a run share."""
 
     settings: EpisodeSettings
-    dialogue: Dialogue
+    dialogue: MultiTurnTokenizer
     seed: int
     max_prompt_tokens: int
     max_new_tokens: int

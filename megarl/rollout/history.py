@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from megarl.checkpoint.checksums import checksum
-from megarl.data.dialogue import Dialogue
+from megarl.data.multi_turn_tokenizer import MultiTurnTokenizer
 from megarl.rollout.engine import Reply
 from megarl.rollout.episode import Turn
 from megarl.samples import Status, Tokens
@@ -31,7 +31,7 @@ class PastTurn:
             return turn.routes_from
         return turn.routes_from + len(self.routes)
 
-    def extend(self, reply: Reply, version: int, turn: Turn, dialogue: Dialogue) -> None:
+    def extend(self, reply: Reply, version: int, turn: Turn, dialogue: MultiTurnTokenizer) -> None:
         stop = turn.stop
         if turn.routes_from is not None and reply.routes is not None:
             self.routes = reply.routes if self.routes is None else torch.cat([self.routes, reply.routes])

@@ -1,7 +1,7 @@
 """The images in what a tool or an environment's step returns."""
 
 from megarl import images
-from megarl.data.template import ImageTokenizer
+from megarl.data.chat_template import ImageTokenizer
 from megarl.environments.exchange import Observation, ShownMessage
 from megarl.errors import UsageError
 

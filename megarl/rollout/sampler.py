@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import batched
 from typing import Any, NamedTuple
 
-from megarl.config.grid import Grid
+from megarl.config.process_grid import ProcessGrid
 from megarl.console import progress
 from megarl.rollout.driver import Driver, Work
 from megarl.rollout.engine import Engine
@@ -18,7 +18,7 @@ from megarl.samples import Sample, Status, groups_of
 OnFinish = Callable[[Sample], None]
 
 
-def assign_owners(samples: list[Sample], grid: Grid) -> None:
+def assign_owners(samples: list[Sample], grid: ProcessGrid) -> None:
     """Each engine gets equally many samples and a like mix of prompt lengths, with groups whole where they can be."""
     groups = sorted(groups_of(samples), key=lambda group: len(group[0].prompt.ids))
     dealt = [sample for engine in range(grid.engines) for group in groups[engine :: grid.engines] for sample in group]
@@ -29,7 +29,7 @@ def assign_owners(samples: list[Sample], grid: Grid) -> None:
 @dataclass
 class Sampler:
     engine: Engine
-    grid: Grid
+    grid: ProcessGrid
     rules: Rules
     work: Work = field(default_factory=Work)
 

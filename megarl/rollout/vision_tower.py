@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from megarl.families.weight import TOWER
+from megarl.families.weight_spec import TOWER
 from megarl.images import FROZEN, ImageInput
 from megarl.runtime import device
 from megarl.runtime.offload import Allocation

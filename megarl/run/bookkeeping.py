@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from megarl.errors import RunError
-from megarl.families.catalog import training_flops
+from megarl.families.model_weights import training_flops
 from megarl.planning.estimate import GIB
 from megarl.planning.timing import Timing
 from megarl.planning.workload import Workload

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from megarl.checkpoint.manifest import Progress
 from megarl.config.settings import ResolvedConfig
-from megarl.planning.cards import Speeds
+from megarl.planning.gpu_specs import Speeds
 from megarl.reporting.reporter import Reporter
 from megarl.rewards.scorer import Scorer
 from megarl.rollout.sampler import Sampler

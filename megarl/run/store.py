@@ -10,23 +10,23 @@ from pathlib import Path
 import torch
 
 from megarl.checkpoint import manifest
-from megarl.checkpoint.folder import INTERIM
 from megarl.checkpoint.manifest import Manifest, Progress
+from megarl.checkpoint.run_folder import INTERIM
 from megarl.errors import RunError, writing
-from megarl.families.catalog import catalog, is_handed_on, shapes
+from megarl.families.model_weights import is_passthrough, model_weights, shapes
 from megarl.roles import POLICY, Role
 from megarl.runtime import world
 from megarl.runtime.offload import Allocation
 from megarl.startup.preparation import Prepared
 from megarl.training.trainer import Trainer
-from megarl.weights import dist_files
+from megarl.weights import dist_checkpoint
 from megarl.weights.adapters import peft_name
 from megarl.weights.assets import adapter_config, write_assets
 from megarl.weights.export import finish_adapter
 from megarl.weights.hf_files import SafetensorsWriter
 from megarl.weights.layouts import Box, whole
-from megarl.weights.shared_files import slabs_to_write
-from megarl.weights.sources import Slab, Stored, fill, handed_on
+from megarl.weights.multi_node_write import slabs_to_write
+from megarl.weights.sources import Slab, Stored, fill, passthrough
 
 CARRIED = "carried.json"
 
@@ -66,7 +66,10 @@ class Store:
         all_shapes: dict[str, tuple[int, ...]] = {}
         dtypes: dict[str, torch.dtype] = {}
         for role, learner in self.trainer.learners.items():
-            model, trained = learner.model, shapes([weight for weight in catalog(learner.model.arch) if weight.trained])
+            model, trained = (
+                learner.model,
+                shapes([weight for weight in model_weights(learner.model.arch) if weight.trained]),
+            )
             # Ranks cut the optimizer's state anywhere, which only a matrix can describe.
             trained = {key: whole(key, shape)[3:] if shape[2:] else shape for key, shape in trained.items()}
             slabs += _under(f"{role}/", self._master_weights(role))
@@ -76,11 +79,11 @@ class Store:
             prefixes = [f"{role}/", *(f"{role}.{state}/" for state in learner.state_names)]
             all_shapes |= {prefix + key: shape for prefix in prefixes for key, shape in trained.items()}
             if not model.arch.lora:  # so that the checkpoint is a whole model
-                untrained = handed_on(model.arch, self.sources[role])
+                untrained = passthrough(model.arch, self.sources[role])
                 slabs += _under(f"{role}/", ((box, self.sources[role].read(box)) for box in _my_share(untrained)))
                 all_shapes |= {f"{role}/{key}": stored.shape for key, stored in untrained.items()}
         try:
-            dist_files.save(manifest.aside(target), slabs, all_shapes, dtypes=dtypes)
+            dist_checkpoint.save(manifest.aside(target), slabs, all_shapes, dtypes=dtypes)
             progress.save_seconds = time.monotonic() - started
             world.on_first(lambda: self._publish(target, progress, carried, interim))
         except RunError as error:
@@ -129,7 +132,7 @@ class Store:
             for state in learner.state_names:
                 fill(
                     learner.slabs(state),
-                    dist_files.DistFiles(checkpoint, f"{role}.{state}/"),
+                    dist_checkpoint.DistCheckpoint(checkpoint, f"{role}.{state}/"),
                 )
 
     def export(self) -> list[Path]:
@@ -146,10 +149,10 @@ class Store:
 
     def _export(self, target: Path, adapter: bool) -> None:
         model, source = self.trainer.policy.model, self.sources[POLICY]
-        wanted = shapes([w for w in catalog(model.arch) if (w.trained if adapter else not w.is_adapter)])
-        wanted = {key: shape for key, shape in wanted.items() if not is_handed_on(model.arch, key)}
+        wanted = shapes([w for w in model_weights(model.arch) if (w.trained if adapter else not w.is_adapter)])
+        wanted = {key: shape for key, shape in wanted.items() if not is_passthrough(model.arch, key)}
         names = {key: peft_name(model.arch, key) if adapter else key for key in wanted}
-        untrained = {} if adapter else handed_on(model.arch, source)
+        untrained = {} if adapter else passthrough(model.arch, source)
         tensors = {names[key]: Stored(shape, model.dtype) for key, shape in wanted.items()} | untrained
         writer = SafetensorsWriter(manifest.aside(target), tensors, "adapter_model" if adapter else "model")
         size = sum(stored.bytes for stored in tensors.values())

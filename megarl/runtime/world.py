@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from megarl import console
-from megarl.config.grid import Grid
+from megarl.config.process_grid import ProcessGrid
 from megarl.errors import RunError, UsageError
 from megarl.runtime import cards, compilers, device, network
 
@@ -125,7 +125,7 @@ def start_alone() -> None:
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 
 
-def split(grid: Grid) -> None:
+def split(grid: ProcessGrid) -> None:
     """Make Megatron's groups. They do not inherit the world's timeout, so it is passed on."""
     from megatron.core import parallel_state, tensor_parallel
 

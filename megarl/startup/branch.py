@@ -4,8 +4,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from megarl.checkpoint.folder import RunFolder, write_whole
 from megarl.checkpoint.manifest import Manifest, is_checkpoint
+from megarl.checkpoint.run_folder import RunFolder, write_atomically
 from megarl.config.recipe import read_recipe, setting_name
 from megarl.errors import UsageError
 from megarl.reporting import records
@@ -45,7 +45,9 @@ def copy_history(checkpoint: Path, step: int, folder: Path) -> None:
     """So that the branch's report begins where the other run began."""
     if run := _run_of(checkpoint):
         for name in ("metrics.jsonl", "samples.jsonl"):
-            write_whole(folder / name, records.to_lines(row for row in records.read(run / name) if row["step"] <= step))
+            write_atomically(
+                folder / name, records.to_lines(row for row in records.read(run / name) if row["step"] <= step)
+            )
         for number, file in records.by_step(run / "eval").items():
             if number <= step:
                 (folder / "eval").mkdir(exist_ok=True)

@@ -3,18 +3,18 @@
 from collections.abc import Collection
 
 from megarl import console
-from megarl.config.grid import Grid
+from megarl.config.process_grid import ProcessGrid
 from megarl.config.settings import ResolvedConfig
-from megarl.data.dialogue import Dialogue
-from megarl.data.turns import closing_text
+from megarl.data.end_of_turn import closing_text
+from megarl.data.multi_turn_tokenizer import MultiTurnTokenizer
 from megarl.environments.host import Host
-from megarl.families.catalog import catalog, shapes
+from megarl.families.model_weights import model_weights, shapes
 from megarl.images import FROZEN
 from megarl.models import delta_net
 from megarl.models.sharded import ShardedModel
-from megarl.planning.cards import of_this_job
 from megarl.planning.estimate import item_size
-from megarl.planning.sizes import elements
+from megarl.planning.gpu_specs import of_this_job
+from megarl.planning.shard_sizes import elements
 from megarl.reporting.reporter import Reporter
 from megarl.rewards.checks import specs_of
 from megarl.rewards.items import Description
@@ -36,7 +36,7 @@ from megarl.startup.preparation import Prepared
 from megarl.training.assembly import build_models, connect_engine
 from megarl.training.reward_model import ShardedReward
 from megarl.training.trainer import Trainer
-from megarl.weights.dist_files import DistFiles
+from megarl.weights.dist_checkpoint import DistCheckpoint
 from megarl.weights.sources import Fresh, Source
 
 
@@ -76,13 +76,13 @@ def build_job(prepared: Prepared, stop: Stop) -> Job:
     )
 
 
-def build_scorer(config: ResolvedConfig, inputs: Inputs, grid: Grid) -> Scorer:
+def build_scorer(config: ResolvedConfig, inputs: Inputs, grid: ProcessGrid) -> Scorer:
     specs = dict(enumerate(specs_of(config, config.swift_arguments)))
     unsharded = {index: spec for index, spec in specs.items() if reward_role(index) not in inputs.models.files}
     return Scorer(config, inputs.rewards, unsharded, inputs.template.tokenizer, grid.engines, _episodes(config))
 
 
-def build_sampler(config: ResolvedConfig, inputs: Inputs, grid: Grid) -> Sampler:
+def build_sampler(config: ResolvedConfig, inputs: Inputs, grid: ProcessGrid) -> Sampler:
     files, limits, reads_text = (
         inputs.models.files[POLICY],
         config.engine_limits(grid.engines),
@@ -112,7 +112,9 @@ def attach_image_processor(role: Role, model: ShardedModel, inputs: Inputs) -> N
 def as_stored(role: Role, inputs: Inputs, source: Source, seed: int, without: Collection[str] = ()) -> Source:
     """With the adapters and the head that a first start adds."""
     wanted = {
-        key: shape for key, shape in shapes(catalog(inputs.models.architectures[role])).items() if key not in without
+        key: shape
+        for key, shape in shapes(model_weights(inputs.models.architectures[role])).items()
+        if key not in without
     }
     label = -1 if role.reward_index is None else inputs.models.rewards[role.reward_index].label
     return Fresh(source, wanted, seed, label)
@@ -123,11 +125,11 @@ def _episodes(config: ResolvedConfig) -> Description | None:
     return Description(names[0]) if names else None
 
 
-def _rules(config: ResolvedConfig, inputs: Inputs, grid: Grid) -> Rules:
+def _rules(config: ResolvedConfig, inputs: Inputs, grid: ProcessGrid) -> Rules:
     leads = world.rank() % grid.rollout_tp == 0
     return Rules(
         config,
-        Dialogue(inputs.template, inputs.end_tokens),
+        MultiTurnTokenizer(inputs.template, inputs.end_tokens),
         config.seed,
         config.max_prompt_tokens,
         config.max_new_tokens,
@@ -169,6 +171,8 @@ def _build_trainer(prepared: Prepared, offload: OffloadManager) -> Trainer:
 
 def _sources(prepared: Prepared, role: Role) -> list[Source]:
     """What trains comes from the checkpoint, if there is one. All else is always the original model."""
-    saved: list[Source] = [DistFiles(prepared.checkpoint, f"{role}/")] if prepared.checkpoint and role.trains else []
+    saved: list[Source] = (
+        [DistCheckpoint(prepared.checkpoint, f"{role}/")] if prepared.checkpoint and role.trains else []
+    )
     known = saved[0].tensors if saved else ()
     return [*saved, as_stored(role, prepared.inputs, prepared.sources[role], prepared.config.seed, without=known)]

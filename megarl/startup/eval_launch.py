@@ -9,13 +9,13 @@ import torch
 import yaml
 
 from megarl import console
-from megarl.checkpoint.folder import RunFolder, write_whole
-from megarl.config.credentials import kept_secret
-from megarl.config.grid import Grid
+from megarl.checkpoint.run_folder import RunFolder, write_atomically
+from megarl.config.credentials import hiding_credentials
 from megarl.config.loading import load_config
+from megarl.config.process_grid import ProcessGrid
 from megarl.config.settings import Config, ResolvedConfig
 from megarl.errors import UsageError
-from megarl.planning.choose import resolved_config, this_hardware, without_training
+from megarl.planning.auto_settings import resolved_config, this_hardware, without_training
 from megarl.reporting import records
 from megarl.rewards.items import Context
 from megarl.roles import POLICY, TEACHER, Role
@@ -50,7 +50,7 @@ def exam(given: dict[str, Any]) -> Path:
         _ONE_STAGE | given | _NO_TRAINING, required=("model", "eval_data", "reward", "out"), trains=False
     )
     folder = RunFolder(Path(config.out).expanduser())
-    with kept_secret(dict(config)), console.diverted() as log_to, ExitStack() as cleanup:
+    with hiding_credentials(dict(config)), console.diverted() as log_to, ExitStack() as cleanup:
         cleanup.enter_context(stopping.ending_with_the_launcher())
         world.start(config.timeout_minutes, config.save_timeout_minutes)
         device.select(world.local_rank())
@@ -64,7 +64,7 @@ def exam(given: dict[str, Any]) -> Path:
         with failure.together(on_error=lambda: folder.set_status("failed")):
             metrics = _examine(chosen, grid, inputs, folder, cleanup)
         world.on_first(
-            lambda: write_whole(folder.path / "config.yaml", yaml.safe_dump(chosen.plain(), sort_keys=False))
+            lambda: write_atomically(folder.path / "config.yaml", yaml.safe_dump(chosen.plain(), sort_keys=False))
         )
         world.on_first(lambda: folder.set_status("finished"))
         for name in (name for name in sorted(metrics) if f"{name}/stderr" in metrics):
@@ -75,7 +75,7 @@ def exam(given: dict[str, Any]) -> Path:
     return folder.path
 
 
-def _planned(config: Config, inputs: Inputs) -> tuple[ResolvedConfig, Grid]:
+def _planned(config: Config, inputs: Inputs) -> tuple[ResolvedConfig, ProcessGrid]:
     estimate = without_training(config, inputs.models.architectures, this_hardware())
     if estimate.shortfalls and config.memory_check:
         raise UsageError(
@@ -86,7 +86,7 @@ def _planned(config: Config, inputs: Inputs) -> tuple[ResolvedConfig, Grid]:
 
 
 def _examine(
-    config: ResolvedConfig, grid: Grid, inputs: Inputs, folder: RunFolder, cleanup: ExitStack
+    config: ResolvedConfig, grid: ProcessGrid, inputs: Inputs, folder: RunFolder, cleanup: ExitStack
 ) -> dict[str, float]:
     from megarl.reporting.reporter import Reporter  # these import Megatron's layers, which need the device first
     from megarl.run.evaluate import Examiner

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import yaml
 
 from megarl import console
-from megarl.checkpoint.folder import RunFolder, write_whole
-from megarl.config.credentials import kept_secret
+from megarl.checkpoint.run_folder import RunFolder, write_atomically
+from megarl.config.credentials import hiding_credentials
 from megarl.config.loading import load_config
 from megarl.reporting import records
 from megarl.runtime import device, failure, stopping, world
@@ -26,7 +26,7 @@ def launch(given: dict[str, Any], watch: Callable[["Job"], None] = lambda job: N
     """`watch` is given the job once it is built, before its first step. The doctor and the benchmarks use it."""
     config, problems = load_config(branch.with_inherited_settings(given), required=("model", "data", "reward", "out"))
     folder = RunFolder(Path(config.out).expanduser())
-    with kept_secret(dict(config)), console.diverted() as log_to, ExitStack() as cleanup:
+    with hiding_credentials(dict(config)), console.diverted() as log_to, ExitStack() as cleanup:
         cleanup.enter_context(stopping.ending_with_the_launcher())
         world.start(config.timeout_minutes, config.save_timeout_minutes)
         device.select(world.local_rank())
@@ -81,11 +81,13 @@ def _train(
     world.on_first(lambda: folder.set_status("running"))
     warnings = world.on_first(lambda: _prepare_records(prepared)) + warnings
     reusable = prepared.config.replace(deadline=0.0, accept_changes=False)  # these hold for one start only
-    world.on_first(lambda: write_whole(folder.path / "config.yaml", yaml.safe_dump(reusable.plain(), sort_keys=False)))
+    world.on_first(
+        lambda: write_atomically(folder.path / "config.yaml", yaml.safe_dump(reusable.plain(), sort_keys=False))
+    )
     console.say(overview(prepared))
     for warning in warnings:
         console.warn(warning)
-    with folder.advising():
+    with folder.explaining_damage():
         job = build_job(prepared, stop)
     cleanup.callback(job.close)
     watch(job)

@@ -16,11 +16,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from megarl.checkpoint.folder import RunFolder, write_whole
 from megarl.checkpoint.manifest import Manifest
+from megarl.checkpoint.run_folder import RunFolder, write_atomically
 from megarl.config.settings import Config
 from megarl.data.files import File
-from megarl.data.survey import DataRows
+from megarl.data.validation import RawDataset
 from megarl.errors import UsageError
 from megarl.roles import POLICY
 from megarl.weights.assets import set_chat_template, set_max_pixels
@@ -40,14 +40,14 @@ def migrate_manifest(manifest: Manifest, config: Config) -> Manifest:
     )
 
 
-def migrate_data_fingerprint(manifest: Manifest, data: DataRows, fingerprint: str) -> Manifest:
+def migrate_data_fingerprint(manifest: Manifest, data: RawDataset, fingerprint: str) -> Manifest:
     """Returns the manifest with the data's present `fingerprint`, if it holds the one that 0.1.0 gave the same data."""
     if manifest.fingerprints["data"] == fingerprint or manifest.fingerprints["data"] != _typed_fingerprint(data):
         return manifest
     return replace(manifest, fingerprints=manifest.fingerprints | {"data": fingerprint})
 
 
-def _typed_fingerprint(data: DataRows) -> str | None:
+def _typed_fingerprint(data: RawDataset) -> str | None:
     """Returns 0.1.0's fingerprint, or None for data that it could not read."""
     if not all(isinstance(name, str) for name in data.names):
         return None
@@ -61,8 +61,8 @@ def _typed_fingerprint(data: DataRows) -> str | None:
     return digest.hexdigest()
 
 
-def _typed_split(name: str, data: DataRows) -> str:
-    from megarl.data.splits import load_split, reading_split  # the library is slow to import
+def _typed_split(name: str, data: RawDataset) -> str:
+    from megarl.data.hf_datasets import load_split, reading_split  # the library is slow to import
 
     digest = hashlib.sha256()
     with reading_split(name, data.split, data.setting):
@@ -76,7 +76,7 @@ def migrate_run_folder(folder: RunFolder) -> None:
     """Stores the Weights & Biases id of a run that has none, so that a resume continues the same run there."""
     file = folder.path / "wandb" / "run_id"
     if file.parent.exists() and not file.exists():
-        write_whole(file, hashlib.sha256(bytes(folder.path.resolve())).hexdigest()[:16] + "\n")
+        write_atomically(file, hashlib.sha256(bytes(folder.path.resolve())).hexdigest()[:16] + "\n")
 
 
 def migrate_model(files: ModelFiles, fingerprint: str | None = None) -> ModelFiles:

@@ -7,11 +7,11 @@ from typing import Any
 from megarl import console
 from megarl.config.fields import flag
 from megarl.config.settings import Config
-from megarl.data.survey import Survey
+from megarl.data.validation import DatasetStats
 from megarl.errors import UsageError, collecting
 from megarl.families.architecture import Architecture
+from megarl.families.parallelism_checks import layout_problems
 from megarl.families.registry import FAMILIES
-from megarl.families.splitting import layout_problems
 from megarl.images import MARK
 from megarl.rewards import checks as reward_checks
 from megarl.rewards.kinds import is_model
@@ -105,19 +105,21 @@ def _sharding_problems(files: ModelFiles, config: Config) -> Sequence[str]:
         return error.problems
 
 
-def open_image_processor(config: Config, models: Models, surveys: list[Survey]) -> ImageProcessor | None:
+def open_image_processor(config: Config, models: Models, all_stats: list[DatasetStats]) -> ImageProcessor | None:
     """Gives the models their towers, if the data has images or if tools could bring some."""
-    policy, place = models.files[POLICY], next(filter(None, (survey.first_with_images for survey in surveys)), "")
+    policy, place = models.files[POLICY], next(filter(None, (stats.first_with_images for stats in all_stats)), "")
     if place and not policy.architecture.vision:
         raise UsageError(
             f"{place} has an image, and {policy.name} cannot be shown any. Use one of {_VISION_MODELS}, "
             "or rename the column if only a reward needs it."
         )
-    for survey in surveys if policy.architecture.vision else ():
-        if not survey.lacking:
+    for stats in all_stats if policy.architecture.vision else ():
+        if not stats.missing_images:
             continue
-        found = f"{survey.first_lacking} marks an image with {MARK} and has none ({survey.lacking:,} such rows)."
-        if place or survey.lacking == survey.rows:
+        found = (
+            f"{stats.first_missing_image} marks an image with {MARK} and has none ({stats.missing_images:,} such rows)."
+        )
+        if place or stats.missing_images == stats.rows:
             raise UsageError(f"{found} Give it one, name the images' --image-column, or remove the mark.")
         console.warn(f"{found} No row has an image, so the mark is text. If some have, name their --image-column.")
     if place and config.agent:

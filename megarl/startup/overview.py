@@ -1,6 +1,6 @@
 """What is about to happen, in plain words."""
 
-from megarl.families.catalog import parameter_count
+from megarl.families.model_weights import parameter_count
 from megarl.planning.estimate import GIB
 from megarl.roles import POLICY
 from megarl.startup.preparation import Prepared

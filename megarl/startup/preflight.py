@@ -7,16 +7,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from megarl.algorithms.users import UserFunction
-from megarl.checkpoint.folder import RunFolder
+from megarl.checkpoint.run_folder import RunFolder
 from megarl.config.data import GivenRows
 from megarl.config.fields import flag
-from megarl.config.grid import ranks_needed
+from megarl.config.process_grid import ranks_needed
 from megarl.config.settings import Config
-from megarl.data.dialogue import Dialogue
+from megarl.data.chat_template import IGNORES_TOOLS, Schema, Template
+from megarl.data.end_of_turn import end_of_turn
+from megarl.data.multi_turn_tokenizer import MultiTurnTokenizer
 from megarl.data.prompts import DataSet
-from megarl.data.survey import Survey
-from megarl.data.template import IGNORES_TOOLS, Schema, Template
-from megarl.data.turns import end_of_turn
+from megarl.data.validation import DatasetStats
 from megarl.environments import host
 from megarl.errors import UsageError, collecting
 from megarl.rewards import checks as reward_checks
@@ -34,7 +34,7 @@ from megarl.weights.model_files import ModelFiles
 class Inputs:
     models: Models
     template: Template
-    data: dict[str, tuple[DataSet, Survey]]  # by flag
+    data: dict[str, tuple[DataSet, DatasetStats]]  # by flag
     rewards: list[Description]
     end_tokens: list[int]  # each ends a response, in training and in the export
     image_processor: ImageProcessor | None = None  # in a job with images
@@ -104,7 +104,7 @@ def check(config: Config, problems: list[str], trains: bool = True) -> Inputs:
         with collecting(problems):
             if names:
                 dataset = DataSet(names, split, setting, config)
-                data[setting] = dataset, world.on_first(dataset.survey)
+                data[setting] = dataset, world.on_first(dataset.validate)
                 problems += reward_checks.missing_columns(descriptions, data[setting][1], setting)
     world.agree(problems)
     template.tools = tools
@@ -124,7 +124,7 @@ def check(config: Config, problems: list[str], trains: bool = True) -> Inputs:
     if any(tools.values()):
         if not template.shows_tools:
             raise UsageError(f"The model is to call tools, but {IGNORES_TOOLS}")
-        _ = Dialogue(template, inputs.end_tokens).call_format
+        _ = MultiTurnTokenizer(template, inputs.end_tokens).call_format
     return inputs
 
 

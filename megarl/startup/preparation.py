@@ -9,15 +9,15 @@ from pathlib import Path
 
 from megarl import console
 from megarl.algorithms.schedules import learning_rates
-from megarl.checkpoint.folder import RunFolder
 from megarl.checkpoint.manifest import Manifest, Progress
+from megarl.checkpoint.run_folder import RunFolder
 from megarl.config.settings import Config, ResolvedConfig
 from megarl.data.prompts import Prompts
 from megarl.errors import UsageError, collecting
-from megarl.families.catalog import parameter_count
-from megarl.planning.choose import choose, resolved_config, this_hardware
+from megarl.families.model_weights import parameter_count
+from megarl.planning.auto_settings import choose, resolved_config, this_hardware
 from megarl.planning.estimate import Estimate, item_size
-from megarl.planning.layouts import refusal
+from megarl.planning.layout_search import refusal
 from megarl.roles import CRITIC, POLICY, REFERENCE, TEACHER, Role
 from megarl.runtime import world
 from megarl.startup import branch, migration
@@ -120,8 +120,8 @@ def _open_checkpoint(config: Config, inputs: Inputs, folder: RunFolder) -> tuple
     if manifest is None:
         return None, None
     migration.migrate_run_folder(folder)
-    dataset, survey = inputs.data["--data"]
-    manifest = migration.migrate_data_fingerprint(manifest, dataset, survey.fingerprint)
+    dataset, stats = inputs.data["--data"]
+    manifest = migration.migrate_data_fingerprint(manifest, dataset, stats.fingerprint)
     return checkpoint, migration.migrate_manifest(manifest, config)
 
 
@@ -144,12 +144,12 @@ def _find_checkpoint(config: Config, folder: RunFolder) -> tuple[Path | None, Ma
 def tokenized(config: Config, inputs: Inputs, folder: RunFolder) -> dict[str, Prompts]:
     """Collective. By flag."""
     prompts, vocab = {}, inputs.models.architectures[POLICY].vocab
-    for setting, (dataset, survey) in inputs.data.items():
-        prompts[setting] = dataset.tokenized(survey, inputs.template, vocab, folder.path / "cache")
+    for setting, (dataset, stats) in inputs.data.items():
+        prompts[setting] = dataset.tokenized(stats, inputs.template, vocab, folder.path / "cache")
         if count := prompts[setting].overlong:
             action = "dropped" if config.overlong_prompts == "drop" else "cut to their end"
             console.warn(
-                f"{count:,} of {survey.rows:,} prompts in {setting} exceed --max-prompt-tokens and were {action}."
+                f"{count:,} of {stats.rows:,} prompts in {setting} exceed --max-prompt-tokens and were {action}."
             )
     return prompts
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import torch
 
-from megarl.config.grid import Grid
 from megarl.config.memory import ResolvedMemorySettings
 from megarl.config.optimizer import OptimizerSettings
+from megarl.config.process_grid import ProcessGrid
 from megarl.families.architecture import Architecture
 from megarl.models.sharded import ShardedModel
 from megarl.roles import Role
@@ -18,7 +18,7 @@ from megarl.weights.sources import Source
 
 def build_models(
     models: dict[Role, Architecture],
-    grid: Grid,
+    grid: ProcessGrid,
     offload: OffloadManager,
     load: Callable[[Role, ShardedModel], None],
     *,

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
-from megarl.config.grid import Grid
+from megarl.config.process_grid import ProcessGrid
 from megarl.families.architecture import Architecture
 from megarl.samples import Sample, groups_of
 
@@ -43,7 +43,7 @@ def pairs_per_token(arch: Architecture) -> float:
     return sum(block.multiplies for block in arch.blocks) / sum(block.pair_multiplies for block in arch.blocks)
 
 
-def pack(samples: list[Sample], budget: int, grid: Grid, arch: Architecture) -> list[list[list[Bundle]]]:
+def pack(samples: list[Sample], budget: int, grid: ProcessGrid, arch: Architecture) -> list[list[list[Bundle]]]:
     """[dp rank][micro-batch] -> bundles. Every rank gets equally many micro-batches, some perhaps empty,
     so the sequence of collectives never depends on the data. A sample above the budget goes alone."""
     pairs = pairs_per_token(arch)

@@ -10,7 +10,7 @@ import torch
 
 from megarl.errors import UsageError, first_line
 from megarl.families.architecture import Architecture
-from megarl.families.catalog import adapter_key
+from megarl.families.model_weights import adapter_key
 from megarl.weights.hf_files import HfFiles
 from megarl.weights.layouts import Box
 from megarl.weights.sources import Source, merge

@@ -10,7 +10,7 @@ from typing import Any
 
 from megarl.families.architecture import Architecture
 from megarl.families.family import fp8_block
-from megarl.weights.folders import ASSETS, CONFIGS, PROCESSOR
+from megarl.weights.hf_filenames import ASSETS, CONFIGS, PROCESSOR
 from megarl.weights.model_files import ModelFiles
 
 

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megarl.config.grid import Grid
+from megarl.config.process_grid import ProcessGrid
 from megarl.errors import RunError
 from megarl.families.architecture import Architecture
-from megarl.families.catalog import constants
+from megarl.families.model_weights import constants
 from megarl.runtime import device, world
 from megarl.weights.layouts import Box, Layout, Piece, engine_layout, matrix
-from megarl.weights.plan import Buckets, Transfer, make_plan
 from megarl.weights.sources import Source, read_whole
+from megarl.weights.sync_plan import Buckets, Transfer, make_plan
 
 Reader = Callable[[Piece, Box], torch.Tensor]
 
@@ -26,7 +26,7 @@ class Bridge:
     """
 
     def __init__(
-        self, arch: Architecture, grid: Grid, dtype: torch.dtype, bucket_bytes: int, source: Source | None = None
+        self, arch: Architecture, grid: ProcessGrid, dtype: torch.dtype, bucket_bytes: int, source: Source | None = None
     ) -> None:
         """`source` has the weights that never change, which every rank keeps whole."""
         self.dtype = dtype

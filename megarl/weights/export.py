@@ -9,7 +9,7 @@ from typing import Any
 from megarl import console
 from megarl.checkpoint.manifest import Manifest
 from megarl.errors import UsageError
-from megarl.families.weight import SCORE, SCORE_BIAS
+from megarl.families.weight_spec import SCORE, SCORE_BIAS
 from megarl.weights import adapters
 from megarl.weights.assets import copy_assets
 from megarl.weights.hf_files import SafetensorsWriter

@@ -9,7 +9,7 @@ from pathlib import PurePath
 from megarl import console
 from megarl.errors import UsageError
 from megarl.weights import adapters, hub
-from megarl.weights.folders import ASSETS, CONFIGS, PROCESSOR, has_tokenizer, has_weights
+from megarl.weights.hf_filenames import ASSETS, CONFIGS, PROCESSOR, has_tokenizer, has_weights
 
 SMALL_FILES = (*ASSETS, adapters.CONFIG)
 # Other forms of what a tokenizer.json holds, which a job can do without.

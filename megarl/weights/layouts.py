@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import torch
 
-from megarl.config.grid import Grid
+from megarl.config.process_grid import ProcessGrid
 from megarl.families.architecture import Architecture
-from megarl.families.catalog import catalog
-from megarl.families.weight import Weight
+from megarl.families.model_weights import model_weights
+from megarl.families.weight_spec import Weight
 
 
 class Box(NamedTuple):
@@ -80,18 +80,18 @@ def trainer_vocab(arch: Architecture, tp: int) -> int:
     return -(-arch.vocab // tp) * tp
 
 
-def held_by(arch: Architecture, grid: Grid, rank: int) -> list[Weight]:
+def held_by(arch: Architecture, grid: ProcessGrid, rank: int) -> list[Weight]:
     layers, experts_each = grid.layers_on(grid.stage(rank), arch.layers), arch.experts // grid.ep
     return [
         weight
-        for weight in catalog(arch)
+        for weight in model_weights(arch)
         if weight.layer in layers
         and (weight.expert is None or weight.expert // experts_each == grid.ep_rank(rank))
         and not (weight.is_tied_copy and grid.pp == 1)
     ]
 
 
-def trainer_layout(arch: Architecture, grid: Grid, rank: int) -> Layout:
+def trainer_layout(arch: Architecture, grid: ProcessGrid, rank: int) -> Layout:
     layout, tp, tp_rank = Layout(), grid.tp, grid.tp_rank(rank)
     for weight in held_by(arch, grid, rank):
         if weight.cut == "qkv":
@@ -104,7 +104,7 @@ def trainer_layout(arch: Architecture, grid: Grid, rank: int) -> Layout:
 
 def engine_layout(arch: Architecture, tp: int, tp_rank: int) -> Layout:
     layout = Layout()
-    for weight in catalog(arch):
+    for weight in model_weights(arch):
         if weight.engine_name and not weight.is_constant:
             spans = _spans(weight, arch.engine_vocab, tp, tp_rank)
             if weight.cut == "qkv" and tp > weight.kv_heads:  # vLLM repeats a KV head on several ranks

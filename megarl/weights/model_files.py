@@ -10,19 +10,19 @@ from typing import Any
 from megarl.checkpoint.manifest import Manifest, is_checkpoint
 from megarl.errors import UsageError, first_line
 from megarl.families.architecture import Architecture
-from megarl.families.catalog import catalog, shapes
 from megarl.families.family import fp8_block
+from megarl.families.model_weights import model_weights, shapes
 from megarl.families.registry import TOKENIZER_OPTIONS, describe, read_config
-from megarl.families.weight import SCORE
+from megarl.families.weight_spec import SCORE
 from megarl.roles import CRITIC, POLICY, Role
 from megarl.weights import adapters, hub
-from megarl.weights.agreement import check_tensors
-from megarl.weights.dist_files import DistFiles
-from megarl.weights.folders import PROCESSOR, WEIGHTS, has_tokenizer, has_weights
+from megarl.weights.dist_checkpoint import DistCheckpoint
 from megarl.weights.fp8 import Dequantised
+from megarl.weights.hf_filenames import PROCESSOR, WEIGHTS, has_tokenizer, has_weights
 from megarl.weights.hf_files import HfFiles
 from megarl.weights.hub_assets import fetch_assets
 from megarl.weights.sources import Merged, Source, fingerprint_of
+from megarl.weights.validation import check_tensors
 
 
 @dataclass
@@ -198,8 +198,8 @@ class ModelFiles:
     def trained(self, role: Role) -> Source:
         """Returns a role's tensors in the checkpoint, which stores those of many dimensions as matrices."""
         assert self.checkpoint
-        source = DistFiles(self.checkpoint, f"{role}/")
-        for key, shape in shapes([weight for weight in catalog(self.architecture) if weight.middle]).items():
+        source = DistCheckpoint(self.checkpoint, f"{role}/")
+        for key, shape in shapes([weight for weight in model_weights(self.architecture) if weight.middle]).items():
             if key in source.tensors:
                 source.tensors[key] = source.tensors[key]._replace(shape=shape)
         return source

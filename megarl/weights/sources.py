@@ -9,8 +9,8 @@ from typing import NamedTuple, Protocol
 import torch
 
 from megarl.families.architecture import Architecture
-from megarl.families.catalog import adapter_key, is_handed_on
-from megarl.families.weight import SCORE, SCORE_BIAS
+from megarl.families.model_weights import adapter_key, is_passthrough
+from megarl.families.weight_spec import SCORE, SCORE_BIAS
 from megarl.weights.layouts import Box, matrix, whole
 
 
@@ -56,8 +56,8 @@ def fingerprint_of(source: Source, keys: list[str] | None = None) -> str:
     return digest.hexdigest()
 
 
-def handed_on(arch: Architecture, source: Source) -> dict[str, Stored]:
-    return {key: stored for key, stored in source.tensors.items() if is_handed_on(arch, key)}
+def passthrough(arch: Architecture, source: Source) -> dict[str, Stored]:
+    return {key: stored for key, stored in source.tensors.items() if is_passthrough(arch, key)}
 
 
 class Fresh:
@@ -87,7 +87,7 @@ class Merged:
         self.base, self.trained, self.scale = base, trained, scale
         self.dtype = next(iter(trained.tensors.values())).dtype
         self.tensors = {
-            key: stored if is_handed_on(arch, key) else stored._replace(dtype=self.dtype)
+            key: stored if is_passthrough(arch, key) else stored._replace(dtype=self.dtype)
             for key, stored in base.tensors.items()
         }
         self.tensors |= {key: stored for key, stored in trained.tensors.items() if ".lora_" not in key}

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from megarl.checkpoint import manifest
-from megarl.checkpoint.folder import INTERIM, RunFolder
+from megarl.checkpoint.run_folder import INTERIM, RunFolder
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from megarl.config.loading import load_config
-from megarl.families.catalog import parameter_count
+from megarl.families.model_weights import parameter_count
+from megarl.families.parallelism_checks import layout_problems
 from megarl.families.registry import describe, read_config
-from megarl.families.splitting import layout_problems
-from megarl.families.tiny import tiny_text_config
+from megarl.families.tiny_config import tiny_text_config
 from megarl.runtime.rates import BETWEEN_NODES, warnings
 from tests.support import tiny, vision
 from tests.support.ranks import ROOT, Ranks, own_network

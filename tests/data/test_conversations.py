@@ -10,8 +10,8 @@ import pytest
 
 from megarl.config.loading import load_config
 from megarl.data import prompts
-from megarl.data.dialogue import Dialogue
-from megarl.data.template import Template
+from megarl.data.chat_template import Template
+from megarl.data.multi_turn_tokenizer import MultiTurnTokenizer
 from megarl.errors import UsageError
 from megarl.rewards.items import Item
 from megarl.rewards.models import RewardModel
@@ -31,7 +31,7 @@ def data_set(data, **given):
 
 def encoded(data, tokenizer, **given):
     rows = data_set(data, **given)
-    rows.survey()
+    rows.validate()
     template = Template(rows.settings, tokenizer)
     read = [row for _, row in rows.rows()]
     return template.encode([row.content for row in read], [template.render(row.content, row.columns) for row in read])
@@ -89,7 +89,7 @@ def test_a_null_that_the_file_holds_is_an_argument(tmp_path):
 def test_a_table_with_calls_keeps_the_fingerprint_that_checkpoints_hold():
     table = pyarrow.Table.from_pylist(rows_with(ARGUMENTS[:2]))
     of_rows = hashlib.sha256("".join(map(repr, table.to_pylist())).encode()).hexdigest()
-    assert data_set(datasets.Dataset(table)).survey().fingerprint == hashlib.sha256(of_rows.encode()).hexdigest()
+    assert data_set(datasets.Dataset(table)).validate().fingerprint == hashlib.sha256(of_rows.encode()).hexdigest()
 
 
 @pytest.mark.parametrize(
@@ -107,7 +107,7 @@ def test_an_unreadable_call_is_refused_with_its_line(tmp_path, calls, message):
     rows = rows_with([{}, {}])
     rows[1]["prompt"][1]["tool_calls"] = calls
     with pytest.raises(UsageError, match=f"a.jsonl, line 2 has .*{message}"):
-        data_set(str(tiny.write_rows(tmp_path / "a.jsonl", rows))).survey()
+        data_set(str(tiny.write_rows(tmp_path / "a.jsonl", rows))).validate()
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3_5_think", "glm4moe", "llama3_1", "mistral_medium_3_5"])
@@ -128,7 +128,7 @@ def test_the_text_of_a_control_token_in_a_row_stays_text(name):
     assert tokenizer.decode(ids[1]) == by_transformers(
         tokenizer, awkward["prompt"], tools=awkward["tools"], tokenize=False
     )
-    dialogue = Dialogue(
+    dialogue = MultiTurnTokenizer(
         Template(load_config({})[0], tokenizer), special[:1]
     )  # as when an environment adds to the prompt
     assert dialogue.prompt(awkward["prompt"], awkward) == ids[1]
@@ -141,7 +141,10 @@ def test_tags_stay_tokens_in_a_row_and_text_in_an_observation():
     begun = [*QUESTION, {"role": "assistant", "content": "<think>\nHm.\n</think>\n\nIt is"}]
     wanted = [by_transformers(tokenizer, chat), by_transformers(tokenizer, begun, continue_final_message=True)]
     assert encoded([{"prompt": chat}, {"prompt": begun}], tokenizer) == wanted
-    dialogue, tag = Dialogue(Template(load_config({})[0], tokenizer), []), tokenizer.convert_tokens_to_ids("<think>")
+    dialogue, tag = (
+        MultiTurnTokenizer(Template(load_config({})[0], tokenizer), []),
+        tokenizer.convert_tokens_to_ids("<think>"),
+    )
     assert tag not in dialogue.prompt([{"role": "user", "content": dialogue.as_text("<think><|im_end|>")}], {})
     assert tag not in encoded([{"prompt": [*chat_with({})[:2], result(0, "f", "<think>")]}], tokenizer_of("qwen2_5"))[0]
 
@@ -159,12 +162,12 @@ def test_a_cache_from_before_control_text_stayed_text_is_not_used(tmp_path):
 
     def on_rank():
         def tokenized(template):
-            return data.tokenized(data.survey(), template, 131, tmp_path / "cache")[0].ids
+            return data.tokenized(data.validate(), template, 131, tmp_path / "cache")[0].ids
 
         data, tokenizer = data_set(path), tiny.tokenizer()
         with pytest.MonkeyPatch.context() as older:
             older.setattr(prompts, "CACHE_FORMAT", 2)
-            older.setattr("megarl.data.template.Controls.mark_messages", lambda _, messages: messages)
+            older.setattr("megarl.data.chat_template.ControlTokens.mark_messages", lambda _, messages: messages)
             before = tokenized(Template(data.settings, tokenizer))
         return before, tokenized(Template(data.settings, tokenizer))
 

@@ -8,7 +8,7 @@ from PIL import Image
 from megarl import images
 from megarl.config.data import DataSettings, GivenRows
 from megarl.data.prompts import _cut_at
-from megarl.data.survey import DataRows
+from megarl.data.validation import RawDataset
 from megarl.errors import UsageError
 from tests.support import tiny
 from tests.support.vision import image
@@ -23,10 +23,10 @@ def content(image, kind="PNG", **options):
 
 
 def read(source, **settings):
-    data = DataRows(
+    data = RawDataset(
         [source if isinstance(source, GivenRows) else str(source)], "train", "--data", DataSettings(**settings)
     )
-    data.survey()
+    data.validate()
     return [row for _, row in data.rows()]
 
 

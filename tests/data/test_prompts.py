@@ -11,8 +11,8 @@ from megarl.cli import main
 from megarl.config.data import DataSettings
 from megarl.config.limits import MAX_JSON_ARRAY_BYTES
 from megarl.config.loading import load_config
+from megarl.data.chat_template import Template
 from megarl.data.prompts import DataSet
-from megarl.data.template import Template
 from megarl.errors import UsageError
 from megarl.rewards.builtin import final_answer
 from tests.support import tiny
@@ -24,7 +24,7 @@ JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 def read(path, **settings):
     data = DataSet([str(path)], "train", "--data", DataSettings(**settings))
-    data.survey()
+    data.validate()
     rows = [data.reader.read(raw) for _, raw in data.files()[0].rows()]
     return [(row.content, final_answer(row.answer)) for row in rows]
 
@@ -164,7 +164,7 @@ def test_lengths_are_measured_after_the_template_once_and_cached(tmp_path):
             torch.distributed.barrier()  # new settings replace the cache that others may be reading
             data = DataSet(files, "train", "--data", DataSettings(max_prompt_tokens=13, overlong_prompts=policy))
             return data.tokenized(
-                data.survey(), template or Template(data.settings, tiny.tokenizer()), 131, tmp_path / "cache"
+                data.validate(), template or Template(data.settings, tiny.tokenizer()), 131, tmp_path / "cache"
             )
 
         with pytest.raises(UsageError, match="6.jsonl, line 3 has 14 tokens"):

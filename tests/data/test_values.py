@@ -15,9 +15,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megarl.config.loading import load_config
-from megarl.data.order import Mixture
-from megarl.data.survey import DataRows
-from megarl.data.template import Template
+from megarl.data.chat_template import Template
+from megarl.data.prompt_order import Mixture
+from megarl.data.validation import RawDataset
 from megarl.errors import UsageError
 from tests.support import tiny
 from tests.support.runs import Run
@@ -43,8 +43,8 @@ TYPED = st.fixed_dictionaries({"n": st.integers(-(2**63), 2**63 - 1), "texts": s
 def read(data, **given):
     config, problems = load_config({"data": data} | given)
     assert not problems
-    rows = DataRows(config.data, "train", "--data", config)
-    rows.survey()
+    rows = RawDataset(config.data, "train", "--data", config)
+    rows.validate()
     return [row for _, row in rows.rows()]
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from megarl.planning.launches import count
+from megarl.planning.kernel_launches import count
 from tests.planning.test_planner import rehearsal
 from tests.support.learn import as_samples, build, make_samples
 from tests.support.ranks import CONTEXT, on_ranks

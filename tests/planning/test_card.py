@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megarl.planning.allocator import MIB, CachingAllocator
-from megarl.planning.cards import from_table
 from megarl.planning.communicators import communicators
 from megarl.planning.estimate import GIB, Estimate, Traced
-from megarl.planning.sizes import cache_block_tokens, sequence_cache_bytes
+from megarl.planning.gpu_specs import from_table
+from megarl.planning.shard_sizes import cache_block_tokens, sequence_cache_bytes
 from megarl.planning.timing import Timing
 from megarl.planning.workload import Workload
 from megarl.weights.model_files import ModelFiles
@@ -91,7 +91,7 @@ def _opened(config, grid, models, stage):
     opened, syncing, sync = set(), [], Bridge.sync
     Bridge.sync = lambda *args: (syncing.append(True), sync(*args))
 
-    class Watching(trace.Ledger):
+    class Watching(trace.MemoryTracker):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             if op.namespace == "c10d" and any(getattr(leaf, "is_meta", False) for leaf in tree_leaves(args)):
                 at = next(at for at, arg in enumerate(args) if isinstance(arg, torch.ScriptObject))
@@ -101,7 +101,7 @@ def _opened(config, grid, models, stage):
                     opened.add((group.group_desc, group.group_name, args[at + 1] if is_pair else None))
             return super().__torch_dispatch__(op, types, args, kwargs)
 
-    trace.Ledger = Watching
+    trace.MemoryTracker = Watching
     trace.trace(config, grid, models, stage)
     return opened | {("default_pg", dist.group.WORLD.group_name, None)}  # which world.start opens
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 import transformers
 
-from megarl.config.grid import Grid
 from megarl.config.loading import load_config
-from megarl.planning.choose import choose
+from megarl.config.process_grid import ProcessGrid
+from megarl.planning.auto_settings import choose
 from megarl.planning.estimate import GIB, Estimate, Hardware
 from megarl.roles import POLICY
 from megarl.startup.model_specs import find_models
@@ -36,7 +36,7 @@ def estimate(ranks=1, gpu_gib=80, host_gib=1000, **settings):
     fixed = {"dtype": "bfloat16", "recompute": "on", "optimizer_offload": "off", "weight_offload": "off"}
     config, models = job(**fixed | {"micro_batch_tokens": 4096} | settings)
     return Estimate(
-        config.resolved(), Grid.of(config, ranks), models, Hardware(1, ranks, gpu_gib * GIB, host_gib * GIB)
+        config.resolved(), ProcessGrid.of(config, ranks), models, Hardware(1, ranks, gpu_gib * GIB, host_gib * GIB)
     )
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from megarl.planning.launches import count
+from megarl.planning.kernel_launches import count
 from tests.planning.test_planner import rehearsal
 from tests.support.ranks import CONTEXT
 

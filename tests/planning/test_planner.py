@@ -7,9 +7,9 @@ import pytest
 import torch
 import yaml
 
-from megarl.config.grid import Grid
 from megarl.config.loading import load_config
-from megarl.planning.choose import host_limit
+from megarl.config.process_grid import ProcessGrid
+from megarl.planning.auto_settings import host_limit
 from megarl.planning.estimate import Estimate, Hardware
 from megarl.planning.trace import fullest_steps
 from megarl.roles import POLICY
@@ -138,7 +138,7 @@ def rehearsal(model, size, family="qwen2", **settings):
         base | {"recompute": "off", "optimizer_offload": "off", "weight_offload": "off"} | settings
     )
     assert not problems
-    return config.resolved(), Grid.of(config, size), find_models(config).architectures
+    return config.resolved(), ProcessGrid.of(config, size), find_models(config).architectures
 
 
 def traced(config, grid, models):

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megarl.cli import main
-from megarl.config.grid import Grid
+from megarl.config.process_grid import ProcessGrid
 from megarl.families.registry import describe
-from megarl.planning.sizes import elements
+from megarl.planning.shard_sizes import elements
 from megarl.planning.workload import Workload
 from megarl.weights.layouts import trainer_layout
 from tests.planning.test_planner import RECIPES, plan, rehearsal, traced
@@ -21,7 +21,7 @@ LARGE, SMALL = RECIPES / "qwen2.5-72b-grpo.yaml", RECIPES / "qwen2.5-3b-one-gpu.
 @given(st.sampled_from(["qwen2", "granite", "mixtral"]), st.sampled_from([1, 2, 4]), st.integers(1, 3), st.booleans())
 def test_the_quick_count_of_elements_is_the_layouts(family, tp, pp, tied):
     arch = describe(tiny.config(family, tie_word_embeddings=tied), "tiny")
-    grid = Grid(tp, pp, 2, 2 if arch.experts else 1)
+    grid = ProcessGrid(tp, pp, 2, 2 if arch.experts else 1)
     for stage in range(pp):
         assert elements(arch, grid, stage)[0] == trainer_layout(arch, grid, stage * grid.stage_size).elements
 

@@ -46,7 +46,7 @@ def planned(flags, with_images):
     from megarl.commands import plan
     from megarl.config.flags import parse_settings
     from megarl.config.loading import load_config
-    from megarl.planning.choose import choose
+    from megarl.planning.auto_settings import choose
     from megarl.planning.estimate import GIB, Hardware
     from megarl.startup.model_specs import find_models
 
@@ -63,9 +63,9 @@ def planned(flags, with_images):
 
 def check_engine(flags, with_images):
     """Builds the last rank of an engine, which holds the vocabulary's padding."""
-    from megarl.families.catalog import constants
-    from megarl.planning.choose import resolved_config
-    from megarl.planning.sizes import GPU_BLOCK_TOKENS, cache_block_tokens
+    from megarl.families.model_weights import constants
+    from megarl.planning.auto_settings import resolved_config
+    from megarl.planning.shard_sizes import GPU_BLOCK_TOKENS, cache_block_tokens
     from megarl.roles import POLICY
     from megarl.rollout.engine import Engine
     from megarl.weights.image_processor import ImageProcessor

@@ -57,13 +57,13 @@ def with_transformer_engine(tmp_path_factory):
 
 
 def check_models(settings, ranks, rank):
-    """Building a model raises if its parameters differ from the catalog in name or shape."""
+    """Building a model raises if its parameters differ from model_weights() in name or shape."""
     import transformer_engine.pytorch as te
 
-    from megarl.config.grid import Grid
     from megarl.config.loading import load_config
+    from megarl.config.process_grid import ProcessGrid
+    from megarl.families.attention import Attention
     from megarl.families.feed_forwards import Mlp
-    from megarl.families.mixers import Attention
     from megarl.models.sharded import ShardedModel
     from megarl.runtime import world
     from megarl.startup.model_specs import find_models
@@ -71,7 +71,7 @@ def check_models(settings, ranks, rank):
 
     config, problems = load_config({"max_prompt_tokens": 32, "max_new_tokens": 16} | settings)
     assert not problems
-    grid = Grid.of(config, ranks)
+    grid = ProcessGrid.of(config, ranks)
     hopper.stub_collectives(rank, ranks)
     world.split(grid)
     for role, arch in find_models(config).architectures.items():

@@ -5,7 +5,7 @@ import os
 import shutil
 import sys
 
-from megarl.checkpoint.folder import RunFolder
+from megarl.checkpoint.run_folder import RunFolder
 from megarl.config.run import RunSettings
 from megarl.reporting import trackers
 from megarl.startup.migration import migrate_run_folder

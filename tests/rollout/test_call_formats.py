@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from megarl.families import call_formats as formats
-from megarl.families.call_formats import Call
+from megarl.families import tool_call_parsers as formats
+from megarl.families.tool_call_parsers import Call
 from tests.rollout import test_dialogue
 from tests.rollout.test_dialogue import GLM, LLAMA, MISTRAL, QUESTION, QWEN, calling, dialogue_of, result
 

@@ -9,11 +9,11 @@ import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from megarl.config.settings import Config
-from megarl.data.dialogue import Dialogue
-from megarl.data.template import Template
+from megarl.data.chat_template import Template
+from megarl.data.multi_turn_tokenizer import MultiTurnTokenizer
 from megarl.environments import host
 from megarl.errors import UsageError
-from megarl.families import call_formats as calls
+from megarl.families import tool_call_parsers as calls
 from megarl.rollout.conversation import converse
 from megarl.rollout.episode import Drawn, Episode, Rules
 from megarl.samples import Key, Prompt, Sample, Status, Tokens
@@ -75,7 +75,7 @@ def tokenizer_of(name):
 def dialogue_of(name):
     tokenizer = tokenizer_of(name)
     ends = MODELS.get(name, QWEN)[0][: 2 if name.startswith("glm") else 1]
-    return Dialogue(Template(Config(), tokenizer), tokenizer.convert_tokens_to_ids(ends))
+    return MultiTurnTokenizer(Template(Config(), tokenizer), tokenizer.convert_tokens_to_ids(ends))
 
 
 class Table:

@@ -11,9 +11,9 @@ from contextlib import closing
 import pytest
 
 from megarl.config.settings import Config
-from megarl.data.dialogue import Dialogue
-from megarl.data.template import Template
-from megarl.data.turns import closing_text
+from megarl.data.chat_template import Template
+from megarl.data.end_of_turn import closing_text
+from megarl.data.multi_turn_tokenizer import MultiTurnTokenizer
 from megarl.environments import host
 from megarl.rollout.agent import MAX_REFUSALS, follow_agent
 from megarl.rollout.conversation import converse
@@ -122,7 +122,7 @@ class Game:
 
     def __init__(self, players, key=None, prompt="", turn="hi<end>", template=None, **columns):
         self.tokenizer = tiny.tokenizer(TEMPLATE)
-        self.dialogue = Dialogue(Template(template or Config(), self.tokenizer), [2, 3])
+        self.dialogue = MultiTurnTokenizer(Template(template or Config(), self.tokenizer), [2, 3])
         self.turn, chat = self.tokenizer.encode(turn, add_special_tokens=False), [{"role": "user", "content": prompt}]
         chat = self.dialogue.template.with_system(chat)
         self.sample = Sample(key or Key(), Prompt(0, self.dialogue.prompt(chat, {}), chat, columns=columns))

@@ -11,7 +11,7 @@ from PIL import Image
 
 from megarl import UsageError
 from megarl.config.loading import load_config
-from megarl.data.survey import DataRows
+from megarl.data.validation import RawDataset
 from megarl.startup.model_specs import find_models, open_image_processor
 from tests.commands.test_convert import commands, round_trip
 from tests.support import oracle, tiny, vision
@@ -250,7 +250,7 @@ def test_a_mark_without_its_image_is_not_trained_as_text(
     rows[-1] |= last
     data = tiny.write_rows(tmp_path / "marks.jsonl", rows)
     config, _ = load_config(job(model=str(model() if family == "llama" else vision_model(family)), data=str(data)))
-    surveys = [DataRows(config.data, "train", "--data", config).survey()]
+    surveys = [RawDataset(config.data, "train", "--data", config).validate()]
     if refused:
         with pytest.raises(UsageError, match=rf"line 1 marks an image .* \({marked} such rows\).*--image-column"):
             open_image_processor(config, find_models(config), surveys)

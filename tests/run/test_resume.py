@@ -162,7 +162,7 @@ def test_a_disk_that_fills_during_a_save(job, tmp_path):
     ).returncode
 
     def fill_during_the_second_save():
-        from megarl.weights.dist_files import _StreamingWriter
+        from megarl.weights.dist_checkpoint import _StreamingWriter
 
         write = _StreamingWriter.write_data
 

@@ -17,7 +17,7 @@ import pytest
 import torch.distributed as dist
 import yaml
 
-from megarl.checkpoint.folder import RunFolder
+from megarl.checkpoint.run_folder import RunFolder
 from megarl.run.saver import save_interval
 from megarl.runtime import world
 from tests.run.test_resume import SCHEDULE, assert_same_run, wait_for
@@ -131,7 +131,7 @@ def test_one_process_saves_in_an_evaluation_and_at_an_outage(game, tmp_path):
 def test_a_save_by_time_is_written_during_the_next_rollout(job):
     def write_only_after_the_next_rollout():
         from megarl.run.collect import Collection
-        from megarl.weights.dist_files import _StreamingWriter
+        from megarl.weights.dist_checkpoint import _StreamingWriter
 
         write, finish, rolled_out = _StreamingWriter.write_data, Collection.finish, threading.Semaphore(0)
 

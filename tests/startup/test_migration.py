@@ -8,12 +8,12 @@ import peft
 import pytest
 import torch
 
-from megarl.checkpoint.folder import RunFolder
 from megarl.checkpoint.manifest import Manifest, Progress
+from megarl.checkpoint.run_folder import RunFolder
 from megarl.config.data import DataSettings
 from megarl.config.loading import load_config
 from megarl.config.settings import Config
-from megarl.data.survey import DataRows
+from megarl.data.validation import RawDataset
 from megarl.errors import UsageError
 from megarl.startup import migration
 from megarl.startup.resume import check_continues
@@ -57,8 +57,8 @@ def test_a_folder_of_data_is_known_by_its_typed_rows(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     (tmp_path / "data").mkdir()
     tiny.write_rows(tmp_path / "data" / "train.jsonl", [{"question": "q", "answer": one} for one in (1, 2.5)])
-    data = DataRows([str(tmp_path / "data")], "train", "--data", DataSettings())
-    now = data.survey().fingerprint
+    data = RawDataset([str(tmp_path / "data")], "train", "--data", DataSettings())
+    now = data.validate().fingerprint
 
     def migrated(answer):
         rows = f"{{'question': 'q', 'answer': {answer}}}{{'question': 'q', 'answer': 2.5}}"

@@ -42,9 +42,9 @@ def assemble(slabs):
 
 def build(size, settings, overrides=None):
     """On a rank. `overrides` are tensors that replace the loaded ones, by role."""
-    from megarl.config.grid import Grid
     from megarl.config.loading import load_config
-    from megarl.families.catalog import catalog, shapes
+    from megarl.config.process_grid import ProcessGrid
+    from megarl.families.model_weights import model_weights, shapes
     from megarl.runtime import world
     from megarl.runtime.offload import OffloadManager
     from megarl.runtime.phases import Phases
@@ -68,11 +68,11 @@ def build(size, settings, overrides=None):
     config, problems = load_config(base | settings)
     assert not problems
     config = config.resolved()
-    models, grid = find_models(config), Grid.of(config, size)
+    models, grid = find_models(config), ProcessGrid.of(config, size)
     world.split(grid)
 
     def load(role, model):
-        model.load(Fresh(models.files[role].weights(), shapes(catalog(model.arch))))
+        model.load(Fresh(models.files[role].weights(), shapes(model_weights(model.arch))))
         for box, target in map(model.slab, model.layout.pieces):
             if (values := (overrides or {}).get(role.name, {}).get(box.key)) is not None:
                 target.copy_(matrix(values)[box.within(whole(box.key, values.shape))])

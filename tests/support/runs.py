@@ -42,10 +42,10 @@ class Run:
 
     def stored(self, step):
         """Every tensor of a checkpoint."""
-        from megarl.weights.dist_files import DistFiles
+        from megarl.weights.dist_checkpoint import DistCheckpoint
         from megarl.weights.sources import read_whole
 
-        files = DistFiles(self.path / "checkpoints" / f"step_{step:06d}", "")
+        files = DistCheckpoint(self.path / "checkpoints" / f"step_{step:06d}", "")
         return {key: read_whole(files, key) for key in files.tensors}
 
     def assert_matches_the_oracle(self, **changes):

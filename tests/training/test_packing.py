@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megarl.config.grid import Grid
+from megarl.config.process_grid import ProcessGrid
 from megarl.families.registry import describe
 from megarl.rollout.sampler import assign_owners
 from megarl.samples import Key, Prompt, Sample
@@ -29,7 +29,7 @@ def samples_of(groups):
 @given(GROUPS, st.integers(1, 300), st.integers(1, 5), st.integers(1, 3), st.integers(1, 2))
 def test_each_sample_once_within_the_budget(groups, budget, dp, pp, virtual):
     samples = samples_of(groups)
-    shares = pack(samples, budget, Grid(pp=pp, dp=dp, virtual_stages=virtual), ARCH)
+    shares = pack(samples, budget, ProcessGrid(pp=pp, dp=dp, virtual_stages=virtual), ARCH)
     assert (
         len(shares) == dp
         and len({len(share) for share in shares}) == 1
@@ -48,7 +48,7 @@ def test_each_sample_once_within_the_budget(groups, budget, dp, pp, virtual):
 
 def shapes(groups, budget, **grid):
     """[rank][micro-batch] -> the number of samples in each bundle."""
-    packed = pack(samples_of(groups), budget, Grid(**grid), ARCH)
+    packed = pack(samples_of(groups), budget, ProcessGrid(**grid), ARCH)
     return [[sorted(len(bundle.samples) for bundle in batch) for batch in share] for share in packed]
 
 
@@ -66,7 +66,7 @@ def test_as_few_micro_batches_as_the_budget_and_the_schedule_allow():
 
 def test_only_equal_prompts_share_a_pass():
     samples = [Sample(Key(group=0), Prompt(0, [token] * 10), 0, 5) for token in (1, 2, 1)]
-    [[bundles]] = pack(samples, 100, Grid(), ARCH)
+    [[bundles]] = pack(samples, 100, ProcessGrid(), ARCH)
     assert sorted([sample.prompt.ids[0] for sample in bundle.samples] for bundle in bundles) == [[1, 1], [2]]
 
 
@@ -89,22 +89,22 @@ def test_ranks_get_equal_work():
     )
     costs = [
         sum(b.cost(pairs_per_token(ARCH)) for batch in share for b in batch)
-        for share in pack(samples, 4096, Grid(dp=4), ARCH)
+        for share in pack(samples, 4096, ProcessGrid(dp=4), ARCH)
     ]
     assert max(costs) < 1.1 * min(costs)
 
 
 @given(GROUPS.filter(bool), st.integers(1, 5))
 def test_engines_get_equal_counts(groups, engines):
-    assign_owners(samples := samples_of(groups), Grid(dp=2 * engines, rollout_tp=2))
+    assign_owners(samples := samples_of(groups), ProcessGrid(dp=2 * engines, rollout_tp=2))
     counts = [sum(sample.owner == 2 * engine for sample in samples) for engine in range(engines)]
     assert sum(counts) == len(samples) and max(counts) - min(counts) <= 1
 
 
 def test_engines_get_whole_groups_and_a_like_mix_of_prompts():
-    assign_owners(samples := samples_of([(n, [1, 1]) for n in (50, 1, 51, 2)]), Grid(dp=2))
+    assign_owners(samples := samples_of([(n, [1, 1]) for n in (50, 1, 51, 2)]), ProcessGrid(dp=2))
     assert [sample.owner for sample in samples] == [0, 0, 0, 0, 1, 1, 1, 1]
-    assign_owners(samples := samples_of([(n, [1, 1]) for n in (1, 2, 50, 51)]), Grid(dp=2))
+    assign_owners(samples := samples_of([(n, [1, 1]) for n in (1, 2, 50, 51)]), ProcessGrid(dp=2))
     assert [sample.owner for sample in samples] == [0, 0, 1, 1, 0, 0, 1, 1]
 
 

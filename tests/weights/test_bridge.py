@@ -6,12 +6,12 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megarl.config.grid import Grid
-from megarl.families.catalog import catalog, shapes
+from megarl.config.process_grid import ProcessGrid
+from megarl.families.model_weights import model_weights, shapes
+from megarl.families.parallelism_checks import tp_sizes
 from megarl.families.registry import describe
-from megarl.families.splitting import tp_sizes
 from megarl.weights.layouts import engine_layout, trainer_layout
-from megarl.weights.plan import make_plan
+from megarl.weights.sync_plan import make_plan
 from tests.support import tiny
 from tests.support.ranks import ROOT
 from tests.support.runs import Run, assert_identical
@@ -66,8 +66,8 @@ def architecture(name):
 
 
 def test_the_72b_plan_without_weights():
-    arch, grid, bucket = architecture("Qwen2.5-72B"), Grid(tp=8, pp=2, rollout_tp=8), 32 << 20
-    total = sum(torch.Size(shape).numel() for shape in shapes(catalog(arch)).values())
+    arch, grid, bucket = architecture("Qwen2.5-72B"), ProcessGrid(tp=8, pp=2, rollout_tp=8), 32 << 20
+    total = sum(torch.Size(shape).numel() for shape in shapes(model_weights(arch)).values())
     assert round(total / 1e9, 1) == 72.7
     for rank in (0, 5, 15):
         plan = make_plan(arch, grid, rank, bucket)
@@ -91,10 +91,10 @@ def test_any_plan_moves_each_missing_element_once_and_no_other(data):
     arch, sizes = describe(config, "tiny"), st.sampled_from([1, 2, 4])
     ep, tp = data.draw(st.sampled_from([1, 2])) if arch.experts else 1, data.draw(sizes)
     cp = data.draw(st.sampled_from([1, 2]))
-    grid = Grid(tp, data.draw(st.integers(1, 3)), 4 // tp * ep, ep, data.draw(sizes), cp=cp)
+    grid = ProcessGrid(tp, data.draw(st.integers(1, 3)), 4 // tp * ep, ep, data.draw(sizes), cp=cp)
     assert grid.tp in tp_sizes(arch)
     rank, limit, full, start = data.draw(st.integers(0, grid.size - 1)), data.draw(st.integers(1, 500)), {}, 1
-    for key, shape in shapes(catalog(arch)).items():
+    for key, shape in shapes(model_weights(arch)).items():
         full[key] = torch.arange(start, start := start + torch.Size(shape).numel()).view(shape[0], -1)
 
     def held(layout):

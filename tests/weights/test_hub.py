@@ -10,7 +10,7 @@ import transformers
 
 from megarl.config.data import DataSettings
 from megarl.config.models import ModelSettings
-from megarl.data.survey import DataRows
+from megarl.data.validation import RawDataset
 from megarl.errors import UsageError
 from megarl.startup.migration import migrate_model
 from megarl.weights.assets import adapter_config
@@ -150,7 +150,7 @@ def test_a_runs_adapter_names_the_commit_that_it_was_trained_on(hub, model):
 @pytest.mark.parametrize("outage", OUTAGES)
 def test_cached_data_serves_in_an_outage(hub, tmp_path, monkeypatch, outage):
     def answers():
-        return [row.answer for _, row in DataRows(["someone/sums"], "train", "--data", DataSettings()).rows()]
+        return [row.answer for _, row in RawDataset(["someone/sums"], "train", "--data", DataSettings()).rows()]
 
     (tmp_path / "data").mkdir()
     for wanted in ([1, "2"], [1, "2", 3.5]):  # while the hub answers, its newest rows are read

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from megarl.checkpoint.folder import write_whole
+from megarl.checkpoint.run_folder import write_atomically
 
 
 @dataclass
@@ -26,7 +26,7 @@ class Findings:
         return cls(**json.loads(path.read_text()))
 
     def write(self, path: Path) -> None:
-        write_whole(path, json.dumps(asdict(self), indent=1) + "\n")
+        write_atomically(path, json.dumps(asdict(self), indent=1) + "\n")
 
     def text(self) -> str:
         from megarl.runtime.rates import unit

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from megarl.errors import collecting
-from megarl.planning.choose import host_limit
+from megarl.planning.auto_settings import host_limit
 from megarl.runtime import compilers, device, extensions, world
 
 PINS = {"torch": "2.14.0", "megatron-core": "0.21.0", "vllm": "0.35.0", "transformers": "5.25.1"}

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 
 from megarl.families.architecture import Architecture
-from megarl.families.catalog import adapter_key, catalog, shapes
-from megarl.families.weight import SCORE, SCORE_BIAS
+from megarl.families.model_weights import adapter_key, model_weights, shapes
+from megarl.families.weight_spec import SCORE, SCORE_BIAS
 
 Tensors = dict[str, torch.Tensor]  # by Hugging Face name, with one for each expert
 
@@ -35,7 +35,7 @@ class Plain:
         kind = transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
         self.model: Any = kind.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
         self.processor: Any = transformers.AutoProcessor.from_pretrained(folder) if arch.vision else None
-        self.arch, self.temperature, self.shapes = arch, temperature, shapes(catalog(arch))
+        self.arch, self.temperature, self.shapes = arch, temperature, shapes(model_weights(arch))
         added = (key for key in self.shapes if ".lora_" in key or key in (SCORE, SCORE_BIAS))
         self.added = {key: torch.zeros(self.shapes[key], requires_grad=True) for key in added}
         for key in filter(self._is_adapted, self.shapes):

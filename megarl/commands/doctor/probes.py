@@ -13,7 +13,7 @@ from megarl.commands.doctor import plain
 from megarl.commands.doctor.findings import Findings
 from megarl.commands.doctor.plain import Plain, Response, Tensors
 from megarl.errors import RunError
-from megarl.families.catalog import catalog, shapes
+from megarl.families.model_weights import model_weights, shapes
 from megarl.roles import CRITIC, POLICY, Role
 from megarl.rollout.engine import Request
 from megarl.run.job import Job
@@ -38,7 +38,7 @@ class Replica:
         """`added` is how the adapters and the value head begin. The file `memory` takes all to the next start."""
         self.model, self.memory = model, memory
         self.masters = {key: matrix(tensor).clone() for key, tensor in (model.tensors() | added).items()}
-        self.trained = list(shapes([weight for weight in catalog(model.arch) if weight.trained]))
+        self.trained = list(shapes([weight for weight in model_weights(model.arch) if weight.trained]))
         self.adam = torch.optim.AdamW([self.masters[key] for key in self.trained], lr, weight_decay=0)
         self.gradient: Tensors = {}  # the trainer's, in this step
         if is_resumed:

@@ -25,7 +25,7 @@ def write_subject(given: Config, folder: Path) -> list[str]:
     import transformers
 
     from megarl.families.registry import describe
-    from megarl.families.tiny import tiny_text_config
+    from megarl.families.tiny_config import tiny_text_config
 
     config, warnings = _users_config(given)
     vision, text, tokenizer = describe(config, given.model).vision, tiny_text_config(config, given), _tokenizer()
@@ -72,7 +72,7 @@ def _may_have_images(given: Config) -> bool:
     if given.train_vision or given.tools or given.environment or not given.data:
         return True
     try:
-        return bool(DataSet(given.data, given.data_split, "--data", given).survey().first_with_images)
+        return bool(DataSet(given.data, given.data_split, "--data", given).validate().first_with_images)
     except UsageError:  # it may not have been prepared yet
         return True
 
@@ -89,7 +89,7 @@ def _tokenizer() -> Any:
 
 def _longest_prompt(given: Config, folder: Path) -> int:
     """Longer than a block of vLLM's cache on a GPU, so that a group shares part of it."""
-    from megarl.planning.sizes import GPU_BLOCK_TOKENS, cache_block_tokens
+    from megarl.planning.shard_sizes import GPU_BLOCK_TOKENS, cache_block_tokens
     from megarl.weights.model_files import ModelFiles
 
     arch = ModelFiles.find(str(folder / "model")).architecture

@@ -14,7 +14,7 @@ import torch  # imported once for all children, which is safe to fork while CUDA
 from megarl import console
 from megarl.commands.doctor.findings import Findings
 from megarl.commands.doctor.subject import LAYOUT, STEPS, job_settings, write_subject
-from megarl.config.grid import ranks_needed
+from megarl.config.process_grid import ranks_needed
 from megarl.config.settings import Config
 from megarl.errors import RunError, UsageError
 from megarl.roles import POLICY

@@ -5,13 +5,13 @@ from dataclasses import replace
 from itertools import product
 
 from megarl.config.fields import flag
-from megarl.config.grid import Grid, ranks_needed
 from megarl.config.memory import MemorySettings
+from megarl.config.process_grid import ProcessGrid, ranks_needed
 from megarl.config.settings import Config
-from megarl.families.splitting import cp_sizes, tp_sizes
-from megarl.planning.cards import Speeds
-from megarl.planning.choose import Models, choose, could_fit, resolved_config
+from megarl.families.parallelism_checks import cp_sizes, tp_sizes
+from megarl.planning.auto_settings import Models, choose, could_fit, resolved_config
 from megarl.planning.estimate import Estimate, Hardware
+from megarl.planning.gpu_specs import Speeds
 from megarl.planning.timing import Timing
 from megarl.planning.workload import Workload
 from megarl.roles import POLICY, REFERENCE
@@ -45,7 +45,7 @@ def ranked(
     return sorted(((Timing(each, speeds, work).phases()["step"], each) for each in fitting), key=lambda pair: pair[0])
 
 
-def _flags(grid: Grid) -> str:
+def _flags(grid: ProcessGrid) -> str:
     return " ".join(
         f"{flag(name)} {getattr(grid, name)}" for name in SIZES if name not in ("cp", "ep") or getattr(grid, name) > 1
     )

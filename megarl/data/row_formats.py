@@ -5,12 +5,12 @@ import re
 from typing import Any, NamedTuple
 
 from megarl.config.data import DataSettings
-from megarl.config.limits import MAX_COLUMNS, MAX_ROW_DEPTH, TOO_MANY_COLUMNS, broken_limit
-from megarl.data.cells import decode_cell, without_padding
+from megarl.config.limits import MAX_COLUMNS, MAX_ROW_DEPTH, TOO_MANY_COLUMNS, limit_violation
+from megarl.data.chat_template import TOOLS_COLUMN, VARIABLES_COLUMN, Content, row_tools, row_variables
 from megarl.data.columns import ANSWER_COLUMNS, IMAGE_COLUMNS, PROMPT_COLUMNS, Columns, plain_name
 from megarl.data.image_columns import placed, sources_in
 from megarl.data.messages import read_messages
-from megarl.data.template import TOOLS_COLUMN, VARIABLES_COLUMN, Content, row_tools, row_variables
+from megarl.data.nested_values import decode_cell, without_padding
 from megarl.errors import PastLimit, UsageError
 from megarl.images import MARK, Source, with_marks
 
@@ -59,7 +59,7 @@ class RowReader:
         for name in STRUCT_COLUMNS:
             if isinstance(row.get(name), str):
                 row[name] = decode_cell(row[name])
-        if broken := broken_limit(row, MAX_ROW_DEPTH):
+        if broken := limit_violation(row, MAX_ROW_DEPTH):
             raise PastLimit(broken)
         row.update({name: without_padding(value) for name, value in row.items() if isinstance(value, list)})
         self._refuse_unsupported(row)

@@ -3,14 +3,14 @@
 from os.path import commonprefix
 from typing import Any
 
-from megarl.data.template import Template
+from megarl.data.chat_template import Template
 from megarl.errors import UsageError
 
 _REPLY = "megarlreply"
 _SPARE_TOKENS = 8  # for white space before a closing text
 
 
-def turn_closer(template: Template, next_role: str = "user") -> str:
+def turn_separator(template: Template, next_role: str = "user") -> str:
     """The text that the template writes between a reply and the next message's words, or "" if it has no chats."""
     chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _REPLY}]
     try:
@@ -22,7 +22,7 @@ def turn_closer(template: Template, next_role: str = "user") -> str:
 
 def end_of_turn(template: Template, next_role: str = "user") -> int | None:
     """The control token that closes a reply, if the template closes it with one."""
-    closer, added = turn_closer(template, next_role).lstrip(), template.tokenizer.get_added_vocab()
+    closer, added = turn_separator(template, next_role).lstrip(), template.tokenizer.get_added_vocab()
     found = [token for token in added if token.strip() and closer.startswith(token)]
     return added[max(found, key=len)] if found else None
 
@@ -31,7 +31,7 @@ def closing_text(template: Template) -> str:
     """The text that stops a reply where --chat-template closes one with no control token, and otherwise ""."""
     if not template.custom or end_of_turn(template) is not None:
         return ""
-    between = turn_closer(template).strip()
+    between = turn_separator(template).strip()
     chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _REPLY}]
     try:
         text = template.tokenizer.apply_chat_template(

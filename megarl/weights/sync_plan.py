@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
-from megarl.config.grid import Grid
+from megarl.config.process_grid import ProcessGrid
 from megarl.families.architecture import Architecture
 from megarl.weights.layouts import Box, Layout, Piece, engine_layout, trainer_layout
 
@@ -34,7 +34,7 @@ class Plan:
         return sum(t.box.size for buckets in self.receives.values() for bucket in buckets for t in bucket)
 
 
-def make_plan(arch: Architecture, grid: Grid, rank: int, bucket_elements: int) -> Plan:
+def make_plan(arch: Architecture, grid: ProcessGrid, rank: int, bucket_elements: int) -> Plan:
     """Returns a rank's transfers. Only its own replica takes part, so data parallelism adds no cost."""
     replica = grid.replica(rank)
     owners_by_box: dict[str, dict[Box, dict[int, Piece]]] = defaultdict(lambda: defaultdict(dict))
@@ -77,7 +77,7 @@ def make_plan(arch: Architecture, grid: Grid, rank: int, bucket_elements: int) -
     )
 
 
-def _nearest(grid: Grid, owners: dict[int, Piece], receiver: int) -> int:
+def _nearest(grid: ProcessGrid, owners: dict[int, Piece], receiver: int) -> int:
     """The receiver itself if it can, then a rank in its position on another stage, which spreads the load."""
     if len(owners) == 1:
         return next(iter(owners))

@@ -4,10 +4,10 @@ import math
 from collections import Counter
 from functools import cache
 
-from megarl.config.grid import Grid
+from megarl.config.process_grid import ProcessGrid
 from megarl.families.architecture import Architecture
-from megarl.families.catalog import catalog
 from megarl.families.feed_forwards import Experts
+from megarl.families.model_weights import model_weights
 from megarl.weights.layouts import engine_layout, trainer_vocab
 
 GPU_BLOCK_TOKENS = 64  # vLLM's CacheConfig.DEFAULT_BLOCK_SIZE
@@ -18,7 +18,7 @@ STATES_A_SEQUENCE = 2  # with prefix caching: the running one, and the one at th
 def _by_kind(arch: Architecture, tp: int) -> Counter[tuple[int, bool, bool, bool]]:
     """On one TP rank, by layer and by whether they are trained, an expert's, or a tied copy."""
     found: Counter[tuple[int, bool, bool, bool]] = Counter()
-    for weight in catalog(arch):
+    for weight in model_weights(arch):
         rows = trainer_vocab(arch, tp) if weight.cut == "vocab" else sum(rows for _, rows in weight.parts)
         size = rows * max(1, weight.cols) // (1 if weight.cut == "whole" else tp)
         found[weight.layer, weight.trained, weight.expert is not None, weight.is_tied_copy] += size
@@ -26,7 +26,7 @@ def _by_kind(arch: Architecture, tp: int) -> Counter[tuple[int, bool, bool, bool
 
 
 @cache
-def elements(arch: Architecture, grid: Grid, stage: int) -> tuple[int, int, float]:
+def elements(arch: Architecture, grid: ProcessGrid, stage: int) -> tuple[int, int, float]:
     """On one rank of a stage: all weights, trained weights, and those whose optimizer state it keeps."""
     layers, weights, trained, kept = grid.layers_on(stage, arch.layers), 0, 0, 0.0
     for (layer, is_trained, is_expert, is_tied_copy), size in _by_kind(arch, grid.tp).items():
@@ -89,7 +89,7 @@ def _page_token_bytes(arch: Architecture, tp: int, item_size: int) -> int:
 
 
 @cache
-def layer_tokens(arch: Architecture, grid: Grid, stage: int, imbalance: float) -> Counter[tuple[float, int]]:
+def layer_tokens(arch: Architecture, grid: ProcessGrid, stage: int, imbalance: float) -> Counter[tuple[float, int]]:
     """A stage's layers, counted by what they keep for each of a rank's tokens and for each gathered key."""
     layers = dict.fromkeys(grid.layers_on(stage, arch.layers), (0.0, 0))
     for block in arch.blocks_in(set(layers)):

@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from megarl import images
 from megarl.config.data import DataSettings
-from megarl.data.controls import Controls, encode_marked, has_marks, mark
+from megarl.data.control_tokens import ControlTokens, encode_marked, has_marks, mark
 from megarl.errors import UsageError, first_line
 from megarl.images import ImageInput, Source
 from megarl.text import read_text
@@ -122,8 +122,8 @@ class Template:
         return self.tokenizer.get_chat_template(self.custom, tools=[]) if has_one and not self.plain else ""
 
     @cached_property
-    def controls(self) -> Controls:
-        return Controls(self.tokenizer, self.source)
+    def controls(self) -> ControlTokens:
+        return ControlTokens(self.tokenizer, self.source)
 
     @cached_property
     def shows_tools(self) -> bool:

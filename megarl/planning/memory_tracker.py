@@ -22,7 +22,7 @@ class _Storage:
     is_the_engines: bool = False  # vLLM has a pool of its own, which sleep unmaps
 
 
-class Ledger(TorchDispatchMode, Phases):
+class MemoryTracker(TorchDispatchMode, Phases):
     """An operation's results are counted when it returns, until their storage dies."""
 
     def __init__(self) -> None:

@@ -22,7 +22,7 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or _NOTHING.pattern)
 
 
-class Controls:
+class ControlTokens:
     """A tokenizer's special tokens, and the other added tokens that its chat template writes."""
 
     def __init__(self, tokenizer: Any, template_source: str) -> None:

@@ -7,7 +7,7 @@ from megarl.config.models import LayoutSettings
 
 
 @dataclass(frozen=True)
-class Grid:
+class ProcessGrid:
     tp: int = 1
     pp: int = 1
     dp: int = 1
@@ -18,7 +18,7 @@ class Grid:
     cp: int = 1
 
     @classmethod
-    def of(cls, layout: LayoutSettings, ranks: int) -> "Grid":
+    def of(cls, layout: LayoutSettings, ranks: int) -> "ProcessGrid":
         dp = ranks // (layout.tp * layout.cp * layout.pp)
         rollout_tp, stage_layers = layout.rollout_tp or layout.tp, tuple(layout.stage_layers)
         return cls(layout.tp, layout.pp, dp, layout.ep, rollout_tp, layout.virtual_stages, stage_layers, layout.cp)

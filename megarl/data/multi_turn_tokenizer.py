@@ -3,23 +3,23 @@
 from functools import cached_property
 from typing import Any
 
-from megarl.data import controls
-from megarl.data.calls import format_of
+from megarl.data import control_tokens
+from megarl.data.chat_template import Content, Schema, Template
 from megarl.data.messages import Message
-from megarl.data.template import Content, Schema, Template
+from megarl.data.tool_call_detection import format_of
 from megarl.errors import UsageError
-from megarl.families.call_formats import Call, Format
+from megarl.families.tool_call_parsers import Call, Format
 
 _REPLY, _NEXT = "megarlreply", "megarlnext"
 
 
-class Dialogue:
+class MultiTurnTokenizer:
     def __init__(self, template: Template, end_tokens: list[int]) -> None:
         self.template, self.tokenizer, self.end_tokens = template, template.tokenizer, end_tokens
         self.known_ids = len(self.tokenizer)
         added = self.tokenizer.added_tokens_decoder
         self.end_texts = [added[number].content for number in end_tokens if number in added]
-        self.ends = controls.any_of(self.end_texts)
+        self.ends = control_tokens.any_of(self.end_texts)
 
     @cached_property
     def call_format(self) -> Format:
@@ -48,10 +48,10 @@ class Dialogue:
 
     def as_text(self, value: Any) -> Any:
         """Marks the value so that `encode` keeps the text of any control token in it as text."""
-        return controls.mark(value, self.template.controls.in_observation)
+        return control_tokens.mark(value, self.template.controls.in_observation)
 
     def encode(self, text: str) -> list[int]:
-        return controls.encode_marked(self.tokenizer, text)
+        return control_tokens.encode_marked(self.tokenizer, text)
 
     def prompt(self, content: Content, columns: dict[str, Any], **variables: Any) -> list[int]:
         """Returns a prompt's ids. `content` has been through `as_text` wherever it is not the user's own."""

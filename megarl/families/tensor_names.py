@@ -3,11 +3,11 @@
 import re
 from dataclasses import dataclass
 
-from megarl.families.weight import EMBEDDING, HEAD
+from megarl.families.weight_spec import EMBEDDING, HEAD
 
 
 @dataclass(frozen=True)
-class Names:
+class TensorNames:
     body: str = "model."  # the prefix of the embedding, the layers and the last norm
     head: str = HEAD
     # Pairs of prefixes, where Transformers' module has another path than the model's release stores. The first counts.

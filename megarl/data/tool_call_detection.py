@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
-from megarl.data.template import Template
+from megarl.data.chat_template import Template
 from megarl.errors import UsageError
-from megarl.families.call_formats import FORMATS, NAMES, USUAL, Call, Format
+from megarl.families.tool_call_parsers import FORMATS, NAMES, USUAL, Call, Format
 
 _BEFORE, _AFTER = "megarlbefore", "megarlafter"
 

@@ -72,7 +72,7 @@ class RunFolder:
         return (self.path / "status").read_text().strip() if (self.path / "status").exists() else ""
 
     def set_status(self, status: Status) -> None:
-        write_whole(self.path / "status", status + "\n")
+        write_atomically(self.path / "status", status + "\n")
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step_{step:06d}"
@@ -96,7 +96,7 @@ class RunFolder:
         steps = self.steps()
         if not steps:
             return None
-        with self.advising():
+        with self.explaining_damage():
             return Manifest.read(self.checkpoint(steps[-1]))
 
     @property
@@ -105,7 +105,7 @@ class RunFolder:
         return next((self.path / name for name in ("hf", "adapter") if (self.path / name).exists()), None)
 
     @contextmanager
-    def advising(self) -> Iterator[None]:
+    def explaining_damage(self) -> Iterator[None]:
         """Says what to do if the newest checkpoint turns out to be damaged."""
         try:
             yield
@@ -126,7 +126,7 @@ class RunFolder:
         return "There is no earlier checkpoint, so otherwise train again in a new --out."
 
 
-def write_whole(path: Path, text: str) -> None:
+def write_atomically(path: Path, text: str) -> None:
     """Writes a file atomically: a reader, or a crash, sees the old text or the new."""
     partial = path.with_name(f".{path.name}.new")
     with writing(path):

@@ -7,7 +7,7 @@ import warnings
 from typing import Any
 
 
-class Padded(dict[str, Any]):
+class NullPaddedStruct(dict[str, Any]):
     """A struct from a table, which has the fields of all other rows' structs too, as nulls.
 
     It prints as the dict that it is, so the fingerprint that a checkpoint has of its rows holds.
@@ -15,9 +15,9 @@ class Padded(dict[str, Any]):
 
 
 def without_padding(value: Any) -> Any:
-    """Returns a copy in which each `Padded` is a plain dict without its nulls. Other nulls are values, and stay."""
+    """Returns a copy in which each `NullPaddedStruct` is a plain dict without its nulls. Other nulls stay."""
     if isinstance(value, dict):
-        is_padded = isinstance(value, Padded)
+        is_padded = isinstance(value, NullPaddedStruct)
         return {key: without_padding(item) for key, item in value.items() if item is not None or not is_padded}
     return [without_padding(item) for item in value] if isinstance(value, list) else value
 

@@ -27,7 +27,7 @@ class Speeds:
     message: float  # seconds for a small collective
 
 
-class Card(NamedTuple):
+class GpuSpec(NamedTuple):
     """The maker's figures, in GiB as the driver reports them and in GB/s one way. The network is a common choice."""
 
     gib: float
@@ -38,12 +38,12 @@ class Card(NamedTuple):
 
 
 CARDS = {
-    "H100": Card(79.2, 3350, 450, 64, 50),
-    "A100": Card(79.2, 2039, 300, 32, 25),
-    "H200": Card(139.8, 4800, 450, 64, 50),
-    "B200": Card(178.3, 7700, 900, 64, 50),
-    "L40S": Card(44.4, 864, 32, 32, 3),
-    "RTX 4090": Card(23.6, 1008, 32, 32, 1),
+    "H100": GpuSpec(79.2, 3350, 450, 64, 50),
+    "A100": GpuSpec(79.2, 2039, 300, 32, 25),
+    "H200": GpuSpec(139.8, 4800, 450, 64, 50),
+    "B200": GpuSpec(178.3, 7700, 900, 64, 50),
+    "L40S": GpuSpec(44.4, 864, 32, 32, 3),
+    "RTX 4090": GpuSpec(23.6, 1008, 32, 32, 1),
 }
 # The shares of those figures that real work is taken to reach. Two cards often hang on one PCIe switch.
 MATMUL_SHARE, MEMORY_SHARE, LINK_SHARE, PCIE_SHARE = 0.65, 0.8, 0.75, 0.4
@@ -51,7 +51,7 @@ HOST_OPTIMIZER = 0.7e9  # an eighth of a host's 200 GB/s, at 36 bytes of traffic
 OPERATION, MESSAGE = 8e-6, 15e-6
 
 
-def card_named(text: str) -> str:
+def gpu_named(text: str) -> str:
     squeezed = text.upper().replace(" ", "").replace("-", "").replace("_", "")
     for name in CARDS:
         if name.removeprefix("RTX ") in squeezed:
@@ -62,7 +62,7 @@ def card_named(text: str) -> str:
     )
 
 
-def card_with(gib: float) -> str:
+def gpu_with_memory(gib: float) -> str:
     return min(CARDS, key=lambda name: abs(CARDS[name].gib - gib))
 
 

@@ -10,7 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from megarl.config.grid import Grid
+from megarl.config.process_grid import ProcessGrid
 from megarl.config.settings import ResolvedConfig
 from megarl.families.architecture import Architecture
 from megarl.planning.routing import assume_imbalance
@@ -65,7 +65,7 @@ class Launches(TorchDispatchMode):
 
 
 def count(
-    config: ResolvedConfig, grid: Grid, models: dict[Role, Architecture], stage: int
+    config: ResolvedConfig, grid: ProcessGrid, models: dict[Role, Architecture], stage: int
 ) -> dict[str, dict[str, float]]:
     """For a mean micro-batch of the training passes. It takes over the process, so call it in a new one."""
     from megarl.runtime.cpu.fake import join_fake_world

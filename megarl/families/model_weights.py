@@ -7,11 +7,11 @@ from functools import cache
 import torch
 
 from megarl.families.architecture import Architecture
-from megarl.families.weight import EMBEDDING, HEAD, SCORE, SCORE_BIAS, TOWER, Weight
+from megarl.families.weight_spec import EMBEDDING, HEAD, SCORE, SCORE_BIAS, TOWER, Weight
 
 
 @cache
-def catalog(arch: Architecture) -> tuple[Weight, ...]:
+def model_weights(arch: Architecture) -> tuple[Weight, ...]:
     last, hidden = arch.layers - 1, arch.hidden
     body = [Weight("embedding.word_embeddings.weight", EMBEDDING, ((EMBEDDING, arch.vocab),), hidden, "vocab", 0)]
     for number, block in enumerate(arch.blocks):  # Megatron calls each block a layer
@@ -78,27 +78,27 @@ def shapes(weights: tuple[Weight, ...] | list[Weight]) -> dict[str, tuple[int, .
 @cache
 def constants(arch: Architecture) -> dict[str, Weight]:
     """Returns the weights that are never trained, by their stored names."""
-    return {weight.parts[0][0]: weight for weight in catalog(arch) if weight.is_constant}
+    return {weight.parts[0][0]: weight for weight in model_weights(arch) if weight.is_constant}
 
 
-def is_handed_on(arch: Architecture, key: str) -> bool:
+def is_passthrough(arch: Architecture, key: str) -> bool:
     """Whether a tensor reaches checkpoints and exports as it was read, in its own type."""
     return key in constants(arch) or (arch.names.is_untrained(key) and key not in _trained_keys(arch))
 
 
 @cache
 def _trained_keys(arch: Architecture) -> set[str]:
-    return set(shapes([weight for weight in catalog(arch) if weight.trained]))
+    return set(shapes([weight for weight in model_weights(arch) if weight.trained]))
 
 
 def parameter_count(arch: Architecture, trained_only: bool = False) -> int:
-    return sum(map(math.prod, shapes([w for w in catalog(arch) if w.trained or not trained_only]).values()))
+    return sum(map(math.prod, shapes([w for w in model_weights(arch) if w.trained or not trained_only]).values()))
 
 
 def training_flops(arch: Architecture) -> float:
     """Returns one token's FLOPs in matrix multiplies, forward and backward, without attention or recompute."""
     flops, routed_share = 0.0, {block.layer: block.per_token / block.count for block in arch.expert_blocks}
-    for weight in catalog(arch)[1:]:  # the embedding is a lookup
+    for weight in model_weights(arch)[1:]:  # the embedding is a lookup
         if weight.in_tower:
             continue
         used = 1.0 if weight.expert is None else routed_share[weight.layer]

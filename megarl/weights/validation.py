@@ -4,15 +4,15 @@ import torch
 
 from megarl.errors import UsageError
 from megarl.families.architecture import Architecture
-from megarl.families.catalog import catalog, shapes
-from megarl.families.weight import SCORE, SCORE_BIAS
+from megarl.families.model_weights import model_weights, shapes
+from megarl.families.weight_spec import SCORE, SCORE_BIAS
 from megarl.weights.layouts import whole
 from megarl.weights.sources import Source
 
 
 def check_tensors(source: Source, arch: Architecture, name: str, is_classifier: bool) -> None:
     stored = source.tensors
-    wanted = shapes(catalog(arch.with_value_head() if is_classifier else arch))
+    wanted = shapes(model_weights(arch.with_value_head() if is_classifier else arch))
     if is_classifier:  # which may have been saved without its tower
         wanted = {key: shape for key, shape in wanted.items() if key in stored or not arch.names.is_untrained(key)}
     wanted.pop(SCORE_BIAS, None)

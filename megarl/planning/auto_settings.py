@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from megarl.config.grid import Grid
+from megarl.config.process_grid import ProcessGrid
 from megarl.config.settings import Config, ResolvedConfig
 from megarl.families.architecture import Architecture
 from megarl.planning.estimate import GIB, Estimate, Hardware, pass_tokens
@@ -47,7 +47,7 @@ def host_limit(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/pr
 
 def choose(config: Config, models: Models, hardware: Hardware) -> Estimate:
     """The fastest passes that fit, with only the offloads that they need. If nothing fits, what comes closest."""
-    grid, on_gpu = Grid.of(config, hardware.ranks), bool(hardware.gpu_bytes)
+    grid, on_gpu = ProcessGrid.of(config, hardware.ranks), bool(hardware.gpu_bytes)
     dtype, budgets = _dtype(config, on_gpu), _budgets(config, on_gpu)
 
     def options(name: str, *ordered: str) -> tuple[str, ...]:
@@ -87,7 +87,7 @@ def without_training(config: Config, models: Models, hardware: Hardware) -> Esti
     on_gpu = bool(hardware.gpu_bytes)
     choice = {"dtype": _dtype(config, on_gpu), "micro_batch_tokens": _budgets(config, on_gpu)[-1], "recompute": "off"}
     choice |= {"optimizer_offload": "off", "weight_offload": "frozen" if on_gpu else "off"}
-    return Estimate(config.resolved(**choice), Grid.of(config, hardware.ranks), models, hardware, trains=False)
+    return Estimate(config.resolved(**choice), ProcessGrid.of(config, hardware.ranks), models, hardware, trains=False)
 
 
 def _dtype(config: Config, on_gpu: bool) -> str:
@@ -102,7 +102,7 @@ def _budgets(config: Config, on_gpu: bool) -> list[int]:
 
 def could_fit(config: Config, models: Models, hardware: Hardware) -> bool:
     """A quick test that rules most hopeless layouts out: the most frugal passes, with the optimizer on either side."""
-    on_gpu, grid = bool(hardware.gpu_bytes), Grid.of(config, hardware.ranks)
+    on_gpu, grid = bool(hardware.gpu_bytes), ProcessGrid.of(config, hardware.ranks)
     frugal = {"dtype": _dtype(config, on_gpu), "micro_batch_tokens": _budgets(config, on_gpu)[-1], "recompute": "on"}
     frugal |= {"recompute_layers": 0, "weight_offload": "all" if on_gpu else "off"}
     unlimited = replace(hardware, host_bytes=math.inf) if on_gpu else hardware

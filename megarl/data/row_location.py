@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 
-class Place(NamedTuple):
+class RowLocation(NamedTuple):
     name: str
     unit: str  # line or row
     number: int  # from 1
@@ -13,4 +13,4 @@ class Place(NamedTuple):
         return f"{self.name}, {self.unit} {self.number}"
 
 
-Rows = Iterator[tuple[Place, Any]]
+Rows = Iterator[tuple[RowLocation, Any]]

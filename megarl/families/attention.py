@@ -1,4 +1,4 @@
-"""The blocks that mix tokens."""
+"""The blocks that mix tokens: attention, latent attention and DeltaNet's linear attention."""
 
 import math
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from typing import Any
 
 from megarl.families.blocks import Block
 from megarl.families.rope import Rope
-from megarl.families.weight import Cut, Weight
+from megarl.families.weight_spec import Cut, Weight
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,7 +18,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 from megarl.checkpoint.checksums import checksum, running_checksum
 from megarl.errors import Damaged, RunError, first_line, writing
 from megarl.runtime import world
-from megarl.weights.dist_index import read_index
+from megarl.weights.dist_checkpoint_metadata import read_index
 from megarl.weights.layouts import Box, matrix, whole
 from megarl.weights.sources import Slab, Stored
 
@@ -137,7 +137,7 @@ def _shaped(box: Box, values: torch.Tensor, shape: tuple[int, ...]) -> tuple[tor
     return values.reshape(shape), (0,) * len(shape)
 
 
-class DistFiles:
+class DistCheckpoint:
     """The tensors under one prefix, such as `policy/`, as a source."""
 
     def __init__(self, folder: Path, prefix: str) -> None:

@@ -12,8 +12,8 @@ from megarl import images
 from megarl.config.data import DataSettings, GivenRows
 from megarl.data.files import File, Part
 from megarl.data.image_columns import located
-from megarl.data.place import Place
-from megarl.data.rows import Row, RowReader
+from megarl.data.row_formats import Row, RowReader
+from megarl.data.row_location import RowLocation
 from megarl.data.sources import Source, open_source
 from megarl.errors import PastLimit, UsageError, collecting
 
@@ -22,21 +22,21 @@ QUICK_LOOK_SECONDS = 1.0
 
 
 @dataclass
-class Survey:
+class DatasetStats:
     rows: int = 0
     fingerprint: str = ""
     columns: set[str] = field(default_factory=set)
     answers: int = 0
     first_without_answer: str = ""
     first_with_images: str = ""
-    lacking: int = 0  # rows that mark an image and have none. To a model for text alone, the mark is text
-    first_lacking: str = ""
+    missing_images: int = 0  # rows that mark an image and have none. To a model for text alone, the mark is text
+    first_missing_image: str = ""
     image_files: str = ""  # a digest of their paths, sizes and times
     ends: list[int] = field(default_factory=list)  # for each source, the rows in it and in those before it
 
 
 @dataclass
-class DataRows:
+class RawDataset:
     names: Sequence[str | GivenRows]
     split: str
     setting: str
@@ -59,42 +59,42 @@ class DataRows:
             self._sources = sources
         return self._sources
 
-    def rows(self) -> Iterator[tuple[Place, Row]]:
+    def rows(self) -> Iterator[tuple[RowLocation, Row]]:
         """Yields the rows of a data set that has been validated."""
         return ((place, self.read(place, raw)) for source in self.files() for place, raw in source.rows())
 
-    def read(self, place: Place, raw: Any) -> Row:
+    def read(self, place: RowLocation, raw: Any) -> Row:
         row = self.reader.read(raw)
         return row._replace(images=tuple(located(source, place) for source in row.images)) if row.images else row
 
-    def survey(self) -> Survey:
+    def validate(self) -> DatasetStats:
         """Checks every row's form, and returns the counts and the fingerprint."""
-        survey, digest = Survey(), hashlib.sha256()
+        stats, digest = DatasetStats(), hashlib.sha256()
         problems: list[str] = []
         for source in self.files():
-            before = survey.rows
+            before = stats.rows
             for part in source.parts.values():
                 with collecting(problems):
-                    self._survey_part(part, survey, problems)
+                    self._validate_part(part, stats, problems)
                     if not problems:
                         digest.update(part.fingerprint().encode())
                 if len(problems) >= MAX_PROBLEMS:
                     break
-            if survey.rows == before and not problems:
+            if stats.rows == before and not problems:
                 problems.append(f"{self.setting} {source.name} has no rows.")
-            survey.ends.append(survey.rows)
-        if self.settings.answer_column and survey.rows and not survey.answers:
+            stats.ends.append(stats.rows)
+        if self.settings.answer_column and stats.rows and not stats.answers:
             problems.append(f"No row of {self.setting} has a value in --answer-column {self.settings.answer_column}.")
-        if self.settings.image_column and self.setting == "--data" and not survey.first_with_images and not problems:
+        if self.settings.image_column and self.setting == "--data" and not stats.first_with_images and not problems:
             problems.append(f"No row of {self.setting} has an image in --image-column {self.settings.image_column}.")
         if problems:
             raise UsageError(*problems)
-        survey.fingerprint = digest.hexdigest()
-        survey.columns.update(name for names in self.reader.aliases for name in names)
-        survey.columns.update(alias for aliases in self.reader.aliases.values() for _, alias in aliases)
-        return survey
+        stats.fingerprint = digest.hexdigest()
+        stats.columns.update(name for names in self.reader.aliases for name in names)
+        stats.columns.update(alias for aliases in self.reader.aliases.values() for _, alias in aliases)
+        return stats
 
-    def refuse_quickly(self) -> None:
+    def check_limits(self) -> None:
         """Looks briefly at the text files for input past a limit. Other problems are left to validation."""
         ends = time.monotonic() + QUICK_LOOK_SECONDS
         for name in self.names:
@@ -114,7 +114,7 @@ class DataRows:
             except UsageError:
                 continue
 
-    def _survey_part(self, part: Part, survey: Survey, problems: list[str]) -> None:
+    def _validate_part(self, part: Part, stats: DatasetStats, problems: list[str]) -> None:
         seen = set()
         for place, raw in part.rows():
             try:
@@ -128,14 +128,17 @@ class DataRows:
                 if len(seen) >= MAX_PROBLEMS:
                     return
                 continue
-            survey.rows += 1
+            stats.rows += 1
             if row.images:
-                survey.first_with_images = survey.first_with_images or str(place)
+                stats.first_with_images = stats.first_with_images or str(place)
                 files = [(path, os.stat(path)) for path in row.images if isinstance(path, str)]
                 stamps = [(path, found.st_size, found.st_mtime_ns) for path, found in files]
-                survey.image_files = images.digest(repr((survey.image_files, stamps)).encode())
+                stats.image_files = images.digest(repr((stats.image_files, stamps)).encode())
             elif row.has_mark:
-                survey.lacking, survey.first_lacking = survey.lacking + 1, survey.first_lacking or str(place)
-            survey.answers += row.answer is not None
-            if row.answer is None and not survey.first_without_answer:
-                survey.first_without_answer = str(place)
+                stats.missing_images, stats.first_missing_image = (
+                    stats.missing_images + 1,
+                    stats.first_missing_image or str(place),
+                )
+            stats.answers += row.answer is not None
+            if row.answer is None and not stats.first_without_answer:
+                stats.first_without_answer = str(place)
