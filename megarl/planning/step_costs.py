@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from megarl.families.catalog import training_flops
-from megarl.planning.cards import Speeds
+from megarl.families.model_weights import training_flops
 from megarl.planning.estimate import GIB, Estimate
+from megarl.planning.gpu_specs import Speeds
 from megarl.planning.timing import Timing
 from megarl.planning.workload import Workload
 from megarl.roles import POLICY

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from megarl.config.grid import Grid
+from megarl.config.process_grid import ProcessGrid
 from megarl.config.settings import ResolvedConfig
 from megarl.families.architecture import Architecture
 from megarl.planning.delta_rule import stand_in_for_the_kernel
 from megarl.planning.estimate import Traced, pass_keys, pass_tokens
-from megarl.planning.ledger import Ledger
+from megarl.planning.memory_tracker import MemoryTracker
 from megarl.planning.routing import assume_imbalance
 from megarl.roles import POLICY, Role
 from megarl.runtime import device, world
@@ -39,7 +39,7 @@ class EngineWeights:
         self.parameters = {
             name: torch.zeros(shape, dtype=dtype, device=device.current()) for name, shape in shapes.items()
         }
-        if isinstance(phases, Ledger):
+        if isinstance(phases, MemoryTracker):
             phases.give_to_the_engine(self.parameters.values())
         self.memory = Allocation(list(self.parameters.values()), keep_contents=False)
         self.sleep()
@@ -65,7 +65,7 @@ class TracedRanks(RankGroup):
         return [outgoing[self.rank]]
 
 
-def join_as_stage(grid: Grid, stage: int) -> RankGroup:
+def join_as_stage(grid: ProcessGrid, stage: int) -> RankGroup:
     """Makes this process the first rank of a stage, for good."""
     from megarl.runtime.cpu.fake import join_fake_world
 
@@ -76,7 +76,7 @@ def join_as_stage(grid: Grid, stage: int) -> RankGroup:
     return ranks
 
 
-def fullest_steps(config: ResolvedConfig, grid: Grid) -> list[list[ScoredTrajectory]]:
+def fullest_steps(config: ResolvedConfig, grid: ProcessGrid) -> list[list[ScoredTrajectory]]:
     """A few long answers fill a micro-batch, and so do many short ones, each of which copies its prompt's keys."""
     tokens = pass_tokens(config)
     prompt = config.max_prompt_tokens
@@ -86,7 +86,7 @@ def fullest_steps(config: ResolvedConfig, grid: Grid) -> list[list[ScoredTraject
     return [_full_batches(grid, prompt, room, answers) for answers in sorted({few, max(few, many)})]
 
 
-def _full_batches(grid: Grid, prompt_tokens: int, room: int, answers: int) -> list[ScoredTrajectory]:
+def _full_batches(grid: ProcessGrid, prompt_tokens: int, room: int, answers: int) -> list[ScoredTrajectory]:
     """A group for each micro-batch, and as many as a pipeline ever has in flight. Every rank owns all of them."""
     prompt = Prompt(0, [0] * prompt_tokens)
     samples = []
@@ -101,7 +101,7 @@ def _full_batches(grid: Grid, prompt_tokens: int, room: int, answers: int) -> li
 
 
 def run_fullest_steps(
-    config: ResolvedConfig, grid: Grid, models: dict[Role, Architecture], phases: Phases, ranks: RankGroup
+    config: ResolvedConfig, grid: ProcessGrid, models: dict[Role, Architecture], phases: Phases, ranks: RankGroup
 ) -> None:
     """Trains on the fullest steps, with no particular weights, and then syncs."""
     from megarl.rl.train_batch import pack_samples
@@ -138,12 +138,12 @@ def run_fullest_steps(
     offload.wake_engine(engine, updater.policy.write_into)
 
 
-def trace(config: ResolvedConfig, grid: Grid, models: dict[Role, Architecture], stage: int) -> Traced:
+def trace(config: ResolvedConfig, grid: ProcessGrid, models: dict[Role, Architecture], stage: int) -> Traced:
     """Returns the peaks of one rank of a stage. It takes over the process, so call it in a new one."""
     ranks = join_as_stage(grid, stage)
     assume_imbalance()
     stand_in_for_the_kernel()
-    ledger = Ledger()
+    ledger = MemoryTracker()
     ledger.watch_torch()
     with FakeTensorMode(allow_non_fake_inputs=True), ledger:
         run_fullest_steps(config, grid, models, ledger, ranks)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from megarl import console
-from megarl.checkpoint.folder import write_whole
+from megarl.checkpoint.run_folder import write_atomically
 from megarl.config.rewards import RewardSettings
 from megarl.config.run import RunSettings
 from megarl.reporting import records
@@ -69,7 +69,7 @@ class Reporter:
     def _forget_after(self, step: int) -> None:
         """Steps after the checkpoint will run again, and each must appear once."""
         for path in (self.folder / "metrics.jsonl", self.folder / "samples.jsonl", self.folder / "errors.jsonl"):
-            write_whole(path, records.to_lines(record for record in records.read(path) if record["step"] <= step))
+            write_atomically(path, records.to_lines(record for record in records.read(path) if record["step"] <= step))
         for name in ("rollouts", "eval"):
             for number, path in records.by_step(self.folder / name).items():
                 if number > step:
@@ -117,7 +117,7 @@ class Reporter:
             advantages = {index: one for theirs in self.ranks.gather(mine) for index, one in theirs.items()}
             if everything:
                 lines = records.to_lines(row | {"advantage": advantages.get(n)} for n, row in enumerate(everything))
-                write_whole(self.folder / "rollouts" / f"step_{step:06d}.jsonl", lines)
+                write_atomically(self.folder / "rollouts" / f"step_{step:06d}.jsonl", lines)
         self.silent_steps = self.silent_steps + 1 if tied_share == 1 and not self.has_teacher else 0
         if self.silent_steps >= self.next_warning or (self.silent_steps and step == 1):
             self.next_warning = max(self.next_warning, 4 * self.silent_steps)
@@ -148,7 +148,7 @@ class Reporter:
             return [record | {"passed": sample.passes(self.run.pass_reward)}]
 
         if everything := self._gather(samples, describe):
-            write_whole(self.folder / "eval" / f"step_{step:06d}.jsonl", records.to_lines(everything))
+            write_atomically(self.folder / "eval" / f"step_{step:06d}.jsonl", records.to_lines(everything))
 
     def _gather(
         self, samples: list[ScoredTrajectory], describe: Callable[[ScoredTrajectory, Trajectory], list[Record]]

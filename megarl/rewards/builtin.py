@@ -7,7 +7,7 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
-from megarl.data.cells import decode_cell
+from megarl.data.nested_values import decode_cell
 from megarl.reward_types import RewardContext, RewardInfo, RewardInput, RewardSpec, Score, as_chat
 from megarl.rewards import answer_extraction
 from megarl.rewards.math_equivalence import same_answer

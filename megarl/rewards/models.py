@@ -6,9 +6,9 @@ from typing import Literal
 
 import torch
 
-from megarl.data.controls import Controls, encode_marked, has_marks
+from megarl.data.control_tokens import ControlTokens, encode_marked, has_marks
 from megarl.errors import UsageError
-from megarl.families.weight import SCORE
+from megarl.families.weight_spec import SCORE
 from megarl.reward_types import RewardContext, RewardInfo, RewardInput, RewardSpec, Score
 from megarl.rewards.return_values import as_score
 from megarl.rewards.reward_kwargs import RewardOptions, read_options
@@ -86,9 +86,9 @@ class RewardModel:
         return ids or [tokenizer.eos_token_id or 0]
 
     @cached_property
-    def _controls(self) -> Controls:
+    def _controls(self) -> ControlTokens:
         """The tokenizer's control tokens. Their text stays text, or a response could write further turns."""
-        return Controls(self.files.tokenizer, self.files.tokenizer.get_chat_template())
+        return ControlTokens(self.files.tokenizer, self.files.tokenizer.get_chat_template())
 
     def _input_text(self, item: RewardInput) -> str:
         if self.text == "chat":

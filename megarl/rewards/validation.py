@@ -7,7 +7,7 @@ from typing import Any
 
 from megarl.compat import swift
 from megarl.config.rewards import RewardSettings, callable_name
-from megarl.data.survey import Survey
+from megarl.data.validation import DatasetStats
 from megarl.errors import UsageError, collecting, suggest
 from megarl.reward_types import RewardInfo, RewardSpec
 from megarl.rewards.builtin import BUILT_IN, built_in_info
@@ -101,7 +101,7 @@ def _inspect(spec: RewardSpec) -> RewardInfo:
             raise UsageError(f"The reward {spec.name} could not load:\n{error}") from None
 
 
-def missing_columns(rewards: list[RewardInfo], survey: Survey, setting: str) -> list[str]:
+def missing_columns(rewards: list[RewardInfo], survey: DatasetStats, setting: str) -> list[str]:
     """Return a message for each answer or column that a reward needs and the data lacks."""
     problems = []
     for reward in rewards:

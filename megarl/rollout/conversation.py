@@ -7,12 +7,12 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
+from megarl.data.chat_template import Content
 from megarl.data.messages import Message
-from megarl.data.template import Content
 from megarl.environments.process_pool import EnvironmentProcess
 from megarl.environments.protocol import EpisodeResult, MethodCall, Observation, ObservedMessage, ResetResult
 from megarl.errors import UsageError
-from megarl.families.call_formats import Call
+from megarl.families.tool_call_parsers import Call
 from megarl.rollout.episode import Episode, EpisodeSteps, SequenceBuilder, answer
 from megarl.rollout.observed_images import without_refused_images
 from megarl.trajectories import FinishReason

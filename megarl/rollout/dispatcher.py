@@ -7,7 +7,7 @@ from functools import partial
 from itertools import batched, groupby
 from typing import Any
 
-from megarl.config.grid import Grid
+from megarl.config.process_grid import ProcessGrid
 from megarl.rollout.driver import EngineDriver
 from megarl.rollout.history import History
 from megarl.runtime.ranks import RankGroup
@@ -50,7 +50,7 @@ class Dispatcher:
     Engines exchange results after a number of their steps, never after a time, so a job always dispatches alike.
     """
 
-    def __init__(self, driver: EngineDriver, grid: Grid, ranks: RankGroup) -> None:
+    def __init__(self, driver: EngineDriver, grid: ProcessGrid, ranks: RankGroup) -> None:
         self.driver = driver
         self.grid = grid
         self.ranks = ranks

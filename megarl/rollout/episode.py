@@ -13,10 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from megarl.config.episodes import EpisodeSettings
-from megarl.data.dialogue import Dialogue
+from megarl.data.chat_template import Schema
+from megarl.data.end_of_turn import after_closing, closing_text
 from megarl.data.messages import Message
-from megarl.data.template import Schema
-from megarl.data.turns import after_closing, closing_text
 from megarl.environments.process_pool import EnvironmentPool, EnvironmentProcess
 from megarl.environments.protocol import CallFailure, Seeds
 from megarl.images import ImageInput
@@ -50,7 +49,7 @@ class EpisodeConfig:
     """What all episodes of a job share."""
 
     settings: EpisodeSettings
-    dialogue: Dialogue
+    dialogue: MultiTurnTokenizer
     max_prompt_tokens: int
     max_new_tokens: int
     copies_environments: bool = False  # for a reward that asks for them

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 
 from megarl import console
-from megarl.config.grid import Grid
+from megarl.config.process_grid import ProcessGrid
 from megarl.errors import MisuseError
 from megarl.rollout.dispatcher import Dispatcher, OnFinish, Submission
 from megarl.rollout.driver import EngineDriver, EngineStats
@@ -43,7 +43,7 @@ class Generator:
         config: EpisodeConfig,
         temperature: float,
         seed: int,
-        grid: Grid,
+        grid: ProcessGrid,
         offload: OffloadManager,
         ranks: RankGroup,
     ) -> None:

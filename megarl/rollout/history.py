@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from megarl.checkpoint.checksums import checksum
-from megarl.data.dialogue import Dialogue
+from megarl.data.multi_turn_tokenizer import MultiTurnTokenizer
 from megarl.rollout.engine import EngineOutput
 from megarl.rollout.episode import TurnRequest
 from megarl.trajectories import FinishReason, Tokens
@@ -30,7 +30,9 @@ class TurnRecord:
             return turn.routes_from
         return turn.routes_from + len(self.routes)
 
-    def extended(self, output: EngineOutput, version: int, turn: TurnRequest, dialogue: Dialogue) -> "TurnRecord":
+    def extended(
+        self, output: EngineOutput, version: int, turn: TurnRequest, dialogue: MultiTurnTokenizer
+    ) -> "TurnRecord":
         """Returns the turn with the engine's new tokens."""
         routes = self.routes
         if turn.routes_from is not None and output.routes is not None:

@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from megarl.checkpoint import manifest
-from megarl.checkpoint.folder import INTERIM, RunFolder
 from megarl.checkpoint.manifest import Manifest, Progress
+from megarl.checkpoint.run_folder import INTERIM, RunFolder
 from megarl.runtime.ranks import RankGroup
 from megarl.training import checkpoints
 from megarl.training.trainer import Trainer

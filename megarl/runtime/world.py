@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from megarl import console
-from megarl.config.grid import Grid
+from megarl.config.process_grid import ProcessGrid
 from megarl.errors import UsageError
 from megarl.runtime import cards, compilers, device, network
 from megarl.runtime.ranks import RankGroup
@@ -120,7 +120,7 @@ def start_alone() -> RankGroup:
     return RankGroup()
 
 
-def split(grid: Grid, timeout: timedelta) -> None:
+def split(grid: ProcessGrid, timeout: timedelta) -> None:
     """Make Megatron's groups. They do not inherit the world's timeout, so it is passed on."""
     from megatron.core import parallel_state, tensor_parallel
 

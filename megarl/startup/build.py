@@ -4,12 +4,12 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from megarl import console
-from megarl.config.grid import Grid
+from megarl.config.process_grid import ProcessGrid
 from megarl.config.settings import ResolvedConfig
-from megarl.data.dialogue import Dialogue
-from megarl.data.turns import closing_text
+from megarl.data.end_of_turn import closing_text
+from megarl.data.multi_turn_tokenizer import MultiTurnTokenizer
 from megarl.environments.process_pool import EnvironmentPool
-from megarl.families.catalog import catalog, shapes
+from megarl.families.model_weights import model_weights, shapes
 from megarl.images import FROZEN
 from megarl.models import delta_net
 from megarl.models.sharded import ShardedModel
@@ -28,12 +28,12 @@ from megarl.startup.preflight import Inputs
 from megarl.training import assembly
 from megarl.training.origin import ModelOrigin
 from megarl.training.trainer import Trainer
-from megarl.weights.dist_files import DistFiles
+from megarl.weights.dist_checkpoint import DistCheckpoint
 from megarl.weights.sources import Fresh, Source
 
 
 def build_generator(
-    config: ResolvedConfig, inputs: Inputs, grid: Grid, offload: OffloadManager, ranks: RankGroup
+    config: ResolvedConfig, inputs: Inputs, grid: ProcessGrid, offload: OffloadManager, ranks: RankGroup
 ) -> Generator:
     """It must come before the trainers, while the GPU is empty: vLLM checks free memory when it starts."""
     with offload.phases.guard("loading"):
@@ -51,7 +51,7 @@ def build_generator(
     device.share_cores(ranks.local_size)
     episodes = EpisodeConfig(
         config,
-        Dialogue(inputs.template, inputs.end_tokens),
+        MultiTurnTokenizer(inputs.template, inputs.end_tokens),
         config.max_prompt_tokens,
         config.max_new_tokens,
         copies_environments=any(reward.needs_environments for reward in inputs.rewards),
@@ -65,7 +65,7 @@ def build_trainers(
     config: ResolvedConfig,
     inputs: Inputs,
     sources: Mapping[Role, Source],
-    grid: Grid,
+    grid: ProcessGrid,
     offload: OffloadManager,
     ranks: RankGroup,
     *,
@@ -82,7 +82,7 @@ def build_trainers(
         if POLICY in loaded and not checkpoint and files[role] == files[POLICY]:
             twin = loaded[POLICY]  # each weight is read from disk once
             offload.bring_weights(POLICY)
-        saved = [DistFiles(checkpoint, f"{role}/")] if checkpoint and role.trains else []
+        saved = [DistCheckpoint(checkpoint, f"{role}/")] if checkpoint and role.trains else []
         original = initial_weights(role, inputs, sources[role], config.seed, without=saved[0].tensors if saved else ())
         with console.progress(f"loading the {role}", len(model.layout.pieces)) as advance:
             for source in [*saved, original]:
@@ -120,12 +120,12 @@ def build_trainers(
 
 def initial_weights(role: Role, inputs: Inputs, source: Source, seed: int, without: Collection[str] = ()) -> Source:
     """Returns the model's weights with the adapters and the head that a first start adds."""
-    every = shapes(catalog(inputs.models.architectures[role]))
+    every = shapes(model_weights(inputs.models.architectures[role]))
     label = -1 if role.reward_index is None else inputs.models.rewards[role.reward_index].label
     return Fresh(source, {key: shape for key, shape in every.items() if key not in without}, seed, label)
 
 
-def build_scorer(config: ResolvedConfig, inputs: Inputs, grid: Grid, ranks: RankGroup) -> Scorer:
+def build_scorer(config: ResolvedConfig, inputs: Inputs, grid: ProcessGrid, ranks: RankGroup) -> Scorer:
     specs = dict(enumerate(reward_specs(config)))
     unsharded = {index: spec for index, spec in specs.items() if reward_role(index) not in inputs.models.files}
     episodes = next((RewardInfo(name) for name in ("agent", "environment", "tools") if getattr(config, name)), None)

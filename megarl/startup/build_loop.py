@@ -4,9 +4,9 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 
-from megarl.planning.cards import of_this_job
 from megarl.planning.estimate import item_size
-from megarl.planning.sizes import elements
+from megarl.planning.gpu_specs import of_this_job
+from megarl.planning.shard_sizes import elements
 from megarl.planning.step_costs import StepCosts
 from megarl.reporting.reporter import Reporter
 from megarl.reward_types import RewardContext

@@ -8,12 +8,12 @@ import torch
 import yaml
 
 from megarl import console
-from megarl.checkpoint.folder import RunFolder, write_whole
-from megarl.config.grid import Grid
+from megarl.checkpoint.run_folder import RunFolder, write_atomically
 from megarl.config.loading import load_config
+from megarl.config.process_grid import ProcessGrid
 from megarl.config.settings import Config, ResolvedConfig
 from megarl.errors import UsageError
-from megarl.planning.choose import resolved_config, this_hardware, without_training
+from megarl.planning.auto_settings import resolved_config, this_hardware, without_training
 from megarl.reporting import records
 from megarl.reporting.reporter import Reporter
 from megarl.reward_types import RewardContext
@@ -65,7 +65,7 @@ def launch_eval(given: dict[str, Any]) -> Path:
         with failure.together(ranks, on_error=lambda: folder.set_status("failed")):
             metrics = _evaluate(chosen, grid, inputs, folder, ranks, cleanup)
         ranks.run_on_first(
-            lambda: write_whole(folder.path / "config.yaml", yaml.safe_dump(chosen.plain(), sort_keys=False))
+            lambda: write_atomically(folder.path / "config.yaml", yaml.safe_dump(chosen.plain(), sort_keys=False))
         )
         ranks.run_on_first(lambda: folder.set_status("finished"))
         for name in (name for name in sorted(metrics) if f"{name}/stderr" in metrics):
@@ -76,7 +76,7 @@ def launch_eval(given: dict[str, Any]) -> Path:
     return folder.path
 
 
-def _planned(config: Config, inputs: Inputs, ranks: RankGroup) -> tuple[ResolvedConfig, Grid]:
+def _planned(config: Config, inputs: Inputs, ranks: RankGroup) -> tuple[ResolvedConfig, ProcessGrid]:
     estimate = without_training(config, inputs.models.architectures, this_hardware(ranks))
     if estimate.shortfalls and config.memory_check:
         raise UsageError(
@@ -87,7 +87,7 @@ def _planned(config: Config, inputs: Inputs, ranks: RankGroup) -> tuple[Resolved
 
 
 def _evaluate(
-    config: ResolvedConfig, grid: Grid, inputs: Inputs, folder: RunFolder, ranks: RankGroup, cleanup: ExitStack
+    config: ResolvedConfig, grid: ProcessGrid, inputs: Inputs, folder: RunFolder, ranks: RankGroup, cleanup: ExitStack
 ) -> dict[str, float]:
     from megarl.rl.evaluation import Evaluator  # these import Megatron's layers, which need the device first
     from megarl.startup import build

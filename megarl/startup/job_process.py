@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from megarl import console
-from megarl.config.credentials import kept_secret
+from megarl.config.credentials import hiding_credentials
 from megarl.config.settings import Config
 from megarl.runtime import device, stopping, world
 from megarl.runtime.ranks import RankGroup
@@ -20,7 +20,7 @@ class JobProcess(NamedTuple):
 
 @contextmanager
 def job_process(config: Config) -> Iterator[JobProcess]:
-    with kept_secret(dict(config)), console.diverted() as log_to, ExitStack() as cleanup:
+    with hiding_credentials(dict(config)), console.diverted() as log_to, ExitStack() as cleanup:
         cleanup.enter_context(stopping.ending_with_the_launcher())
         ranks = world.start(config.timeout_minutes, config.save_timeout_minutes)
         device.select(ranks.local_rank)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import yaml
 
 from megarl import console
-from megarl.checkpoint.folder import RunFolder, write_whole
+from megarl.checkpoint.run_folder import RunFolder, write_atomically
 from megarl.config.loading import load_config
 from megarl.reporting import records
 from megarl.runtime import failure
@@ -75,7 +75,7 @@ def _announce(prepared: Prepared, warnings: list[str], ranks: RankGroup) -> None
     warnings = ranks.run_on_first(lambda: _prepare_records(prepared)) + warnings
     reusable = prepared.config.replace(deadline=0.0, accept_changes=False)  # these hold for one start only
     ranks.run_on_first(
-        lambda: write_whole(folder.path / "config.yaml", yaml.safe_dump(reusable.plain(), sort_keys=False))
+        lambda: write_atomically(folder.path / "config.yaml", yaml.safe_dump(reusable.plain(), sort_keys=False))
     )
     console.say(overview(prepared))
     for warning in warnings:
@@ -90,7 +90,7 @@ def _train(
     folder = prepared.folder
     progress = prepared.progress
     first_step = progress.step
-    with folder.advising():
+    with folder.explaining_damage():
         loop = build_loop(prepared, stop, ranks, cleanup, make_callbacks)
     loop.run()
     # Exporting takes time too.

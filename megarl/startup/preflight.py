@@ -7,16 +7,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from megarl.algorithms.user_functions import UserFunction
-from megarl.checkpoint.folder import RunFolder
+from megarl.checkpoint.run_folder import RunFolder
 from megarl.config.data import GivenRows
 from megarl.config.fields import flag
-from megarl.config.grid import ranks_needed
+from megarl.config.process_grid import ranks_needed
 from megarl.config.settings import Config
-from megarl.data.dialogue import Dialogue
+from megarl.data.chat_template import IGNORES_TOOLS, Schema, Template
+from megarl.data.end_of_turn import end_of_turn
+from megarl.data.multi_turn_tokenizer import MultiTurnTokenizer
 from megarl.data.prompts import DataSet
-from megarl.data.survey import Survey
-from megarl.data.template import IGNORES_TOOLS, Schema, Template
-from megarl.data.turns import end_of_turn
+from megarl.data.validation import DatasetStats
 from megarl.environments import process_pool
 from megarl.errors import UsageError, collecting
 from megarl.reward_types import RewardInfo
@@ -35,7 +35,7 @@ from megarl.weights.model_files import ModelFiles
 class Inputs:
     models: Models
     template: Template
-    data: dict[str, tuple[DataSet, Survey]]  # by flag
+    data: dict[str, tuple[DataSet, DatasetStats]]  # by flag
     rewards: list[RewardInfo]
     end_tokens: list[int]  # each ends a response, in training and in the export
     image_processor: ImageProcessor | None = None  # in a job with images
@@ -105,7 +105,7 @@ def check(config: Config, problems: list[str], ranks: RankGroup, trains: bool = 
         with collecting(problems):
             if names:
                 dataset = DataSet(names, split, setting, config)
-                data[setting] = dataset, ranks.run_on_first(dataset.survey)
+                data[setting] = dataset, ranks.run_on_first(dataset.validate)
                 problems += reward_validation.missing_columns(descriptions, data[setting][1], setting)
     ranks.raise_problems(problems)
     template.tools = tools
@@ -125,7 +125,7 @@ def check(config: Config, problems: list[str], ranks: RankGroup, trains: bool = 
     if any(tools.values()):
         if not template.shows_tools:
             raise UsageError(f"The model is to call tools, but {IGNORES_TOOLS}")
-        _ = Dialogue(template, inputs.end_tokens).call_format
+        _ = MultiTurnTokenizer(template, inputs.end_tokens).call_format
     return inputs
 
 

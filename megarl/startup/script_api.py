@@ -13,7 +13,7 @@ from megarl import console
 from megarl.config.loading import load_config
 from megarl.config.settings import Config
 from megarl.errors import MisuseError, RunError, UsageError, first_line, writing
-from megarl.planning.choose import resolved_config
+from megarl.planning.auto_settings import resolved_config
 from megarl.planning.estimate import pass_tokens
 from megarl.roles import POLICY
 from megarl.runtime import failure, world

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from megarl.config.grid import Grid
 from megarl.config.memory import ResolvedMemorySettings
 from megarl.config.optimizer import OptimizerSettings
+from megarl.config.process_grid import ProcessGrid
 from megarl.families.architecture import Architecture
 from megarl.models.sharded import ShardedModel
 from megarl.roles import POLICY, Role
@@ -20,7 +20,7 @@ from megarl.weights.bridge import Bridge
 
 def build_trainers(
     models: Mapping[Role, Architecture],
-    grid: Grid,
+    grid: ProcessGrid,
     offload: OffloadManager,
     ranks: RankGroup,
     load: Callable[[Role, ShardedModel], None],

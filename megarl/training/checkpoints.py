@@ -11,16 +11,16 @@ import torch
 from megarl.checkpoint import manifest
 from megarl.checkpoint.manifest import Manifest
 from megarl.errors import RunError, UsageError, writing
-from megarl.families.catalog import catalog, shapes
+from megarl.families.model_weights import model_weights, shapes
 from megarl.roles import Role
 from megarl.runtime.offload import Allocation
 from megarl.runtime.ranks import RankGroup
 from megarl.training.optimizer import ShardedOptimizer
 from megarl.training.origin import ModelOrigin, own_share
-from megarl.weights import dist_files
+from megarl.weights import dist_checkpoint
 from megarl.weights.assets import adapter_config
 from megarl.weights.layouts import whole
-from megarl.weights.sources import Slab, fill, handed_on
+from megarl.weights.sources import Slab, fill, passthrough
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def write_checkpoint(
             slabs += _under(f"{one.role}.{state}/", one.optimizer.slabs(state, owned_only=True))
             all_shapes |= {f"{one.role}.{state}/{key}": shape for key, shape in trained.items()}
         if not model.arch.lora:  # so that the checkpoint is a whole model
-            untrained = handed_on(model.arch, one.origin.weights)
+            untrained = passthrough(model.arch, one.origin.weights)
             slabs += _under(
                 f"{one.role}/", ((box, one.origin.weights.read(box)) for box in own_share(untrained, ranks))
             )
@@ -66,7 +66,7 @@ def write_checkpoint(
     size = sum(math.prod(shape) * dtypes.get(key, torch.float32).itemsize for key, shape in all_shapes.items())
     begin_writing(target, size, ranks)
     try:
-        dist_files.save(manifest.aside(target), slabs, all_shapes, ranks, dtypes=dtypes)
+        dist_checkpoint.save(manifest.aside(target), slabs, all_shapes, ranks, dtypes=dtypes)
         described = describe()
         ranks.run_on_first(lambda: _publish(target, models, described, files, markers))
     except RunError as error:
@@ -95,7 +95,7 @@ def begin_writing(target: Path, size: int, ranks: RankGroup) -> None:
 def read_optimizer_state(checkpoint: Path, role: Role, optimizer: ShardedOptimizer, updates: int) -> None:
     optimizer.updates = updates
     for state in optimizer.state_names:
-        fill(optimizer.slabs(state), dist_files.DistFiles(checkpoint, f"{role}.{state}/"))
+        fill(optimizer.slabs(state), dist_checkpoint.DistCheckpoint(checkpoint, f"{role}.{state}/"))
 
 
 def check_suits(checkpoint: Path, one: TrainedModel) -> int:
@@ -108,7 +108,9 @@ def check_suits(checkpoint: Path, one: TrainedModel) -> int:
     if one.role.name not in stored.progress.get("updates", {}):
         raise UsageError(f"{checkpoint} is a converted model with no optimizer state. Give it to setup as `model`.")
     model = one.optimizer.model
-    found = {key: t.shape for key, t in dist_files.DistFiles(checkpoint, f"{one.role}.exp_avg/").tensors.items()}
+    found = {
+        key: t.shape for key, t in dist_checkpoint.DistCheckpoint(checkpoint, f"{one.role}.exp_avg/").tensors.items()
+    }
     same = found == _trained_shapes(one.optimizer) and stored.settings["dtype"] == one.origin.dtype
     if same and model.arch.lora:  # its base is not in the checkpoint
         same = stored.settings["lora_alpha"] == one.origin.settings["lora_alpha"]
@@ -120,7 +122,7 @@ def check_suits(checkpoint: Path, one: TrainedModel) -> int:
 
 def _trained_shapes(optimizer: ShardedOptimizer) -> dict[str, tuple[int, ...]]:
     """Ranks cut the optimizer's state anywhere, which only a matrix can describe."""
-    trained = shapes([weight for weight in catalog(optimizer.model.arch) if weight.trained])
+    trained = shapes([weight for weight in model_weights(optimizer.model.arch) if weight.trained])
     return {key: whole(key, shape)[3:] if shape[2:] else shape for key, shape in trained.items()}
 
 

@@ -7,7 +7,7 @@ import torch
 
 from megarl.checkpoint import manifest
 from megarl.errors import UsageError, writing
-from megarl.families.catalog import catalog, is_handed_on, shapes
+from megarl.families.model_weights import is_passthrough, model_weights, shapes
 from megarl.models.sharded import ShardedModel
 from megarl.runtime.ranks import RankGroup
 from megarl.training.checkpoints import begin_writing
@@ -18,18 +18,18 @@ from megarl.weights.assets import adapter_config
 from megarl.weights.export import finish_adapter
 from megarl.weights.hf_files import SafetensorsWriter
 from megarl.weights.layouts import Box
-from megarl.weights.shared_files import slabs_to_write
-from megarl.weights.sources import Stored, handed_on
+from megarl.weights.multi_node_write import slabs_to_write
+from megarl.weights.sources import Stored, passthrough
 
 
 def write_export(target: Path, model: ShardedModel, origin: ModelOrigin, adapter: bool, ranks: RankGroup) -> None:
     """Collective. Replaces `target`. The model's weights must be on the device."""
     wanted = shapes(
-        [weight for weight in catalog(model.arch) if (weight.trained if adapter else not weight.is_adapter)]
+        [weight for weight in model_weights(model.arch) if (weight.trained if adapter else not weight.is_adapter)]
     )
-    wanted = {key: shape for key, shape in wanted.items() if not is_handed_on(model.arch, key)}
+    wanted = {key: shape for key, shape in wanted.items() if not is_passthrough(model.arch, key)}
     names = {key: peft_name(model.arch, key) if adapter else key for key in wanted}
-    untrained = {} if adapter else handed_on(model.arch, origin.weights)
+    untrained = {} if adapter else passthrough(model.arch, origin.weights)
     tensors = {names[key]: Stored(shape, model.dtype) for key, shape in wanted.items()} | untrained
     writer = SafetensorsWriter(manifest.aside(target), tensors, "adapter_model" if adapter else "model")
     size = sum(stored.bytes for stored in tensors.values())

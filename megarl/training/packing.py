@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from megarl.config.grid import Grid
+from megarl.config.process_grid import ProcessGrid
 from megarl.families.architecture import Architecture
 from megarl.training.sequences import SequenceSize
 
@@ -57,7 +57,7 @@ def pairs_per_token(arch: Architecture) -> float:
 
 
 def pack(
-    sequences: list[SequenceSize], budget: int, grid: Grid, arch: Architecture, whole_groups: bool = False
+    sequences: list[SequenceSize], budget: int, grid: ProcessGrid, arch: Architecture, whole_groups: bool = False
 ) -> list[list[list[SharedPrompt]]]:
     """Returns the contents of each micro-batch of each data-parallel rank.
 

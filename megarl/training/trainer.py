@@ -27,7 +27,7 @@ from megarl.training.optimizer import ShardedOptimizer
 from megarl.training.origin import ModelOrigin
 from megarl.training.sequence_loss import SequenceLoss
 from megarl.weights.bridge import Bridge
-from megarl.weights.dist_files import DistFiles
+from megarl.weights.dist_checkpoint import DistCheckpoint
 
 Folder = str | os.PathLike[str]
 
@@ -140,7 +140,7 @@ class Trainer:
         self.optimizer.clear_gradient()
         self.weights_version += 1
         with self.offload.using(self.role, changes_weights=True), collecting(problems):
-            self.model.load(DistFiles(checkpoint, f"{self.role}/"))
+            self.model.load(DistCheckpoint(checkpoint, f"{self.role}/"))
             self.optimizer.reset_masters()
             checkpoints.read_optimizer_state(checkpoint, self.role, self.optimizer, updates)
         self.ranks.raise_problems(problems, MisuseError)

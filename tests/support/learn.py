@@ -44,9 +44,9 @@ def assemble(slabs):
 
 def build(settings, overrides=None, steps=1):
     """On a rank. Returns an `Updater`. `overrides` are tensors that replace the loaded ones, by role."""
-    from megarl.config.grid import Grid
     from megarl.config.loading import load_config
-    from megarl.families.catalog import catalog, shapes
+    from megarl.config.process_grid import ProcessGrid
+    from megarl.families.model_weights import model_weights, shapes
     from megarl.rl.update import Updater
     from megarl.runtime import world
     from megarl.runtime.offload import OffloadManager
@@ -70,11 +70,11 @@ def build(settings, overrides=None, steps=1):
     config, problems = load_config(base | settings)
     assert not problems
     config = config.resolved()
-    models, grid = find_models(config), Grid.of(config, rank_group().size)
+    models, grid = find_models(config), ProcessGrid.of(config, rank_group().size)
     world.split(grid, rank_group().timeout)
 
     def load(role, model):
-        model.load(Fresh(models.files[role].weights(), shapes(catalog(model.arch))))
+        model.load(Fresh(models.files[role].weights(), shapes(model_weights(model.arch))))
         for box, target in map(model.slab, model.layout.pieces):
             if (values := (overrides or {}).get(role.name, {}).get(box.key)) is not None:
                 target.copy_(matrix(values)[box.within(whole(box.key, values.shape))])

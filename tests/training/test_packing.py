@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megarl.config.grid import Grid
+from megarl.config.process_grid import ProcessGrid
 from megarl.datum import Datum
 from megarl.families.registry import describe
 from megarl.rollout.dispatcher import Submission, balanced_engines
@@ -30,7 +30,7 @@ def samples_of(groups):
 @given(GROUPS, st.integers(1, 300), st.integers(1, 5), st.integers(1, 3), st.integers(1, 2))
 def test_each_sample_once_within_the_budget(groups, budget, dp, pp, virtual):
     samples = samples_of(groups)
-    shares = pack(samples, budget, Grid(pp=pp, dp=dp, virtual_stages=virtual), ARCH)
+    shares = pack(samples, budget, ProcessGrid(pp=pp, dp=dp, virtual_stages=virtual), ARCH)
     assert (
         len(shares) == dp
         and len({len(share) for share in shares}) == 1
@@ -49,7 +49,7 @@ def test_each_sample_once_within_the_budget(groups, budget, dp, pp, virtual):
 
 def shapes(groups, budget, **grid):
     """[rank][micro-batch] -> the number of samples in each part."""
-    packed = pack(samples_of(groups), budget, Grid(**grid), ARCH)
+    packed = pack(samples_of(groups), budget, ProcessGrid(**grid), ARCH)
     return [[sorted(len(part.sequences) for part in batch) for batch in share] for share in packed]
 
 
@@ -71,14 +71,16 @@ def test_only_equal_prompts_share_a_pass():
         for token, own in ((1, 5), (2, 5), (1, 6))
     ]
     digests = [TrainSequence.of(index, datum).prompt_digest(with_routes=True) for index, datum in enumerate(data)]
-    [[parts]] = pack([SequenceSize(index, 0, digest, 10, 1) for index, digest in enumerate(digests)], 100, Grid(), ARCH)
+    [[parts]] = pack(
+        [SequenceSize(index, 0, digest, 10, 1) for index, digest in enumerate(digests)], 100, ProcessGrid(), ARCH
+    )
     assert sorted([sequence.index for sequence in part.sequences] for part in parts) == [[0, 2], [1]]
 
 
 @given(GROUPS, st.integers(1, 300), st.integers(1, 5))
 def test_a_whole_group_stays_in_one_micro_batch(groups, budget, dp):
     sizes = [replace(size, prompt_digest=bytes(size.index % 2)) for size in samples_of(groups)]
-    batches = [batch for share in pack(sizes, budget, Grid(dp=dp), ARCH, whole_groups=True) for batch in share]
+    batches = [batch for share in pack(sizes, budget, ProcessGrid(dp=dp), ARCH, whole_groups=True) for batch in share]
     assert Counter(size for batch in batches for part in batch for size in part.sequences) == Counter(sizes)
     assert sum(len({part.sequences[0].group for part in batch}) for batch in batches) == len(groups)
 
@@ -102,7 +104,7 @@ def test_ranks_get_equal_work():
     )
     costs = [
         sum(b.cost(pairs_per_token(ARCH)) for batch in share for b in batch)
-        for share in pack(samples, 4096, Grid(dp=4), ARCH)
+        for share in pack(samples, 4096, ProcessGrid(dp=4), ARCH)
     ]
     assert max(costs) < 1.1 * min(costs)
 
