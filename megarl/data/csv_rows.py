@@ -4,7 +4,7 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice, product
+from itertools import chain, islice
 
 from megarl.config.limits import MAX_COLUMNS, MAX_ROW_CHARACTERS, ROW_TOO_LONG, TOO_MANY_COLUMNS
 from megarl.data.columns import ANSWER_COLUMNS, Columns, plain_name
@@ -82,11 +82,9 @@ def _records(lines: Iterable[str], name: str, separator: str, skipped: int) -> I
 def _find_header(top: list[str], name: str, columns: Columns) -> tuple[int, str]:
     """Returns the number of lines above the header, and the separator that makes a prompt column one of its cells."""
     first, first_line = next((at, line.strip()) for at, line in enumerate(top) if line.strip())
-    for at, separator in product(range(len(top)), SEPARATORS):
-        names = {plain_name(cell) for cell in _cells(top[at], separator)}
-        if names.isdisjoint(columns.starters):
-            continue
-        if at > first and names.isdisjoint(columns.answers) and _continues_a_table(top[first : at + 1], separator):
+    if found := [header for separator in SEPARATORS for header in _headers(top, separator, columns)]:
+        at, separator, could_be_a_row = min(found, key=lambda header: header[0])
+        if could_be_a_row:
             raise UsageError(
                 f"{name}, line {at + 1} names a prompt column, but the lines above it look like rows. "
                 f"If the header is {first_line[:80]!r}, name its prompt with --prompt-column. "
@@ -104,15 +102,23 @@ def _find_header(top: list[str], name: str, columns: Columns) -> tuple[int, str]
     return first, used[0] if used else ","
 
 
-def _continues_a_table(lines: list[str], separator: str) -> bool:
-    """Whether the last line could be a row: the line before it is as wide, and is not a title in one cell."""
-    before, last = (_cells(line, separator) for line in lines[-2:])
-    filled = sum(bool(cell.strip()) for cell in before)
-    if len(last) == 1:
-        return filled > 0 and len(lines) > 2
-    return filled > 1 and len(before) >= len(last)
+def _headers(top: list[str], separator: str, columns: Columns) -> Iterator[tuple[int, str, bool]]:
+    """Yields each record that names a prompt column: the lines above it, the separator, and whether it may be a row."""
+    reader = csv.reader(top, delimiter=separator, skipinitialspace=True)
+    above: list[list[str]] = []
+    at = 0
+    for cells in reader:
+        names = {plain_name(cell) for cell in cells[:MAX_COLUMNS]}
+        if not names.isdisjoint(columns.starters):
+            yield at, separator, names.isdisjoint(columns.answers) and _is_table(above, len(cells))
+        if len(cells) > MAX_COLUMNS:
+            return
+        above = [*above, cells] if "".join(cells).strip() else []
+        at = reader.line_num
 
 
-def _cells(line: str, separator: str) -> list[str]:
-    """Returns at most one cell more than a row may have."""
-    return next(csv.reader([line], delimiter=separator, skipinitialspace=True))[: MAX_COLUMNS + 1]
+def _is_table(records: list[list[str]], width: int) -> bool:
+    """Whether records end like a table of this width. One filled cell is a title, unless it is one of a column."""
+    if width == 1:
+        return len(records) > 1
+    return bool(records) and len(records[-1]) >= width and sum(bool(cell.strip()) for cell in records[-1]) > 1

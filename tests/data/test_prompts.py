@@ -106,8 +106,8 @@ def test_errors_name_the_file_and_the_row(tmp_path, name, content, message):
     assert len(error.value.problems) == 1
 
 
-@pytest.mark.parametrize("titles", ["Sums\n", "Sums\nOf 2026\n\n"])
-@pytest.mark.parametrize("rows", ["question\nq", "question,id\nq,1"])
+@pytest.mark.parametrize("titles", ["Sums\n", ",,\nSums\n", "Sums\nOf 2026\n\n"])
+@pytest.mark.parametrize("rows", ["question\nq", "question,id\nq,1", '"wrapped\nname",question\n1,q'])
 def test_titles_above_a_header_with_no_answer_column(tmp_path, titles, rows):
     (tmp_path / "a.csv").write_text(titles + rows)
     data = DataSet([str(tmp_path / "a.csv")], "train", "--data", DataSettings())
