@@ -5,6 +5,7 @@ A problem is raised as the rest of a sentence that starts with the row's place.
 
 import base64
 import binascii
+import mimetypes
 import os
 import re
 from typing import Any
@@ -29,6 +30,15 @@ def sources_in(value: Any) -> list[Source]:
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         value = decode_cell(value)
     return [source for item in (value if isinstance(value, list | tuple) else [value]) if (source := source_of(item))]
+
+
+def holds_an_image(value: Any) -> bool:
+    """Whether a cell of any column is an image, or the name or address of one."""
+    if isinstance(value, dict | list | tuple):
+        return any(map(holds_an_image, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, str):
+        return (mimetypes.guess_type(value.strip("[]'\" "))[0] or "").startswith("image/") or bool(_BASE64.match(value))
+    return isinstance(value, bytes) or is_image(value)
 
 
 def source_of(value: Any) -> Source | None:

@@ -33,15 +33,15 @@ MAX_CHARACTERS_PER_TOKEN = 256
 
 class DataSet(RawDataset):
     def tokenized(
-        self, survey: DatasetStats, template: Template, vocab: int, cache: Path, ranks: RankGroup
+        self, stats: DatasetStats, template: Template, vocab: int, cache: Path, ranks: RankGroup
     ) -> "Prompts":
         """Collective. Returns the prompts, tokenizing them into `cache` unless they are there."""
-        folder = cache / self.setting.lstrip("-") / self._cache_key(survey, template)
+        folder = cache / self.setting.lstrip("-") / self._cache_key(stats, template)
         if ranks.run_on_first(lambda: _begin(folder)):
             self._check_ranks_agree(ranks)
             problems: list[str] = []
             with collecting(problems):
-                self._write_part(folder, template, vocab, survey.rows, ranks)
+                self._write_part(folder, template, vocab, stats.rows, ranks)
             ranks.raise_problems(problems)
             ranks.run_on_first(lambda: _join_indexes(folder, ranks.size))
         weights = self.settings.data_weights if self.setting == "--data" else []

@@ -11,7 +11,7 @@ from typing import Any
 from megarl import images
 from megarl.config.data import DataSettings, GivenRows
 from megarl.data.files import File, Part
-from megarl.data.image_columns import located
+from megarl.data.image_columns import holds_an_image, located
 from megarl.data.row_formats import Row, RowReader
 from megarl.data.row_location import RowLocation
 from megarl.data.sources import Source, open_source
@@ -29,6 +29,7 @@ class DatasetStats:
     answers: int = 0
     first_without_answer: str = ""
     first_with_images: str = ""
+    unread_image_column: str = ""  # of a row that marks an image and was read as having none
     missing_images: int = 0  # rows that mark an image and have none. To a model for text alone, the mark is text
     first_missing_image: str = ""
     image_files: str = ""  # a digest of their paths, sizes and times
@@ -135,10 +136,10 @@ class RawDataset:
                 stamps = [(path, found.st_size, found.st_mtime_ns) for path, found in files]
                 stats.image_files = images.digest(repr((stats.image_files, stamps)).encode())
             elif row.has_mark:
-                stats.missing_images, stats.first_missing_image = (
-                    stats.missing_images + 1,
-                    stats.first_missing_image or str(place),
-                )
+                stats.missing_images += 1
+                stats.first_missing_image = stats.first_missing_image or str(place)
+                unread = (name for name, value in row.columns.items() if holds_an_image(value))
+                stats.unread_image_column = stats.unread_image_column or next(unread, "")
             stats.answers += row.answer is not None
             if row.answer is None and not stats.first_without_answer:
                 stats.first_without_answer = str(place)

@@ -16,6 +16,7 @@ from megarl.config.episodes import EpisodeSettings
 from megarl.data.chat_template import Schema
 from megarl.data.end_of_turn import after_closing, closing_text
 from megarl.data.messages import Message
+from megarl.data.multi_turn_tokenizer import MultiTurnTokenizer
 from megarl.environments.process_pool import EnvironmentPool, EnvironmentProcess
 from megarl.environments.protocol import CallFailure, Seeds
 from megarl.images import ImageInput

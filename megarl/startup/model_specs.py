@@ -119,6 +119,8 @@ def open_image_processor(config: Config, models: Models, all_stats: list[Dataset
         found = (
             f"{stats.first_missing_image} marks an image with {MARK} and has none ({stats.missing_images:,} such rows)."
         )
+        if stats.unread_image_column:
+            raise UsageError(f"{found} If its images are in {stats.unread_image_column}, name that as --image-column.")
         if place or stats.missing_images == stats.rows:
             raise UsageError(f"{found} Give it one, name the images' --image-column, or remove the mark.")
         console.warn(f"{found} No row has an image, so the mark is text. If some have, name their --image-column.")

@@ -110,7 +110,7 @@ def check(config: Config, problems: list[str], ranks: RankGroup, trains: bool = 
     ranks.raise_problems(problems)
     template.tools = tools
     template.image_processor = image_processor = open_image_processor(
-        config, models, [survey for _, survey in data.values()]
+        config, models, [stats for _, stats in data.values()]
     )
     inputs = Inputs(
         models,

@@ -134,8 +134,8 @@ def _find_checkpoint(config: Config, folder: RunFolder) -> tuple[Path | None, Ma
 def tokenized(config: Config, inputs: Inputs, folder: RunFolder, ranks: RankGroup) -> dict[str, Prompts]:
     """Collective. By flag."""
     prompts, vocab = {}, inputs.models.architectures[POLICY].vocab
-    for setting, (dataset, survey) in inputs.data.items():
-        prompts[setting] = dataset.tokenized(survey, inputs.template, vocab, folder.path / "cache", ranks)
+    for setting, (dataset, stats) in inputs.data.items():
+        prompts[setting] = dataset.tokenized(stats, inputs.template, vocab, folder.path / "cache", ranks)
         if count := prompts[setting].overlong:
             action = "dropped" if config.overlong_prompts == "drop" else "cut to their end"
             console.warn(
