@@ -238,6 +238,7 @@ def test_text_alone_needs_no_tower(job, vision_model, family):
     [
         ("qwen3_vl", {"images": ["a.png"]}, 1, True),
         ("qwen3_vl", {"photo": "a.png"}, 4, True),
+        ("qwen3_vl", {"question": "<image>And?", "photo": "a.png"}, 2, True),
         ("qwen3_vl", {}, 3, False),
         ("llama", {}, 3, False),
     ],
@@ -248,6 +249,7 @@ def test_a_mark_without_its_image_is_not_trained_as_text(
     Image.new("RGB", (8, 8)).save(tmp_path / "a.png")
     rows = [{"question": "<image>" * (n < marked) + "What is it?"} for n in range(4)]
     rows[-1] |= last
+    marked = sum("<image>" in row["question"] and "images" not in row for row in rows)
     data = tiny.write_rows(tmp_path / "marks.jsonl", rows)
     config, _ = load_config(job(model=str(model() if family == "llama" else vision_model(family)), data=str(data)))
     surveys = [RawDataset(config.data, "train", "--data", config).validate()]
