@@ -22,7 +22,7 @@ from megarl.errors import UsageError, collecting
 from megarl.reward_types import RewardInfo
 from megarl.rewards import validation as reward_validation
 from megarl.roles import POLICY
-from megarl.rollout.options import option_problems
+from megarl.rollout.options import dtype_problems, option_problems
 from megarl.runtime import device, extensions
 from megarl.runtime.ranks import RankGroup
 from megarl.startup.model_specs import Models, check_tokenizers, find_models, open_image_processor
@@ -82,6 +82,7 @@ def check(config: Config, problems: list[str], ranks: RankGroup, trains: bool = 
             models = find_models(config, with_images=False)
             template = Template(config, models.files[POLICY].chat_tokenizer)
             check_tokenizers(config, models)
+            problems += dtype_problems(config.dtype, models.architectures[POLICY], device.is_gpu())
 
     descriptions, data, functions = [], {}, {}
     with collecting(problems):

@@ -111,6 +111,13 @@ def _run_job(config: Config, report: Path, findings: Findings, dtype: str, steps
             findings.warnings += ranks.run_on_first(lambda: write_subject(config, scratch))
         from megarl.commands.doctor.probes import Probes
         from megarl.startup.launch import launch
+        from megarl.weights.model_files import ModelFiles
+
+        arch = ModelFiles.find(str(scratch / "model")).architecture
+    if config.dtype == "auto" and dtype == "float32" and device.is_gpu() and not arch.gpu_engine_takes_float32:
+        findings.warnings.append("Only bfloat16 was checked, since vLLM cannot run this model in float32 on a GPU.")
+        ranks.barrier()
+        return
 
     def make_probes(prepared: Any, generator: Any, trainers: Any) -> Probes:
         findings.job = _describe(prepared.config, prepared.inputs)
