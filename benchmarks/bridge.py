@@ -16,9 +16,9 @@ from megarl.families.model_weights import model_weights, shapes
 from megarl.rollout.engine import Engine
 from megarl.runtime import device, world
 from megarl.runtime.ranks import RankGroup
-from megarl.weights.bridge import Bridge
 from megarl.weights.layouts import engine_layout, matrix, trainer_layout, whole
 from megarl.weights.model_files import ModelFiles
+from megarl.weights.vllm_bridge import Bridge
 
 
 def gathered(model: Any, layouts: list[Any]) -> Iterator[tuple[str, torch.Tensor]]:
@@ -57,7 +57,7 @@ def seconds(ranks: RankGroup, work: Callable[[], Any]) -> list[float]:
 def main(folder: Path, source: str, tp: int) -> None:
     ranks = world.start()
     device.select(world.local_rank())
-    from megarl.models.sharded import ShardedModel
+    from megarl.models.model_shard import ShardedModel
 
     settings = {
         "tp": tp,

@@ -39,7 +39,7 @@ def megatron_block(config: Any, dtype: torch.dtype, grouped: bool) -> tuple[Any,
 
     from megarl.config.process_grid import ProcessGrid
     from megarl.families.registry import describe
-    from megarl.models.sharded import ShardedModel
+    from megarl.models.model_shard import ShardedModel
 
     model = ShardedModel(describe(config, "benchmark"), ProcessGrid(), 0, dtype, trainable=True)
     block = ours = model.chunks[0].decoder.layers[1].mlp

@@ -49,7 +49,7 @@ def with_megarl(folder: Path, model: str, data: str, steps: int, prompts: int, t
     from megarl.rl.callbacks import Callbacks
     from megarl.roles import POLICY
     from megarl.run.checkpointer import Checkpointer
-    from megarl.startup.launch import launch
+    from megarl.startup.train_job import launch
 
     passes, optimizer, planned = [], [], {}
     Checkpointer.save = Checkpointer.export = lambda *_, **__: []  # 43 GB that nothing reads

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.step import GROUP, never_ties, timed_trl, trl_config
-from megarl.commands import prepare
+from megarl.commands import prepare_data
 
 MODEL, TILE, PROMPTS, TOKENS = "HuggingFaceTB/SmolVLM-256M-Instruct", 512, 2, 12
 
@@ -47,7 +47,7 @@ def with_trl(folder: Path, data: Path, steps: int) -> dict[str, Any]:
 
 if __name__ == "__main__":
     name, folder, steps = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3])
-    prepare.main(["shapes", str(folder / "data"), "--rows", str(PROMPTS * steps)])
+    prepare_data.main(["shapes", str(folder / "data"), "--rows", str(PROMPTS * steps)])
     result = globals()[name](folder, folder / "data" / "train.jsonl", steps)
     result["peak_bytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     (folder / "result.json").write_text(json.dumps(result))

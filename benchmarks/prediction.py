@@ -9,7 +9,7 @@ from benchmarks.step import MODEL, never_ties
 
 BASE = {"prompts_per_step": 4, "samples_per_prompt": 8, "max_prompt_tokens": 256, "max_new_tokens": 12}
 # By name: the ranks, the data, and what differs. No constant in planning/timing.py is fitted to any of them.
-# runtime/rates.py's way of measuring was settled on the first.
+# runtime/microbenchmarks.py's way of measuring was settled on the first.
 WORKLOADS: dict[str, tuple[int, str, dict[str, Any]]] = {
     "4 x 8 samples of 12 tokens": (1, "short", {}),
     "1 x 8 of 64 tokens": (1, "short", {"prompts_per_step": 1, "max_new_tokens": 64}),

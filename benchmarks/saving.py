@@ -29,7 +29,7 @@ def measure(folder: Path, data: str, pairs: int, waiting: bool) -> dict[str, Any
     device.select()
     from megarl.rl.callbacks import Callbacks
     from megarl.run.checkpointer import Checkpointer
-    from megarl.startup.launch import launch
+    from megarl.startup.train_job import launch
 
     synced, updating = [], []
     saves = time_calls(Checkpointer, "save")

@@ -51,10 +51,10 @@ def train(config: Mapping[str, Any]) -> Path:
     Raises `UsageError` for bad input, before any model loads, and `RunError` if the run has to stop.
     The process's environment, threads, random state and torch's functions are put back afterwards.
     """
-    from megarl.runtime.process import restored
+    from megarl.runtime.restore_process import restored
 
     with restored():
-        from megarl.startup.launch import launch
+        from megarl.startup.train_job import launch
 
         return launch(dict(config))
 
@@ -66,17 +66,17 @@ def setup(config: Mapping[str, Any]) -> Iterator[tuple["Trainer", "Generator"]]:
     `config` has a recipe's keys, and needs no data and no reward. Under torchrun, every rank makes the same calls with
     the same arguments and gets the same results. A wrong call raises `UsageError` on all of them.
     """
-    from megarl.runtime.process import restored
+    from megarl.runtime.restore_process import restored
 
     with restored():
-        from megarl.startup import script_api
+        from megarl.startup import setup_api
 
-        with script_api.setup(dict(config)) as pair:
+        with setup_api.setup(dict(config)) as pair:
             yield pair
 
 
 def once[T](function: Callable[[], T]) -> T:
     """Call `function` on one rank, and give every rank its result or its error."""
-    from megarl.startup import script_api
+    from megarl.startup import setup_api
 
-    return script_api.once(function)
+    return setup_api.once(function)

@@ -17,7 +17,7 @@ from megarl import console
 from megarl.config import credentials
 from megarl.config.flags import Parser, parse_settings
 from megarl.config.loading import load_config
-from megarl.data.validation import RawDataset
+from megarl.data.row_checks import RawDataset
 from megarl.errors import RunError, UsageError, suggest
 from megarl.roles import CRITIC, POLICY
 
@@ -28,7 +28,7 @@ COMMANDS = {
     "import": ("megarl.cli:import_model", "Convert a Hugging Face model to a Megatron checkpoint."),
     "export": ("megarl.cli:export_model", "Convert a Megatron checkpoint or a run to a Hugging Face model."),
     "score": ("megarl.commands.score:main", "Try rewards on a data set, with no policy."),
-    "prepare": ("megarl.commands.prepare:main", "Write GSM8K, MATH or a generated task as JSONL."),
+    "prepare": ("megarl.commands.prepare_data:main", "Write GSM8K, MATH or a generated task as JSONL."),
     "report": ("megarl.commands.report:main", "Make an HTML report of a run, or compare several."),
     "doctor": ("megarl.commands.doctor:main", "Check the installation. With --train, prove a whole tiny run."),
 }
@@ -117,7 +117,7 @@ def train(argv: list[str]) -> int:
         config = load_config(given)[0]
         RawDataset([*config.data, *config.eval_data], "", "--data", config).check_limits()
     from megarl.runtime import world
-    from megarl.startup.launch import launch
+    from megarl.startup.train_job import launch
 
     try:
         launch(given)
@@ -129,7 +129,7 @@ def train(argv: list[str]) -> int:
 def evaluate(argv: list[str]) -> int:
     given = parse_settings(Parser("eval", COMMANDS["eval"][1]), argv)
     from megarl.runtime import world
-    from megarl.startup.eval_launch import launch_eval
+    from megarl.startup.eval_job import launch_eval
 
     try:
         launch_eval(given)

@@ -12,7 +12,7 @@ import yaml
 
 from megarl.config.fields import flag
 from megarl.config.flags import explain
-from megarl.config.settings import SECTIONS
+from megarl.config.root_config import SECTIONS
 
 ROOT = Path(__file__).parents[1]
 

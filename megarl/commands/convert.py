@@ -14,7 +14,7 @@ from megarl.checkpoint.run_folder import RunFolder
 from megarl.errors import RunError, UsageError
 from megarl.roles import Role
 from megarl.runtime import world
-from megarl.startup.migration import migrate_export, migrate_model
+from megarl.startup.stored_run_migration import migrate_export, migrate_model
 from megarl.weights import dist_checkpoint
 from megarl.weights.adapters import peft_name
 from megarl.weights.assets import copy_assets

@@ -65,7 +65,7 @@ def main(argv: list[str]) -> int:
     from megarl.planning.estimate import GIB, Hardware
     from megarl.planning.summary import memory_summary, ranking_summary, text, time_summary
     from megarl.planning.workload import Workload
-    from megarl.rollout.options import option_problems
+    from megarl.rollout.vllm_options import option_problems
     from megarl.startup.model_specs import find_models
     from megarl.startup.preflight import world_problems
 

@@ -11,9 +11,9 @@ from megarl import console
 from megarl.config.credentials import hiding_credentials
 from megarl.config.flags import Parser, parse_settings
 from megarl.config.loading import load_config
-from megarl.config.settings import Config
+from megarl.config.root_config import Config
 from megarl.data.chat_template import Template
-from megarl.data.validation import RawDataset
+from megarl.data.row_checks import RawDataset
 from megarl.errors import UsageError, collecting, suggest
 from megarl.reporting import records
 from megarl.reporting.errors import by_kind

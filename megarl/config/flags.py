@@ -7,8 +7,8 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from megarl.config.fields import flag
-from megarl.config.recipe import recipe_text
-from megarl.config.settings import SECTIONS
+from megarl.config.root_config import SECTIONS
+from megarl.config.yaml_recipe import recipe_text
 from megarl.errors import UsageError
 
 

@@ -10,10 +10,10 @@ from pydantic import ValidationError
 from megarl.config.credentials import placeholder_problems
 from megarl.config.data import data_sources
 from megarl.config.fields import flag
-from megarl.config.limits import MAX_SETTING_DEPTH, TOO_MANY_DIGITS, limit_violation, too_deep
+from megarl.config.input_size_limits import MAX_SETTING_DEPTH, TOO_MANY_DIGITS, limit_violation, too_deep
 from megarl.config.presets import PRESETS
-from megarl.config.recipe import read_recipe, setting_name
-from megarl.config.settings import Config
+from megarl.config.root_config import Config
+from megarl.config.yaml_recipe import read_recipe, setting_name
 from megarl.errors import UsageError, collecting, suggest
 
 MAX_SHOWN_CHARACTERS = 200

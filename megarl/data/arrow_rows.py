@@ -9,8 +9,8 @@ from typing import Any
 import pyarrow
 import pyarrow.parquet
 
-from megarl.config.limits import MAX_COLUMNS, TOO_MANY_COLUMNS
-from megarl.data.nested_values import NullPaddedStruct
+from megarl.config.input_size_limits import MAX_COLUMNS, TOO_MANY_COLUMNS
+from megarl.data.cell_decoding import NullPaddedStruct
 from megarl.data.row_location import RowLocation, Rows
 from megarl.errors import PastLimit, UsageError, first_line
 

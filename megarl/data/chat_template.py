@@ -14,7 +14,7 @@ from megarl.config.data import DataSettings
 from megarl.data.control_tokens import ControlTokens, encode_marked, has_marks, mark
 from megarl.errors import UsageError, first_line
 from megarl.images import ImageInput, Source
-from megarl.text import read_text
+from megarl.text_files import read_text
 
 MAX_TEXT_BYTES = 1 << 20
 VARIABLES_COLUMN = "chat_template_kwargs"

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
-from megarl.config.limits import MAX_COLUMNS, MAX_ROW_CHARACTERS, ROW_TOO_LONG, TOO_MANY_COLUMNS
+from megarl.config.input_size_limits import MAX_COLUMNS, MAX_ROW_CHARACTERS, ROW_TOO_LONG, TOO_MANY_COLUMNS
 from megarl.data.columns import ANSWER_COLUMNS, Columns, plain_name
 from megarl.data.lines import split_lines
 from megarl.data.row_location import RowLocation, Rows

@@ -13,7 +13,7 @@ from megarl.data.json_rows import json_rows
 from megarl.data.python_rows import python_rows
 from megarl.data.row_location import Rows
 from megarl.errors import UsageError
-from megarl.text import COMPRESSIONS, read_chunks
+from megarl.text_files import COMPRESSIONS, read_chunks
 
 TEXT_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 SUFFIXES = (*TEXT_SUFFIXES, ".parquet")

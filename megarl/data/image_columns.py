@@ -11,7 +11,7 @@ import re
 from typing import Any
 from urllib.parse import unquote, urlparse
 
-from megarl.data.nested_values import decode_cell
+from megarl.data.cell_decoding import decode_cell
 from megarl.data.row_location import RowLocation
 from megarl.errors import UsageError
 from megarl.images import MARK, Source, encode, is_image

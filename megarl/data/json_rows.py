@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
-from megarl.config import limits
+from megarl.config import input_size_limits
 from megarl.data.lines import split_lines
 from megarl.data.row_location import RowLocation, Rows
 from megarl.errors import PastLimit, UsageError
@@ -32,8 +32,8 @@ def _whole_text(chunks: Iterable[str], name: str, file_size: int) -> str:
     for chunk in chunks:
         pieces.append(chunk)
         length += len(chunk)
-        if max(length, file_size) > limits.MAX_JSON_ARRAY_BYTES:
-            raise PastLimit(f"{name} {limits.ARRAY_TOO_LARGE}")
+        if max(length, file_size) > input_size_limits.MAX_JSON_ARRAY_BYTES:
+            raise PastLimit(f"{name} {input_size_limits.ARRAY_TOO_LARGE}")
     return "".join(pieces)
 
 
@@ -57,11 +57,11 @@ def _rows_in(text: str, name: str, line: int) -> Rows:
                 f"{name}, line {line} is not valid JSON: {reason}. Correct the row, or remove it."
             ) from None
         except ValueError:
-            raise PastLimit(f"{place} {limits.TOO_MANY_DIGITS}") from None
+            raise PastLimit(f"{place} {input_size_limits.TOO_MANY_DIGITS}") from None
         except RecursionError:
-            raise PastLimit(f"{place} {limits.too_deep(limits.MAX_ROW_DEPTH)}") from None
-        if end - start > limits.MAX_ROW_CHARACTERS:
-            raise PastLimit(f"{place} {limits.ROW_TOO_LONG}")
+            raise PastLimit(f"{place} {input_size_limits.too_deep(input_size_limits.MAX_ROW_DEPTH)}") from None
+        if end - start > input_size_limits.MAX_ROW_CHARACTERS:
+            raise PastLimit(f"{place} {input_size_limits.ROW_TOO_LONG}")
         yield place, row
     if in_array:
         raise UsageError(f"{name} ends before the ] that closes its array. If it was cut short, copy it again.")

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Iterable, Iterator
 
-from megarl.config.limits import MAX_ROW_CHARACTERS, ROW_TOO_LONG
+from megarl.config.input_size_limits import MAX_ROW_CHARACTERS, ROW_TOO_LONG
 from megarl.data.row_location import RowLocation
 from megarl.errors import PastLimit
 

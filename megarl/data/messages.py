@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from megarl.config.limits import MAX_ROW_DEPTH, limit_violation
+from megarl.config.input_size_limits import MAX_ROW_DEPTH, limit_violation
+from megarl.data.cell_decoding import decode_cell
 from megarl.data.image_columns import is_image_part
-from megarl.data.nested_values import decode_cell
 from megarl.errors import PastLimit, UsageError
 from megarl.images import with_marks
 

@@ -6,7 +6,7 @@ from typing import Any
 from megarl.data import control_tokens
 from megarl.data.chat_template import Content, Schema, Template
 from megarl.data.messages import Message
-from megarl.data.tool_call_detection import format_of
+from megarl.data.tool_call_format import format_of
 from megarl.errors import UsageError
 from megarl.families.tool_call_parsers import Call, Format
 

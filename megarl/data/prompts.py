@@ -16,9 +16,9 @@ from megarl.config.data import DataSettings, GivenRows
 from megarl.console import progress
 from megarl.data.chat_template import Content, Template
 from megarl.data.prompt_order import Epochs, Mixture
-from megarl.data.row_formats import Row
+from megarl.data.row_checks import DatasetStats, RawDataset
 from megarl.data.row_location import RowLocation
-from megarl.data.validation import DatasetStats, RawDataset
+from megarl.data.row_schemas import Row
 from megarl.errors import UsageError, collecting, first_line
 from megarl.images import MARK, ImageInput
 from megarl.runtime.ranks import RankGroup

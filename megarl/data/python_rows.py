@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from megarl.config.limits import MAX_ROW_DEPTH, limit_violation, too_deep
+from megarl.config.input_size_limits import MAX_ROW_DEPTH, limit_violation, too_deep
 from megarl.data.row_location import RowLocation, Rows
 from megarl.errors import PastLimit, UsageError
 from megarl.images import encode, is_image

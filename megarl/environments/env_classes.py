@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from megarl.compat import trl
+from megarl.compat import trl_rewards_and_tools
 from megarl.environments.tools import Tool, function_tool
 from megarl.errors import UsageError
 from megarl.workers import user_code
@@ -22,9 +22,13 @@ def load_factories(target: Any) -> dict[str | None, Callable[[], Any]]:
 
 def has_step(environment: Any) -> bool:
     """Return whether the environment has a Gym-style `step`."""
-    return callable(getattr(environment, "step", None)) and not trl.step_is_a_tool(environment)
+    return callable(getattr(environment, "step", None)) and not trl_rewards_and_tools.step_is_a_tool(environment)
 
 
 def tools_of(environment: Any) -> list[Tool]:
     """Return the tools that the environment's own methods make. One with a Gym-style `step` has none."""
-    return [] if has_step(environment) else [function_tool(method) for method in trl.tool_methods(environment)]
+    return (
+        []
+        if has_step(environment)
+        else [function_tool(method) for method in trl_rewards_and_tools.tool_methods(environment)]
+    )

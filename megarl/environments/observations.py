@@ -5,7 +5,7 @@ from typing import Any
 from megarl import images
 from megarl.data.image_columns import is_image_part, source_of
 from megarl.data.messages import ROLES
-from megarl.environments.protocol import Images, ObservedMessage
+from megarl.environments.process_messages import Images, ObservedMessage
 from megarl.errors import UsageError
 
 _KEPT_KEYS = ("name", "tool_call_id", "tool_calls", "reasoning_content")

@@ -8,7 +8,7 @@ from typing import Any
 
 from megarl import console
 from megarl.config.episodes import EpisodeSettings
-from megarl.environments.protocol import CallFailure, EnvironmentSpec, MethodCall, Observation, Schema, Seeds
+from megarl.environments.process_messages import CallFailure, EnvironmentSpec, MethodCall, Observation, Schema, Seeds
 from megarl.environments.runner import LoadedCode
 from megarl.errors import UsageError
 from megarl.workers.fork_server import ForkedProcess, ForkServer

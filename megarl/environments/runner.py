@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
-from megarl.compat import trl
+from megarl.compat import trl_rewards_and_tools
 from megarl.environments import env_classes, seeding
 from megarl.environments.observations import as_text, read_content, read_messages
-from megarl.environments.protocol import (
+from megarl.environments.process_messages import (
     CallFailure,
     EnvironmentSpec,
     EpisodeResult,
@@ -177,7 +177,11 @@ class EnvironmentRunner:
         """Return the environment's reward, and a pickled copy of it if a reward function asks for one."""
         with self._deadline():
             reward = self._wait(self.environment.get_reward()) if hasattr(self.environment, "get_reward") else None
-            copy = trl.pickle_environment(self.environment, tuple(user_code.ADDED_PATHS)) if with_copy else b""
+            copy = (
+                trl_rewards_and_tools.pickle_environment(self.environment, tuple(user_code.ADDED_PATHS))
+                if with_copy
+                else b""
+            )
             return EpisodeResult(_number(reward), copy)
 
     def run_agent(self) -> EpisodeResult:

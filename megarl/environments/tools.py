@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from megarl.compat import trl, verl
-from megarl.environments.protocol import Schema
+from megarl.compat import trl_rewards_and_tools, verl_rewards_and_tools
+from megarl.environments.process_messages import Schema
 from megarl.errors import UsageError
 from megarl.workers import user_code
 
@@ -35,14 +35,14 @@ class FunctionTool:
         return self.function.__name__
 
     def schema(self) -> Schema:
-        return trl.tool_schema(self.function, self.name)
+        return trl_rewards_and_tools.tool_schema(self.function, self.name)
 
     def call(self, arguments: dict[str, Any], row: dict[str, Any], wait: Wait) -> Result:
         return wait(self.function(**arguments)), None
 
 
 def function_tool(function: Callable[..., Any]) -> Tool:
-    return verl.as_tool(function) or FunctionTool(function)
+    return verl_rewards_and_tools.as_tool(function) or FunctionTool(function)
 
 
 def by_name(tools: list[Tool]) -> dict[str, Tool]:
@@ -57,7 +57,7 @@ def load_tools(target: Any) -> list[Tool]:
     if not isinstance(target, str):
         return [_as_tool(target, target)]
     if target.endswith((".yaml", ".yml")):
-        return [*verl.tools_from_yaml(Path(target).expanduser(), user_code.import_near)]
+        return [*verl_rewards_and_tools.tools_from_yaml(Path(target).expanduser(), user_code.import_near)]
     place, name = user_code.split_spec(target)
     found = user_code.load_object(target, "--tools") if name or not place else _tools_in(user_code.load_module(place))
     if not found:
@@ -73,14 +73,14 @@ def _tools_in(module: Any) -> list[Any]:
     own = [
         value for value in vars(module).values() if inspect.isfunction(value) and value.__module__ == module.__name__
     ]
-    marked = [function for function in own if verl.is_decorated_tool(function)]
+    marked = [function for function in own if verl_rewards_and_tools.is_decorated_tool(function)]
     return marked or [function for function in own if function.__doc__ and not function.__name__.startswith("_")]
 
 
 def _as_tool(found: Any, target: Any) -> Tool:
     if inspect.isroutine(found):
         return function_tool(found)
-    if tool := verl.as_tool(found):
+    if tool := verl_rewards_and_tools.as_tool(found):
         return tool
     raise UsageError(
         f"--tools {target} is neither a function nor a verl tool class. A class with `reset` is an --environment."

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from megarl.families.architecture import Architecture
 from megarl.families.attention import LatentAttention
-from megarl.families.biased_experts import BiasedExperts
+from megarl.families.deepseek_style_moe import BiasedExperts
 from megarl.families.rope import Rope
 
 

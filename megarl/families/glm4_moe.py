@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from megarl.families.attention import Attention
-from megarl.families.biased_experts import BiasedExperts
+from megarl.families.deepseek_style_moe import BiasedExperts
 
 
 class Glm4Moe(BiasedExperts):

@@ -11,7 +11,7 @@ from megarl import console
 from megarl.config.process_grid import ProcessGrid
 from megarl.families.architecture import Architecture
 from megarl.families.attention import DeltaNet
-from megarl.models import context, delta_rule
+from megarl.models import context_parallel, delta_rule
 from megarl.models.delta_rule import Runs, Steps
 from megarl.models.packed_attention import Segments
 from megarl.models.parts import Linears, Norm, ResidualAdd, column, new_parameter, row
@@ -107,21 +107,21 @@ class Mixer(torch.nn.Module):
         *wide, gate = self.inputs(hidden)[0].squeeze(1).split([*self.sections, self.sections[-1]], -1)
         strength, step = self.rates(hidden)[0].squeeze(1).float().chunk(2, -1)
         decay = -self.A_log.float().exp() * F.softplus(step + self.dt_bias)
-        rates = context.to_heads(torch.stack([decay, strength.sigmoid()], -1)).index_select(0, order.rows)
+        rates = context_parallel.to_heads(torch.stack([decay, strength.sigmoid()], -1)).index_select(0, order.rows)
         inputs = Steps(*self._convolved(wide, order), *rates.unbind(-1))
         cut = sum(order.prompts.lengths)
         mixed, states = delta_rule.scan(inputs.part(slice(cut)), order.prompts)
         if order.responses.lengths:
             begun = states.index_select(0, order.parents)
             mixed = torch.cat([mixed, delta_rule.scan(inputs.part(slice(cut, None)), order.responses, begun)[0]])
-        mixed = self.norm(context.to_tokens(mixed.index_select(0, order.places)))
+        mixed = self.norm(context_parallel.to_tokens(mixed.index_select(0, order.places)))
         return self.output((mixed.flatten(1) * F.silu(gate))[:, None])
 
     def _convolved(self, wide: list[torch.Tensor], order: Order) -> tuple[torch.Tensor, ...]:
         """Queries, keys and values, each [places, heads, size]."""
-        by_head = context.to_heads(torch.cat([x.unflatten(1, (self.key_heads, -1)) for x in wide], 2))
+        by_head = context_parallel.to_heads(torch.cat([x.unflatten(1, (self.key_heads, -1)) for x in wide], 2))
         taps = torch.cat([part.unflatten(0, (self.key_heads, -1)) for part in self.taps.split(self.sections)], 1)
-        taps = taps[context.own_run(self.key_heads)].flatten(0, 1)[:, None]
+        taps = taps[context_parallel.own_run(self.key_heads)].flatten(0, 1)[:, None]
         spaced = F.pad(by_head.flatten(1), (0, 0, 0, 1)).index_select(0, order.spaced)
         mixed = F.silu(F.conv1d(spaced.T[None], taps, groups=len(taps))[0].T.index_select(0, order.convolved))
         size = self.block.key_size

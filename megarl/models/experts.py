@@ -13,9 +13,9 @@ from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.transformer_layer import MoETransformerLayer
 
 from megarl.families.feed_forwards import Experts
-from megarl.models.dispatch import through_experts
 from megarl.models.parts import Linears, Norm, ResidualAdd, new_parameter, sum_over_tp
 from megarl.models.router import Router
+from megarl.models.token_dispatcher import through_experts
 from megarl.runtime import device
 
 SYMBOL, SLOT = "E", "moe_layer"

@@ -12,7 +12,7 @@ from torch.nn.attention.varlen import varlen_attn
 
 from megarl.families.attention import Attention, LatentAttention
 from megarl.families.rope import Rope
-from megarl.models import context
+from megarl.models import context_parallel
 from megarl.runtime.fusing import Fused
 
 _FLASH_HAS_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters  # not in torch 2.11
@@ -86,13 +86,13 @@ class PackedAttention(torch.nn.Module):
         **__: Any,
     ) -> torch.Tensor:
         segments, rotation = packed_seq_params, packed_seq_params.rotations[self.block.rope]
-        query = context.to_heads(rotate_queries(query, *rotation))
-        pairs = context.to_heads(pair_keys(key, value, *rotation))
+        query = context_parallel.to_heads(rotate_queries(query, *rotation))
+        pairs = context_parallel.to_heads(pair_keys(key, value, *rotation))
         # One call on gathered keys. Merging a prompt call with a response call would need the gradient of
         # flash attention's log-sum-exp, which torch silently drops.
         key, value = pairs.index_select(0, segments.key_rows).unbind(2)
         attend = flash if query.device.type != "cpu" and query.dtype != torch.float32 else segment_by_segment
-        return context.to_tokens(attend(query, key, value, segments, self.block))
+        return context_parallel.to_tokens(attend(query, key, value, segments, self.block))
 
 
 def flash(

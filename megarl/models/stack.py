@@ -19,7 +19,7 @@ from megarl.families.blocks import Block
 from megarl.families.feed_forwards import Experts, Mlp
 from megarl.models import attention, delta_net, experts, latent_attention, mlp, vision_embedding
 from megarl.models.parts import Linears, Norm, ValueHead
-from megarl.runtime import products
+from megarl.runtime import fp32_matmul
 from megarl.weights.layouts import trainer_vocab
 
 # Each module has a SYMBOL in HybridModel's pattern and a SLOT in its spec. Its `options` and `spec` serve all
@@ -38,7 +38,7 @@ def transformer_config(
 ) -> TransformerConfig:
     """The first `recomputed` layers of each chunk are computed again in backward."""
     interleaved = grid.virtual_stages > 1
-    products.offer_to_megatron()
+    fp32_matmul.offer_to_megatron()
     extra: dict[str, Any] = {"activation_func": F.silu}
     for block in arch.blocks:
         extra |= KINDS[type(block)].options(block)

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from megarl.config.process_grid import ProcessGrid
-from megarl.config.settings import Config, ResolvedConfig
+from megarl.config.root_config import Config, ResolvedConfig
 from megarl.families.architecture import Architecture
 from megarl.planning.estimate import GIB, Estimate, Hardware, pass_tokens
 from megarl.roles import POLICY, Role

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from megarl.config.process_grid import ProcessGrid
-from megarl.config.settings import ResolvedConfig
+from megarl.config.root_config import ResolvedConfig
 from megarl.families.architecture import Architecture
 from megarl.families.model_weights import parameter_count
 from megarl.planning.communicators import communicators

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from megarl.errors import UsageError, first_line, suggest
-from megarl.runtime import device, rates
+from megarl.runtime import device, microbenchmarks
 from megarl.runtime.ranks import RankGroup
 
 
@@ -85,14 +85,14 @@ def from_table(name: str) -> Speeds:
 
 def from_measured(found: dict[str, float], source: str) -> Speeds:
     """A link that was not measured is taken to be as fast as the nearest one that was."""
-    everyone = found.get(rates.ALL_RANKS, found["copy to the host"])
+    everyone = found.get(microbenchmarks.ALL_RANKS, found["copy to the host"])
     return Speeds(
         source,
         matmul=found["matmul"] * 1e12,
         memory=found["memory"] * 1e9,
         decoding=found["weights, in decoding"] * 1e9,
         link=found.get("all-reduce, tensor", everyone) * 1e9,
-        network=found.get(rates.BETWEEN_NODES, everyone) * 1e9,
+        network=found.get(microbenchmarks.BETWEEN_NODES, everyone) * 1e9,
         host_copy=found["copy to the host"] * 1e9,
         host_optimizer=found["host optimizer"] * 1e9,
         operation=found["operation"] * 1e-6,
@@ -118,4 +118,4 @@ def of_this_job(ranks: RankGroup, weight_bytes: float) -> Speeds:
     here = ranks.run_on_first(lambda: torch.cuda.get_device_name() if device.is_gpu() else "")
     if name := next((name for name in CARDS if name in here), None):
         return from_table(name)
-    return from_measured(rates.measure(ranks, weight_bytes), "this machine's rates")
+    return from_measured(microbenchmarks.measure(ranks, weight_bytes), "this machine's rates")

@@ -11,13 +11,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from megarl.config.process_grid import ProcessGrid
-from megarl.config.settings import ResolvedConfig
+from megarl.config.root_config import ResolvedConfig
 from megarl.families.architecture import Architecture
 from megarl.planning.routing import assume_imbalance
 from megarl.planning.trace import join_as_stage, run_fullest_steps
 from megarl.roles import Role
 from megarl.runtime.fusing import Fused
-from megarl.runtime.phases import Phases
+from megarl.runtime.phase_timers import Phases
 
 aten = torch.ops.aten
 _NO_KERNEL = ("empty", "new_empty", "_unsafe_view", "_efficientzerotensor", "lift_fresh", "detach", "resize")
@@ -98,7 +98,7 @@ def _gradients(args: tuple[torch.Tensor, ...]) -> list[torch.Tensor | None]:
 def _watch(launches: Launches) -> None:
     from megatron.core.fusions import fused_bias_swiglu
 
-    from megarl.models import dispatch
+    from megarl.models import token_dispatcher
     from megarl.runtime.cpu import fusions
     from megarl.training import pipeline
 
@@ -118,13 +118,13 @@ def _watch(launches: Launches) -> None:
         return _OneEachWay.apply(once, launches.as_one(_gradients, f"{name} backward"), *args)
 
     assume_imbalance()
-    read_traffic = dispatch.read_traffic
+    read_traffic = token_dispatcher.read_traffic
 
     def waiting(*args: Any) -> Any:
         launches.waits["read_traffic"] += launches.is_counting
         return read_traffic(*args)
 
-    dispatch.read_traffic = waiting  # type: ignore[assignment]
+    token_dispatcher.read_traffic = waiting  # type: ignore[assignment]
     pipeline.run, Fused.__call__ = counted, fused  # type: ignore[method-assign]
     # What stands in for torch's and Megatron's own GPU kernels. The norm's backward has one for each gradient.
     for owner, name, kernels in (

@@ -7,7 +7,7 @@ from itertools import product
 from megarl.config.fields import flag
 from megarl.config.memory import MemorySettings
 from megarl.config.process_grid import ProcessGrid, ranks_needed
-from megarl.config.settings import Config
+from megarl.config.root_config import Config
 from megarl.families.parallelism_checks import cp_sizes, tp_sizes
 from megarl.planning.auto_settings import Models, choose, could_fit, resolved_config
 from megarl.planning.estimate import Estimate, Hardware

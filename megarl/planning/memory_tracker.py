@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from megarl.planning.allocator import Block, CachingAllocator
-from megarl.runtime.phases import Phases
+from megarl.planning.caching_allocator import Block, CachingAllocator
+from megarl.runtime.phase_timers import Phases
 
 
 @dataclass

@@ -9,11 +9,13 @@ from megarl.planning.estimate import IMBALANCE
 
 def assume_imbalance() -> None:
     """For good. With expert parallelism, this rank gets IMBALANCE times its even share, in every layer."""
-    from megarl.models import dispatch
+    from megarl.models import token_dispatcher
 
-    def read_traffic(counts: torch.Tensor, rows: int, tp_rank: int, ep_rank: int) -> dispatch.Traffic:
+    def read_traffic(counts: torch.Tensor, rows: int, tp_rank: int, ep_rank: int) -> token_dispatcher.Traffic:
         tp, ep, _ = counts.shape
         from_a_rank = math.ceil(rows * min(IMBALANCE, ep) / ep)
-        return dispatch.Traffic([(rows + n) // ep for n in range(ep)], [from_a_rank] * ep, [from_a_rank * ep] * tp)
+        return token_dispatcher.Traffic(
+            [(rows + n) // ep for n in range(ep)], [from_a_rank] * ep, [from_a_rank * ep] * tp
+        )
 
-    dispatch.read_traffic = read_traffic
+    token_dispatcher.read_traffic = read_traffic

@@ -3,7 +3,7 @@
 from typing import Any
 
 from megarl.config.fields import flag
-from megarl.config.settings import Config
+from megarl.config.root_config import Config
 from megarl.planning.estimate import GIB, IMBALANCE, Estimate
 from megarl.planning.gpu_specs import Speeds
 from megarl.planning.layout_search import SIZES, pasted

@@ -9,7 +9,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from megarl.config.process_grid import ProcessGrid
-from megarl.config.settings import ResolvedConfig
+from megarl.config.root_config import ResolvedConfig
 from megarl.families.architecture import Architecture
 from megarl.planning.delta_rule import stand_in_for_the_kernel
 from megarl.planning.estimate import Traced, pass_keys, pass_tokens
@@ -18,7 +18,7 @@ from megarl.planning.routing import assume_imbalance
 from megarl.roles import POLICY, Role
 from megarl.runtime import device, world
 from megarl.runtime.offload import Allocation, OffloadManager
-from megarl.runtime.phases import Phases
+from megarl.runtime.phase_timers import Phases
 from megarl.runtime.ranks import RankGroup
 from megarl.trajectories import (
     Prompt,
@@ -67,7 +67,7 @@ class TracedRanks(RankGroup):
 
 def join_as_stage(grid: ProcessGrid, stage: int) -> RankGroup:
     """Makes this process the first rank of a stage, for good."""
-    from megarl.runtime.cpu.fake import join_fake_world
+    from megarl.runtime.cpu.fake_process_group import join_fake_world
 
     ranks = TracedRanks(stage * grid.stage_size, grid.size)
     device.select(stand_in="meta")
@@ -106,7 +106,7 @@ def run_fullest_steps(
     """Trains on the fullest steps, with no particular weights, and then syncs."""
     from megarl.rl.train_batch import pack_samples
     from megarl.rl.update import Updater
-    from megarl.training.assembly import build_trainers
+    from megarl.training.trainer_factory import build_trainers
     from megarl.weights.layouts import engine_layout
 
     steps = fullest_steps(config, grid)

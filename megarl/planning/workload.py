@@ -5,7 +5,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-from megarl.config.settings import Config
+from megarl.config.root_config import Config
 
 QUANTILES = 128
 SPREAD = 0.8  # the standard deviation of the logarithm of a response's length

@@ -11,13 +11,13 @@ import jinja2
 
 from megarl import console
 from megarl.config import credentials
-from megarl.config.recipe import read_recipe
+from megarl.config.yaml_recipe import read_recipe
 from megarl.errors import UsageError
 from megarl.images import with_marks
 from megarl.reporting import records
-from megarl.reporting.changes import Changes
 from megarl.reporting.charts import Chart, Line
 from megarl.reporting.errors import summarized
+from megarl.reporting.eval_answer_changes import Changes
 from megarl.reporting.findings import findings, series
 
 SHOWN_STEPS, SHOWN_CHANGES = 5, 20

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from megarl.rewards import math_spans
-from megarl.rewards.math_spans import CORRECTION, MAX_ANSWER_CHARACTERS, Span, sentences_in, values_in
+from megarl.rewards import math_in_text
+from megarl.rewards.math_in_text import CORRECTION, MAX_ANSWER_CHARACTERS, Span, sentences_in, values_in
 
 THINKING_TAGS = {"<think>": "</think>", "<thinking>": "</thinking>", "[THINK]": "[/THINK]"}
 MAX_MARKS = 64  # of each kind, counted from the end
@@ -159,7 +159,9 @@ def _lists_boxes(between: str) -> bool:
     """Whether two boxes are listed side by side, or one is offered in the other's place."""
     between = re.sub(r"\$|\\[()\[\],;! ]|\\q?quad|\\text\w*|[{}*]", " ", between)
     on_separate_lines = "\n" in between and between.isspace()
-    return not on_separate_lines and (bool(math_spans.LISTING.fullmatch(between)) or math_spans.offers_another(between))
+    return not on_separate_lines and (
+        bool(math_in_text.LISTING.fullmatch(between)) or math_in_text.offers_another(between)
+    )
 
 
 def _of_boxes(text: str, boxes: list[Span]) -> Answer:
@@ -168,7 +170,7 @@ def _of_boxes(text: str, boxes: list[Span]) -> Answer:
 
 
 def _of_values(wording: str, text: str, groups: list[list[Span]]) -> Answer:
-    values = math_spans.last_affirmed(text, groups)
+    values = math_in_text.last_affirmed(text, groups)
     return Answer(wording, _extended(text, values, _SUFFIX), _extended(text, values, _UNTIL_NEXT_NUMBER))
 
 
@@ -199,7 +201,7 @@ def _announced(text: str, phrase: re.Match[str], overrules: bool) -> Answer | No
 def _read(marked: str) -> Answer:
     """Read marked text as an answer: the value that it starts with, or else its last one."""
     text = _ASIDE.sub("", marked.strip()[-MAX_ANSWER_CHARACTERS:])
-    groups = math_spans.listed_values(text)
+    groups = math_in_text.listed_values(text)
     explains = len(sentences_in(text)) > 1 or "=" in text or CORRECTION.search(text)
     if groups and _LEAD_IN.fullmatch(text[: groups[0][0].start]) and not explains:
         is_range = groups[1:] and text[groups[0][-1].end : groups[1][0].start].strip() in ("to", ",")
@@ -221,7 +223,7 @@ def _stated(text: str, question: str = "", finished: bool = True) -> Answer | No
         if asks or (sentence.startswith(("#", "Step")) and _HEADING.match(sentence) and "=" not in sentence):
             continue
         closing = closing or sentence
-        if groups := math_spans.listed_values(sentence):
+        if groups := math_in_text.listed_values(sentence):
             is_cut_off = not finished and not from_end and re.search(r"\w[^.!]*$", sentence[groups[-1][-1].end :])
             return None if is_cut_off else _of_values(closing, sentence, groups)
     return Answer(closing) if closing else None

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
-from megarl.data.nested_values import decode_cell
+from megarl.data.cell_decoding import decode_cell
 from megarl.reward_types import RewardContext, RewardInfo, RewardInput, RewardSpec, Score, as_chat
 from megarl.rewards import answer_extraction
 from megarl.rewards.math_equivalence import same_answer
-from megarl.rewards.signature import MegarlForm
+from megarl.rewards.native_signature import MegarlForm
 from megarl.signatures import Parameters
 
 MAX_EXPRESSION_CHARACTERS = 500

@@ -4,13 +4,13 @@ import inspect
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from megarl.compat import swift
-from megarl.compat.trl import TrlForm
-from megarl.compat.verl import VerlForm
+from megarl.compat import swift_rewards
+from megarl.compat.trl_rewards_and_tools import TrlForm
+from megarl.compat.verl_rewards_and_tools import VerlForm
 from megarl.errors import UsageError, suggest
 from megarl.reward_types import RewardCall, RewardContext, RewardForm, RewardInput, RewardSpec, Score
+from megarl.rewards.native_signature import ARGUMENTS, MegarlForm
 from megarl.rewards.return_values import as_score, as_scores, finite_numbers
-from megarl.rewards.signature import ARGUMENTS, MegarlForm
 from megarl.signatures import Parameters
 from megarl.workers import user_code
 
@@ -18,7 +18,7 @@ FORMS: dict[str, Callable[[str, Parameters, list[str]], RewardForm]] = {
     "megarl": MegarlForm,
     "trl": TrlForm,
     "verl": VerlForm,
-    "swift": swift.SwiftForm,
+    "swift": swift_rewards.SwiftForm,
 }
 
 
@@ -50,8 +50,8 @@ class CustomReward:
         given = {name: self.kwargs.pop(name) for name in constructor.names if name in self.kwargs}
         if "args" in constructor.names or constructor.takes_any:
             rest = {name: self.kwargs.pop(name) for name in list(self.kwargs) if name not in call.names}
-            if "args" in constructor.names or swift.is_reward_class(kind):
-                given.setdefault("args", swift.Args(**spec.swift_args | rest))
+            if "args" in constructor.names or swift_rewards.is_reward_class(kind):
+                given.setdefault("args", swift_rewards.Args(**spec.swift_args | rest))
             else:
                 given |= rest
         if missing := [name for name in constructor.required if name not in given]:
@@ -70,7 +70,7 @@ class CustomReward:
         if {"prompts", "completion_ids", "environments"} & set(names):
             return "trl"
         if "completions" in names or (self.parameters.takes_any and not names):
-            return "swift" if inspect.isclass(found) or swift.is_reward_class(type(found)) else "trl"
+            return "swift" if inspect.isclass(found) or swift_rewards.is_reward_class(type(found)) else "trl"
         if names[1:2] == ["ground_truth"]:
             return "verl"
         if ARGUMENTS.keys() & names:

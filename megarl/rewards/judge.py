@@ -16,9 +16,9 @@ from megarl.errors import UsageError
 from megarl.reward_types import RewardContext, RewardInfo, RewardInput, RewardSpec, Score
 from megarl.rewards.answer_extraction import outside_thinking
 from megarl.rewards.judge_client import key_for, open_client, parse_address
+from megarl.rewards.kwargs_checks import RewardOptions, read_options
 from megarl.rewards.retries import ATTEMPTS, Outage, is_outage
-from megarl.rewards.reward_kwargs import RewardOptions, read_options
-from megarl.text import read_text
+from megarl.text_files import read_text
 
 FIRST_PAUSE_SECONDS = 0.5
 MIN_CONNECT_SECONDS = 2.0  # a busy worker can take a while to notice that it has connected

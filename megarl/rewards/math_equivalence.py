@@ -8,8 +8,8 @@ from math import gcd
 from typing import Any
 
 from megarl.rewards.answer_extraction import Answer
+from megarl.rewards.math_in_text import MAX_ANSWER_CHARACTERS, values_in
 from megarl.rewards.math_numbers import Number, read_number, tidy, without_text_commands, without_unit
-from megarl.rewards.math_spans import MAX_ANSWER_CHARACTERS, values_in
 from megarl.rewards.math_units import SCALES, currencies, known_units, units_differ
 
 # A decimal stands for a value if it is right to six places and, however small the value, to about five digits.

@@ -10,8 +10,8 @@ from megarl.data.control_tokens import ControlTokens, encode_marked, has_marks
 from megarl.errors import UsageError
 from megarl.families.weight_spec import SCORE
 from megarl.reward_types import RewardContext, RewardInfo, RewardInput, RewardSpec, Score
+from megarl.rewards.kwargs_checks import RewardOptions, read_options
 from megarl.rewards.return_values import as_score
-from megarl.rewards.reward_kwargs import RewardOptions, read_options
 from megarl.weights.model_files import ModelFiles
 from megarl.weights.sources import read_whole
 

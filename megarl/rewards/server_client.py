@@ -13,9 +13,9 @@ from urllib3.util import Url, parse_url
 from megarl.config.credentials import censor_for
 from megarl.errors import UsageError
 from megarl.reward_types import RewardContext, RewardInfo, RewardInput, RewardSpec, Score
+from megarl.rewards.kwargs_checks import RewardOptions, read_options
 from megarl.rewards.retries import ATTEMPTS, Outage, is_outage
 from megarl.rewards.return_values import as_scores
-from megarl.rewards.reward_kwargs import RewardOptions, read_options
 from megarl.workers.protocol import MAX_SECONDS
 
 FIRST_PAUSE_SECONDS = 4.0

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from megarl.compat import swift
+from megarl.compat import swift_rewards
 from megarl.config.rewards import RewardSettings, callable_name
-from megarl.data.validation import DatasetStats
+from megarl.data.row_checks import DatasetStats
 from megarl.errors import UsageError, collecting, suggest
 from megarl.reward_types import RewardInfo, RewardSpec
 from megarl.rewards.builtin import BUILT_IN, built_in_info
+from megarl.rewards.kwargs_checks import RewardOptions, read_options
 from megarl.rewards.loading import JUDGE, MODEL, SERVER, LoadedRewards, is_built_in, is_model
-from megarl.rewards.reward_kwargs import RewardOptions, read_options
 from megarl.workers.user_code import check_file, split_spec
 from megarl.workers.worker import START_SECONDS, CallError, Worker
 
@@ -30,7 +30,7 @@ def reward_specs(settings: RewardSettings) -> list[RewardSpec]:
             kwargs if isinstance(kwargs := settings.reward_kwargs.get(name), dict) else {},
             settings.reward_label,
             settings.reward_text == "full",
-            swift.run_arguments(dict(settings)),
+            swift_rewards.run_arguments(dict(settings)),
         )
         for index, (name, target) in enumerate(zip(names, settings.reward, strict=True))
     ]

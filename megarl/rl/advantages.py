@@ -12,7 +12,7 @@ from megarl.algorithms.user_functions import UserFunction
 from megarl.config.algorithm import AlgorithmSettings
 from megarl.rl.train_batch import TrainBatch
 from megarl.runtime.ranks import RankGroup
-from megarl.training.sequences import TrainSequence
+from megarl.training.train_sequence import TrainSequence
 from megarl.trajectories import ScoredTrajectory, Tokens, groups_of
 
 BySequence = dict[int, torch.Tensor]  # [tokens after the prompt], for this rank's sequences, on the last stage alone

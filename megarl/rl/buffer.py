@@ -27,7 +27,7 @@ from megarl.rl.carried_groups import CarriedGroup
 from megarl.rollout.dispatcher import Submission
 from megarl.rollout.generator import Generator
 from megarl.run.length import RunLength
-from megarl.runtime.phases import Phases
+from megarl.runtime.phase_timers import Phases
 from megarl.runtime.ranks import RankGroup
 from megarl.trajectories import Group, RolloutRequest, SampleKey, ScoredTrajectory, Trajectory, rewards_differ
 

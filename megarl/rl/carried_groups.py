@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megarl.rollout.dispatcher import Submission
-from megarl.rollout.history import History, TurnRecord
+from megarl.rollout.sampled_turns import History, TurnRecord
 from megarl.runtime.ranks import RankGroup
 
 NAME = "carried.json"

@@ -15,7 +15,7 @@ from megarl.rewards.scorer import Scorer
 from megarl.rl.loss_inputs import teacher_mask
 from megarl.rl.train_batch import pack_samples
 from megarl.rollout.generator import Generator
-from megarl.runtime.phases import Phases
+from megarl.runtime.phase_timers import Phases
 from megarl.training.trainer import Trainer
 from megarl.trajectories import RolloutRequest, SampleKey, ScoredTrajectory
 

@@ -10,7 +10,7 @@ from megarl.rl.callbacks import Callbacks
 from megarl.rl.update import Updater
 from megarl.rollout.generator import Generator
 from megarl.run.bookkeeping import Bookkeeper
-from megarl.runtime.phases import Phases
+from megarl.runtime.phase_timers import Phases
 from megarl.trajectories import ScoredTrajectory
 
 

@@ -12,7 +12,7 @@ from megarl.rl.advantages import Advantages, BySequence
 from megarl.rl.train_batch import MiniBatch, TrainBatch
 from megarl.runtime import device
 from megarl.training.micro_batch import MicroBatch
-from megarl.training.sequences import TrainSequence
+from megarl.training.train_sequence import TrainSequence
 from megarl.trajectories import ScoredTrajectory
 
 

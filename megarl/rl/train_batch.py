@@ -8,7 +8,7 @@ import numpy as np
 
 from megarl.datum import Datum
 from megarl.training.micro_batch import MicroBatch
-from megarl.training.sequences import TrainSequence
+from megarl.training.train_sequence import TrainSequence
 from megarl.training.trainer import Trainer
 from megarl.trajectories import ScoredTrajectory, TokenSequence
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from megarl import console
 from megarl.data.messages import Message
-from megarl.environments.protocol import ChatRequest, Completion, EpisodeResult, MethodCall, Refusal
+from megarl.environments.process_messages import ChatRequest, Completion, EpisodeResult, MethodCall, Refusal
 from megarl.errors import UsageError
-from megarl.rollout.episode import PIECE_CHARACTERS, Episode, EpisodeSteps, SequenceBuilder, answer
+from megarl.rollout.episode_state import PIECE_CHARACTERS, Episode, EpisodeSteps, SequenceBuilder, answer
 from megarl.trajectories import FinishReason
 from megarl.workers.worker import CallError, TimedOut
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from megarl.config.process_grid import ProcessGrid
 from megarl.rollout.driver import EngineDriver
-from megarl.rollout.history import History
+from megarl.rollout.sampled_turns import History
 from megarl.runtime.ranks import RankGroup
 from megarl.trajectories import RolloutRequest, Trajectory, TrajectoryHeader
 

@@ -15,10 +15,10 @@ import torch
 import torch.distributed as dist
 
 from megarl.rollout.agent import follow_agent
-from megarl.rollout.conversation import converse, respond
 from megarl.rollout.engine import Engine, EngineOutput, EngineRequest
-from megarl.rollout.episode import Episode, EpisodeConfig, EpisodeSteps, SampledTurn, TurnRequest
-from megarl.rollout.history import History, recorded_turn
+from megarl.rollout.episode_state import Episode, EpisodeConfig, EpisodeSteps, SampledTurn, TurnRequest
+from megarl.rollout.sampled_turns import History, recorded_turn
+from megarl.rollout.tool_and_env_loop import converse, respond
 from megarl.trajectories import FinishReason, RolloutRequest, Trajectory
 
 IDLE_SECONDS = 1.0  # between commands while every episode waits for its tool, so that no rank's wait times out

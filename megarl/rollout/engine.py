@@ -13,11 +13,11 @@ from megarl.config.rollout import EngineLimits, RolloutSettings
 from megarl.errors import RunError
 from megarl.families.weight_spec import HEAD
 from megarl.images import ImageInput
-from megarl.rollout.construction import constructing
-from megarl.rollout.options import engine_options, overridden
 from megarl.rollout.vision_tower import EngineImage, Tower, engine_input
+from megarl.rollout.vllm_build_patches import constructing
+from megarl.rollout.vllm_options import engine_options, overridden
 from megarl.trajectories import FinishReason
-from megarl.weights.image_processor import ImageProcessor
+from megarl.weights.image_encoding import ImageProcessor
 from megarl.weights.model_files import ModelFiles
 
 

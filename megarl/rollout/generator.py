@@ -14,9 +14,9 @@ from megarl.errors import MisuseError
 from megarl.rollout.dispatcher import Dispatcher, OnFinish, Submission
 from megarl.rollout.driver import EngineDriver, EngineStats
 from megarl.rollout.engine import Engine
-from megarl.rollout.episode import EpisodeConfig
-from megarl.rollout.history import History
+from megarl.rollout.episode_state import EpisodeConfig
 from megarl.rollout.request_checks import checked_requests
+from megarl.rollout.sampled_turns import History
 from megarl.runtime.offload import OffloadManager
 from megarl.runtime.ranks import RankGroup
 from megarl.trajectories import RolloutRequest, SampleKey, Trajectory, TrajectoryHeader

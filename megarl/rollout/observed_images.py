@@ -2,7 +2,7 @@
 
 from megarl import images
 from megarl.data.chat_template import ImageTokenizer
-from megarl.environments.protocol import Observation, ObservedMessage
+from megarl.environments.process_messages import Observation, ObservedMessage
 from megarl.errors import UsageError
 
 

@@ -10,7 +10,7 @@ import xxhash
 
 from megarl.data.messages import read_messages
 from megarl.errors import UsageError
-from megarl.rollout.episode import EpisodeConfig
+from megarl.rollout.episode_state import EpisodeConfig
 from megarl.trajectories import Prompt, RolloutRequest
 
 

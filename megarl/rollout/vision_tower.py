@@ -13,7 +13,7 @@ from megarl.families.weight_spec import TOWER
 from megarl.images import FROZEN, ImageInput
 from megarl.runtime import device
 from megarl.runtime.offload import Allocation
-from megarl.weights.image_processor import ImageProcessor
+from megarl.weights.image_encoding import ImageProcessor
 
 KEPT_BYTES = 256 << 20  # of the most recent features, for images that come again
 

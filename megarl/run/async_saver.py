@@ -14,7 +14,7 @@ from megarl.checkpoint.manifest import Progress
 from megarl.errors import RunError
 from megarl.run.checkpointer import Checkpointer
 from megarl.runtime import device
-from megarl.runtime.phases import Phases
+from megarl.runtime.phase_timers import Phases
 from megarl.runtime.ranks import RankGroup
 from megarl.runtime.stopping import Stop
 

@@ -10,7 +10,7 @@ from megarl.run import best_checkpoint
 from megarl.run.async_saver import AsyncSaver
 from megarl.run.deadline import Deadline
 from megarl.run.length import RunLength
-from megarl.runtime.phases import Phases
+from megarl.runtime.phase_timers import Phases
 from megarl.runtime.ranks import RankGroup
 from megarl.runtime.stopping import Stop
 from megarl.training.trainer import Trainer

@@ -8,7 +8,7 @@ import torch
 
 from megarl.roles import POLICY, Role
 from megarl.runtime import device
-from megarl.runtime.phases import Phases
+from megarl.runtime.phase_timers import Phases
 
 
 class SleepingEngine(Protocol):

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from megarl import console
 from megarl.config.process_grid import ProcessGrid
 from megarl.errors import UsageError
-from megarl.runtime import cards, compilers, device, network
+from megarl.runtime import compilers, device, gpu_driver_checks, network
 from megarl.runtime.ranks import RankGroup
 
 
@@ -95,7 +95,7 @@ def _allow_open_files() -> None:
 
 
 def _check_node() -> None:
-    problems = cards.problems(local_size())
+    problems = gpu_driver_checks.problems(local_size())
     if device.has_gpu():
         problems += compilers.triton_problems()
     if not problems:

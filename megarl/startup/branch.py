@@ -6,7 +6,7 @@ from typing import Any
 
 from megarl.checkpoint.manifest import Manifest, is_checkpoint
 from megarl.checkpoint.run_folder import RunFolder, write_atomically
-from megarl.config.recipe import read_recipe, setting_name
+from megarl.config.yaml_recipe import read_recipe, setting_name
 from megarl.errors import UsageError
 from megarl.reporting import records
 

@@ -5,27 +5,27 @@ from pathlib import Path
 
 from megarl import console
 from megarl.config.process_grid import ProcessGrid
-from megarl.config.settings import ResolvedConfig
+from megarl.config.root_config import ResolvedConfig
 from megarl.data.end_of_turn import closing_text
 from megarl.data.multi_turn_tokenizer import MultiTurnTokenizer
 from megarl.environments.process_pool import EnvironmentPool
 from megarl.families.model_weights import model_weights, shapes
 from megarl.images import FROZEN
 from megarl.models import delta_net
-from megarl.models.sharded import ShardedModel
+from megarl.models.model_shard import ShardedModel
 from megarl.reward_types import RewardInfo
 from megarl.rewards.scorer import Scorer
 from megarl.rewards.validation import reward_specs
 from megarl.rl.reward_model import ShardedReward
 from megarl.roles import POLICY, Role, reward_role
 from megarl.rollout.engine import Engine
-from megarl.rollout.episode import EpisodeConfig
+from megarl.rollout.episode_state import EpisodeConfig
 from megarl.rollout.generator import Generator
 from megarl.runtime import device, world
 from megarl.runtime.offload import OffloadManager
 from megarl.runtime.ranks import RankGroup
 from megarl.startup.preflight import Inputs
-from megarl.training import assembly
+from megarl.training import trainer_factory
 from megarl.training.origin import ModelOrigin
 from megarl.training.trainer import Trainer
 from megarl.weights.dist_checkpoint import DistCheckpoint
@@ -102,7 +102,7 @@ def build_trainers(
     models = {role: arch for role, arch in inputs.models.architectures.items() if role not in without}
     with offload.phases.guard("loading"):
         world.split(grid, ranks.timeout)
-        return assembly.build_trainers(
+        return trainer_factory.build_trainers(
             models,
             grid,
             offload,

@@ -6,8 +6,8 @@ from functools import partial
 
 from megarl.planning.estimate import item_size
 from megarl.planning.gpu_specs import of_this_job
+from megarl.planning.measured_vs_predicted import StepCosts
 from megarl.planning.shard_sizes import elements
-from megarl.planning.step_costs import StepCosts
 from megarl.reporting.reporter import Reporter
 from megarl.reward_types import RewardContext
 from megarl.rl.buffer import RolloutBuffer
@@ -22,7 +22,7 @@ from megarl.run.bookkeeping import Bookkeeper
 from megarl.run.checkpointer import Checkpointer
 from megarl.run.deadline import Deadline, allocation_end
 from megarl.runtime.offload import OffloadManager
-from megarl.runtime.phases import Phases
+from megarl.runtime.phase_timers import Phases
 from megarl.runtime.ranks import RankGroup
 from megarl.runtime.stopping import Stop
 from megarl.startup import build

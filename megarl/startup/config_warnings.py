@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from megarl.config.recipe import setting_name
-from megarl.config.settings import Config
+from megarl.config.root_config import Config
+from megarl.config.yaml_recipe import setting_name
 from megarl.startup.preparation import Prepared
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from megarl import console
 from megarl.config.fields import flag
-from megarl.config.settings import Config
-from megarl.data.validation import DatasetStats
+from megarl.config.root_config import Config
+from megarl.data.row_checks import DatasetStats
 from megarl.errors import UsageError, collecting
 from megarl.families.architecture import Architecture
 from megarl.families.parallelism_checks import layout_problems
@@ -17,7 +17,7 @@ from megarl.rewards import validation as reward_validation
 from megarl.rewards.loading import is_model
 from megarl.rewards.models import RewardModel
 from megarl.roles import CRITIC, POLICY, REFERENCE, TEACHER, Role, reward_role
-from megarl.weights.image_processor import ImageProcessor
+from megarl.weights.image_encoding import ImageProcessor
 from megarl.weights.model_files import ModelFiles
 
 _VISION_MODELS = ", ".join(name for name, family in FAMILIES.items() if family.vision and not name.endswith("_text"))

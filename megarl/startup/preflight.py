@@ -11,23 +11,23 @@ from megarl.checkpoint.run_folder import RunFolder
 from megarl.config.data import GivenRows
 from megarl.config.fields import flag
 from megarl.config.process_grid import ranks_needed
-from megarl.config.settings import Config
+from megarl.config.root_config import Config
 from megarl.data.chat_template import IGNORES_TOOLS, Schema, Template
 from megarl.data.end_of_turn import end_of_turn
 from megarl.data.multi_turn_tokenizer import MultiTurnTokenizer
 from megarl.data.prompts import DataSet
-from megarl.data.validation import DatasetStats
+from megarl.data.row_checks import DatasetStats
 from megarl.environments import process_pool
 from megarl.errors import UsageError, collecting
 from megarl.reward_types import RewardInfo
 from megarl.rewards import validation as reward_validation
 from megarl.roles import POLICY
-from megarl.rollout.options import dtype_problems, option_problems
+from megarl.rollout.vllm_options import dtype_problems, option_problems
 from megarl.runtime import device, extensions
 from megarl.runtime.ranks import RankGroup
 from megarl.startup.model_specs import Models, check_tokenizers, find_models, open_image_processor
 from megarl.startup.user_functions import load_functions
-from megarl.weights.image_processor import ImageProcessor
+from megarl.weights.image_encoding import ImageProcessor
 from megarl.weights.model_files import ModelFiles
 
 

@@ -10,7 +10,7 @@ from megarl import console
 from megarl.algorithms.schedules import learning_rates
 from megarl.checkpoint.manifest import Manifest, Progress
 from megarl.checkpoint.run_folder import RunFolder
-from megarl.config.settings import Config, ResolvedConfig
+from megarl.config.root_config import Config, ResolvedConfig
 from megarl.data.prompts import Prompts
 from megarl.errors import UsageError, collecting
 from megarl.families.model_weights import parameter_count
@@ -20,10 +20,10 @@ from megarl.planning.layout_search import refusal
 from megarl.roles import CRITIC, POLICY, REFERENCE, TEACHER, Role
 from megarl.run.length import RunLength
 from megarl.runtime.ranks import RankGroup
-from megarl.startup import branch, migration
+from megarl.startup import branch, stored_run_migration
 from megarl.startup.model_specs import warn_of_unsharded_rewards
 from megarl.startup.preflight import Inputs
-from megarl.startup.resume import CONTENTS, check_continues
+from megarl.startup.resume_checks import CONTENTS, check_continues
 from megarl.startup.tis_default import with_tis_cap
 from megarl.weights.sources import Source
 
@@ -109,10 +109,10 @@ def _open_checkpoint(config: Config, inputs: Inputs, folder: RunFolder) -> tuple
     checkpoint, manifest = _find_checkpoint(config, folder)
     if manifest is None:
         return None, None
-    migration.migrate_run_folder(folder)
+    stored_run_migration.migrate_run_folder(folder)
     dataset, stats = inputs.data["--data"]
-    manifest = migration.migrate_data_fingerprint(manifest, dataset, stats.fingerprint)
-    return checkpoint, migration.migrate_manifest(manifest, config)
+    manifest = stored_run_migration.migrate_data_fingerprint(manifest, dataset, stats.fingerprint)
+    return checkpoint, stored_run_migration.migrate_manifest(manifest, config)
 
 
 def _find_checkpoint(config: Config, folder: RunFolder) -> tuple[Path | None, Manifest | None]:
@@ -157,7 +157,7 @@ def open_weights(inputs: Inputs, fingerprints: dict[str, str], ranks: RankGroup)
         for role, files in models.files.items():
             if role not in same:
                 stored = fingerprints.get({POLICY: "model", CRITIC: "critic"}.get(role, ""))
-                models.files[role] = migration.migrate_model(files, stored)
+                models.files[role] = stored_run_migration.migrate_model(files, stored)
         sources = {role: files.weights() for role, files in models.files.items() if role not in same}
     ranks.raise_problems(problems)
     return sources | dict.fromkeys(same, sources[POLICY])

@@ -1,7 +1,7 @@
 """The default of --tis-cap, which depends on the planned dtype, the user's loss and the checkpoint."""
 
 from megarl.checkpoint.manifest import Manifest
-from megarl.config.settings import ResolvedConfig
+from megarl.config.root_config import ResolvedConfig
 from megarl.startup.preflight import Inputs
 
 

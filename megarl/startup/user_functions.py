@@ -3,7 +3,7 @@
 import torch
 
 from megarl.algorithms.user_functions import OFFERED, UserFunction
-from megarl.config.settings import Config
+from megarl.config.root_config import Config
 from megarl.errors import RunError, UsageError, first_line
 from megarl.workers import user_code
 

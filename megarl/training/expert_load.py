@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from megarl.families.feed_forwards import Experts
-from megarl.models.sharded import ShardedModel
+from megarl.models.model_shard import ShardedModel
 from megarl.runtime import device
 from megarl.runtime.ranks import RankGroup
 

@@ -8,7 +8,7 @@ import torch
 from megarl.checkpoint import manifest
 from megarl.errors import UsageError, writing
 from megarl.families.model_weights import is_passthrough, model_weights, shapes
-from megarl.models.sharded import ShardedModel
+from megarl.models.model_shard import ShardedModel
 from megarl.runtime.ranks import RankGroup
 from megarl.training.checkpoints import begin_writing
 from megarl.training.origin import ModelOrigin, own_share

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import torch
 
 from megarl.images import ImageInput
-from megarl.models import context
-from megarl.models.sharded import ShardedModel
+from megarl.models import context_parallel
+from megarl.models.model_shard import ShardedModel
 from megarl.models.vision_embedding import ImageFeatures
 from megarl.runtime import device
-from megarl.training.sequences import TrainSequence
+from megarl.training.train_sequence import TrainSequence
 
 
 def _placed(by_prompt: list[list[TrainSequence]]) -> Iterator[tuple[int, ImageInput]]:
@@ -43,7 +43,7 @@ def positions(by_prompt: list[list[TrainSequence]]) -> torch.Tensor | None:
 
 def features(by_prompt: list[list[TrainSequence]], model: ShardedModel, padded: int) -> ImageFeatures | None:
     """For the tokens that this rank embeds: its sequence-parallel part of its context-parallel run."""
-    vision, tower, run = model.arch.vision, model.chunks[0].tower, context.own_run(padded)
+    vision, tower, run = model.arch.vision, model.chunks[0].tower, context_parallel.own_run(padded)
     assert vision
     share = (run.stop - run.start) // model.grid.tp
     first, rows, parts = run.start + model.grid.tp_rank(model.rank) * share, [], []

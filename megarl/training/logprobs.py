@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megarl.runtime import cpu
+from megarl.runtime.fp32_matmul import add_product
 from megarl.runtime.fusing import Fused
-from megarl.runtime.products import add_product
 
 CHUNK_LOGITS = 1 << 27  # on a GPU: 256 MiB in bfloat16
 KEPT_LOGITS = 1 << 26  # for backward, which computes the others again

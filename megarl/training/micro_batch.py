@@ -4,12 +4,12 @@ from itertools import accumulate
 
 import torch
 
-from megarl.models import context
+from megarl.models import context_parallel
+from megarl.models.model_shard import ShardedModel
 from megarl.models.packed_attention import Segments
-from megarl.models.sharded import ShardedModel
 from megarl.runtime import device
 from megarl.training import image_inputs
-from megarl.training.sequences import TrainSequence
+from megarl.training.train_sequence import TrainSequence
 
 PADDING_RUN = 128
 
@@ -81,7 +81,7 @@ class MicroBatch:
         def starts(lengths: list[int]) -> torch.Tensor:
             return device.upload(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32))
 
-        padding, mine = torch.arange(len(self.ids), padded), context.own_run(padded)
+        padding, mine = torch.arange(len(self.ids), padded), context_parallel.own_run(padded)
         runs = [len(run) for run in padding.split(PADDING_RUN) if len(run)]
         query_lengths, key_lengths = self.query_lengths + runs, self.key_lengths + runs
         positions = image_inputs.positions(self.by_prompt) if model.arch.vision else None

@@ -10,7 +10,7 @@ import torch
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 
 from megarl.config.optimizer import OptimizerSettings
-from megarl.models.sharded import ShardedModel
+from megarl.models.model_shard import ShardedModel
 from megarl.runtime import device
 from megarl.runtime.ranks import RankGroup
 from megarl.training.adam import STAGING_ELEMENTS, DeviceAdam, HostAdam, Shard

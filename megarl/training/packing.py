@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from megarl.config.process_grid import ProcessGrid
 from megarl.families.architecture import Architecture
-from megarl.training.sequences import SequenceSize
+from megarl.training.train_sequence import SequenceSize
 
 # A shared prompt's keys are copied for each response. This bounds the copies, however large the group.
 KEYS_PER_BUDGET_TOKEN = 8

@@ -9,8 +9,8 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from megarl.console import progress
-from megarl.models import context
-from megarl.models.sharded import ShardedModel
+from megarl.models import context_parallel
+from megarl.models.model_shard import ShardedModel
 from megarl.runtime import device, fusing
 from megarl.training import image_inputs, routing_replay
 from megarl.training.logprobs import sharded_logprobs
@@ -45,7 +45,7 @@ def run(
     def forward_step(remaining: Iterator[MicroBatch], module: Any) -> tuple[torch.Tensor, Any]:
         batch, records = next(remaining), []
         tokens = padded(len(batch.ids))
-        mine = context.own_run(tokens)
+        mine = context_parallel.own_run(tokens)
         # Another model's vocabulary may have less padding than the policy's, from which a token is rarely drawn.
         ids = device.upload(F.pad(batch.ids, (0, tokens - len(batch.ids)))[mine].clamp(max=model.arch.vocab - 1))[None]
 
@@ -112,7 +112,7 @@ def _outputs(
         weight, group = layer.weight if tied is None else tied, parallel_state.get_tensor_model_parallel_group()
         divisor = temperature * model.arch.logit_divisor
         outputs = sharded_logprobs(scored, weight, targets, model.arch.vocab, divisor, group)
-    return context.joined(outputs, places, len(batch.targets))
+    return context_parallel.joined(outputs, places, len(batch.targets))
 
 
 def idle_share(model: ShardedModel, micro_batches: int) -> float:

@@ -3,11 +3,11 @@
 import numpy as np
 import torch
 
-from megarl.models import context
+from megarl.models import context_parallel
+from megarl.models.model_shard import ShardedModel
 from megarl.models.router import Routes
-from megarl.models.sharded import ShardedModel
 from megarl.runtime import device
-from megarl.training.sequences import TrainSequence
+from megarl.training.train_sequence import TrainSequence
 
 
 def of_batch(by_prompt: list[list[TrainSequence]], model: ShardedModel, padded: int, replay: bool) -> Routes | None:
@@ -26,7 +26,9 @@ def of_batch(by_prompt: list[list[TrainSequence]], model: ShardedModel, padded: 
             if sequence.routes is not None:
                 whole[at : at + sequence.length - 1] = sequence.routes[prompt:]
             at += sequence.length - 1
-    mine = torch.from_numpy(whole[context.own_run(padded)]).chunk(model.grid.tp)[model.grid.tp_rank(model.rank)]
+    mine = torch.from_numpy(whole[context_parallel.own_run(padded)]).chunk(model.grid.tp)[
+        model.grid.tp_rank(model.rank)
+    ]
     by_layer = device.upload(mine.transpose(0, 1).contiguous())
     return Routes({block.layer: routes for block, routes in zip(blocks, by_layer, strict=True)}, replay)
 

@@ -15,19 +15,19 @@ from megarl.checkpoint import manifest
 from megarl.checkpoint.manifest import Manifest, Progress
 from megarl.datum import Datum
 from megarl.errors import MisuseError, collecting
-from megarl.models.sharded import ShardedModel
+from megarl.models.model_shard import ShardedModel
 from megarl.roles import Role
 from megarl.runtime.offload import OffloadManager
 from megarl.runtime.ranks import RankGroup
-from megarl.training import checkpoints, export, pipeline, transport
+from megarl.training import batch_distribution, checkpoints, export, pipeline
 from megarl.training.checkpoints import TrainedModel
+from megarl.training.custom_loss import SequenceLoss
 from megarl.training.data_checks import checked_data
 from megarl.training.micro_batch import MicroBatch
 from megarl.training.optimizer import ShardedOptimizer
 from megarl.training.origin import ModelOrigin
-from megarl.training.sequence_loss import SequenceLoss
-from megarl.weights.bridge import Bridge
 from megarl.weights.dist_checkpoint import DistCheckpoint
+from megarl.weights.vllm_bridge import Bridge
 
 Folder = str | os.PathLike[str]
 
@@ -171,7 +171,7 @@ class Trainer:
         Each rank gives the data that it owns, under numbers that are unique across ranks; if `replicated`, all give
         all. Data share a prompt only within one of the `groups`. With `whole_groups`, each stays in one micro-batch.
         """
-        return transport.distribute(
+        return batch_distribution.distribute(
             data,
             groups,
             self.model,

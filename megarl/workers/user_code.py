@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from megarl.compat import import_shims, swift
+from megarl.compat import import_shims, swift_rewards
 from megarl.errors import UsageError, suggest
 
 ADDED_PATHS: list[str] = []  # the folders that were added to the path for the user's code
@@ -50,7 +50,7 @@ def load_object(spec: str, flag: str, default_name: str = "") -> Any:
     if not place or not (name := name or default_name):
         raise UsageError(f"{flag} {spec} must be file.py:name or package.module:name.")
     found: Any = load_module(place)
-    registered = swift.registered_rewards(found)
+    registered = swift_rewards.registered_rewards(found)
     if name in registered and name not in vars(found):
         return registered[name]
     for part in name.split("."):

@@ -12,7 +12,7 @@ from megarl.families.model_weights import parameter_count
 from megarl.families.parallelism_checks import layout_problems
 from megarl.families.registry import describe, read_config
 from megarl.families.tiny_config import tiny_text_config
-from megarl.runtime.rates import BETWEEN_NODES, warnings
+from megarl.runtime.microbenchmarks import BETWEEN_NODES, warnings
 from tests.support import tiny, vision
 from tests.support.ranks import ROOT, Ranks, own_network
 from tools.make_docs import gpu_recipes, plan_flags
@@ -20,13 +20,13 @@ from tools.make_docs import gpu_recipes, plan_flags
 FAULTS = {
     "bridge": (
         """
-from megarl.weights import bridge
-make_plan = bridge.make_plan
+from megarl.weights import vllm_bridge
+make_plan = vllm_bridge.make_plan
 def forgetful(*args):
     plan = make_plan(*args)
     plan.local[:] = [transfer for transfer in plan.local if "layers.1.mlp.up_proj" not in transfer.box.key]
     return plan
-bridge.make_plan = forgetful
+vllm_bridge.make_plan = forgetful
 """,
         "The weight bridge missed model.layers.1.mlp.up_proj.weight",
     ),

@@ -7,7 +7,7 @@ import pytest
 from megarl.config.fields import flag
 from megarl.config.flags import Parser, parse_settings
 from megarl.config.loading import load_config
-from megarl.config.settings import Config
+from megarl.config.root_config import Config
 from tests.support.ranks import ROOT
 from tools.make_docs import settings_page
 

@@ -8,7 +8,7 @@ from PIL import Image
 from megarl import images
 from megarl.config.data import DataSettings, GivenRows
 from megarl.data.prompts import _cut_at
-from megarl.data.validation import RawDataset
+from megarl.data.row_checks import RawDataset
 from megarl.errors import UsageError
 from tests.support import tiny
 from tests.support.vision import image

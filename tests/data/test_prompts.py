@@ -9,7 +9,7 @@ import torch
 
 from megarl.cli import main
 from megarl.config.data import DataSettings
-from megarl.config.limits import MAX_JSON_ARRAY_BYTES
+from megarl.config.input_size_limits import MAX_JSON_ARRAY_BYTES
 from megarl.config.loading import load_config
 from megarl.data.chat_template import Template
 from megarl.data.prompts import DataSet

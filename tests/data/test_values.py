@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from megarl.config.loading import load_config
 from megarl.data.chat_template import Template
 from megarl.data.prompt_order import Mixture
-from megarl.data.validation import RawDataset
+from megarl.data.row_checks import RawDataset
 from megarl.errors import UsageError
 from tests.support import tiny
 from tests.support.runs import Run

@@ -68,7 +68,7 @@ def test_the_older_spelling_of_rope_means_the_same(tmp_path, family):
 
 
 def test_transformer_engines_names_map_to_the_plain_ones():
-    from megarl.models.sharded import catalog_name
+    from megarl.models.model_shard import catalog_name
 
     for fused, plain in {
         "0.self_attention.linear_qkv.layer_norm_weight": "10.input_layernorm.weight",

@@ -28,8 +28,8 @@ def test_odd_widths_and_a_rank_without_rows():
     def on_rank():
         import torch.distributed as dist
 
-        from megarl.models.dispatch import through_experts
         from megarl.models.experts import grouped_linear
+        from megarl.models.token_dispatcher import through_experts
         from megarl.runtime import device, world
 
         rank, alone, found = dist.get_rank(), dist.new_subgroups(1)[0], []

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megarl.planning.allocator import MIB, CachingAllocator
+from megarl.planning.caching_allocator import MIB, CachingAllocator
 from megarl.planning.communicators import communicators
 from megarl.planning.estimate import GIB, Estimate, Traced
 from megarl.planning.gpu_specs import from_table
@@ -86,7 +86,7 @@ def _opened(config, grid, models, stage):
     from torch.utils._pytree import tree_leaves
 
     from megarl.planning import trace
-    from megarl.weights.bridge import Bridge
+    from megarl.weights.vllm_bridge import Bridge
 
     opened, syncing, sync = set(), [], Bridge.sync
     Bridge.sync = lambda *args: (syncing.append(True), sync(*args))

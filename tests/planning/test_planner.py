@@ -16,7 +16,7 @@ from megarl.planning.trace import fullest_steps
 from megarl.roles import POLICY
 from megarl.startup.model_specs import find_models
 from megarl.training.packing import pack
-from megarl.training.sequences import SequenceSize
+from megarl.training.train_sequence import SequenceSize
 from tests.support.ranks import CONTEXT, ROOT, on_ranks, rank_group
 from tests.support.runs import Run
 from tests.support.samples import scored
@@ -167,7 +167,7 @@ def test_the_trace_is_within_a_tenth_of_real_allocations(model, size, settings):
     def on_rank():
         from megarl.planning.trace import run_fullest_steps
         from megarl.runtime import cpu, world
-        from megarl.runtime.phases import Phases
+        from megarl.runtime.phase_timers import Phases
 
         world.split(grid, rank_group().timeout)
         cpu.CHUNK_ENTRIES = 1 << 20  # the whole vocabulary at once, as on the GPU that the trace stands for
@@ -246,7 +246,7 @@ def test_ten_times_the_samples_take_no_more_memory(model):
     def on_rank():
         from megarl.planning import trace
         from megarl.runtime import world
-        from megarl.runtime.phases import Phases
+        from megarl.runtime.phase_timers import Phases
 
         world.split(grid, rank_group().timeout)
         group, peaks = trace.fullest_steps, []

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from megarl.families.registry import describe, read_config
-from megarl.rollout.options import dtype_problems
+from megarl.rollout.vllm_options import dtype_problems
 from tests.rehearsal import hopper, process
 from tests.support import vision
 from tools.make_docs import gpu_recipes, plan_flags
@@ -70,7 +70,7 @@ def check_engine(flags, with_images):
     from megarl.planning.shard_sizes import GPU_BLOCK_TOKENS, cache_block_tokens
     from megarl.roles import POLICY
     from megarl.rollout.engine import Engine
-    from megarl.weights.image_processor import ImageProcessor
+    from megarl.weights.image_encoding import ImageProcessor
     from megarl.weights.layouts import engine_layout, matrix
 
     models, estimate = planned(flags, with_images)

@@ -24,7 +24,7 @@ def write_triton():
     from torch._inductor.runtime import triton_helpers
     from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
-    import megarl.training.assembly  # noqa: F401
+    import megarl.training.trainer_factory  # noqa: F401
 
     config.cpu_backend, config.compile_threads, config.cpp.vec_isa_ok = "triton", 1, False
     triton_helpers.set_driver_to_cpu = CachingAutotuner.precompile = hopper.returning(None)

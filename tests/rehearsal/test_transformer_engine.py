@@ -44,7 +44,7 @@ def import_transformer_engine():
     import transformer_engine.pytorch
 
     import megarl.startup.model_specs
-    import megarl.training.assembly  # noqa: F401
+    import megarl.training.trainer_factory  # noqa: F401
 
     gc.freeze()
 
@@ -64,7 +64,7 @@ def check_models(settings, ranks, rank):
     from megarl.config.process_grid import ProcessGrid
     from megarl.families.attention import Attention
     from megarl.families.feed_forwards import Mlp
-    from megarl.models.sharded import ShardedModel
+    from megarl.models.model_shard import ShardedModel
     from megarl.runtime import world
     from megarl.runtime.ranks import RankGroup
     from megarl.startup.model_specs import find_models

@@ -18,7 +18,7 @@ def start():
 def finish_imports():
     import megarl.run.loop
 
-    import megarl.training.assembly  # noqa: F401
+    import megarl.training.trainer_factory  # noqa: F401
     import tests.support.learn  # noqa: F401
 
     gc.freeze()

@@ -8,7 +8,7 @@ import sys
 from megarl.checkpoint.run_folder import RunFolder
 from megarl.config.run import RunSettings
 from megarl.reporting import trackers
-from megarl.startup.migration import migrate_run_folder
+from megarl.startup.stored_run_migration import migrate_run_folder
 from tests.support.ranks import Ranks
 from tests.support.servers import serving
 from tests.support.trackers import needs_wandb, wandb_variables

@@ -7,8 +7,8 @@ import pytest
 
 from megarl.config.episodes import EpisodeSettings
 from megarl.environments.env_classes import has_step, tools_of
+from megarl.environments.process_messages import MethodCall, Seeds
 from megarl.environments.process_pool import EnvironmentPool, EnvironmentProcess, tool_schemas
-from megarl.environments.protocol import MethodCall, Seeds
 from megarl.errors import UsageError
 
 

@@ -8,14 +8,14 @@ import pytest
 import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from megarl.config.settings import Config
+from megarl.config.root_config import Config
 from megarl.data.chat_template import Template
 from megarl.data.multi_turn_tokenizer import MultiTurnTokenizer
 from megarl.environments import process_pool
 from megarl.errors import UsageError
 from megarl.families import tool_call_parsers as calls
-from megarl.rollout.conversation import converse
-from megarl.rollout.episode import Episode, EpisodeConfig, SampledTurn
+from megarl.rollout.episode_state import Episode, EpisodeConfig, SampledTurn
+from megarl.rollout.tool_and_env_loop import converse
 from megarl.trajectories import FinishReason, Prompt, RolloutRequest, SampleKey, Tokens
 
 QWEN = ["<|im_end|>", "<|im_start|>"], ["<think>", "</think>", "<tool_call>", "</tool_call>"]

@@ -10,14 +10,14 @@ from contextlib import closing
 
 import pytest
 
-from megarl.config.settings import Config
+from megarl.config.root_config import Config
 from megarl.data.chat_template import Template
 from megarl.data.end_of_turn import closing_text
 from megarl.data.multi_turn_tokenizer import MultiTurnTokenizer
 from megarl.environments import process_pool
 from megarl.rollout.agent import MAX_REFUSALS, follow_agent
-from megarl.rollout.conversation import converse
-from megarl.rollout.episode import Episode, EpisodeConfig, SampledTurn
+from megarl.rollout.episode_state import Episode, EpisodeConfig, SampledTurn
+from megarl.rollout.tool_and_env_loop import converse
 from megarl.trajectories import FinishReason, Prompt, RolloutRequest, SampleKey, Tokens
 from tests.support import tiny
 
@@ -270,8 +270,8 @@ def test_an_open_environment_is_closed_when_its_rank_is_killed(code, tmp_path):
     script = f"""
 import os
 from megarl.config.episodes import EpisodeSettings
-from megarl.environments import process_pool, protocol
-process = process_pool.EnvironmentProcess(process_pool.EnvironmentPool(EpisodeSettings(environment="{code}:Scripted")), {{"log": "{tmp_path}/log"}}, protocol.Seeds(0, 1))
+from megarl.environments import process_pool, process_messages
+process = process_pool.EnvironmentProcess(process_pool.EnvironmentPool(EpisodeSettings(environment="{code}:Scripted")), {{"log": "{tmp_path}/log"}}, process_messages.Seeds(0, 1))
 process.send(process.reset_call).result()
 os.kill(os.getpid(), 9)
 """  # noqa: E501

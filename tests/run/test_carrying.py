@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from megarl.rl.buffer import PendingGroup, choose
 from megarl.rollout.engine import EngineOutput
-from megarl.rollout.episode import TurnRequest
-from megarl.rollout.history import TurnRecord
+from megarl.rollout.episode_state import TurnRequest
+from megarl.rollout.sampled_turns import TurnRecord
 from megarl.trajectories import FinishReason, Tokens
 from tests.support import episodes, oracle, tiny
 from tests.support.runs import Run, assert_identical, assert_same_change, start

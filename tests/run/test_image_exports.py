@@ -8,10 +8,10 @@ import transformers
 
 from megarl import images
 from megarl.checkpoint.manifest import Manifest
-from megarl.environments.protocol import Observation
+from megarl.environments.process_messages import Observation
 from megarl.rollout.observed_images import without_refused_images
 from megarl.weights.assets import write_assets
-from megarl.weights.image_processor import ImageProcessor
+from megarl.weights.image_encoding import ImageProcessor
 from megarl.weights.model_files import ModelFiles
 from tests.support import episodes, tiny, vision
 from tests.support.commands import command

@@ -11,7 +11,7 @@ from PIL import Image
 
 from megarl import UsageError
 from megarl.config.loading import load_config
-from megarl.data.validation import RawDataset
+from megarl.data.row_checks import RawDataset
 from megarl.startup.model_specs import find_models, open_image_processor
 from tests.commands.test_convert import commands, round_trip
 from tests.support import oracle, tiny, vision
@@ -42,7 +42,7 @@ def watch(folder):
     """Keeps each rank's first gradient, and counts its towers' passes."""
     from megarl.runtime import world
     from megarl.training.optimizer import ShardedOptimizer
-    from megarl.weights.image_processor import ImageProcessor
+    from megarl.weights.image_encoding import ImageProcessor
 
     step, features = ShardedOptimizer.step, ImageProcessor.features
 

@@ -167,7 +167,7 @@ def test_dynamic_sampling_and_the_overlong_penalty(job):
 
 def test_wrong_engine_weights_stop_the_run_even_when_rewards_tie(job):
     def break_the_bridge():
-        from megarl.models.sharded import ShardedModel
+        from megarl.models.model_shard import ShardedModel
 
         read = ShardedModel.read
         ShardedModel.read = lambda self, piece, box: read(self, piece, box) * (-1 if "o_proj" in box.key else 1)

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from megarl.errors import UsageError
-from megarl.runtime import cards, compilers, device, world
+from megarl.runtime import compilers, device, gpu_driver_checks, world
 from tests.support import tiny
 from tests.support.ranks import ROOT, Ranks, own_network
 from tests.support.runs import Run, assert_identical, weights
@@ -25,8 +25,8 @@ def test_cards_that_torch_cannot_use_are_refused_unless_hidden(monkeypatch, tmp_
 
     (tmp_path / "dev").mkdir()
     (tmp_path / "dev" / "nvidia0").touch()
-    present = cards.present
-    monkeypatch.setattr(cards, "present", lambda: present(tmp_path))
+    present = gpu_driver_checks.present
+    monkeypatch.setattr(gpu_driver_checks, "present", lambda: present(tmp_path))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.cuda, "init", old_driver)
     monkeypatch.setattr(os, "environ", {})
@@ -34,7 +34,7 @@ def test_cards_that_torch_cannot_use_are_refused_unless_hidden(monkeypatch, tmp_
         world.start()
     for hidden in ("", "-1"):
         os.environ["CUDA_VISIBLE_DEVICES"] = hidden
-        assert not cards.problems(1)
+        assert not gpu_driver_checks.problems(1)
 
 
 def test_triton_needs_a_compiler_and_pythons_headers(monkeypatch, tmp_path):
@@ -49,7 +49,7 @@ def test_triton_needs_a_compiler_and_pythons_headers(monkeypatch, tmp_path):
 @pytest.mark.parametrize("built", [False, True])
 def test_flashinfer_is_off_without_its_kernels(monkeypatch, model, built):
     from megarl.config.rollout import EngineLimits
-    from megarl.rollout.options import engine_options, overridden
+    from megarl.rollout.vllm_options import engine_options, overridden
     from megarl.weights.model_files import ModelFiles
 
     monkeypatch.setattr(compilers, "has_flashinfer_kernels", lambda: built)

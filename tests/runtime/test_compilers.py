@@ -7,15 +7,15 @@ import sys
 import pytest
 
 from megarl.config.rollout import RolloutSettings
-from megarl.rollout.options import option_problems
-from megarl.runtime import compilers, process
+from megarl.rollout.vllm_options import option_problems
+from megarl.runtime import compilers, restore_process
 
 
 @pytest.mark.parametrize("downloaded", [False, True])
 def test_flashinfer_is_hidden_for_a_job_without_its_kernels(monkeypatch, downloaded):
     monkeypatch.setattr(compilers, "has_flashinfer_kernels", lambda: downloaded)
     monkeypatch.delitem(sys.modules, "flashinfer", raising=False)
-    with process.restored():
+    with restore_process.restored():
         assert bool(importlib.util.find_spec("flashinfer")) == downloaded
     assert importlib.util.find_spec("flashinfer")
 

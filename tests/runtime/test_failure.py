@@ -119,7 +119,7 @@ def test_sleep_frees_and_waking_poisons(job):
     def on_rank():
         from megarl.config.loading import load_config
         from megarl.rollout.engine import Engine
-        from megarl.rollout.options import option_problems
+        from megarl.rollout.vllm_options import option_problems
         from megarl.weights.model_files import ModelFiles
 
         config = load_config(settings | {"kv_cache_gib": 0.01})[0]

@@ -12,11 +12,11 @@ from megarl.checkpoint.manifest import Manifest, Progress
 from megarl.checkpoint.run_folder import RunFolder
 from megarl.config.data import DataSettings
 from megarl.config.loading import load_config
-from megarl.config.settings import Config
-from megarl.data.validation import RawDataset
+from megarl.config.root_config import Config
+from megarl.data.row_checks import RawDataset
 from megarl.errors import UsageError
-from megarl.startup import migration
-from megarl.startup.resume import check_continues
+from megarl.startup import stored_run_migration
+from megarl.startup.resume_checks import check_continues
 from megarl.weights.model_files import ModelFiles
 from megarl.weights.sources import read_whole
 from tests.support import tiny
@@ -32,7 +32,7 @@ def resumed(fingerprints=None, **flags):
     config, problems = load_config({"config": RUN / "config.yaml"} | flags)
     assert not problems
     stored = Manifest.read(CHECKPOINT)
-    manifest = migration.migrate_manifest(stored, config)
+    manifest = stored_run_migration.migrate_manifest(stored, config)
     assert check_continues(config, stored.fingerprints | (fingerprints or {}), manifest) == []
     return manifest
 
@@ -64,20 +64,22 @@ def test_a_folder_of_data_is_known_by_its_typed_rows(tmp_path, monkeypatch):
         rows = f"{{'question': 'q', 'answer': {answer}}}{{'question': 'q', 'answer': 2.5}}"
         stored = hashlib.sha256(hashlib.sha256(rows.encode()).hexdigest().encode()).hexdigest()
         assert stored != now
-        return migration.migrate_data_fingerprint(Manifest(fingerprints={"data": stored}), data, now).fingerprints
+        return stored_run_migration.migrate_data_fingerprint(
+            Manifest(fingerprints={"data": stored}), data, now
+        ).fingerprints
 
     assert migrated(1.0) == {"data": now} != migrated(7.0)
 
 
 def test_only_a_run_that_used_wandb_and_stored_no_id_gets_one(tmp_path):
     folder, file = RunFolder(tmp_path), tmp_path / "wandb" / "run_id"
-    migration.migrate_run_folder(folder)
+    stored_run_migration.migrate_run_folder(folder)
     assert not file.parent.exists()
     file.parent.mkdir()
-    migration.migrate_run_folder(folder)
+    stored_run_migration.migrate_run_folder(folder)
     assert file.read_text().strip() == hashlib.sha256(bytes(tmp_path)).hexdigest()[:16]
     file.write_text("own")
-    migration.migrate_run_folder(folder)
+    stored_run_migration.migrate_run_folder(folder)
     assert file.read_text() == "own"
 
 
@@ -92,7 +94,7 @@ def test_an_adapter_beside_the_weights_counts_only_if_the_run_trained_on_it(mode
     adapters = {"policy": {"base_model_name_or_path": str(tmp_path / "a")}}
     Manifest(fingerprints={"model": fingerprint}, adapters=adapters).write(checkpoint)
 
-    on_resume = migration.migrate_model(ModelFiles.find(str(tmp_path / "a")), fingerprint)
-    on_export = migration.migrate_model(ModelFiles.find(str(checkpoint))).lora_base
+    on_resume = stored_run_migration.migrate_model(ModelFiles.find(str(tmp_path / "a")), fingerprint)
+    on_export = stored_run_migration.migrate_model(ModelFiles.find(str(checkpoint))).lora_base
     for files in (on_resume, on_export):
         assert torch.equal(read_whole(files.weights(), key), read_whole(began_with.weights(), key))

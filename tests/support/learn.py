@@ -50,10 +50,10 @@ def build(settings, overrides=None, steps=1):
     from megarl.rl.update import Updater
     from megarl.runtime import world
     from megarl.runtime.offload import OffloadManager
-    from megarl.runtime.phases import Phases
+    from megarl.runtime.phase_timers import Phases
     from megarl.startup.model_specs import find_models
     from megarl.startup.user_functions import load_functions
-    from megarl.training.assembly import build_trainers
+    from megarl.training.trainer_factory import build_trainers
     from megarl.weights.layouts import matrix, whole
     from megarl.weights.sources import Fresh
 

@@ -13,15 +13,15 @@ from megarl.runtime import device
 device.prepare_environment()
 device.select()
 modules = [
-    "megarl.startup.launch",
+    "megarl.startup.train_job",
     "megarl.startup.build_loop",
-    "megarl.startup.script_api",
+    "megarl.startup.setup_api",
     "megarl.commands.convert",
     "transformers.models.auto.tokenization_auto",
 ]
 folders = {family.model_type.removesuffix("_text") for family in FAMILIES.values()}
 modules += [f"transformers.models.{name}.modeling_{name}" for name in sorted(folders)]
-modules += ["megarl.startup.build", "megarl.startup.eval_launch", "transformers.models.auto.processing_auto"]
+modules += ["megarl.startup.build", "megarl.startup.eval_job", "transformers.models.auto.processing_auto"]
 modules += ["megatron.core.models.gpt.experimental_attention_variant_module_specs", "megatron.core.models.mimo"]
 if importlib.util.find_spec("vllm"):
     modules += ["vllm.engine.llm_engine", "vllm.v1.worker.cpu.standalone_model_runner", "megarl.runtime.cpu.worker"]

@@ -12,7 +12,7 @@ from megarl.datum import Datum
 from megarl.families.registry import describe
 from megarl.rollout.dispatcher import Submission, balanced_engines
 from megarl.training.packing import pack, pairs_per_token
-from megarl.training.sequences import SequenceSize, TrainSequence
+from megarl.training.train_sequence import SequenceSize, TrainSequence
 from tests.support import oracle, tiny
 from tests.support.learn import make_samples
 from tests.support.ranks import on_ranks

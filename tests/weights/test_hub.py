@@ -10,9 +10,9 @@ import transformers
 
 from megarl.config.data import DataSettings
 from megarl.config.models import ModelSettings
-from megarl.data.validation import RawDataset
+from megarl.data.row_checks import RawDataset
 from megarl.errors import UsageError
-from megarl.startup.migration import migrate_model
+from megarl.startup.stored_run_migration import migrate_model
 from megarl.weights.assets import adapter_config
 from megarl.weights.model_files import ModelFiles
 from megarl.weights.sources import read_whole

@@ -17,7 +17,7 @@ class Findings:
     job: dict[str, Any] = field(default_factory=dict)  # the tiny model's `family`, and the `features` in use
     installation: dict[str, str] = field(default_factory=dict)
     errors: dict[str, dict[str, dict[str, float]]] = field(default_factory=dict)  # [dtype][check]: worst and limit
-    rates: dict[str, float] = field(default_factory=dict)  # runtime/rates.py has the units
+    rates: dict[str, float] = field(default_factory=dict)  # runtime/microbenchmarks.py has the units
     memory_gib: dict[str, dict[str, float]] = field(default_factory=dict)  # planned and measured
     seconds: float = 0.0
 
@@ -29,7 +29,7 @@ class Findings:
         write_atomically(path, json.dumps(asdict(self), indent=1) + "\n")
 
     def text(self) -> str:
-        from megarl.runtime.rates import unit
+        from megarl.runtime.microbenchmarks import unit
 
         rows: list[tuple[str, Any]] = [*self.installation.items()]
         rows.append(("Layout", ", ".join(f"{name} {size}" for name, size in self.layout.items())))

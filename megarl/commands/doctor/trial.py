@@ -13,12 +13,12 @@ import torch  # imported once for all children, which is safe to fork while CUDA
 
 from megarl import console
 from megarl.commands.doctor.findings import Findings
-from megarl.commands.doctor.subject import LAYOUT, STEPS, job_settings, write_subject
+from megarl.commands.doctor.tiny_job import LAYOUT, STEPS, job_settings, write_subject
 from megarl.config.process_grid import ranks_needed
-from megarl.config.settings import Config
+from megarl.config.root_config import Config
 from megarl.errors import RunError, UsageError
 from megarl.roles import POLICY
-from megarl.runtime import cards, device, world
+from megarl.runtime import device, gpu_driver_checks, world
 
 
 def run_trial(config: Config, out: str) -> int:
@@ -60,7 +60,7 @@ def _starts(config: Config) -> list[tuple[str, int, bool]]:
 
     Flash attention takes only bfloat16, and only float32 shows a small error, so a GPU gets both.
     """
-    has_cards = cards.present() and not cards.hidden()
+    has_cards = gpu_driver_checks.present() and not gpu_driver_checks.hidden()
     dtype: str = config.dtype if config.dtype != "auto" else "bfloat16" if has_cards else "float32"
     starts = [(dtype, STEPS - 1, True), (dtype, STEPS, False)]
     return [*starts, ("float32", STEPS - 1, False)] if has_cards and config.dtype == "auto" else starts
@@ -94,14 +94,14 @@ def _start(config: Config, report: Path, dtype: str, steps: int, is_first: bool)
 
 
 def _run_job(config: Config, report: Path, findings: Findings, dtype: str, steps: int, is_first: bool) -> None:
-    from megarl.commands.doctor import allowances, installation
+    from megarl.commands.doctor import installation, memory_overheads
 
     scratch, probes, context_bytes = _scratch(report), [], 0
     device.prepare_environment()
-    if device.has_gpu() and not cards.problems(world.local_size()):
+    if device.has_gpu() and not gpu_driver_checks.problems(world.local_size()):
         device.select(world.local_rank())
         torch.zeros(1, device=device.current())
-        context_bytes = allowances.outside_torch()
+        context_bytes = memory_overheads.outside_torch()
     with console.diverted():
         ranks = world.start(10, 10, name=f"doctor/{dtype}/{steps}")
         device.select(world.local_rank())
@@ -109,8 +109,8 @@ def _run_job(config: Config, report: Path, findings: Findings, dtype: str, steps
             findings.installation, problems = installation.examine(ranks.size)
             ranks.raise_problems(problems)
             findings.warnings += ranks.run_on_first(lambda: write_subject(config, scratch))
-        from megarl.commands.doctor.probes import Probes
-        from megarl.startup.launch import launch
+        from megarl.commands.doctor.training_checks import Probes
+        from megarl.startup.train_job import launch
         from megarl.weights.model_files import ModelFiles
 
         arch = ModelFiles.find(str(scratch / "model")).architecture

@@ -17,8 +17,8 @@ from megarl.data.chat_template import Schema
 from megarl.data.end_of_turn import after_closing, closing_text
 from megarl.data.messages import Message
 from megarl.data.multi_turn_tokenizer import MultiTurnTokenizer
+from megarl.environments.process_messages import CallFailure, Seeds
 from megarl.environments.process_pool import EnvironmentPool, EnvironmentProcess
-from megarl.environments.protocol import CallFailure, Seeds
 from megarl.images import ImageInput
 from megarl.trajectories import FinishReason, Prompt, RolloutRequest, Tokens, TokenSequence, Trajectory
 from megarl.workers.worker import CallError

@@ -10,7 +10,7 @@ from megarl.config.memory import ResolvedMemorySettings
 from megarl.config.rollout import EngineLimits, RolloutSettings
 from megarl.errors import first_line, suggest
 from megarl.families.architecture import Architecture
-from megarl.rollout.construction import language_config, whole_config
+from megarl.rollout.vllm_build_patches import language_config, whole_config
 from megarl.runtime import compilers, cpu
 from megarl.weights.model_files import ModelFiles
 

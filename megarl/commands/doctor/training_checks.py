@@ -8,17 +8,17 @@ from typing import Any
 
 import torch
 
-from megarl.commands.doctor import plain
-from megarl.commands.doctor.allowances import allowances
+from megarl.commands.doctor import hf_reference
 from megarl.commands.doctor.findings import Findings
-from megarl.commands.doctor.plain import Plain, Response, Tensors
+from megarl.commands.doctor.hf_reference import Plain, Response, Tensors
+from megarl.commands.doctor.memory_overheads import allowances
 from megarl.errors import RunError
 from megarl.families.model_weights import model_weights, shapes
 from megarl.rl.callbacks import Callbacks
 from megarl.roles import CRITIC, POLICY, Role
 from megarl.rollout.engine import EngineRequest
 from megarl.rollout.generator import Generator
-from megarl.runtime import rates
+from megarl.runtime import microbenchmarks
 from megarl.startup.build import initial_weights
 from megarl.startup.preparation import Prepared
 from megarl.training.trainer import Trainer
@@ -100,8 +100,8 @@ class Probes(Callbacks):
         self.generator.update_weights(self.policy)  # torch counts a sleeping engine's memory
         self.findings.memory_gib = allowances(self.context_bytes, self.estimate, self.ranks)
         self.policy.offload.sleep_engine()
-        self.findings.rates = rates.measure(self.ranks) | rates.measure_links(self.ranks)
-        self.findings.warnings += rates.warnings(self.findings.rates)
+        self.findings.rates = microbenchmarks.measure(self.ranks) | microbenchmarks.measure_links(self.ranks)
+        self.findings.warnings += microbenchmarks.warnings(self.findings.rates)
 
     def check_sync(self) -> None:
         assert self.policy.bridge
@@ -162,7 +162,7 @@ class Probes(Callbacks):
         self.step = step
         mine = [response(sample, sample.trajectory.sequences[0]) for sample in samples if sample.trajectory]
         self.responses = [one for theirs in self.ranks.gather(mine) for one in theirs]
-        self.advantages = plain.group_advantages(self.responses)  # unless there is a critic
+        self.advantages = hf_reference.group_advantages(self.responses)  # unless there is a critic
 
     def before_optim_step(self, trainer: Trainer) -> None:
         """Checks the weights, the engine's log-probs and the gradient."""
@@ -177,10 +177,10 @@ class Probes(Callbacks):
             replica.model.load(weights)
             replica.gradient = gradient
             if role == CRITIC:
-                self.advantages = plain.critic_backward(replica.model, self.responses, config.gae_lambda)
+                self.advantages = hf_reference.critic_backward(replica.model, self.responses, config.gae_lambda)
             else:
                 self._check_logprobs(replica.model)
-                plain.policy_backward(
+                hf_reference.policy_backward(
                     replica.model, self.reference, self.responses, self.advantages, config.kl_coef, config.tis_cap
                 )
             self._compare_gradients(role, replica)

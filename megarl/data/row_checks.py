@@ -12,8 +12,8 @@ from megarl import images
 from megarl.config.data import DataSettings, GivenRows
 from megarl.data.files import File, Part
 from megarl.data.image_columns import holds_an_image, located
-from megarl.data.row_formats import Row, RowReader
 from megarl.data.row_location import RowLocation
+from megarl.data.row_schemas import Row, RowReader
 from megarl.data.sources import Source, open_source
 from megarl.errors import PastLimit, UsageError, collecting
 

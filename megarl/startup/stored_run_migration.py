@@ -18,9 +18,9 @@ from typing import Any
 
 from megarl.checkpoint.manifest import Manifest
 from megarl.checkpoint.run_folder import RunFolder, write_atomically
-from megarl.config.settings import Config
+from megarl.config.root_config import Config
 from megarl.data.files import File
-from megarl.data.validation import RawDataset
+from megarl.data.row_checks import RawDataset
 from megarl.errors import UsageError
 from megarl.roles import POLICY
 from megarl.weights.assets import set_chat_template, set_max_pixels

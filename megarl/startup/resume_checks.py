@@ -3,7 +3,7 @@
 from megarl.checkpoint.manifest import Manifest
 from megarl.config import credentials
 from megarl.config.fields import flag
-from megarl.config.settings import Config
+from megarl.config.root_config import Config
 from megarl.errors import UsageError
 from megarl.roles import CRITIC
 

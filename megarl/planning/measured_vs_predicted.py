@@ -9,7 +9,7 @@ from megarl.planning.timing import Timing
 from megarl.planning.workload import Workload
 from megarl.roles import POLICY
 from megarl.runtime import device
-from megarl.runtime.phases import Phases
+from megarl.runtime.phase_timers import Phases
 from megarl.runtime.ranks import RankGroup
 from megarl.trajectories import ScoredTrajectory, groups_of
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from megarl import console
 from megarl.config.credentials import hiding_credentials
-from megarl.config.settings import Config
+from megarl.config.root_config import Config
 from megarl.runtime import device, stopping, world
 from megarl.runtime.ranks import RankGroup
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from megarl.compat.trl import batch_arguments, batch_info
+from megarl.compat.trl_rewards_and_tools import batch_arguments, batch_info
 from megarl.reward_types import RewardCall, RewardContext, RewardInput
 from megarl.signatures import Parameters
 

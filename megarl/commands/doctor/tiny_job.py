@@ -5,7 +5,7 @@ import string
 from pathlib import Path
 from typing import Any
 
-from megarl.config.settings import Config
+from megarl.config.root_config import Config
 from megarl.errors import UsageError
 
 LAYOUT = ("tp", "pp", "cp", "ep", "rollout_tp", "virtual_stages")
@@ -114,7 +114,7 @@ def job_settings(given: Config, folder: Path, dtype: str, steps: int, ranks: int
     longest = _longest_prompt(given, folder)
     settings = {name: getattr(given, name) for name in (*LAYOUT, *FEATURES, "engine_options")}
     settings |= {"model": folder / "model", "data": folder / "data.jsonl", "out": folder / dtype, "dtype": dtype}
-    settings |= {"reward": "megarl.commands.doctor.reward:varies", "steps": steps, "schedule_steps": STEPS}
+    settings |= {"reward": "megarl.commands.doctor.tiny_job_reward:varies", "steps": steps, "schedule_steps": STEPS}
     settings |= {"prompts_per_step": max(4, ranks // 2), "samples_per_prompt": 3, "temperature": 0.8}
     settings |= {"max_prompt_tokens": longest, "max_new_tokens": 48, "micro_batch_tokens": longest + 48}
     settings |= {"algo": "ppo" if given.has_critic else "grpo", "kl_in": "loss", "kl_coef": 0.1, "tis_cap": 2}

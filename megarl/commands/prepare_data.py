@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from megarl.commands.shapes import draw_task
+from megarl.commands.shapes_dataset import draw_task
 from megarl.config.data import DataSettings
 from megarl.config.flags import Parser
 from megarl.data.files import file_format
@@ -70,7 +70,7 @@ def _write(path: Path, content: bytes) -> None:
 
 
 def _converted(task: str, source: str, split: str, instruction: str) -> Iterator[dict[str, Any]]:
-    from megarl.data.validation import RawDataset
+    from megarl.data.row_checks import RawDataset
 
     data = RawDataset([source], split, "--source", DataSettings())
     if missing := data.validate().first_without_answer:

@@ -11,7 +11,7 @@ from megarl import console
 from megarl.checkpoint.run_folder import RunFolder, write_atomically
 from megarl.config.loading import load_config
 from megarl.config.process_grid import ProcessGrid
-from megarl.config.settings import Config, ResolvedConfig
+from megarl.config.root_config import Config, ResolvedConfig
 from megarl.errors import UsageError
 from megarl.planning.auto_settings import resolved_config, this_hardware, without_training
 from megarl.reporting import records
@@ -20,13 +20,13 @@ from megarl.reward_types import RewardContext
 from megarl.roles import POLICY, TEACHER
 from megarl.runtime import failure
 from megarl.runtime.offload import OffloadManager
-from megarl.runtime.phases import Phases
+from megarl.runtime.phase_timers import Phases
 from megarl.runtime.ranks import RankGroup
 from megarl.startup import preflight
-from megarl.startup.job_process import job_process
 from megarl.startup.preflight import Inputs
 from megarl.startup.preparation import open_weights, tokenized
-from megarl.weights.bridge import FileWeights
+from megarl.startup.process_setup import job_process
+from megarl.weights.vllm_bridge import FileWeights
 
 # What a run's config.yaml may say of training, and what stands for no training at all.
 _NO_TRAINING: dict[str, Any] = {

@@ -7,12 +7,12 @@ from functools import cache
 import numpy as np
 
 from megarl.datum import Datum
-from megarl.models.sharded import ShardedModel
+from megarl.models.model_shard import ShardedModel
 from megarl.runtime.ranks import RankGroup
 from megarl.training.micro_batch import MicroBatch
 from megarl.training.packing import pack
 from megarl.training.routing_replay import expert_layers
-from megarl.training.sequences import SequenceSize, TrainSequence
+from megarl.training.train_sequence import SequenceSize, TrainSequence
 
 
 def distribute(

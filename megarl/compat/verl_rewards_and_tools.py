@@ -11,12 +11,12 @@ from typing import Any
 
 import yaml
 
-from megarl.compat.image_arguments import image_arguments
-from megarl.compat.trl import tool_schema
+from megarl.compat.reward_images import image_arguments
+from megarl.compat.trl_rewards_and_tools import tool_schema
 from megarl.errors import UsageError, first_line
 from megarl.reward_types import RewardCall, RewardContext, RewardInfo, RewardInput
 from megarl.signatures import Parameters
-from megarl.text import read_text
+from megarl.text_files import read_text
 
 MAX_YAML_BYTES = 1 << 20
 _ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")

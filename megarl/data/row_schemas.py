@@ -5,12 +5,12 @@ import re
 from typing import Any, NamedTuple
 
 from megarl.config.data import DataSettings
-from megarl.config.limits import MAX_COLUMNS, MAX_ROW_DEPTH, TOO_MANY_COLUMNS, limit_violation
+from megarl.config.input_size_limits import MAX_COLUMNS, MAX_ROW_DEPTH, TOO_MANY_COLUMNS, limit_violation
+from megarl.data.cell_decoding import decode_cell, without_padding
 from megarl.data.chat_template import TOOLS_COLUMN, VARIABLES_COLUMN, Content, row_tools, row_variables
 from megarl.data.columns import ANSWER_COLUMNS, IMAGE_COLUMNS, PROMPT_COLUMNS, Columns, plain_name
 from megarl.data.image_columns import placed, sources_in
 from megarl.data.messages import read_messages
-from megarl.data.nested_values import decode_cell, without_padding
 from megarl.errors import PastLimit, UsageError
 from megarl.images import MARK, Source, with_marks
 

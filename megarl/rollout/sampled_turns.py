@@ -14,7 +14,7 @@ import numpy as np
 from megarl.checkpoint.checksums import checksum
 from megarl.data.multi_turn_tokenizer import MultiTurnTokenizer
 from megarl.rollout.engine import EngineOutput
-from megarl.rollout.episode import TurnRequest
+from megarl.rollout.episode_state import TurnRequest
 from megarl.trajectories import FinishReason, Tokens
 
 

@@ -15,9 +15,9 @@ from megarl.runtime.ranks import RankGroup
 from megarl.runtime.stopping import Stop
 from megarl.startup import branch, preflight
 from megarl.startup.config_warnings import config_warnings
-from megarl.startup.job_process import job_process
 from megarl.startup.overview import overview
 from megarl.startup.preparation import Prepared, plan_memory, prepare
+from megarl.startup.process_setup import job_process
 
 if TYPE_CHECKING:
     from megarl.startup.build_loop import MakeCallbacks

@@ -9,11 +9,11 @@ from typing import Any
 
 from megarl.data.chat_template import Content
 from megarl.data.messages import Message
+from megarl.environments.process_messages import EpisodeResult, MethodCall, Observation, ObservedMessage, ResetResult
 from megarl.environments.process_pool import EnvironmentProcess
-from megarl.environments.protocol import EpisodeResult, MethodCall, Observation, ObservedMessage, ResetResult
 from megarl.errors import UsageError
 from megarl.families.tool_call_parsers import Call
-from megarl.rollout.episode import Episode, EpisodeSteps, SequenceBuilder, answer
+from megarl.rollout.episode_state import Episode, EpisodeSteps, SequenceBuilder, answer
 from megarl.rollout.observed_images import without_refused_images
 from megarl.trajectories import FinishReason
 from megarl.workers.worker import CallError

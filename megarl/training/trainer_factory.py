@@ -8,14 +8,14 @@ from megarl.config.memory import ResolvedMemorySettings
 from megarl.config.optimizer import OptimizerSettings
 from megarl.config.process_grid import ProcessGrid
 from megarl.families.architecture import Architecture
-from megarl.models.sharded import ShardedModel
+from megarl.models.model_shard import ShardedModel
 from megarl.roles import POLICY, Role
 from megarl.runtime.offload import OffloadManager
 from megarl.runtime.ranks import RankGroup
 from megarl.training.optimizer import ShardedOptimizer
 from megarl.training.origin import ModelOrigin
 from megarl.training.trainer import Trainer
-from megarl.weights.bridge import Bridge
+from megarl.weights.vllm_bridge import Bridge
 
 
 def build_trainers(

@@ -11,18 +11,18 @@ import cloudpickle
 
 from megarl import console
 from megarl.config.loading import load_config
-from megarl.config.settings import Config
+from megarl.config.root_config import Config
 from megarl.errors import MisuseError, RunError, UsageError, first_line, writing
 from megarl.planning.auto_settings import resolved_config
 from megarl.planning.estimate import pass_tokens
 from megarl.roles import POLICY
 from megarl.runtime import failure, world
 from megarl.runtime.offload import OffloadManager
-from megarl.runtime.phases import Phases
+from megarl.runtime.phase_timers import Phases
 from megarl.runtime.ranks import RankGroup
 from megarl.startup import preflight
-from megarl.startup.job_process import job_process
 from megarl.startup.preparation import open_weights, plan_memory
+from megarl.startup.process_setup import job_process
 
 if TYPE_CHECKING:
     from megarl.rollout.generator import Generator

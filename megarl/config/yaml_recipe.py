@@ -9,10 +9,10 @@ from typing import Any, Literal, get_args, get_origin
 
 import yaml
 
-from megarl.config.limits import MAX_DIGITS, MAX_RECIPE_BYTES, MAX_SETTING_DEPTH, TOO_MANY_DIGITS, too_deep
-from megarl.config.settings import Config
+from megarl.config.input_size_limits import MAX_DIGITS, MAX_RECIPE_BYTES, MAX_SETTING_DEPTH, TOO_MANY_DIGITS, too_deep
+from megarl.config.root_config import Config
 from megarl.errors import UsageError
-from megarl.text import read_text
+from megarl.text_files import read_text
 
 _TAG = "tag:yaml.org,2002:"
 

@@ -11,7 +11,7 @@ from typing import Any, get_origin
 import cloudpickle
 
 from megarl.compat import import_shims
-from megarl.compat.image_arguments import image_arguments
+from megarl.compat.reward_images import image_arguments
 from megarl.errors import UsageError, first_line
 from megarl.reward_types import RewardCall, RewardContext, RewardInfo, RewardInput
 from megarl.signatures import Parameters

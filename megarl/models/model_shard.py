@@ -15,7 +15,7 @@ from megarl.models import lora
 from megarl.models.packed_attention import Rotation
 from megarl.models.stack import build_chunks, transformer_config
 from megarl.runtime import device
-from megarl.weights.image_processor import ImageProcessor
+from megarl.weights.image_encoding import ImageProcessor
 from megarl.weights.layouts import Box, Piece, held_by, matrix, trainer_layout
 from megarl.weights.sources import Slab, Source, merge
 
