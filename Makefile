@@ -48,8 +48,9 @@ lint: $(READY)
 	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/shellcheck -x .ci/run tools/*.sh examples/slurm/*
 
+TEST_WORKERS := 2
 test: $(READY)
-	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -q
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -q --numprocesses $(TEST_WORKERS)
 
 # Transformer Engine without its compiled half, and what it imports. It stays out of .venv, where Megatron would import it and fail.
 REHEARSAL := .rehearsal/.transformer-engine-$(TRANSFORMER_ENGINE)
