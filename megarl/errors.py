@@ -32,7 +32,8 @@ class Damaged(UsageError):
 
     def __init__(self, file: Path, state: str = "is damaged: it is not as it was written") -> None:
         super().__init__(f"The checkpoint file {file} {state}. Restore it if you have a good copy.")
-        self.file, self.state = file, state
+        self.file = file
+        self.state = state
 
     def __reduce__(self) -> tuple[type, tuple[Path, str]]:
         return Damaged, (self.file, self.state)

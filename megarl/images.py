@@ -14,7 +14,8 @@ from megarl.errors import PastLimit, UsageError, first_line
 from megarl.rgb_conversion import as_rgb
 
 MARK = "<image>"  # in a row's text, as verl and ms-swift write it
-MAX_PIXELS, MAX_BYTES = 64_000_000, 256 << 20
+MAX_PIXELS = 64_000_000
+MAX_BYTES = 256 << 20
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  # Pillow hands some others to other programs
 THUMBNAIL = 160
 FROZEN = "frozen"  # the name of the policy's tower as the run found it
@@ -88,7 +89,8 @@ def encode(image: Any) -> bytes:
 
 def thumbnail(source: Source) -> str:
     """A small copy, as a data URI."""
-    image, file = decode(source), io.BytesIO()
+    image = decode(source)
+    file = io.BytesIO()
     image.thumbnail((THUMBNAIL, THUMBNAIL))
     image.save(file, "JPEG", quality=80)
     return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()

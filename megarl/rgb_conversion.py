@@ -2,7 +2,9 @@
 
 from typing import Any
 
-_BITS_PER_SAMPLE, _PHOTOMETRIC, _WHITE_IS_ZERO = 258, 262, 0  # TIFF's tags, and a value of the second
+_BITS_PER_SAMPLE = 258  # a TIFF tag
+_PHOTOMETRIC = 262  # another
+_WHITE_IS_ZERO = 0  # one of its values
 LIGHT, DARK = 230, 25  # the luminances beyond which a pixel is lost on white and on black
 VISIBLE_ALPHA = 16
 LOST_SHARE = 0.05  # more than this is content, not noise

@@ -10,7 +10,8 @@ def group_advantages(rewards: list[float], kind: str) -> list[float]:
     known = [reward for reward in rewards if not math.isnan(reward)]
     if len(set(known)) < 2:  # exactly zero, which subtracting a rounded mean would not give
         return [0.0] * len(rewards)
-    count, mean = len(known), math.fsum(known) / len(known)
+    count = len(known)
+    mean = math.fsum(known) / len(known)
     deviation = math.sqrt(math.fsum((reward - mean) ** 2 for reward in known) / (count - 1))
     scale = {"group_norm": 1 / (deviation + 1e-6), "group_mean": 1.0, "leave_one_out": count / (count - 1)}[kind]
     return [0.0 if math.isnan(reward) else (reward - mean) * scale for reward in rewards]
@@ -18,7 +19,8 @@ def group_advantages(rewards: list[float], kind: str) -> list[float]:
 
 def discounted_sums(values: torch.Tensor, discount: float) -> torch.Tensor:
     """out[t] = values[t] + discount * out[t + 1], in a logarithmic number of passes."""
-    out, reach = values.clone(), 1
+    out = values.clone()
+    reach = 1
     while reach < len(out):
         out[:-reach] += discount**reach * out[reach:]
         reach *= 2

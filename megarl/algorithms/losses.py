@@ -70,7 +70,8 @@ def _clipped(
     counted = torch.where(clipped, bounded, ratio)
     if settings.dual_clip:
         runaway = (advantage < 0) & (counted > settings.dual_clip)
-        counted, clipped = torch.where(runaway, settings.dual_clip, counted), clipped | runaway
+        counted = torch.where(runaway, settings.dual_clip, counted)
+        clipped = clipped | runaway
     return -counted * advantage, clipped
 
 

@@ -25,10 +25,12 @@ OFFERED = {
 
 class UserFunction:
     def __init__(self, kind: str, name: str, function: Callable[..., Any]) -> None:
-        self.function, self.name = function, f"--{kind} {name}"
+        self.function = function
+        self.name = f"--{kind} {name}"
         if not callable(function):
             raise UsageError(f"{self.name} is not a function.")
-        offered, parameters = OFFERED[kind], inspect.signature(function).parameters.values()
+        offered = OFFERED[kind]
+        parameters = inspect.signature(function).parameters.values()
         named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
         self.named = [p.name for p in named]
         self.required = [p.name for p in named if p.default is p.empty]

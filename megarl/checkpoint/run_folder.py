@@ -24,7 +24,8 @@ DOCTORS = {"doctor.json", "doctor"}  # the doctor may have been given the same -
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
-        self.path, self.checkpoints = path, path / "checkpoints"
+        self.path = path
+        self.checkpoints = path / "checkpoints"
         self.descriptor: int | None = None
 
     @property

@@ -109,7 +109,8 @@ def _check_is_new(destination: Path) -> None:
 
 @contextmanager
 def _writing(destination: Path, tensors: dict[str, Stored]) -> Iterator[Path]:
-    destination, size = destination.resolve(), sum(stored.bytes for stored in tensors.values())
+    destination = destination.resolve()
+    size = sum(stored.bytes for stored in tensors.values())
     try:
         manifest.begin(destination)
         if (free := shutil.disk_usage(destination.parent).free) < size:

@@ -78,7 +78,8 @@ def main(argv: list[str]) -> int:
     if problems:
         raise UsageError(*problems)
     hardware = Hardware(nodes, gpus, (gpu_gib or gpu_specs.CARDS[card].gib) * GIB, host_gib * GIB)
-    estimate, work = choose(config, models, hardware), Workload.expected(config, *means)
+    estimate = choose(config, models, hardware)
+    work = Workload.expected(config, *means)
     if not quick and not estimate.shortfalls:  # a job that training would refuse needs no trace
         if sys.stderr.isatty():
             print("Tracing a step; a large model takes some minutes.", file=sys.stderr)
@@ -101,7 +102,8 @@ def _silence() -> None:
 def _trace_stages(estimate: Any) -> dict[int, Any]:
     from megarl.planning.trace import trace
 
-    grid, stages = estimate.grid, list(estimate.stages)
+    grid = estimate.grid
+    stages = list(estimate.stages)
     config = estimate.config.replace(reward=[])
     if config.is_users("advantage") or config.is_users("loss"):  # fake tensors have no values for them
         config = config.replace(loss="clipped", advantage="gae" if config.has_critic else "group_norm")

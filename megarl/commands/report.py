@@ -13,7 +13,8 @@ def main(argv: list[str]) -> int:
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN_FOLDER")
     parser.add_argument("--output", type=Path, help="Default: report.html in the first run's folder.")
     args = parser.parse_args(argv)
-    runs, output = [Run.read(folder) for folder in args.runs], args.output or args.runs[0] / "report.html"
+    runs = [Run.read(folder) for folder in args.runs]
+    output = args.output or args.runs[0] / "report.html"
     try:
         output.write_text(page(runs), encoding="utf-8", errors="replace")
     except OSError as error:

@@ -31,7 +31,8 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--response-column", default="", metavar="NAME", help="Default: the reference answer.")
     parser.add_argument("--json", action="store_true", help="Print an object for each row.")
     given = parse_settings(parser, argv)
-    column, as_json = given.pop("response_column"), given.pop("json")
+    column = given.pop("response_column")
+    as_json = given.pop("json")
     config, problems = load_config(given, required=("data", "reward"))
     with (
         hiding_credentials(dict(config)),
@@ -47,7 +48,8 @@ def main(argv: list[str]) -> int:
 def _check(
     config: Config, problems: list[str], data: RawDataset, column: str
 ) -> tuple[list[RewardInfo], RewardContext]:
-    rewards, columns = [], set()
+    rewards = []
+    columns = set()
     problems += validation.kwargs_problems(config)
     if "length" in config.reward and not config.model:
         problems.append("--reward length counts tokens. Give --model, for its tokenizer.")
@@ -74,7 +76,8 @@ def _items(config: Config, data: RawDataset, column: str) -> Iterator[tuple[str,
         from megarl.weights.model_files import ModelFiles
 
         tokenizer = ModelFiles.find(config.model).tokenizer
-    template, texts = Template(config, tokenizer), tokenizer and ResponseDecoder(config, tokenizer)
+    template = Template(config, tokenizer)
+    texts = tokenizer and ResponseDecoder(config, tokenizer)
     template.plain |= tokenizer is None
     for place, row in data.rows():
         response = _as_response(row.columns.get(column) if column else row.answer)
@@ -87,7 +90,8 @@ def _items(config: Config, data: RawDataset, column: str) -> Iterator[tuple[str,
         item = RewardInput(text, [], True, content, row.answer, row.source, row.columns, prompt, response, response)
         item.images = row.images
         if tokenizer and texts:
-            item.ids, item.plain_response = tokenizer.encode(response, add_special_tokens=False, verbose=False), None
+            item.ids = tokenizer.encode(response, add_special_tokens=False, verbose=False)
+            item.plain_response = None
             texts.fill(item, template.encode([content], [prompt])[0])
         yield str(place), item
 
@@ -113,7 +117,9 @@ def _report(scored: Iterator[Any], rewards: list[RewardInfo], as_json: bool) -> 
     """Exits with 1 if a reward failed on any row."""
     values: dict[str, list[float]] = {reward.name: [] for reward in rewards}
     errors: dict[str, list[tuple[str, str]]] = {reward.name: [] for reward in rewards}
-    totals, lowest, failed_rows = [], list[tuple[float, int, str]](), 0
+    totals = []
+    lowest = list[tuple[float, int, str]]()
+    failed_rows = 0
     for row, (place, item, scores, total, figures) in enumerate(scored):
         for name, score in zip(values, scores, strict=True):
             if score.error:

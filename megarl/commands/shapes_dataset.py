@@ -6,16 +6,20 @@ from typing import Any
 
 from PIL import Image, ImageDraw
 
-CELL, SIDE = 64, 4
+CELL = 64
+SIDE = 4
 COLOURS = {"red": "#d62728", "blue": "#1f5fd6", "green": "#2ca02c"}
 MOST = 5  # of the shapes that are asked about, and of the others
 
 
 def draw_task(rng: random.Random, count: int) -> tuple[list[dict[str, Any]], dict[str, bytes]]:
     """The rows, and the files that they name."""
-    rows, files = [], {}
+    rows = []
+    files = {}
     for number in range(count):
-        colour, shape, wanted = rng.choice(list(COLOURS)), rng.choice(["circle", "square"]), rng.randint(1, MOST)
+        colour = rng.choice(list(COLOURS))
+        shape = rng.choice(["circle", "square"])
+        wanted = rng.randint(1, MOST)
         others = [(c, s) for c in COLOURS for s in ("circle", "square") if c != colour]
         items = [(colour, shape)] * wanted + rng.choices(others, k=rng.randint(0, MOST))
         name = f"images/{number:06d}.png"
@@ -26,7 +30,8 @@ def draw_task(rng: random.Random, count: int) -> tuple[list[dict[str, Any]], dic
 
 
 def _image(rng: random.Random, items: list[tuple[str, str]]) -> bytes:
-    image, file = Image.new("RGB", (CELL * SIDE, CELL * SIDE), "white"), io.BytesIO()
+    image = Image.new("RGB", (CELL * SIDE, CELL * SIDE), "white")
+    file = io.BytesIO()
     canvas = ImageDraw.Draw(image)
     for (colour, shape), cell in zip(items, rng.sample(range(SIDE**2), len(items)), strict=True):
         size = rng.randint(30, 44)

@@ -149,13 +149,15 @@ def _in_value(value: Any, replace: Replace, secret: bool = False) -> Any:
 def _in_text(text: str, replace: Replace) -> str:
     def in_parameter(parameter: re.Match[str]) -> str:
         """Servers call a token anything, so only a plainly harmless parameter is kept."""
-        name, value = parameter["name"], parameter["value"]
+        name = parameter["name"]
+        value = parameter["value"]
         if name and not _is_secret(name) and name != "code" and len(name) > 1 and _PLAIN_VALUE.fullmatch(value):
             return parameter[0]
         return replace(value) if name is None else f"{name}={replace(value)}"
 
     def in_address(address: re.Match[str]) -> str:
-        rest, user = address["rest"], _USER.match(address["rest"])
+        rest = address["rest"]
+        user = _USER.match(address["rest"])
         front = replace(user[0]) if user else ""
         return address["scheme"] + front + _PARAMETER.sub(in_parameter, rest[user.end() if user else 0 :])
 

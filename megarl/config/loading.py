@@ -128,7 +128,8 @@ def _with_defaults(values: dict[str, Any]) -> Config:
 
 
 def _contradictions(config: Config) -> list[str]:
-    rewards, grouped = len(config.reward), config.advantage in ("group_norm", "group_mean", "leave_one_out")
+    rewards = len(config.reward)
+    grouped = config.advantage in ("group_norm", "group_mean", "leave_one_out")
     rules = [
         (config.steps and config.epochs, "Give --steps or --epochs, not both. 0 unsets one that a recipe gives."),
         (

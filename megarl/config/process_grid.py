@@ -20,7 +20,8 @@ class ProcessGrid:
     @classmethod
     def of(cls, layout: LayoutSettings, ranks: int) -> "ProcessGrid":
         dp = ranks // (layout.tp * layout.cp * layout.pp)
-        rollout_tp, stage_layers = layout.rollout_tp or layout.tp, tuple(layout.stage_layers)
+        rollout_tp = layout.rollout_tp or layout.tp
+        stage_layers = tuple(layout.stage_layers)
         return cls(layout.tp, layout.pp, dp, layout.ep, rollout_tp, layout.virtual_stages, stage_layers, layout.cp)
 
     @property

@@ -64,7 +64,8 @@ def read_recipe(path: Path) -> dict[str, Any]:
 def recipe_text(path: Path) -> str:
     """Returns a recipe's text, after checking its limits on the parser's events, with no alias expanded."""
     text = read_text(path, "--config", MAX_RECIPE_BYTES)
-    size, anchored = 0, dict[str | None, int]()
+    size = 0
+    anchored = dict[str | None, int]()
     unclosed: list[tuple[str | None, int]] = []  # each one's anchor, and the size before it
     with _as_yaml(path):
         for event in yaml.parse(text, _Loader):

@@ -167,7 +167,8 @@ class Template:
                 "Check its marks, and that the template shows images in such a message."
             )
         whole: list[int] = []
-        found, taken = [], 0
+        found = []
+        taken = 0
         for at, source in zip(places, sources, strict=True):
             tokens, grid = self.image_processor.tokens(*images.decode(source).size)
             whole += ids[taken:at]

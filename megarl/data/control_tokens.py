@@ -26,9 +26,11 @@ class ControlTokens:
     """A tokenizer's special tokens, and the other added tokens that its chat template writes."""
 
     def __init__(self, tokenizer: Any, template_source: str) -> None:
-        added, source = tokenizer.added_tokens_decoder.values(), template_source + _ALWAYS_CONTROLS
+        added = tokenizer.added_tokens_decoder.values()
+        source = template_source + _ALWAYS_CONTROLS
         texts = {t.content for t in added if t.special or (t.content.strip() and t.content in source)}
-        self.in_observation, self.in_prompt = any_of(texts), any_of(texts - TAGS)
+        self.in_observation = any_of(texts)
+        self.in_prompt = any_of(texts - TAGS)
         self.by_role = {"tool": self.in_observation, "assistant": any_of(texts - TAGS - CALL_TOKENS)}
 
     def mark_messages(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:

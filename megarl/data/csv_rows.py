@@ -58,7 +58,8 @@ def csv_rows(chunks: Iterator[str], name: str, columns: Columns) -> Rows:
 
 def _records(lines: Iterable[str], name: str, separator: str, skipped: int) -> Iterator[tuple[RowLocation, list[str]]]:
     """Yields each record's cells, with the line that it starts on."""
-    place, length = RowLocation(name, "line", skipped + 1), 0
+    place = RowLocation(name, "line", skipped + 1)
+    length = 0
 
     def measured() -> Iterator[str]:
         nonlocal length
@@ -71,7 +72,8 @@ def _records(lines: Iterable[str], name: str, separator: str, skipped: int) -> I
     try:
         for cells in reader:
             yield place, cells
-            place, length = RowLocation(name, "line", skipped + reader.line_num + 1), 0
+            place = RowLocation(name, "line", skipped + reader.line_num + 1)
+            length = 0
     except csv.Error:
         raise UsageError(
             f"{place} has a cell that starts with a double quote and does not end with one. Put the whole cell in "

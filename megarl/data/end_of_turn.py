@@ -22,7 +22,8 @@ def turn_separator(template: Template, next_role: str = "user") -> str:
 
 def end_of_turn(template: Template, next_role: str = "user") -> int | None:
     """The control token that closes a reply, if the template closes it with one."""
-    closer, added = turn_separator(template, next_role).lstrip(), template.tokenizer.get_added_vocab()
+    closer = turn_separator(template, next_role).lstrip()
+    added = template.tokenizer.get_added_vocab()
     found = [token for token in added if token.strip() and closer.startswith(token)]
     return added[max(found, key=len)] if found else None
 

@@ -86,7 +86,8 @@ def load_split(name: str, split: str) -> Any:
 
 def _addresses(builder: Any, wanted: list[str] | None) -> dict[str, list[str]] | None:
     """The files of the wanted splits, or of all. None if they are of a kind that only the library reads."""
-    config, plain = builder.config, type(builder.config)()
+    config = builder.config
+    plain = type(builder.config)()
     options = [field.name for field in dataclasses.fields(config) if field.name not in _SAY_WHICH_FILES]
     if not config.data_files or any(getattr(config, option) != getattr(plain, option) for option in options):
         return None

@@ -95,7 +95,8 @@ def placed(messages: list[Message], given: list[Source]) -> tuple[list[Message],
         slots = [None] * len(given)
     if slots.count(None) != len(given):
         raise UsageError(f"marks {slots.count(None)} images in its prompt and has {len(given)}. Make them equal.")
-    rest, result = iter(given), []
+    rest = iter(given)
+    result = []
     for message, content in zip(messages, contents, strict=True):
         bare = [{"type": "image"} if is_image_part(part) else part for part in content]
         result.append(message | {"content": bare} if {"type": "image"} in bare else message)

@@ -28,7 +28,8 @@ def json_rows(chunks: Iterator[str], name: str, file_size: int) -> Rows:
 
 
 def _whole_text(chunks: Iterable[str], name: str, file_size: int) -> str:
-    pieces, length = [], 0
+    pieces = []
+    length = 0
     for chunk in chunks:
         pieces.append(chunk)
         length += len(chunk)
@@ -39,7 +40,10 @@ def _whole_text(chunks: Iterable[str], name: str, file_size: int) -> str:
 
 def _rows_in(text: str, name: str, line: int) -> Rows:
     """Yields the rows in a text that begins on `line`, whether or not an array encloses them."""
-    in_array, count, start, end = False, 0, 0, 0
+    in_array = False
+    count = 0
+    start = 0
+    end = 0
     while found := _NEXT_VALUE.search(text, end):
         line += text.count("\n", start, found.start())
         start, end = found.span()

@@ -10,7 +10,8 @@ from megarl.errors import PastLimit
 
 def split_lines(chunks: Iterable[str], name: str) -> Iterator[str]:
     """Yields each line with its line end. An overlong one is refused before all of it is in memory."""
-    last, count = "", 0
+    last = ""
+    count = 0
     for chunk in chunks:
         *whole, last = io.StringIO(last + chunk, newline="").readlines() or [""]
         yield from whole

@@ -10,12 +10,15 @@ from megarl.data.tool_call_format import format_of
 from megarl.errors import UsageError
 from megarl.families.tool_call_parsers import Call, Format
 
-_REPLY, _NEXT = "megarlreply", "megarlnext"
+_REPLY = "megarlreply"
+_NEXT = "megarlnext"
 
 
 class MultiTurnTokenizer:
     def __init__(self, template: Template, end_tokens: list[int]) -> None:
-        self.template, self.tokenizer, self.end_tokens = template, template.tokenizer, end_tokens
+        self.template = template
+        self.tokenizer = template.tokenizer
+        self.end_tokens = end_tokens
         self.known_ids = len(self.tokenizer)
         added = self.tokenizer.added_tokens_decoder
         self.end_texts = [added[number].content for number in end_tokens if number in added]
@@ -57,7 +60,8 @@ class MultiTurnTokenizer:
         """Returns a prompt's ids. `content` has been through `as_text` wherever it is not the user's own."""
         text = self.template.render(content, columns, **variables)
         ids = self.encode(text)
-        bos, is_bare = self.tokenizer.bos_token_id, self.template.plain or isinstance(content, str)
+        bos = self.tokenizer.bos_token_id
+        is_bare = self.template.plain or isinstance(content, str)
         return [bos, *ids] if is_bare and ids[:1] != [bos] and self.tokenizer.encode("a")[:1] == [bos] else ids
 
     def between(self, last: int, following: list[Message], columns: dict[str, Any], **variables: Any) -> list[int]:

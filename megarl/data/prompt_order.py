@@ -12,7 +12,9 @@ class Epochs:
     """A run of prompts, gone through again and again. `salt` gives each source of a mixture its own order."""
 
     def __init__(self, numbers: range, shuffle: bool, salt: tuple[int, ...] = ()) -> None:
-        self.numbers, self.shuffle, self.salt = numbers, shuffle, salt
+        self.numbers = numbers
+        self.shuffle = shuffle
+        self.salt = salt
         self.orders: dict[tuple[int, int], np.ndarray] = {}
 
     def take(self, position: int, count: int, seed: int) -> list[int]:

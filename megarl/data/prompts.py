@@ -87,12 +87,17 @@ class DataSet(RawDataset):
 
     def _write_part(self, folder: Path, template: Template, vocab: int, rows: int, ranks: RankGroup) -> None:
         """Index rows are (row, part, offset or -1 if dropped, overlong)."""
-        rank, limit, index = ranks.rank, self.settings.max_prompt_tokens, []
+        rank = ranks.rank
+        limit = self.settings.max_prompt_tokens
+        index = []
         everything = enumerate(found for source in self.files() for found in source.rows())
         path = folder / f"{rank}.pickle"
         with _writing(path), path.open("wb") as part, progress("tokenizing", rows) as advance:
             for batch in batched(islice(everything, rank, None, ranks.size), BATCH_ROWS):
-                parsed, contents, texts, entries = [], [], [], []
+                parsed = []
+                contents = []
+                texts = []
+                entries = []
                 for _, (place, raw) in batch:
                     try:
                         parsed.append(self.read(place, raw))
@@ -208,7 +213,9 @@ class Prompts:
     def __init__(self, folder: Path, shuffle: bool, ends: Sequence[int] = (), weights: Sequence[float] = ()) -> None:
         index = np.load(folder / "index.npy", mmap_mode="r")
         kept = index[index[:, 2] >= 0]
-        self.folder, self.overlong, self.places = folder, int(index[:, 3].sum()), kept[:, 1:3]
+        self.folder = folder
+        self.overlong = int(index[:, 3].sum())
+        self.places = kept[:, 1:3]
         self.sources = [range(*bounds) for bounds in pairwise(np.searchsorted(kept[:, 0], [0, *ends]))]
         self.order = Mixture(self.sources, weights, shuffle) if weights else Epochs(range(len(self)), shuffle)
 

@@ -70,7 +70,8 @@ class RawDataset:
 
     def validate(self) -> DatasetStats:
         """Checks every row's form, and returns the counts and the fingerprint."""
-        stats, digest = DatasetStats(), hashlib.sha256()
+        stats = DatasetStats()
+        digest = hashlib.sha256()
         problems: list[str] = []
         for source in self.files():
             before = stats.rows

@@ -43,7 +43,8 @@ class Row(NamedTuple):
 class RowReader:
     def __init__(self, settings: DataSettings) -> None:
         self.columns = Columns(settings)
-        self.finds_prompt, self.finds_answer = not settings.prompt_column, not settings.answer_column
+        self.finds_prompt = not settings.prompt_column
+        self.finds_answer = not settings.answer_column
         outer = (name.partition(".")[0] for name in self.columns.answers)
         self.known = _KNOWN.union(self.columns.starters, self.columns.answers, outer, self.columns.images, ["output"])
         self.text_is_chat = settings.text_is_chat
@@ -66,10 +67,8 @@ class RowReader:
         row_variables(row)
         row_tools(row)
         content: Content = [{"role": "user", "content": ""}]
-        column, images = (
-            "",
-            next(filter(None, (sources_in(row.get(name)) for name in self.columns.images)), list[Source]()),
-        )
+        column = ""
+        images = next(filter(None, (sources_in(row.get(name)) for name in self.columns.images)), list[Source]())
         if not self.columns.prompt_is_optional or any(map(row.get, self.columns.starters)):
             column, value = self._prompt(row, names)
             content = self._content(column, value)
@@ -172,7 +171,8 @@ def _holds_something(value: Any) -> bool:
 
 def _instruction_with_input(row: dict[str, Any]) -> str:
     """Alpaca's prompt, or nothing if the row is of another form."""
-    instruction, given = row.get("instruction"), row.get("input")
+    instruction = row.get("instruction")
+    given = row.get("input")
     if not isinstance(instruction, str) or not instruction.strip():
         return ""
     if not _is_filled(given) or not str(given).strip():

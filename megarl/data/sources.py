@@ -29,7 +29,8 @@ def open_source(given: str | GivenRows, split: str, setting: str, columns: Colum
         return Source(name, {name: _given_part(given, split, setting)})
     if GivenRows.is_name(name):
         raise UsageError(f"{setting} {name} was given from Python, and is not stored. Give {setting} again.")
-    names, expanded = [name], os.path.expanduser(name)
+    names = [name]
+    expanded = os.path.expanduser(name)
     if set(name) & set("*?[") and not os.path.exists(expanded):
         names = sorted(glob.glob(expanded, recursive=True))
         names = [match for match in names if os.path.isfile(match)] or names  # ** also matches the files' folders
@@ -50,7 +51,8 @@ def _named_part(name: str, split: str, setting: str, columns: Columns) -> Part:
 
 
 def _given_part(given: GivenRows, split: str, setting: str) -> Part:
-    name, rows = f"{setting} {given}", given.rows
+    name = f"{setting} {given}"
+    rows = given.rows
     if isinstance(rows, list | tuple):
         return RowList(name, rows)
     if isinstance(rows, Mapping) and split not in rows:

@@ -118,7 +118,8 @@ class LatentAttention(Block):
         def own(name: str, stored: str, rows: int, cols: int, cut: Cut) -> Weight:
             return self._weight(f"self_attention.{name}", {f"self_attn.{stored}": rows}, cols, cut)
 
-        queries, narrow = self.heads * self.head_size, self.latent + self.rope.size
+        queries = self.heads * self.head_size
+        narrow = self.latent + self.rope.size
         yield self._weight("input_layernorm", {"input_layernorm": self.hidden}, 0, "whole")
         if self.query_rank:
             parts = {"self_attn.q_a_proj": self.query_rank, "self_attn.kv_a_proj_with_mqa": narrow}
@@ -196,7 +197,8 @@ class DeltaNet(Block):
         return 2 * self.keys + self.values
 
     def weights(self) -> Iterator[Weight]:
-        own, sections = "self_attention.", (self.keys, self.keys, self.values)
+        own = "self_attention."
+        sections = (self.keys, self.keys, self.values)
         wide = {"linear_attn.in_proj_qkv": self.channels, "linear_attn.in_proj_z": self.values}
         rates = {"linear_attn.in_proj_b": self.value_heads, "linear_attn.in_proj_a": self.value_heads}
         inputs = self._weight(own + "inputs", wide, self.hidden, "rows", "linear_attn.in_proj_qkvz")

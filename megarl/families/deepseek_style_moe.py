@@ -9,7 +9,8 @@ from megarl.families.tensor_names import TensorNames
 class BiasedExperts(Family):
     def names(self) -> TensorNames:
         """Returns the tensors' names. The heads that predict several tokens are stored as further layers."""
-        first, count = self.config.num_hidden_layers, max(1, self.get("num_mtp_layers") or 0)
+        first = self.config.num_hidden_layers
+        count = max(1, self.get("num_mtp_layers") or 0)
         return TensorNames(untrained=rf"model\.layers\.({'|'.join(map(str, range(first, first + count)))})\.")
 
     def feed_forward(self, layer: int) -> Block:
@@ -35,7 +36,9 @@ class BiasedExperts(Family):
         found = super().refusals() + self.only(scoring_func="sigmoid", topk_method="noaux_tc", moe_layer_freq=1)
         if not config.n_shared_experts:
             found.append("n_shared_experts must be at least 1.")
-        groups, kept, experts = config.n_group or 0, config.topk_group or 0, config.n_routed_experts
+        groups = config.n_group or 0
+        kept = config.topk_group or 0
+        experts = config.n_routed_experts
         if not 0 < kept <= groups <= experts / 2 or experts % groups:
             found.append("n_group must cut n_routed_experts into groups of 2 or more, of which topk_group are kept.")
         elif kept * experts // groups < config.num_experts_per_tok:

@@ -9,7 +9,9 @@ from megarl.families.rope import Rope
 
 
 class DeepseekV3(BiasedExperts):
-    model_type, class_prefix, other_types = "deepseek_v3", "DeepseekV3", ("kimi_k2",)
+    model_type = "deepseek_v3"
+    class_prefix = "DeepseekV3"
+    other_types = ("kimi_k2",)
 
     def architecture(self) -> Architecture:
         return replace(super().architecture(), engine_config=(("scoring_func", "sigmoid"), ("topk_method", "noaux_tc")))
@@ -35,7 +37,8 @@ class DeepseekV3(BiasedExperts):
 
     def refusals(self) -> list[str]:
         """Adds the fields that vLLM would compute differently from Transformers."""
-        config, rope = self.config, self.config.rope_parameters
+        config = self.config
+        rope = self.config.rope_parameters
         found = super().refusals() + self.only(
             rope_interleave=True, num_key_value_heads=config.num_attention_heads, head_dim=config.qk_rope_head_dim
         )

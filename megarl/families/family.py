@@ -28,7 +28,8 @@ class Family:
 
     def __init__(self, config: Any) -> None:
         """`config` is Transformers' object, which has already brought older spellings up to date."""
-        self.whole, self.config = config, config.get_text_config()
+        self.whole = config
+        self.config = config.get_text_config()
 
     @property
     def has_tower(self) -> bool:
@@ -78,7 +79,8 @@ class Family:
         return self.attention(layer)
 
     def attention(self, layer: int) -> Attention:
-        config, kinds = self.config, self.get("layer_types")
+        config = self.config
+        kinds = self.get("layer_types")
         head_size = self.get("head_dim") or config.hidden_size // config.num_attention_heads
         rope = Rope.of(config, head_size, self.rope_type(layer))
         return Attention(
@@ -100,7 +102,9 @@ class Family:
         return max([self.config.max_position_embeddings, *reaches])
 
     def refusals(self) -> list[str]:
-        (field, activation), kinds, found = self.activation, set(self.get("layer_types") or ()), []
+        field, activation = self.activation
+        kinds = set(self.get("layer_types") or ())
+        found = []
         if getattr(self.whole, "quantization_config", None) and not fp8_block(self.whole):
             found.append("this checkpoint is quantised. Use the model's bfloat16 release, or one in block-scaled FP8.")
         if self.get(field) != activation:

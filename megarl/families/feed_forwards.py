@@ -78,7 +78,8 @@ class Experts(FeedForward):
         return self.width % tp == self.shared_width % tp == 0
 
     def weights(self) -> Iterator[Weight]:
-        router, shared = {f"{self.module}.gate": self.count}, f"{self.module}.{self.shared_module}"
+        router = {f"{self.module}.gate": self.count}
+        shared = f"{self.module}.{self.shared_module}"
         yield self._norm()
         yield self._weight("mlp.router", router, self.hidden, "whole")
         if self.sigmoid:

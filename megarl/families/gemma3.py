@@ -10,7 +10,9 @@ from megarl.families.tensor_names import TensorNames
 
 
 class Gemma3(Family):
-    model_type, class_prefix, other_types = "gemma3_text", "Gemma3", ("gemma3",)
+    model_type = "gemma3_text"
+    class_prefix = "Gemma3"
+    other_types = ("gemma3",)
     activation = ("hidden_activation", "gelu_pytorch_tanh")
     layer_types = ("sliding_attention", "full_attention")
 

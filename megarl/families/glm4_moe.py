@@ -7,7 +7,8 @@ from megarl.families.deepseek_style_moe import BiasedExperts
 
 
 class Glm4Moe(BiasedExperts):
-    model_type, class_prefix = "glm4_moe", "Glm4Moe"
+    model_type = "glm4_moe"
+    class_prefix = "Glm4Moe"
     partial_rope = True
 
     def attention(self, layer: int) -> Attention:

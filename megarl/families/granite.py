@@ -9,7 +9,8 @@ from megarl.families.llama import Llama
 
 
 class Granite(Llama):
-    model_type, class_prefix = "granite", "Granite"
+    model_type = "granite"
+    class_prefix = "Granite"
 
     def architecture(self) -> Architecture:
         return replace(

@@ -11,8 +11,10 @@ from megarl.families.vision import Vision
 
 
 class Tiles(Vision):
-    modules, language_module = ("vision_model", "connector"), "text_model"
-    engine_body, engine_head = "model.text_model.", "lm_head.weight"
+    modules = ("vision_model", "connector")
+    language_module = "text_model"
+    engine_body = "model.text_model."
+    engine_head = "lm_head.weight"
 
     @property
     def patches_a_token(self) -> int:
@@ -45,7 +47,8 @@ class Tiles(Vision):
 
 
 class Idefics3(Llama):
-    model_type, vision = "idefics3", Tiles
+    model_type = "idefics3"
+    vision = Tiles
 
     def names(self) -> TensorNames:
         return TensorNames("model.text_model.", untrained=r"model\.(vision_model|connector)\.")

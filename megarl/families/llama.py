@@ -4,7 +4,8 @@ from megarl.families.family import Family
 
 
 class Llama(Family):
-    model_type, class_prefix = "llama", "Llama"
+    model_type = "llama"
+    class_prefix = "Llama"
 
     def refusals(self) -> list[str]:
         found = super().refusals()

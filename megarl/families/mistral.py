@@ -4,4 +4,5 @@ from megarl.families.family import Family
 
 
 class Mistral(Family):
-    model_type, class_prefix = "mistral", "Mistral"
+    model_type = "mistral"
+    class_prefix = "Mistral"

@@ -5,7 +5,8 @@ from megarl.families.feed_forwards import Experts
 
 
 class Mixtral(Family):
-    model_type, class_prefix = "mixtral", "Mixtral"
+    model_type = "mixtral"
+    class_prefix = "Mixtral"
 
     def feed_forward(self, layer: int) -> Experts:
         return Experts(

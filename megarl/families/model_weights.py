@@ -12,7 +12,8 @@ from megarl.families.weight_spec import EMBEDDING, HEAD, SCORE, SCORE_BIAS, TOWE
 
 @cache
 def model_weights(arch: Architecture) -> tuple[Weight, ...]:
-    last, hidden = arch.layers - 1, arch.hidden
+    last = arch.layers - 1
+    hidden = arch.hidden
     body = [Weight("embedding.word_embeddings.weight", EMBEDDING, ((EMBEDDING, arch.vocab),), hidden, "vocab", 0)]
     for number, block in enumerate(arch.blocks):  # Megatron calls each block a layer
         body += [replace(weight, name=f"decoder.layers.{number}.{weight.name}") for weight in block.weights()]
@@ -20,7 +21,8 @@ def model_weights(arch: Architecture) -> tuple[Weight, ...]:
         Weight("decoder.final_norm.weight", "model.norm.weight", (("model.norm.weight", hidden),), 0, "whole", last)
     ]
     if not arch.value_head:
-        parts, in_engine = ((EMBEDDING if arch.tied else HEAD, arch.vocab),), "" if arch.tied else HEAD
+        parts = ((EMBEDDING if arch.tied else HEAD, arch.vocab),)
+        in_engine = "" if arch.tied else HEAD
         body.append(Weight("output_layer.weight", in_engine, parts, hidden, "vocab", last, is_tied_copy=arch.tied))
     if arch.names.body != "model.":
         body = [replace(w, parts=tuple((arch.names.placed(key), rows) for key, rows in w.parts)) for w in body]
@@ -55,7 +57,8 @@ def adapter_key(key: str, half: str) -> str:
 def _adapters(arch: Architecture, base: Weight) -> list[Weight]:
     """The half that shares the base's cut dimension is cut like it; the other half is whole on every rank."""
     assert arch.lora
-    rank, module = arch.lora.rank, base.name.removesuffix(".weight")
+    rank = arch.lora.rank
+    module = base.name.removesuffix(".weight")
     targets = [key for key, _ in base.parts if key.split(".")[-2] in arch.lora.targets]
     if not targets or not base.cols:
         return []
@@ -97,7 +100,8 @@ def parameter_count(arch: Architecture, trained_only: bool = False) -> int:
 
 def training_flops(arch: Architecture) -> float:
     """Returns one token's FLOPs in matrix multiplies, forward and backward, without attention or recompute."""
-    flops, routed_share = 0.0, {block.layer: block.per_token / block.count for block in arch.expert_blocks}
+    flops = 0.0
+    routed_share = {block.layer: block.per_token / block.count for block in arch.expert_blocks}
     for weight in model_weights(arch)[1:]:  # the embedding is a lookup
         if weight.in_tower:
             continue

@@ -7,7 +7,8 @@ from megarl.families.family import Family
 
 
 class Qwen2(Family):
-    model_type, class_prefix = "qwen2", "Qwen2"
+    model_type = "qwen2"
+    class_prefix = "Qwen2"
 
     def attention(self, layer: int) -> Attention:
         return replace(super().attention(layer), qkv_bias=True)

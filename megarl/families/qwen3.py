@@ -7,7 +7,8 @@ from megarl.families.family import Family
 
 
 class Qwen3(Family):
-    model_type, class_prefix = "qwen3", "Qwen3"
+    model_type = "qwen3"
+    class_prefix = "Qwen3"
 
     def attention(self, layer: int) -> Attention:
         return replace(super().attention(layer), qk_norm=True)

@@ -13,9 +13,12 @@ from megarl.families.tensor_names import TensorNames
 
 
 class Qwen35(Family):
-    model_type, class_prefix, other_types = "qwen3_5_text", "Qwen3_5", ("qwen3_5",)
+    model_type = "qwen3_5_text"
+    class_prefix = "Qwen3_5"
+    other_types = ("qwen3_5",)
     layer_types = ("linear_attention", "full_attention")
-    partial_rope, vision = True, Patches
+    partial_rope = True
+    vision = Patches
 
     def architecture(self) -> Architecture:
         state = ("mamba_ssm_dtype", "float32")  # as in the trainer. Without this field vLLM would round it every token
@@ -63,7 +66,9 @@ class Qwen35(Family):
 
 
 class Qwen35Moe(Qwen35):
-    model_type, class_prefix, other_types = "qwen3_5_moe_text", "Qwen3_5Moe", ("qwen3_5_moe",)
+    model_type = "qwen3_5_moe_text"
+    class_prefix = "Qwen3_5Moe"
+    other_types = ("qwen3_5_moe",)
 
     def feed_forward(self, layer: int) -> Experts:
         config = self.config

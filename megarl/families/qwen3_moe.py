@@ -5,7 +5,8 @@ from megarl.families.qwen3 import Qwen3
 
 
 class Qwen3Moe(Qwen3):
-    model_type, class_prefix = "qwen3_moe", "Qwen3Moe"
+    model_type = "qwen3_moe"
+    class_prefix = "Qwen3Moe"
 
     def feed_forward(self, layer: int) -> Experts:
         return Experts(

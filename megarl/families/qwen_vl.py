@@ -13,8 +13,10 @@ from megarl.families.vision import Vision
 
 
 class Patches(Vision):
-    modules, language_module = ("visual",), "language_model"
-    engine_body, engine_head = "language_model.model.", "language_model.lm_head.weight"
+    modules = ("visual",)
+    language_module = "language_model"
+    engine_body = "language_model.model."
+    engine_head = "language_model.lm_head.weight"
 
     @property
     def merge(self) -> int:
@@ -86,7 +88,8 @@ class DeepPatches(Patches):
         """Without a tower of its own, vLLM would take it that there are no later features either."""
         from vllm.model_executor.models import qwen3_vl
 
-        real, qwen3_vl.StageMissingLayer = qwen3_vl.StageMissingLayer, type("Never", (), {})
+        real = qwen3_vl.StageMissingLayer
+        qwen3_vl.StageMissingLayer = type("Never", (), {})
         try:
             yield
         finally:
@@ -104,7 +107,9 @@ def interleaved_axes(sections: list[int], count: int) -> tuple[int, ...]:
 
 
 class Qwen25Vl(Qwen2):
-    model_type, text_type, vision = "qwen2_5_vl", "qwen2", Patches
+    model_type = "qwen2_5_vl"
+    text_type = "qwen2"
+    vision = Patches
     reads_head_size = False
 
     def names(self) -> TensorNames:
@@ -121,7 +126,9 @@ class Qwen25Vl(Qwen2):
 
 
 class Qwen3Vl(Qwen3):
-    model_type, text_type, vision = "qwen3_vl", "qwen3", DeepPatches
+    model_type = "qwen3_vl"
+    text_type = "qwen3"
+    vision = DeepPatches
 
     def names(self) -> TensorNames:
         return TensorNames("model.language_model.", untrained=r"model\.visual\.")

@@ -28,7 +28,8 @@ FAMILIES: dict[str, type[Family]] = {
 # Given a tekken.json, as Mistral's own folders hold, Transformers would take another library and give other ids.
 TOKENIZER_OPTIONS = {"mistral_format": False}
 # For the doctor's tiny model, without experts and with them.
-SAMPLE_DENSE, SAMPLE_WITH_EXPERTS = Qwen2.model_type, Qwen3Moe.model_type
+SAMPLE_DENSE = Qwen2.model_type
+SAMPLE_WITH_EXPERTS = Qwen3Moe.model_type
 
 
 def read_config(folder: Path) -> Any:

@@ -7,7 +7,10 @@ from typing import Any
 from megarl.config.models import LayoutSettings
 from megarl.families.registry import FAMILIES
 
-VOCAB, HIDDEN, WINDOW, CONTEXT = 259, 128, 24, 2048
+VOCAB = 259
+HIDDEN = 128
+WINDOW = 24
+CONTEXT = 2048
 
 
 def tiny_text_config(config: Any, layout: LayoutSettings) -> dict[str, Any]:
@@ -15,9 +18,11 @@ def tiny_text_config(config: Any, layout: LayoutSettings) -> dict[str, Any]:
 
     It hides nothing: grouped heads, fewer of them than ranks where that can be, an odd vocabulary and uneven stages.
     """
-    family, fields = FAMILIES[config.model_type], config.get_text_config().to_dict()
+    family = FAMILIES[config.model_type]
+    fields = config.get_text_config().to_dict()
     ranks = math.lcm(layout.tp * layout.cp, layout.rollout_tp or layout.tp)
-    heads, kinds = 2 * ranks, list(dict.fromkeys(fields.get("layer_types") or ()))
+    heads = 2 * ranks
+    kinds = list(dict.fromkeys(fields.get("layer_types") or ()))
     head_size = fields.get("head_dim") or fields["hidden_size"] // fields["num_attention_heads"]
     layers = max(layout.pp * layout.virtual_stages + 1, len(kinds))
     shrunk = {

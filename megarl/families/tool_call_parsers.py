@@ -34,7 +34,8 @@ class Call(NamedTuple):
 
 class _Malformed(Exception):
     def __init__(self, problem: str, position: int) -> None:
-        self.call, self.position = Call("", {}, f"The tool call {problem}"), position
+        self.call = Call("", {}, f"The tool call {problem}")
+        self.position = position
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +62,9 @@ class Format(ABC):
             if mark[0] in self.thinking:
                 position = words_start = _after(text, THINKING_TAGS[mark[0]], position)
             elif mark[0] in thought_ends:  # thinking that was never opened began at the start
-                calls, spans, words_start = [], [], position
+                calls = []
+                spans = []
+                words_start = position
             elif mark["call"] is None:
                 if has_called:  # an argument held this tag, so what seemed to be calls may be that argument's text
                     return text, [Call("", {}, f"The tool call has one {mark[0]} too many. No argument can hold it.")]
@@ -96,7 +99,8 @@ class Format(ABC):
                 raise _Malformed(f"has {text[end : end + 30]!r} where {self.closer} should be.", end)
             return calls, end + len(self.closer)
         except _Malformed as error:
-            call, position = error.call, error.position
+            call = error.call
+            position = error.position
         following = re.compile(self.opener).search(text, position)
         end = following.start() if following else len(text)
         if self.closer and self.closer not in text[start:end]:
@@ -162,7 +166,8 @@ class TaggedFormat(Format):
         values: dict[str, str] = {}
         end = header.end()
         while argument := re.compile(rf"\s*{self.argument_opener}").match(text, end):
-            key, value_end = argument["key"], text.find(self.argument_closer, argument.end())
+            key = argument["key"]
+            value_end = text.find(self.argument_closer, argument.end())
             if value_end < 0:
                 raise _Malformed(f"has no {self.argument_closer} after {key:.80}.", argument.end())
             end = value_end + len(self.argument_closer)
@@ -276,4 +281,5 @@ MISTRAL = JsonFormat(
 )
 MISTRAL_LIST = JsonFormat(opener=r"\[TOOL_CALLS\]", is_list=True, thinking=tuple(THINKING_TAGS))
 FORMATS = (QWEN_JSON, QWEN_XML, GLM, LLAMA, MISTRAL, MISTRAL_LIST)
-USUAL, NAMES = QWEN_JSON, "Qwen, Llama, Mistral and GLM"
+USUAL = QWEN_JSON
+NAMES = "Qwen, Llama, Mistral and GLM"

@@ -4,8 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-SCORE, SCORE_BIAS = "score.weight", "score.bias"
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+SCORE = "score.weight"
+SCORE_BIAS = "score.bias"
 TOWER = "tower."  # the prefix of a vision tower's parameters, in the trainer and in the engine
 
 Cut = Literal["whole", "rows", "cols", "vocab", "qkv"]

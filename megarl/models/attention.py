@@ -10,7 +10,8 @@ from megarl.families.attention import Attention
 from megarl.models.packed_attention import PackedAttention
 from megarl.models.parts import Linears, Norm, ResidualAdd
 
-SYMBOL, SLOT = "*", "attention_layer"
+SYMBOL = "*"
+SLOT = "attention_layer"
 
 
 def options(block: Attention) -> dict[str, Any]:

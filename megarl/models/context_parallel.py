@@ -54,7 +54,8 @@ class _Joined(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, values: torch.Tensor, places: torch.Tensor, count: int) -> torch.Tensor:
-        ctx.places, whole = places, values.new_zeros(count, *values.shape[1:]).index_copy_(0, places, values)
+        ctx.places = places
+        whole = values.new_zeros(count, *values.shape[1:]).index_copy_(0, places, values)
         ctx.set_materialize_grads(False)
         dist.all_reduce(whole, group=group())
         return whole

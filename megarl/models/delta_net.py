@@ -17,7 +17,8 @@ from megarl.models.packed_attention import Segments
 from megarl.models.parts import Linears, Norm, ResidualAdd, column, new_parameter, row
 from megarl.runtime import device
 
-SYMBOL, SLOT = "G", "gdn_layer"
+SYMBOL = "G"
+SLOT = "gdn_layer"
 
 
 def options(block: DeltaNet) -> dict[str, Any]:
@@ -63,11 +64,15 @@ class Order(NamedTuple):
 
     @classmethod
     def of(cls, segments: Segments, history: int) -> "Order":
-        lengths, before = segments.query_lengths, segments.prompts
+        lengths = segments.query_lengths
+        before = segments.prompts
         *starts, nothing = accumulate(lengths, initial=0)
         prompts = [number for number, prompt in enumerate(before) if prompt is None]
         responses = [number for number, prompt in enumerate(before) if prompt is not None]
-        rows, spaced, convolved, at = [], [], [], 0
+        rows = []
+        spaced = []
+        convolved = []
+        at = 0
         for number in prompts + responses:
             prompt = before[number]
             past = range(0) if prompt is None else range(starts[prompt], starts[prompt] + lengths[prompt])
@@ -77,7 +82,8 @@ class Order(NamedTuple):
             convolved.append(torch.arange(at, at + lengths[number]))
             at += history + lengths[number]
         ranks: dict[int | None, int] = {number: rank for rank, number in enumerate(prompts)}
-        parents, order = torch.tensor([ranks[before[n]] for n in responses], dtype=torch.long), torch.cat(rows)
+        parents = torch.tensor([ranks[before[n]] for n in responses], dtype=torch.long)
+        order = torch.cat(rows)
         indexes = parents, order, order.argsort(), torch.cat(spaced), torch.cat(convolved)
         first, second = (Runs.of([lengths[number] for number in kind]) for kind in (prompts, responses))
         return cls(first, second, *map(device.upload, indexes))
@@ -88,8 +94,10 @@ class Mixer(torch.nn.Module):
 
     def __init__(self, config: TransformerConfig, block: DeltaNet, **_: Any) -> None:
         super().__init__()
-        tp, dtype = config.tensor_model_parallel_size, config.params_dtype
-        self.block, self.key_heads = block, block.key_heads // tp
+        tp = config.tensor_model_parallel_size
+        dtype = config.params_dtype
+        self.block = block
+        self.key_heads = block.key_heads // tp
         self.sections = [block.keys // tp, block.keys // tp, block.values // tp]
         self.inputs = column(config, block.hidden, block.channels + block.values)
         self.rates = column(config, block.hidden, 2 * block.value_heads)
@@ -100,7 +108,8 @@ class Mixer(torch.nn.Module):
 
     def forward(self, hidden: torch.Tensor, packed_seq_params: Segments, **_: Any) -> Any:
         """hidden is [this rank's tokens, 1, width]."""
-        block, segments = self.block, packed_seq_params
+        block = self.block
+        segments = packed_seq_params
         if block.taps not in segments.orders:
             segments.orders[block.taps] = Order.of(segments, block.taps - 1)
         order = segments.orders[block.taps]

@@ -56,7 +56,8 @@ def autotune(key_shape: tuple[int, int], value_shape: tuple[int, int], dtype: to
 
     The shapes are (heads, size).
     """
-    runs, tokens = Runs.of(TUNING_LENGTHS), sum(TUNING_LENGTHS)
+    runs = Runs.of(TUNING_LENGTHS)
+    tokens = sum(TUNING_LENGTHS)
 
     def filled(value: float, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.full((tokens, *shape), value, dtype=dtype, device=device.current(), requires_grad=backward)
@@ -88,7 +89,8 @@ def kernel(steps: Steps, runs: Runs, states: Tensor | None) -> tuple[Tensor, Ten
 def in_chunks(steps: Steps, runs: Runs, states: Tensor | None) -> tuple[Tensor, Tensor]:
     """The same where there is no kernel. Runs are padded with tokens that neither decay nor correct the state."""
     query, key, value, decay, strength = steps
-    sharing, outputs = value.shape[1] // key.shape[1], []
+    sharing = value.shape[1] // key.shape[1]
+    outputs = []
     query, key = (_unit(x.float()).repeat_interleave(sharing, 1) for x in (query, key))
     packed = query * query.shape[-1] ** -0.5, key, value.float(), decay[..., None], strength[..., None]
     padded = [pad_sequence(list(x.split(runs.lengths)), batch_first=True).transpose(1, 2) for x in packed]

@@ -18,7 +18,8 @@ from megarl.models.router import Router
 from megarl.models.token_dispatcher import through_experts
 from megarl.runtime import device
 
-SYMBOL, SLOT = "E", "moe_layer"
+SYMBOL = "E"
+SLOT = "moe_layer"
 ALIGNMENT = 8  # grouped_mm takes rows of whole multiples of 16 bytes
 
 

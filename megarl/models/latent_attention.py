@@ -11,7 +11,8 @@ from megarl.families.attention import LatentAttention
 from megarl.models.packed_attention import PackedAttention, Segments
 from megarl.models.parts import Linears, Norm, ResidualAdd, WholeLinear, column, row
 
-SYMBOL, SLOT = "*", "attention_layer"
+SYMBOL = "*"
+SLOT = "attention_layer"
 
 
 def options(block: LatentAttention) -> dict[str, Any]:
@@ -34,7 +35,8 @@ class Mixer(torch.nn.Module):
 
     def __init__(self, config: TransformerConfig, block: LatentAttention, **_: Any) -> None:
         super().__init__()
-        self.block, self.attend = block, PackedAttention()
+        self.block = block
+        self.attend = PackedAttention()
         self.attend.block = block
         self.narrow = [block.query_rank or 0, block.latent, block.rope.size]
         self.fold = WholeLinear(config, block.hidden, sum(self.narrow))

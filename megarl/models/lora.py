@@ -22,7 +22,9 @@ class Adapter(torch.nn.Module):
     def __init__(self, lora: Lora, down: Weight, base: Weight, layout: Layout, dtype: torch.dtype) -> None:
         super().__init__()
         up_name = down.name.removesuffix("down") + "up"
-        self.scale, self.enabled, self.cut = lora.scale, True, base.cut
+        self.scale = lora.scale
+        self.enabled = True
+        self.cut = base.cut
         self.down = new_parameter(dtype, *layout.shapes[down.name])
         self.up = new_parameter(dtype, *layout.shapes[up_name])
         if self.cut != "cols":

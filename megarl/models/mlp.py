@@ -11,7 +11,8 @@ from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megarl.families.feed_forwards import Mlp
 from megarl.models.parts import Linears, ResidualAdd
 
-SYMBOL, SLOT = "-", "mlp_layer"
+SYMBOL = "-"
+SLOT = "mlp_layer"
 
 
 def options(block: Mlp) -> dict[str, Any]:

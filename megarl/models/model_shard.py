@@ -93,7 +93,8 @@ class ShardedModel:
     def _attach_adapters(self) -> dict[str, lora.Adapter]:
         if self.arch.lora is None:
             return {}
-        modules, adapters = self._by_catalog_name("named_modules"), {}
+        modules = self._by_catalog_name("named_modules")
+        adapters = {}
         for name, weight in self.weights.items():
             if name.endswith(".lora.down"):
                 linear = name.removesuffix(".lora.down")
@@ -119,7 +120,8 @@ class ShardedModel:
 
     def is_copy(self, name: str, across_dp: bool = True) -> bool:
         """Whether another rank counts as the owner of this same data."""
-        weight, grid = self.weights[name], self.grid
+        weight = self.weights[name]
+        grid = self.grid
         if across_dp and grid.copy_rank(self.rank) >= (1 if weight.expert is None else grid.ep):
             return True
         return weight.is_tied_copy or (weight.cut == "whole" and grid.tp_rank(self.rank) > 0)

@@ -85,7 +85,8 @@ class PackedAttention(torch.nn.Module):
         packed_seq_params: Segments,
         **__: Any,
     ) -> torch.Tensor:
-        segments, rotation = packed_seq_params, packed_seq_params.rotations[self.block.rope]
+        segments = packed_seq_params
+        rotation = packed_seq_params.rotations[self.block.rope]
         query = context_parallel.to_heads(rotate_queries(query, *rotation))
         pairs = context_parallel.to_heads(pair_keys(key, value, *rotation))
         # One call on gathered keys. Merging a prompt call with a response call would need the gradient of
@@ -121,7 +122,9 @@ def segment_by_segment(
     """
     shapes = zip(segments.query_lengths, segments.key_lengths, strict=True)
     runs = [(len(list(run)), *shape) for shape, run in groupby(shapes)]
-    kv_heads, sharing, outputs = key.shape[1], query.shape[1] // key.shape[1], []
+    kv_heads = key.shape[1]
+    sharing = query.shape[1] // key.shape[1]
+    outputs = []
     query_sizes, key_sizes = ([run[0] * run[side] for run in runs] for side in (1, 2))
     parts = query.split(query_sizes), key.split(key_sizes), value.split(key_sizes)
     for (count, queries, keys), q, k, v in zip(runs, *parts, strict=True):

@@ -83,7 +83,8 @@ def transformer_config(
 
 
 def _stack(arch: Architecture) -> ModuleSpec:
-    linears, one_of_each = Linears.choose(adapted=bool(arch.lora)), {type(block): block for block in arch.blocks}
+    linears = Linears.choose(adapted=bool(arch.lora))
+    one_of_each = {type(block): block for block in arch.blocks}
     specs = {KINDS[kind].SLOT: KINDS[kind].spec(block, linears) for kind, block in one_of_each.items()}
     return ModuleSpec(HybridStack, submodules=HybridStackSubmodules(**specs, final_norm=Norm))
 
@@ -99,7 +100,8 @@ def _process_groups(grid: ProcessGrid) -> ProcessGroupCollection:
 def build_chunks(arch: Architecture, grid: ProcessGrid, stage: int, config: TransformerConfig) -> list[HybridModel]:
     """This stage's parts of the model, with weights that are not yet set."""
     bounds = pairwise(accumulate(grid.chunk_layers(arch.layers), initial=0))
-    contents, chunks = [arch.blocks_in(set(range(start, stop))) for start, stop in bounds], []
+    contents = [arch.blocks_in(set(range(start, stop))) for start, stop in bounds]
+    chunks = []
     pattern = "|".join("".join(KINDS[type(block)].SYMBOL for block in blocks) for blocks in contents)
     embedding_scale = arch.embedding_scale
     if arch.rounds_embedding_scale and config.bf16:

@@ -104,7 +104,8 @@ def through_experts(
     if ep_group.size() == 1:  # no size depends on the routing, so nothing waits
         return scatter(here(gather(tokens), _from_each(experts, tp_group).flatten(0, 1), gather(weights)))
 
-    order, ep_rank = Order.by(experts, count), ep_group.rank()
+    order = Order.by(experts, count)
+    ep_rank = ep_group.rank()
     counts = order.ends.diff(prepend=order.ends.new_zeros(1)).view(ep_group.size(), -1)
     counts = _from_each(_from_each(counts, ep_group), tp_group)  # [tp, sender, receiver, the receiver's expert]
     sent, received, gathered = read_traffic(counts.sum(3), experts.numel(), tp_group.rank(), ep_rank)

@@ -46,7 +46,8 @@ def _replace(_: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def _add(level: int, _: Any, __: Any, kwargs: dict[str, Any], output: tuple[torch.Tensor, Any]) -> Any:
     if (images := kwargs["packed_seq_params"].image_features) is None:
         return output
-    hidden, width = output[0], output[0].shape[-1]
+    hidden = output[0]
+    width = output[0].shape[-1]
     return hidden.index_add(0, images.rows, images.later[:, None, level * width : (level + 1) * width]), *output[1:]
 
 
@@ -55,7 +56,8 @@ class _Replaced(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: torch.Tensor, features: torch.Tensor, images: ImageFeatures) -> torch.Tensor:
-        ctx.rows, ctx.later = images.rows, images.later
+        ctx.rows = images.rows
+        ctx.later = images.later
         return hidden.index_copy(0, images.rows, features[:, None, : hidden.shape[-1]])
 
     @staticmethod

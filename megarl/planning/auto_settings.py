@@ -16,7 +16,8 @@ from megarl.roles import POLICY, Role
 from megarl.runtime import device
 from megarl.runtime.ranks import RankGroup
 
-GOOD_SEQUENCES, ENOUGH_SEQUENCES = 128, 32  # full-length sequences in an engine's cache
+GOOD_SEQUENCES = 128  # full-length sequences in an engine's cache
+ENOUGH_SEQUENCES = 32
 CARD_SHARE = 0.9  # activations are kept, not recomputed, while a phase then takes at most this much of a card
 HOST_SHARE = 0.25  # without a card, while they take at most this much of a rank's share of the host
 # What a micro-batch costs beyond its tokens, in tokens: chiefly reading and writing every float32 gradient once.
@@ -48,15 +49,19 @@ def host_limit(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/pr
 
 def choose(config: Config, models: Models, hardware: Hardware) -> Estimate:
     """The fastest passes that fit, with only the offloads that they need. If nothing fits, what comes closest."""
-    grid, on_gpu = ProcessGrid.of(config, hardware.ranks), bool(hardware.gpu_bytes)
-    dtype, budgets = _dtype(config, on_gpu), _budgets(config, on_gpu)
+    grid = ProcessGrid.of(config, hardware.ranks)
+    on_gpu = bool(hardware.gpu_bytes)
+    dtype = _dtype(config, on_gpu)
+    budgets = _budgets(config, on_gpu)
 
     def options(name: str, *ordered: str) -> tuple[str, ...]:
         if (given := getattr(config, name)) != "auto":
             return (given,)
         return ordered if on_gpu else ordered[:1]  # without a GPU, offloading frees nothing
 
-    sequences, tried, fitting = config.engine_limits(grid.engines).sequences, [], []
+    sequences = config.engine_limits(grid.engines).sequences
+    tried = []
+    fitting = []
     for optimizer in options("optimizer_offload", "off", "on"):
         for weights in options("weight_offload", "off", "frozen", "all"):
             choice = {"dtype": dtype, "optimizer_offload": optimizer, "weight_offload": weights, "recompute": "on"}
@@ -103,7 +108,8 @@ def _budgets(config: Config, on_gpu: bool) -> list[int]:
 
 def could_fit(config: Config, models: Models, hardware: Hardware) -> bool:
     """A quick test that rules most hopeless layouts out: the most frugal passes, with the optimizer on either side."""
-    on_gpu, grid = bool(hardware.gpu_bytes), ProcessGrid.of(config, hardware.ranks)
+    on_gpu = bool(hardware.gpu_bytes)
+    grid = ProcessGrid.of(config, hardware.ranks)
     frugal = {"dtype": _dtype(config, on_gpu), "micro_batch_tokens": _budgets(config, on_gpu)[-1], "recompute": "on"}
     frugal |= {"recompute_layers": 0, "weight_offload": "all" if on_gpu else "off"}
     unlimited = replace(hardware, host_bytes=math.inf) if on_gpu else hardware
@@ -139,8 +145,10 @@ def _least_recompute(given: Config, estimate: Estimate) -> Estimate:
 
 def _pass_cost(estimate: Estimate) -> float:
     """The time of a training pass, over that of its arithmetic alone. Responses are taken to use half of their room."""
-    config, grid = estimate.config, estimate.grid
-    layers, tokens = max(grid.chunk_layers(estimate.models[POLICY].layers)), pass_tokens(config)
+    config = estimate.config
+    grid = estimate.grid
+    layers = max(grid.chunk_layers(estimate.models[POLICY].layers))
+    tokens = pass_tokens(config)
     in_an_update = config.samples_per_step * config.max_new_tokens / 2 / config.updates_per_step / grid.dp
     idle = (grid.pp - 1) / grid.virtual_stages / max(2 * grid.pp, in_an_update / tokens)
     return (1 + config.recomputed(layers) / layers / 3) * (1 + PASS_OVERHEAD * grid.cp / tokens) * (1 + idle)
@@ -148,7 +156,8 @@ def _pass_cost(estimate: Estimate) -> float:
 
 def _widest_engine(estimate: Estimate) -> Estimate:
     """More sequences at once, if a step has them and the cache holds them at half of their full length."""
-    config, engines = estimate.config, estimate.grid.engines
+    config = estimate.config
+    engines = estimate.grid.engines
     for sequences in (1024, 768, 512, 384) if estimate.hardware.gpu_bytes and not config.engine_sequences else ():
         wider = replace(estimate, config=config.replace(engine_sequences=sequences))
         running = wider.config.engine_limits(engines).sequences

@@ -9,7 +9,12 @@ from dataclasses import dataclass
 from itertools import count
 
 MIB = 2**20
-ROUNDING, SMALL, SMALL_SEGMENT, MEDIUM, MEDIUM_SEGMENT, LARGE_ROUNDING = 512, MIB, 2 * MIB, 10 * MIB, 20 * MIB, 2 * MIB
+ROUNDING = 512
+SMALL = MIB
+SMALL_SEGMENT = 2 * MIB
+MEDIUM = 10 * MIB
+MEDIUM_SEGMENT = 20 * MIB
+LARGE_ROUNDING = 2 * MIB
 
 
 @dataclass(eq=False)
@@ -54,7 +59,8 @@ class CachingAllocator:
             rest = Block(block.segment, block.address + size, block.size - size, before=block, after=block.after)
             if block.after:
                 block.after.before = rest
-            block.size, block.after = size, rest
+            block.size = size
+            block.after = rest
             insort(pool, rest, key=_by_size)
         block.is_free = False
         self.held += 0 if block.segment.in_use else block.segment.size

@@ -12,10 +12,8 @@ class _Kernel(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, runs: int, states: Tensor | None, *steps: Tensor) -> Any:
         query, key, value = steps[:3]
-        ctx.chunks, ctx.inputs = (
-            len(value) // 64 + runs,
-            [None if x is None else (x.shape, x.dtype) for x in (states, *steps)],
-        )
+        ctx.chunks = len(value) // 64 + runs
+        ctx.inputs = [None if x is None else (x.shape, x.dtype) for x in (states, *steps)]
         triangles = value.new_empty(*value.shape[:2], 64)
         ctx.save_for_backward(query.clone(), key.clone(), value.contiguous(), triangles, states)
         _passing = _temporaries(key, value, ctx.chunks)

@@ -26,7 +26,8 @@ from megarl.training.logprobs import KEPT_LOGITS, chunk_entries
 from megarl.training.packing import KEYS_PER_BUDGET_TOKEN
 
 GIB = 2**30
-CUDA_CONTEXT, CUDA_GRAPHS = 0.75 * GIB, 1.0 * GIB
+CUDA_CONTEXT = 0.75 * GIB
+CUDA_GRAPHS = 1.0 * GIB
 # Reports from H100 nodes: 0.47 GiB each in vLLM (vllm#46234), and 7 to 10 GB for all of a Megatron job's (verl#6266).
 COMMUNICATOR = 0.75 * GIB
 FRAGMENTATION = 0.04  # of all that the allocators hold in a phase, unless a trace finds more
@@ -133,7 +134,8 @@ class Estimate:
 
     @property
     def sequence_bytes(self) -> int:
-        arch, size = self.models[POLICY], item_size(self.config)
+        arch = self.models[POLICY]
+        size = item_size(self.config)
         return sequence_cache_bytes(arch, self.grid.rollout_tp, size, self.block_tokens, self.config.max_tokens)
 
     @property
@@ -159,7 +161,9 @@ class Estimate:
     @cached_property
     def host_bytes(self) -> float:
         """On the fullest node."""
-        config, on_gpu, by_stage = self.config, bool(self.hardware.gpu_bytes), []
+        config = self.config
+        on_gpu = bool(self.hardware.gpu_bytes)
+        by_stage = []
         for stage in range(self.grid.pp):
             total = HOST_PROCESS if on_gpu else CPU_PROCESS + max(self.peak(), self.peak("rollout") + self.kv_bytes)
             for role, arch in self.sharded.items():
@@ -169,7 +173,8 @@ class Estimate:
                 if role.trains and config.optimizer_offload == "on":
                     total += 12 * kept
             by_stage.append(total)
-        ranks, size = [by_stage[self.grid.stage(rank)] for rank in range(self.grid.size)], self.hardware.gpus_per_node
+        ranks = [by_stage[self.grid.stage(rank)] for rank in range(self.grid.size)]
+        size = self.hardware.gpus_per_node
         return max(sum(ranks[first : first + size]) for first in range(0, len(ranks), size))
 
     @property
@@ -179,7 +184,8 @@ class Estimate:
 
     @property
     def shortfalls(self) -> list[str]:
-        hardware, found = self.hardware, []
+        hardware = self.hardware
+        found = []
         if hardware.gpu_bytes and self.peak() > hardware.gpu_bytes:
             phase = max(next(iter(self.stages.values())), key=self.peak)
             found.append(
@@ -199,7 +205,8 @@ class Estimate:
 
     @property
     def warning(self) -> str | None:
-        spare, card = self.hardware.gpu_bytes - self.peak(), self.hardware.gpu_bytes
+        spare = self.hardware.gpu_bytes - self.peak()
+        card = self.hardware.gpu_bytes
         if not 0 <= spare < TIGHT * card:
             return None
         offload = "--optimizer-offload on, " * (self.config.optimizer_offload != "on")
@@ -233,7 +240,9 @@ class Estimate:
         return phases
 
     def _stored(self, stage: int, turn: Role | None = None, training: bool = False) -> Parts:
-        config, size, parts = self.config, item_size(self.config), {}
+        config = self.config
+        size = item_size(self.config)
+        parts = {}
         for role, arch in self.sharded.items():
             weights, trained, kept = elements(arch, self.grid, stage)
             if role == turn or not is_offloaded(config.weight_offload, role):
@@ -245,8 +254,11 @@ class Estimate:
         return parts
 
     def activations(self, role: Role, stage: int) -> float:
-        arch, grid, size = self.models[role], self.grid, item_size(self.config)
-        tokens, keys = -(-pass_tokens(self.config) // grid.cp), pass_keys(self.config, pass_tokens(self.config))
+        arch = self.models[role]
+        grid = self.grid
+        size = item_size(self.config)
+        tokens = -(-pass_tokens(self.config) // grid.cp)
+        keys = pass_keys(self.config, pass_tokens(self.config))
         residual = tokens * size * arch.hidden / grid.tp  # sequence parallelism splits it
         kinds = layer_tokens(arch, grid, stage, IMBALANCE)
         layers = sorted((size * (tokens * own + keys * key) for own, key in kinds.elements()), reverse=True)
@@ -272,7 +284,8 @@ class Estimate:
         """One weight's gradient exists whole before it is added to the buffer; the vocabulary's is the largest."""
         if arch.lora:
             return 0.0
-        size, widest = item_size(self.config), widest_in_a_block(arch, self.grid.ep)
+        size = item_size(self.config)
+        widest = widest_in_a_block(arch, self.grid.ep)
         vocabulary = arch.vocab * arch.hidden * (4 + size) if stage in (0, self.grid.pp - 1) else 0
         return max(widest * size, vocabulary) / self.grid.tp
 
@@ -281,7 +294,8 @@ class Estimate:
         role = POLICY if phase == "rollout" else next((role for role in self.models if role.phase == phase), None)
         if role is None or not (vision := self.models[role].vision) or (stage and phase != "rollout"):
             return 0.0
-        (inputs, layer), size = vision.activations, item_size(self.config)
+        inputs, layer = vision.activations
+        size = item_size(self.config)
         working = size * layer * self.config.max_prompt_tokens
         if phase == "rollout" or not vision.trained:
             return working
@@ -293,6 +307,7 @@ class Estimate:
 
     def _engine_workspace(self) -> float:
         """One layer's activations for a full engine step, and the sampler's float32 copies of the logits."""
-        arch, limits = self.models[POLICY], self.config.engine_limits(self.grid.engines)
+        arch = self.models[POLICY]
+        limits = self.config.engine_limits(self.grid.engines)
         width = 6 * arch.hidden + engine_activations(arch, self.grid.rollout_tp)
         return limits.batched_tokens * width * item_size(self.config) + 6 * 4 * limits.sequences * arch.vocab

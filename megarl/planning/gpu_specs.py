@@ -47,9 +47,13 @@ CARDS = {
     "RTX 4090": GpuSpec(23.6, 1008, 32, 32, 1),
 }
 # The shares of those figures that real work is taken to reach. Two cards often hang on one PCIe switch.
-MATMUL_SHARE, MEMORY_SHARE, LINK_SHARE, PCIE_SHARE = 0.65, 0.8, 0.75, 0.4
+MATMUL_SHARE = 0.65
+MEMORY_SHARE = 0.8
+LINK_SHARE = 0.75
+PCIE_SHARE = 0.4
 HOST_OPTIMIZER = 0.7e9  # an eighth of a host's 200 GB/s, at 36 bytes of traffic a parameter
-OPERATION, MESSAGE = 8e-6, 15e-6
+OPERATION = 8e-6
+MESSAGE = 15e-6
 
 
 def gpu_named(text: str) -> str:

@@ -31,7 +31,8 @@ class Launches(TorchDispatchMode):
         super().__init__()
         self.kernels: Counter[str] = Counter()
         self.waits: Counter[str] = Counter()
-        self.micro_batches, self.is_counting = 0, False
+        self.micro_batches = 0
+        self.is_counting = False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -50,7 +51,8 @@ class Launches(TorchDispatchMode):
 
     @contextmanager
     def counting(self, is_on: bool) -> Iterator[None]:
-        before, self.is_counting = self.is_counting, is_on
+        before = self.is_counting
+        self.is_counting = is_on
         yield
         self.is_counting = before
 
@@ -83,7 +85,8 @@ class _OneEachWay(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, forward: Any, backward: Any, *args: Any) -> Any:
-        ctx.gradients, ctx.args = backward, args
+        ctx.gradients = backward
+        ctx.args = args
         return forward(*args)
 
     @staticmethod
@@ -112,7 +115,8 @@ def _watch(launches: Launches) -> None:
             return run(model, batches, loss_of, temperature, wrapped, routing)
 
     def fused(self: Fused, *args: Any) -> Any:
-        name, once = self.function.__name__, launches.as_one(self.function, self.function.__name__)
+        name = self.function.__name__
+        once = launches.as_one(self.function, self.function.__name__)
         if not torch.is_grad_enabled():
             return once(*args)
         return _OneEachWay.apply(once, launches.as_one(_gradients, f"{name} backward"), *args)
@@ -125,7 +129,8 @@ def _watch(launches: Launches) -> None:
         return read_traffic(*args)
 
     token_dispatcher.read_traffic = waiting  # type: ignore[assignment]
-    pipeline.run, Fused.__call__ = counted, fused  # type: ignore[method-assign]
+    pipeline.run = counted
+    Fused.__call__ = fused  # type: ignore[method-assign]
     # What stands in for torch's and Megatron's own GPU kernels. The norm's backward has one for each gradient.
     for owner, name, kernels in (
         (fusions.RmsNorm, "forward", 1),

@@ -17,13 +17,18 @@ from megarl.planning.workload import Workload
 from megarl.roles import POLICY, REFERENCE
 
 SIZES = ("tp", "pp", "cp", "ep", "rollout_tp")
-MAX_PP, MAX_CP, MAX_ENGINE_NODES, MAX_NODES = 16, 16, 4, 128
+MAX_PP = 16
+MAX_CP = 16
+MAX_ENGINE_NODES = 4
+MAX_NODES = 128
 OPEN = {name: field.default for name, field in MemorySettings.model_fields.items()}
 
 
 def candidates(config: Config, models: Models, hardware: Hardware) -> Iterator[Config]:
     """Every layout that the models and the ranks allow, with tensor parallelism inside a node."""
-    archs, ranks, per_node = models.values(), hardware.ranks, hardware.gpus_per_node
+    archs = models.values()
+    ranks = hardware.ranks
+    per_node = hardware.gpus_per_node
     stages = [pp for pp in range(1, min(MAX_PP, *(arch.layers for arch in archs)) + 1) if ranks % pp == 0]
     engines = [tp for tp in tp_sizes(models[POLICY], engine=True) if tp <= MAX_ENGINE_NODES * per_node]
     engines = [tp for tp in engines if ranks % tp == 0 and (per_node % tp == 0 or tp % per_node == 0)]
@@ -78,7 +83,8 @@ def pasted(given: Config, found: Estimate) -> str:
 
 def remedies(config: Config, models: Models, hardware: Hardware) -> list[str]:
     """Changes that would each make the job fit, smallest first."""
-    found, open_config = [], config.replace(**OPEN)
+    found = []
+    open_config = config.replace(**OPEN)
     if not (fixed := choose(open_config, models, hardware)).shortfalls:
         chosen = resolved_config(fixed)
         changed = [name for name in OPEN if getattr(config, name) not in (OPEN[name], getattr(chosen, name))]

@@ -28,11 +28,16 @@ def _by_kind(arch: Architecture, tp: int) -> Counter[tuple[int, bool, bool, bool
 @cache
 def elements(arch: Architecture, grid: ProcessGrid, stage: int) -> tuple[int, int, float]:
     """On one rank of a stage: all weights, trained weights, and those whose optimizer state it keeps."""
-    layers, weights, trained, kept = grid.layers_on(stage, arch.layers), 0, 0, 0.0
+    layers = grid.layers_on(stage, arch.layers)
+    weights = 0
+    trained = 0
+    kept = 0.0
     for (layer, is_trained, is_expert, is_tied_copy), size in _by_kind(arch, grid.tp).items():
         if layer in layers and not (is_tied_copy and grid.pp == 1):
             held = size // grid.ep if is_expert else size
-            weights, trained, kept = weights + held, trained + is_trained * held, kept + is_trained * size / grid.copies
+            weights += held
+            trained += is_trained * held
+            kept += is_trained * size / grid.copies
     return weights, trained, kept
 
 

@@ -50,7 +50,8 @@ def memory_summary(estimate: Estimate) -> dict[str, Any]:
 
 
 def time_summary(estimate: Estimate, speeds: Speeds, work: Workload) -> dict[str, Any]:
-    phases, steps = Timing(estimate, speeds, work).phases(), estimate.config.steps or DEFAULT_STEPS
+    phases = Timing(estimate, speeds, work).phases()
+    steps = estimate.config.steps or DEFAULT_STEPS
     step = phases.pop("step")
     return {
         "step_seconds": step,
@@ -81,7 +82,8 @@ def _figure(value: float) -> str:
 
 
 def _time(answer: dict[str, Any]) -> str:
-    (low, high), hours = answer["step_seconds_range"], answer["gpu_hours"]
+    low, high = answer["step_seconds_range"]
+    hours = answer["gpu_hours"]
     phases = ", ".join(f"{name} {_figure(seconds)}" for name, seconds in answer["phase_seconds"].items())
     return (
         f"A step:      about {_figure(answer['step_seconds'])} s ({_figure(low)} to {_figure(high)}): {phases}\n"

@@ -20,10 +20,15 @@ from megarl.training.logprobs import KEPT_LOGITS
 
 # In operations started from Python: a block's forward pass in the trainer and in an eager engine, with the code around
 # them; what routing and dispatch add to a block of experts; and vLLM's own work in a step.
-TRAINER_BLOCK, ENGINE_BLOCK, ROUTING, ENGINE_STEP = 60, 60, 60, 300
+TRAINER_BLOCK = 60
+ENGINE_BLOCK = 60
+ROUTING = 60
+ENGINE_STEP = 300
 GRAPHED_BLOCK = 20e-6  # seconds for a block's half a dozen kernels in a CUDA graph, however little they do
 # How often a forward pass reads or writes each activation, each logit of the head, and each logit that is sampled from.
-ACTIVATION_PASSES, HEAD_PASSES, SAMPLER_PASSES = 2, 5, 12
+ACTIVATION_PASSES = 2
+HEAD_PASSES = 5
+SAMPLER_PASSES = 12
 ATTENTION_SHARE = 0.6  # of the matmul rate
 OPTIMIZER_BYTES = 36  # for a parameter: its gradient's norm, the update, and the copy to the working weights
 LOW, HIGH = 0.7, 2.0  # the range around a prediction for a GPU
@@ -41,11 +46,14 @@ class Timing:
     work: Workload
 
     def __post_init__(self) -> None:
-        self.config, self.grid, self.size = self.estimate.config, self.estimate.grid, item_size(self.estimate.config)
+        self.config = self.estimate.config
+        self.grid = self.estimate.grid
+        self.size = item_size(self.estimate.config)
 
     def phases(self) -> dict[str, float]:
         """Seconds, by the names that a run logs them under. Rewards that are not sharded models are left out."""
-        config, found = self.config, {"rollout": self._prefill() + self._decoding()}
+        config = self.config
+        found = {"rollout": self._prefill() + self._decoding()}
         updates = config.updates_per_step * config.passes_per_step
         for role in self.estimate.models:
             seconds = self._offload(role)
@@ -78,7 +86,10 @@ class Timing:
 
     def _engine_step(self, tokens: np.ndarray, sampled: np.ndarray, pairs: np.ndarray, keys: np.ndarray) -> np.ndarray:
         """`keys` is how many cached tokens the step reads."""
-        arch, tp, speeds, size = self.estimate.models[POLICY], self.grid.rollout_tp, self.speeds, self.size
+        arch = self.estimate.models[POLICY]
+        tp = self.grid.rollout_tp
+        speeds = self.speeds
+        size = self.size
         graphed = bool(self.estimate.hardware.gpu_bytes) and not self.config.engine_options.get("enforce_eager")
         head = arch.vocab * arch.hidden / tp
         seconds = 2 * head * sampled / speeds.matmul + head * size / speeds.decoding + ENGINE_STEP * speeds.operation
@@ -100,9 +111,11 @@ class Timing:
 
     def _prefill(self) -> float:
         """A group's prompt is computed once, but for its last cache block, which each sample computes."""
-        work, limits = self.work, self.config.engine_limits(self.grid.engines)
+        work = self.work
+        limits = self.config.engine_limits(self.grid.engines)
         prompts = math.ceil(work.prompts / self.grid.engines)
-        block, others = self.estimate.block_tokens, (work.samples - work.prompts) / self.grid.engines
+        block = self.estimate.block_tokens
+        others = (work.samples - work.prompts) / self.grid.engines
         unshared = work.prompt_tokens if work.prompt_tokens <= block else (block + 1) / 2  # on average
         tokens = prompts * work.prompt_tokens + others * unshared
         steps = math.ceil(tokens / limits.batched_tokens)
@@ -111,8 +124,10 @@ class Timing:
 
     def _decoding(self) -> float:
         """The engine stays full while samples wait for a place, and then drains."""
-        work, estimate = self.work, self.estimate
-        samples, lengths = math.ceil(work.samples / self.grid.engines), work.lengths
+        work = self.work
+        estimate = self.estimate
+        samples = math.ceil(work.samples / self.grid.engines)
+        lengths = work.lengths
         context = work.prompt_tokens + float((lengths**2).mean()) / 2 / work.new_tokens  # of a token, on average
         held = estimate.kv_bytes / estimate.sequence_bytes * self.config.max_tokens / context
         batch = max(1.0, min(samples, self.config.engine_limits(self.grid.engines).sequences, held))
@@ -124,15 +139,23 @@ class Timing:
             steps = max(samples * work.new_tokens / batch, lengths[-1] / (staleness + 1))
             return steps * float(steps_of(np.array([samples * work.new_tokens / steps]), context)[0])
         full = (samples - batch) * work.new_tokens / batch * float(steps_of(np.array([batch]), context)[0])
-        spans, running = np.diff(lengths, prepend=0), batch * (1 - np.arange(len(lengths)) / len(lengths))
+        spans = np.diff(lengths, prepend=0)
+        running = batch * (1 - np.arange(len(lengths)) / len(lengths))
         drain = steps_of(np.maximum(1, running), work.prompt_tokens + lengths - spans / 2)
         return full + float(spans @ drain)
 
     def _pass(self, role: Role, training: bool) -> float:
         """All micro-batches of a step through the slowest stage, which has the head, and the pipeline's bubble."""
-        arch, config, grid, work, speeds = self.estimate.models[role], self.config, self.grid, self.work, self.speeds
-        share, updates = work.trained_share / config.updates_per_step / grid.dp, config.updates_per_step
-        tokens, scored, cut = share * work.tokens, share * work.samples * work.new_tokens, grid.tp * grid.cp
+        arch = self.estimate.models[role]
+        config = self.config
+        grid = self.grid
+        work = self.work
+        speeds = self.speeds
+        share = work.trained_share / config.updates_per_step / grid.dp
+        updates = config.updates_per_step
+        tokens = share * work.tokens
+        scored = share * work.samples * work.new_tokens
+        cut = grid.tp * grid.cp
         count = max(1, math.ceil(tokens / pass_tokens(config)))
         if grid.pp > 1:
             count = max(count, min(2 * grid.pp, math.floor(share * work.prompts)))
@@ -166,7 +189,8 @@ class Timing:
 
     def _exchanges(self, block: Block, tokens: float) -> float:
         """One block's collectives in the forward pass of a micro-batch with so many tokens on this rank."""
-        grid, row = self.grid, tokens * self.size
+        grid = self.grid
+        row = tokens * self.size
         copies = block.per_token if isinstance(block, Experts) and grid.ep > 1 else 1
         seconds = 2 * self._collective(grid.tp, 1, row * copies * block.hidden)
         if exchanged := block.exchanged(grid.tp, grid.cp):
@@ -177,7 +201,9 @@ class Timing:
 
     def _update(self, role: Role) -> float:
         """Clearing and summing the gradients, the optimizer, and gathering the new weights."""
-        grid, speeds, arch = self.grid, self.speeds, self.estimate.models[role]
+        grid = self.grid
+        speeds = self.speeds
+        arch = self.estimate.models[role]
         _, trained, kept = max(elements(arch, grid, stage) for stage in {0, grid.pp - 1})
         seconds = 4 * trained / speeds.memory
         shared = (trained - kept) * grid.copies / max(1, grid.copies - 1)  # an expert may have no other copy
@@ -196,7 +222,8 @@ class Timing:
 
     def _sync(self) -> float:
         """What a rank's engine needs and its trainer lacks comes from other stages, or else from its own node."""
-        grid, arch = self.grid, self.estimate.models[POLICY]
+        grid = self.grid
+        arch = self.estimate.models[POLICY]
         needed = engine_elements(arch, grid.rollout_tp) * self.size
         at_hand = min(1, grid.rollout_tp / grid.tp) / grid.pp / grid.ep
         span = grid.size // 2 if grid.pp > 1 else grid.tp * grid.ep // 2 or 1

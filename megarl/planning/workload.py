@@ -22,7 +22,8 @@ class Workload:
     @classmethod
     def expected(cls, config: Config, prompt_tokens: float = 0, new_tokens: float = 0) -> "Workload":
         """Log-normal lengths, cut at the limit. Both means default to half of their limits."""
-        limit, mean = config.max_new_tokens, new_tokens or config.max_new_tokens / 2
+        limit = config.max_new_tokens
+        mean = new_tokens or config.max_new_tokens / 2
         shape = np.exp([SPREAD * NormalDist().inv_cdf((at + 0.5) / QUANTILES) for at in range(QUANTILES)])
         scales = np.geomspace(0.1, 10 * limit, 2000)
         scale = np.interp(mean, np.clip(scales[:, None] * shape, 1, limit).mean(1), scales)

@@ -4,7 +4,12 @@ import math
 from dataclasses import dataclass, replace
 from itertools import accumulate, cycle
 
-WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 400, 190, 52, 12, 10, 24
+WIDTH = 400
+HEIGHT = 190
+LEFT = 52
+RIGHT = 12
+TOP = 10
+BOTTOM = 24
 MAX_POINTS = 400
 COLOURS = 8
 DASHES = ((1, 0), (4, 4), (1, 3), (10, 3), (8, 3, 1, 3), (1, 7), (12, 3, 4, 3), (8, 3, 1, 3, 1, 3))  # ink, gap, ...
@@ -47,14 +52,18 @@ def _thinned(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
 
 
 class Chart:
-    width, height, left, right = WIDTH, HEIGHT, LEFT, WIDTH - RIGHT
+    width = WIDTH
+    height = HEIGHT
+    left = LEFT
+    right = WIDTH - RIGHT
 
     def __init__(self, title: str, lines: list[Line]) -> None:
         """Every line must have a point."""
         self.title = title
         self.lines = [replace(line, points=_thinned(line.points), colour=line.colour % COLOURS) for line in lines]
         xs, ys = zip(*(point for line in lines for point in line.points), strict=True)
-        self.steps, self.levels = _ticks(0, max(*xs, 4)), _ticks(min(ys), max(ys))
+        self.steps = _ticks(0, max(*xs, 4))
+        self.levels = _ticks(min(ys), max(ys))
 
     def x(self, step: float) -> float:
         return round(LEFT + step / self.steps[-1] * (WIDTH - LEFT - RIGHT), 1)

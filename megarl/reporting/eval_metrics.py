@@ -71,7 +71,8 @@ def _reward_figures(samples: list[ScoredTrajectory]) -> dict[str, dict[ScoredTra
 
 def _with_error(terms: list[tuple[float, float]]) -> tuple[float, float]:
     """Over prompts, since the responses to one prompt are not independent."""
-    count, weights = len(terms), math.fsum(weight for _, weight in terms)
+    count = len(terms)
+    weights = math.fsum(weight for _, weight in terms)
     ratio = math.fsum(total for total, _ in terms) / weights
     squares = math.fsum((total - ratio * weight) ** 2 for total, weight in terms)
     return ratio, math.sqrt(squares * count / (count - 1)) / weights if count > 1 else math.nan

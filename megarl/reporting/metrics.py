@@ -48,7 +48,8 @@ def _calls(samples: list[ScoredTrajectory]) -> dict[str, float]:
 
 
 def rollout_metrics(samples: list[ScoredTrajectory]) -> dict[str, float]:
-    rewards, groups = [sample.reward for sample in samples if sample.has_reward], groups_of(samples)
+    rewards = [sample.reward for sample in samples if sample.has_reward]
+    groups = groups_of(samples)
     compared = groups if len(groups) < len(samples) else [samples]  # lone samples are compared across the step
     return reward_metrics(samples) | {
         "reward/std": statistics.pstdev(rewards) if rewards else math.nan,

@@ -20,7 +20,8 @@ from megarl.reporting.errors import summarized
 from megarl.reporting.eval_answer_changes import Changes
 from megarl.reporting.findings import findings, series
 
-SHOWN_STEPS, SHOWN_CHANGES = 5, 20
+SHOWN_STEPS = 5
+SHOWN_CHANGES = 20
 MAX_SHOWN_CHARACTERS = 20000
 # A title, and a pattern for its metrics. The pattern's groups name each line.
 CHARTS = {
@@ -131,7 +132,8 @@ def _lines(runs: list[Run], pattern: str) -> list[Line]:
             if name.endswith("/failures") and not any(count for _, count in points):
                 continue
             what = next(filter(None, match.groups()))
-            label, is_predicted = what.replace("predicted/", "predicted "), what.startswith("predicted/")
+            label = what.replace("predicted/", "predicted ")
+            is_predicted = what.startswith("predicted/")
             if len(runs) == 1:
                 colour = kinds.setdefault(what.removeprefix("predicted/"), len(kinds))
                 lines.append(Line(label, points, colour, dashes=int(is_predicted)))

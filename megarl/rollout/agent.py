@@ -23,7 +23,8 @@ class _OpenSequence:
     request: ChatRequest  # the sequence's last, with the reply among its messages
 
     def is_continued_by(self, request: ChatRequest) -> bool:
-        mine, new = self.request.messages, request.messages[len(self.request.messages) :]
+        mine = self.request.messages
+        new = request.messages[len(self.request.messages) :]
         if not new or any(message["role"] == "assistant" for message in new):
             return False
         same_setting = (request.tools, request.variables) == (self.request.tools, self.request.variables)
@@ -35,7 +36,8 @@ def _gist(message: Message) -> tuple[Any, ...]:
 
 
 def follow_agent(episode: Episode) -> EpisodeSteps[None]:
-    process, session = episode.process(), _Session(episode)
+    process = episode.process()
+    session = _Session(episode)
     try:
         yield from answer(process.send(process.reset_call))
         said = yield from answer(process.send(MethodCall("run_agent")))
@@ -61,10 +63,13 @@ def follow_agent(episode: Episode) -> EpisodeSteps[None]:
 
 class _Session:
     def __init__(self, episode: Episode) -> None:
-        self.episode, self.dialogue = episode, episode.config.dialogue
+        self.episode = episode
+        self.dialogue = episode.config.dialogue
         self.open: list[_OpenSequence] = []
-        self.requests_past_the_end, self.calls = 0, 0
-        self.refusals, self.refusal = 0, ""  # how many in a row, and the last
+        self.requests_past_the_end = 0
+        self.calls = 0
+        self.refusals = 0  # consecutive ones
+        self.refusal = ""  # the last
 
     def note(self, reply: Completion | Refusal) -> None:
         """Logs a refusal. Raises `CallError` for an agent that keeps asking in vain."""
@@ -74,7 +79,8 @@ class _Session:
         if reply.text != self.refusal:
             line = f"Episode {self.episode.request.key.name}: a request was refused with {reply.status}: {reply.text}"
             print(console.printable(console.censored(line)), flush=True)
-        self.refusals, self.refusal = self.refusals + 1, reply.text
+        self.refusals += 1
+        self.refusal = reply.text
         if self.refusals >= MAX_REFUSALS:
             raise CallError(f"{self.refusals} of its requests in a row were refused. The last: {reply.text}")
 
@@ -103,7 +109,9 @@ class _Session:
 
     def _place(self, request: ChatRequest) -> _OpenSequence | None:
         """The sequence that is ready for the model's turn, or None if there is no room for one."""
-        episode, dialogue, columns = self.episode, self.dialogue, self.episode.request.prompt.columns
+        episode = self.episode
+        dialogue = self.dialogue
+        columns = self.episode.request.prompt.columns
         variables = request.variables | {"tools": request.tools or None}
         if reserved := sorted(_RESERVED & variables.keys()):
             raise UsageError(f"sets {reserved[0]} in its chat_template_kwargs. Give that variable another name.")

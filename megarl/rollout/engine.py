@@ -130,7 +130,8 @@ class Engine:
         (output,) = result.outputs
         if output.finish_reason not in (FinishReason.STOPPED, FinishReason.TRUNCATED):
             raise RunError(f"vLLM ended a response with the reason {output.finish_reason}.")
-        logprobs, status = _sampled_logprobs(output.logprobs), FinishReason(output.finish_reason)
+        logprobs = _sampled_logprobs(output.logprobs)
+        status = FinishReason(output.finish_reason)
         routes = self._routes([] if output.routed_experts is None else [output.routed_experts])
         return EngineOutput(
             int(result.request_id), list(output.token_ids), logprobs, status, result.num_cached_tokens or 0, routes
@@ -148,11 +149,10 @@ class Engine:
         outputs = []
         for state in self.llm.output_processor.request_states.values():
             assert state.detokenizer and state.logprobs_processor
-            ids, logprobs = (
-                list(state.detokenizer.output_token_ids),
-                _sampled_logprobs(state.logprobs_processor.logprobs),
-            )
-            cached, routes = state.num_cached_tokens, self._routes(state.routed_experts_chunks)
+            ids = list(state.detokenizer.output_token_ids)
+            logprobs = _sampled_logprobs(state.logprobs_processor.logprobs)
+            cached = state.num_cached_tokens
+            routes = self._routes(state.routed_experts_chunks)
             outputs.append(
                 EngineOutput(int(state.external_req_id), ids, logprobs, FinishReason.RUNNING, cached, routes)
             )

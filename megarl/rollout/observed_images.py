@@ -12,7 +12,9 @@ def without_refused_images[T: (Observation, ObservedMessage)](
     """Puts an error for the model in place of each image that its processor refuses, such as a very thin crop."""
     if not image_processor:
         return observation
-    text, kept, taken = "", [], 0
+    text = ""
+    kept = []
+    taken = 0
     for place, content in observation.images:
         text += observation.text[taken:place]
         taken = place

@@ -25,7 +25,8 @@ def respond(episode: Episode) -> EpisodeSteps[None]:
 
 
 def converse(episode: Episode) -> EpisodeSteps[None]:
-    process, has_environment = episode.process(), bool(episode.config.settings.environment)
+    process = episode.process()
+    has_environment = bool(episode.config.settings.environment)
     try:
         opening: ResetResult = (
             (yield from answer(process.send(process.reset_call))) if has_environment else ResetResult("", False)
@@ -65,7 +66,8 @@ def _content(seen: ObservedMessage | ResetResult) -> str | list[dict[str, Any]]:
 
 
 def _first_sequence(episode: Episode, opening: ResetResult) -> SequenceBuilder:
-    prompt, dialogue = episode.request.prompt, episode.config.dialogue
+    prompt = episode.request.prompt
+    dialogue = episode.config.dialogue
     messages = [message.header | {"content": _content(message)} for message in opening.messages]
     added: Any = messages or _content(opening)
     if added:
@@ -86,7 +88,8 @@ def _with_messages(content: Content, added: list[Message], mark: Callable[[Any],
     A system message among them goes first: after the row's own, or in place of --system-prompt.
     """
     chat = [{"role": "user", "content": content}] if isinstance(content, str) else content
-    (system, asked), (new_system, new) = _split_system(chat), _split_system(added)
+    system, asked = _split_system(chat)
+    new_system, new = _split_system(added)
     asked = [message for message in asked if message["role"] != "user" or message["content"]]
     if new[: len(asked)] == asked:
         new = new[len(asked) :]
@@ -119,7 +122,8 @@ def _take_turn(
     episode: Episode, sequence: SequenceBuilder, process: EnvironmentProcess, has_step: bool
 ) -> EpisodeSteps[list[ObservedMessage] | None]:
     """Returns what the model reads next, or None at the end."""
-    dialogue, before = episode.config.dialogue, sequence.ids
+    dialogue = episode.config.dialogue
+    before = sequence.ids
     tools = dialogue.template.tools_for(sequence.prompt.columns)
     turn = yield from episode.sample_turn(sequence)
     text = episode.reply()
@@ -134,7 +138,8 @@ def _take_turn(
         results = []
         for number, call in enumerate(calls, first):
             result = yield from _run(episode, process, call, tools)
-            name, call_id = call.name or "tool", call.plain(number)["id"]
+            name = call.name or "tool"
+            call_id = call.plain(number)["id"]
             header = {"role": "tool", "name": name, "tool_call_id": call_id}
             results.append(ObservedMessage(header, result.text, result.images))
         return results

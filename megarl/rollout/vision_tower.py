@@ -31,7 +31,8 @@ class Tower:
     """It sleeps with the engine, and its weights come over the bridge with the others."""
 
     def __init__(self, image_processor: ImageProcessor, dtype: torch.dtype) -> None:
-        self.image_processor, self.vision = image_processor, image_processor.vision
+        self.image_processor = image_processor
+        self.vision = image_processor.vision
         with torch.device(device.current()):
             self.model = self.vision.build(dtype)
         self.parameters = {TOWER + name: weight for name, weight in self.model.named_parameters()}
@@ -50,7 +51,9 @@ class Tower:
                 self.kept_bytes -= self.recent.popitem(last=False)[1].nbytes
         if not self.vision.trained:
             image.features[FROZEN] = features
-        runs, at, taken = [], image.start, 0
+        runs = []
+        at = image.start
+        taken = 0
         for token, run in groupby(image.ids):
             length = len(list(run))
             if token == self.vision.token:

@@ -65,9 +65,11 @@ def constructing(arch: Architecture) -> Iterator[None]:
         """An engine cuts its experts by tensor parallelism, so their own group would open NCCL and never use it."""
         return make_group(*args, **options | {"use_device_communicator": options["group_name"] != "ep"})
 
-    make_group, parallel_state.init_model_parallel_group = parallel_state.init_model_parallel_group, new_group
+    make_group = parallel_state.init_model_parallel_group
+    parallel_state.init_model_parallel_group = new_group
     # vLLM keeps the experts' record on an engine's first rank. Here every rank has a scheduler, which asks for it.
-    real, worker.get_tp_group = worker.get_tp_group, lambda: SimpleNamespace(is_first_rank=True)
+    real = worker.get_tp_group
+    worker.get_tp_group = lambda: SimpleNamespace(is_first_rank=True)
     try:
         with (
             torch.nn.modules.module.register_module_module_registration_hook(adjust),

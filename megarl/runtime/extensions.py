@@ -7,7 +7,8 @@ from functools import cache
 from megarl.errors import UsageError, first_line
 from megarl.runtime import device
 
-TRANSFORMER_ENGINE, APEX = "transformer_engine.pytorch", "fused_weight_gradient_mlp_cuda"
+TRANSFORMER_ENGINE = "transformer_engine.pytorch"
+APEX = "fused_weight_gradient_mlp_cuda"
 NAMES = {TRANSFORMER_ENGINE: "Transformer Engine", APEX: "apex"}
 
 

@@ -66,7 +66,8 @@ def _alone(ranks: RankGroup, on_error: Callback, on_signal: Callback) -> Iterato
     """A single process is unwound and not ended, since it may be a user's program."""
     stop = Stop(ranks)
     first_finisher = threading.Lock()  # taken by a signal or by an error, whichever comes first
-    saved, unwinding = threading.Event(), threading.Event()
+    saved = threading.Event()
+    unwinding = threading.Event()
     received: list[tuple[int, float]] = []  # signals, with their times
     main_thread = threading.get_ident()
 
@@ -116,7 +117,8 @@ def _with_others(ranks: RankGroup, on_error: Callback, on_signal: Callback) -> I
     port, token = ranks.run_on_first(lambda: _start_hub(host, ranks.size, {"error": on_error, "signal": on_signal}))
     line = _keep_alive(socket.create_connection((host, port)))
     _send(line, token=token, rank=ranks.rank, host=socket.gethostname())
-    stop, leaving = Stop(ranks), threading.Event()
+    stop = Stop(ranks)
+    leaving = threading.Event()
     with catching_signals(lambda _: setattr(stop, "requested", True)) as signals:
         threading.Thread(target=_watch, args=(line, signals, stop, leaving), daemon=True).start()
         try:

@@ -10,7 +10,8 @@ import torch
 from megarl.errors import first_line
 
 ON_THE_CPU = "To run on the CPU on purpose, set CUDA_VISIBLE_DEVICES to nothing."
-_NVIDIA_VENDOR, _DISPLAY_CLASS = "0x10de", "0x03"
+_NVIDIA_VENDOR = "0x10de"
+_DISPLAY_CLASS = "0x03"
 
 
 def hidden() -> bool:

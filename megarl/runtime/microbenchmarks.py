@@ -16,7 +16,8 @@ from megarl.runtime.ranks import RankGroup
 
 # InfiniBand gives 12 GB/s or more for each adapter, and NCCL over TCP rarely half of this.
 SOCKET_SPEED = 5.0
-ALL_RANKS, BETWEEN_NODES = "all-reduce, all ranks", "all-reduce, between nodes"
+ALL_RANKS = "all-reduce, all ranks"
+BETWEEN_NODES = "all-reduce, between nodes"
 _UNITS = {"matmul": "TFLOP/s", "host optimizer": "billion parameters/s", "operation": "µs", "message": "µs"}
 
 
@@ -26,13 +27,17 @@ def unit(name: str) -> str:
 
 def measure(ranks: RankGroup, weight_bytes: float = math.inf) -> dict[str, float]:
     """Collective. It works on no more memory than a rank's weights take, since small ones stay in the cache."""
-    on_gpu, here = device.is_gpu(), device.current()
+    on_gpu = device.is_gpu()
+    here = device.current()
     side, dtype = (8192, torch.bfloat16) if on_gpu else (768, torch.float32)
     matrix = torch.randn(side, side, dtype=dtype, generator=torch.Generator()).to(here)
     count = math.ceil(min(weight_bytes, 1 << 28) / matrix.nbytes / 2) * 2
-    weights, few, one = matrix.repeat(count, 1, 1), matrix[:8], matrix[0, :1]
+    weights = matrix.repeat(count, 1, 1)
+    few = matrix[:8]
+    one = matrix[0, :1]
     # As in a pass, each operation reads other weights and writes a new tensor.
-    some, (left, right) = weights[:8], weights.chunk(2)
+    some = weights[:8]
+    left, right = weights.chunk(2)
     rates = {"matmul": 2 * side**3 * len(some) / _seconds(ranks, lambda: [F.linear(matrix, w) for w in some]) / 1e12}
     rates["memory"] = 3 * left.nbytes / _seconds(ranks, lambda: [a + b for a, b in zip(left, right, strict=True)]) / 1e9
     rates["weights, in decoding"] = weights.nbytes / _seconds(ranks, lambda: [F.linear(few, w) for w in weights]) / 1e9
@@ -65,7 +70,8 @@ def measure_links(ranks: RankGroup) -> dict[str, float]:
     """Collective, once Megatron's groups exist."""
     from megatron.core import parallel_state as state
 
-    rates, load = {}, torch.zeros(1 << (26 if device.is_gpu() else 20), device=device.current())
+    rates = {}
+    load = torch.zeros(1 << (26 if device.is_gpu() else 20), device=device.current())
     groups = {
         "all-reduce, tensor": state.get_tensor_model_parallel_group(),
         "all-reduce, context": state.get_context_parallel_group(),

@@ -77,7 +77,9 @@ def _new_prefix(store: dist.Store, timeout: timedelta) -> str:
         prefix = store.get(f"prefix/{number}").decode()
         store.add(f"{prefix}/joined", 1)
         return prefix
-    prefix, answered, deadline = f"start_{number}", 0, time.monotonic() + timeout.total_seconds()
+    prefix = f"start_{number}"
+    answered = 0
+    deadline = time.monotonic() + timeout.total_seconds()
     while (joined := 1 + store.add(f"{prefix}/joined", 0)) < size():
         if time.monotonic() > deadline:
             raise TimeoutError(f"Timed out waiting for the other ranks: {joined} of {size()} have started.")

@@ -9,7 +9,10 @@ from megarl.startup.preparation import Prepared
 
 def config_warnings(flags: dict[str, Any], given: Config, job: Prepared) -> list[str]:
     """`flags` are the command's own settings, and `given` is those over the recipe's."""
-    config, step, total, found = job.config, job.progress.step, job.length.total_steps, []
+    config = job.config
+    step = job.progress.step
+    total = job.length.total_steps
+    found = []
     lengths = {"steps", "epochs"} & given.model_fields_set
     if len(lengths) > 1:  # a run's stored settings spell out both, whatever the user wrote
         lengths &= set(map(setting_name, flags))

@@ -34,7 +34,8 @@ class Models:
 
 def find_models(config: Config, with_images: bool = True) -> Models:
     """Reads configs only. Unless the job is `with_images`, no model has a tower."""
-    models, problems = Models(), []
+    models = Models()
+    problems = []
 
     def add(role: Role, files: ModelFiles) -> None:
         arch = files.architecture.with_value_head() if role.gives_values else files.architecture
@@ -107,7 +108,8 @@ def _sharding_problems(files: ModelFiles, config: Config) -> Sequence[str]:
 
 def open_image_processor(config: Config, models: Models, all_stats: list[DatasetStats]) -> ImageProcessor | None:
     """Gives the models their towers, if the data has images or if tools could bring some."""
-    policy, place = models.files[POLICY], next(filter(None, (stats.first_with_images for stats in all_stats)), "")
+    policy = models.files[POLICY]
+    place = next(filter(None, (stats.first_with_images for stats in all_stats)), "")
     if place and not policy.architecture.vision:
         raise UsageError(
             f"{place} has an image, and {policy.name} cannot be shown any. Use one of {_VISION_MODELS}, "
@@ -147,7 +149,8 @@ def check_tokenizers(config: Config, models: Models) -> None:
         _ = model.files.tokenizer
     if config.has_critic and config.critic_model != config.model:
         policy, critic = (models.files[role].tokenizer for role in (POLICY, CRITIC))
-        known, special = critic.get_vocab(), policy.get_added_vocab()
+        known = critic.get_vocab()
+        special = policy.get_added_vocab()
         if any(known.get(token) != number for token, number in policy.get_vocab().items() if token not in special):
             raise UsageError("--critic-model has another tokenizer than --model, whose token ids it must read.")
     for role in (REFERENCE, TEACHER):
@@ -157,7 +160,8 @@ def check_tokenizers(config: Config, models: Models) -> None:
 
 def _check_same_tokens(name: str, theirs: Any, ours: Any) -> None:
     """Either may have added tokens with ids that the other leaves unused."""
-    known, added = {number: token for token, number in theirs.get_vocab().items()}, ours.get_added_vocab()
+    known = {number: token for token, number in theirs.get_vocab().items()}
+    added = ours.get_added_vocab()
     for token, number in sorted(ours.get_vocab().items(), key=lambda item: item[1]):
         if known.get(number, token if token in added else None) != token:
             raise UsageError(

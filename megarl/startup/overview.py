@@ -11,7 +11,8 @@ def _count(number: int, noun: str) -> str:
 
 
 def _turns(job: Prepared) -> str:
-    config, plain = job.config, job.config.plain()
+    config = job.config
+    plain = job.config.plain()
     if not config.has_episodes:
         return ""
     parts = [f"up to {config.max_turns}" if config.max_turns else "as many as fit"]
@@ -22,11 +23,15 @@ def _turns(job: Prepared) -> str:
 
 
 def overview(job: Prepared) -> str:
-    config, estimate, grid = job.config, job.estimate, job.estimate.grid
-    policy, on_gpu = estimate.models[POLICY], bool(estimate.hardware.gpu_bytes)
+    config = job.config
+    estimate = job.estimate
+    grid = job.estimate.grid
+    policy = estimate.models[POLICY]
+    on_gpu = bool(estimate.hardware.gpu_bytes)
     others = [role.name for role in estimate.models if role != POLICY]
     lora = f", {parameter_count(policy, True) / 1e6:,.1f} M trained with LoRA" if policy.lora else ""
-    updates, passes = config.updates_per_step, config.passes_per_step
+    updates = config.updates_per_step
+    passes = config.passes_per_step
     rewards = zip(job.inputs.rewards, config.reward_weights, strict=True)
     terms = [reward.name if weight == 1 else f"{weight:g} x {reward.name}" for reward, weight in rewards]
     if config.makes_own_prompts:

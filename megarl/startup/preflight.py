@@ -84,7 +84,9 @@ def check(config: Config, problems: list[str], ranks: RankGroup, trains: bool = 
             check_tokenizers(config, models)
             problems += dtype_problems(config.dtype, models.architectures[POLICY], device.is_gpu())
 
-    descriptions, data, functions = [], {}, {}
+    descriptions = []
+    data = {}
+    functions = {}
     with collecting(problems):
         functions = load_functions(config)
     problems += reward_validation.kwargs_problems(config)

@@ -61,7 +61,8 @@ def plan_memory(config: Config, inputs: Inputs, ranks: RankGroup) -> Estimate:
 
 def prepare(inputs: Inputs, estimate: Estimate, folder: RunFolder, ranks: RankGroup) -> Prepared:
     """Collective, with the folder locked."""
-    config, files = resolved_config(estimate), inputs.models.files
+    config = resolved_config(estimate)
+    files = inputs.models.files
     checkpoint, manifest = ranks.run_on_first(lambda: _open_checkpoint(config, inputs, folder))
     config = with_tis_cap(config, inputs, manifest)
     warn_of_unsharded_rewards(config, inputs.models)
@@ -133,7 +134,8 @@ def _find_checkpoint(config: Config, folder: RunFolder) -> tuple[Path | None, Ma
 
 def tokenized(config: Config, inputs: Inputs, folder: RunFolder, ranks: RankGroup) -> dict[str, Prompts]:
     """Collective. By flag."""
-    prompts, vocab = {}, inputs.models.architectures[POLICY].vocab
+    prompts = {}
+    vocab = inputs.models.architectures[POLICY].vocab
     for setting, (dataset, stats) in inputs.data.items():
         prompts[setting] = dataset.tokenized(stats, inputs.template, vocab, folder.path / "cache", ranks)
         if count := prompts[setting].overlong:
@@ -145,7 +147,8 @@ def tokenized(config: Config, inputs: Inputs, folder: RunFolder, ranks: RankGrou
 
 
 def open_weights(inputs: Inputs, fingerprints: dict[str, str], ranks: RankGroup) -> dict[Role, Source]:
-    models, sources = inputs.models, {}
+    models = inputs.models
+    sources = {}
     problems: list[str] = []
     with collecting(problems):
         for files in [*models.files.values(), *(model.files for model in models.rewards.values())]:
@@ -187,7 +190,9 @@ def _resume_point(
 
 def _check_schedule(job: Prepared) -> None:
     """Refuses steps that would train at a rate of 0 because the schedule has ended."""
-    config, end, total = job.config, job.progress.schedule_steps, job.length.total_steps
+    config = job.config
+    end = job.progress.schedule_steps
+    total = job.length.total_steps
     if not config.lr or learning_rates(config, total, end, config.critic_warmup).policy != 0:
         return
     first = max(end, job.progress.step) + 1
@@ -209,7 +214,8 @@ def _check_schedule(job: Prepared) -> None:
 
 def _check_disk(job: Prepared) -> None:
     """A new checkpoint is published before an old one is pruned, so one more than all that are kept must fit."""
-    config, size = job.config, job.estimate.checkpoint_bytes
+    config = job.config
+    size = job.estimate.checkpoint_bytes
     at_once = 1
     if config.save_every:
         at_once += (job.length.total_steps - 1) // config.save_every - job.progress.step // config.save_every

@@ -51,7 +51,9 @@ def launch(given: dict[str, Any], make_callbacks: "MakeCallbacks | None" = None)
 
 def _prepare_records(prepared: Prepared) -> list[str]:
     """Leaves the folder's records as they were at the checkpoint. Returns what to say of work that is done again."""
-    path, step, checkpoint = prepared.folder.path, prepared.progress.step, prepared.checkpoint
+    path = prepared.folder.path
+    step = prepared.progress.step
+    checkpoint = prepared.checkpoint
     metrics = path / "metrics.jsonl"
     reached = max((row["step"] for row in records.read(metrics)), default=0)
     aside = records.set_aside(path, step + 1 if step else 0)

@@ -46,7 +46,8 @@ def peft_name(arch: Architecture, key: str) -> str:
 
 class Adapted:
     def __init__(self, base: Source, folder: Path, name: str, arch: Architecture) -> None:
-        self.base, self.config = base, read_config(folder, name)
+        self.base = base
+        self.config = read_config(folder, name)
         self.files = HfFiles(folder, arch, "adapter_model")
         # PEFT's names, by those of the plain model.
         self.stored = {
@@ -74,11 +75,13 @@ class Adapted:
 
     def read(self, box: Box) -> torch.Tensor:
         values = self._read(box).to(self.tensors[box.key].dtype) if box.key in self.stored else self.base.read(box)
-        down, up = adapter_key(box.key, "A"), adapter_key(box.key, "B")
+        down = adapter_key(box.key, "A")
+        up = adapter_key(box.key, "B")
         if down == box.key or down not in self.stored:
             return values
         rank = self._shape(down)[0]
-        left, right = self._read(Box(up, box.row, 0, box.rows, rank)), self._read(Box(down, 0, box.col, rank, box.cols))
+        left = self._read(Box(up, box.row, 0, box.rows, rank))
+        right = self._read(Box(down, 0, box.col, rank, box.cols))
         return merge(values, left, right, self._scale(box.key.removesuffix(".weight"), rank))
 
     def _scale(self, module: str, rank: int) -> float:

@@ -27,7 +27,8 @@ class _ChecksummedFile:
     """Takes the checksum of what passes through. Unlike a buffer in memory, it leaves the GIL free as it writes."""
 
     def __init__(self, file: BinaryIO) -> None:
-        self.file, self.digest = file, running_checksum()
+        self.file = file
+        self.digest = running_checksum()
         self.error: OSError | None = None  # kept, because torch.save would raise another in its place
 
     def write(self, data: Any) -> None:
@@ -56,7 +57,9 @@ class _StreamingWriter(dcp.FileSystemWriter):
         self, folder: Path, fetch: Callable[[str], torch.Tensor] | None, dtypes: dict[str, torch.dtype]
     ) -> None:
         super().__init__(folder)
-        self.folder, self.fetch, self.dtypes = folder, fetch, dtypes
+        self.folder = folder
+        self.fetch = fetch
+        self.dtypes = dtypes
 
     def prepare_local_plan(self, plan: Any) -> Any:
         for item in plan.items:
@@ -65,10 +68,12 @@ class _StreamingWriter(dcp.FileSystemWriter):
         return super().prepare_local_plan(plan)
 
     def write_data(self, plan: Any, planner: Any) -> Any:
-        name, results = f"{plan.storage_data.prefix}0.distcp", []
+        name = f"{plan.storage_data.prefix}0.distcp"
+        results = []
         with (self.folder / name).open("wb") as file:
             for item in plan.items:
-                data, offset = planner.resolve_data(item), file.tell()
+                data = planner.resolve_data(item)
+                offset = file.tell()
                 stream: Any = _ChecksummedFile(file)
                 if isinstance(data, torch.Tensor):
                     tensor = self.fetch(item.index.fqn) if self.fetch else data
@@ -142,7 +147,8 @@ class DistCheckpoint:
     """The tensors under one prefix, such as `policy/`, as a source."""
 
     def __init__(self, folder: Path, prefix: str) -> None:
-        self.folder, self.prefix = folder, prefix
+        self.folder = folder
+        self.prefix = prefix
         self.metadata: Any = read_index(folder)
         self.tensors = {
             key.removeprefix(prefix): Stored(tuple(entry.size), entry.properties.dtype)
@@ -151,7 +157,8 @@ class DistCheckpoint:
         }
 
     def read(self, box: Box) -> torch.Tensor:
-        key, values = self.prefix + box.key, torch.empty(box.rows, box.cols, dtype=self.tensors[box.key].dtype)
+        key = self.prefix + box.key
+        values = torch.empty(box.rows, box.cols, dtype=self.tensors[box.key].dtype)
         for chunk in self.metadata.state_dict_metadata[key].chunks:
             row, col = (*chunk.offsets, 0, 0)[:2]
             held = whole(box.key, chunk.sizes)._replace(row=row, col=col)

@@ -12,7 +12,9 @@ class Dequantised:
     """A weight whose scales are missing or of the wrong shape stays in FP8, and is refused as such."""
 
     def __init__(self, base: Source, block: tuple[int, int]) -> None:
-        self.base, self.block, self.tensors = base, block, dict(base.tensors)
+        self.base = base
+        self.block = block
+        self.tensors = dict(base.tensors)
         for key, stored in base.tensors.items():
             blocks = tuple(-(-size // side) for size, side in zip(stored.shape, block, strict=False))
             if key + SCALES in base.tensors and base.tensors[key + SCALES].shape == blocks:

@@ -53,7 +53,8 @@ class HfFiles:
         key = arch.names.stored(name.replace(".mlp.", f".{names.module}.") if names else name)
         block, _, stack = key.rpartition(".")
         if not names or stack not in ("gate_up_proj", "down_proj") or arch.names.is_untrained(key):
-            self.tensors[key], self.places[key] = stored, (file, name, (), 0)
+            self.tensors[key] = stored
+            self.places[key] = (file, name, (), 0)
             return
         projections = names.projections[:2] if stack == "gate_up_proj" else names.projections[2:]
         rows = stored.shape[1] // len(projections)
@@ -65,10 +66,12 @@ class HfFiles:
 
     def rename(self, key: str, wanted: str) -> None:
         if key in self.tensors:
-            self.tensors[wanted], self.places[wanted] = self.tensors.pop(key), self.places.pop(key)
+            self.tensors[wanted] = self.tensors.pop(key)
+            self.places[wanted] = self.places.pop(key)
 
     def read(self, box: Box) -> torch.Tensor:
-        (file, name, expert, first_row), shape = self.places[box.key], self.tensors[box.key].shape
+        file, name, expert, first_row = self.places[box.key]
+        shape = self.tensors[box.key].shape
         index = box.within(whole(box.key, shape), first_row)
         if file.suffix == ".bin":
             return matrix(_unpickle(file)[name][expert].contiguous())[index]
@@ -84,7 +87,8 @@ def _contents(file: Path) -> dict[str, tuple[Stored, int]]:
         if file.suffix == ".bin":
             return {name: (Stored(tuple(tensor.shape), tensor.dtype), 0) for name, tensor in _unpickle(file).items()}
         with safe_open(file, "pt") as checked, file.open("rb") as opened:
-            names, (length,) = checked.offset_keys(), struct.unpack("<Q", opened.read(8))
+            names = checked.offset_keys()
+            (length,) = struct.unpack("<Q", opened.read(8))
             header = json.loads(opened.read(length))
         return {
             name: (
@@ -107,9 +111,12 @@ class SafetensorsWriter:
     """Every tensor's place in the files follows from the shapes, so a node's ranks write their own boxes there."""
 
     def __init__(self, folder: Path, tensors: dict[str, Stored], stem: str = "model", limit: int = SHARD_BYTES) -> None:
-        self.folder, self.tensors, self.stem = folder, tensors, stem
+        self.folder = folder
+        self.tensors = tensors
+        self.stem = stem
         shards: list[dict[str, Any]] = [{}]
-        names, used = {dtype: name for name, dtype in DTYPES.items()}, 0
+        names = {dtype: name for name, dtype in DTYPES.items()}
+        used = 0
         for key, stored in sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize):  # keeps them aligned
             if used and used + stored.bytes > limit:
                 shards.append({})
@@ -143,17 +150,21 @@ class SafetensorsWriter:
         written = 0
         try:
             for box, values in slabs:
-                stored, (file, start) = self.tensors[box.key], self.places[box.key]
+                stored = self.tensors[box.key]
+                file, start = self.places[box.key]
                 if file not in files:
                     files[file] = os.open(self.folder / file, os.O_WRONLY)
-                width, size = whole(box.key, stored.shape).cols, stored.dtype.itemsize
+                width = whole(box.key, stored.shape).cols
+                size = stored.dtype.itemsize
                 # Always a copy: once numpy has seen a storage, the offload manager can no longer free it.
                 data = torch.empty(values.shape, dtype=stored.dtype).copy_(values.detach()).view(torch.uint8).numpy()
                 for row, run in enumerate(data.reshape(1 if box.cols == width else box.rows, -1), box.row):
-                    rest, at = memoryview(run), start + (row * width + box.col) * size
+                    rest = memoryview(run)
+                    at = start + (row * width + box.col) * size
                     while rest:
                         done = os.pwrite(files[file], rest, at)
-                        rest, at = rest[done:], at + done
+                        rest = rest[done:]
+                        at = at + done
                 written += data.size
             for descriptor in files.values():
                 os.fsync(descriptor)

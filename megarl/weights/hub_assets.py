@@ -46,7 +46,8 @@ def fetch_assets(name: str, revision: str | None, setting: str) -> hub.Snapshot:
 
 def _missing(snapshot: hub.Snapshot) -> list[str]:
     """The small files that the snapshot lacks. Without a listing, those that it may lack."""
-    folder, listed = snapshot.folder, snapshot.listed(SMALL_FILES)
+    folder = snapshot.folder
+    listed = snapshot.listed(SMALL_FILES)
     if listed is not None:
         return [file for file in listed if not (folder / file).exists()]
     if (folder / adapters.CONFIG).exists():  # only a listing says whether a base model lies beside it

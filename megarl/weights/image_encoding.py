@@ -16,7 +16,9 @@ class ImageProcessor:
     """One processing for every model of a job, the engine's included."""
 
     def __init__(self, vision: Vision, processor: Any, max_pixels: int) -> None:
-        self.vision, self.processor, self.token = vision, processor, vision.token
+        self.vision = vision
+        self.processor = processor
+        self.token = vision.token
         self.options = vision.processing(processor.image_processor, max_pixels) if max_pixels else {}
         self.tokens = lru_cache(4096)(self._tokens)
 

@@ -28,14 +28,16 @@ class Box(NamedTuple):
         return self.rows * self.cols
 
     def overlap(self, other: "Box") -> "Box | None":
-        row, col = max(self.row, other.row), max(self.col, other.col)
+        row = max(self.row, other.row)
+        col = max(self.col, other.col)
         rows = min(self.row + self.rows, other.row + other.rows) - row
         cols = min(self.col + self.cols, other.col + other.cols) - col
         return Box(self.key, row, col, rows, cols) if rows > 0 and cols > 0 else None
 
     def within(self, outer: "Box", first_row: int = 0) -> tuple[slice, slice]:
         """This box's index in a matrix that holds `outer` from `first_row` down."""
-        row, col = first_row + self.row - outer.row, self.col - outer.col
+        row = first_row + self.row - outer.row
+        col = self.col - outer.col
         return slice(row, row + self.rows), slice(col, col + self.cols)
 
 
@@ -60,7 +62,8 @@ class Layout:
     def append(self, parameter: str, weight: Weight, spans: list[tuple[str, int, int]], tp: int, tp_rank: int) -> None:
         """Put row spans (key, first row, rows) below what the parameter already holds."""
         cols = weight.cols // tp if weight.cut == "cols" else weight.cols or 1
-        col, at = tp_rank * cols if weight.cut == "cols" else 0, self.shapes.get(parameter, (0, 0))[0]
+        col = tp_rank * cols if weight.cut == "cols" else 0
+        at = self.shapes.get(parameter, (0, 0))[0]
         for key, row, rows in spans:
             if key and rows:
                 self.pieces.append(Piece(Box(key, row, col, rows, cols), parameter, at))
@@ -81,7 +84,8 @@ def trainer_vocab(arch: Architecture, tp: int) -> int:
 
 
 def held_by(arch: Architecture, grid: ProcessGrid, rank: int) -> list[Weight]:
-    layers, experts_each = grid.layers_on(grid.stage(rank), arch.layers), arch.experts // grid.ep
+    layers = grid.layers_on(grid.stage(rank), arch.layers)
+    experts_each = arch.experts // grid.ep
     return [
         weight
         for weight in model_weights(arch)
@@ -92,7 +96,9 @@ def held_by(arch: Architecture, grid: ProcessGrid, rank: int) -> list[Weight]:
 
 
 def trainer_layout(arch: Architecture, grid: ProcessGrid, rank: int) -> Layout:
-    layout, tp, tp_rank = Layout(), grid.tp, grid.tp_rank(rank)
+    layout = Layout()
+    tp = grid.tp
+    tp_rank = grid.tp_rank(rank)
     for weight in held_by(arch, grid, rank):
         if weight.cut == "qkv":
             spans = _interleaved_qkv(weight, tp, tp_rank)
@@ -108,7 +114,8 @@ def engine_layout(arch: Architecture, tp: int, tp_rank: int) -> Layout:
         if weight.engine_name and not weight.is_constant:
             spans = _spans(weight, arch.engine_vocab, tp, tp_rank)
             if weight.cut == "qkv" and tp > weight.kv_heads:  # vLLM repeats a KV head on several ranks
-                head, head_size = tp_rank // (tp // weight.kv_heads), weight.parts[1][1] // weight.kv_heads
+                head = tp_rank // (tp // weight.kv_heads)
+                head_size = weight.parts[1][1] // weight.kv_heads
                 spans[1:] = [(key, head * head_size, head_size) for key, _ in weight.parts[1:]]
             layout.append(weight.engine_name, weight, spans, tp, tp_rank)
     return layout
@@ -116,7 +123,8 @@ def engine_layout(arch: Architecture, tp: int, tp_rank: int) -> Layout:
 
 def _spans(weight: Weight, padded_vocab: int, tp: int, tp_rank: int) -> list[tuple[str, int, int]]:
     if weight.cut == "vocab":
-        (key, vocab), share = weight.parts[0], padded_vocab // tp
+        key, vocab = weight.parts[0]
+        share = padded_vocab // tp
         real = min(share, max(0, vocab - tp_rank * share))
         return [(key, tp_rank * share, real), ("", 0, share - real)]
     if weight.cut in ("rows", "qkv"):
@@ -131,11 +139,13 @@ def _spans(weight: Weight, padded_vocab: int, tp: int, tp_rank: int) -> list[tup
 def _interleaved_qkv(weight: Weight, tp: int, tp_rank: int) -> list[tuple[str, int, int]]:
     """Megatron orders rows by KV head (its queries, gates, key and value) and cuts that evenly, even inside a head."""
     share = sum(rows for _, rows in weight.parts) // tp
-    spans, at = [], -tp_rank * share
+    spans = []
+    at = -tp_rank * share
     for head in range(weight.kv_heads):
         runs = [(key, head * total // weight.kv_heads, total // weight.kv_heads) for key, total in weight.parts]
         if weight.gated:
-            (key, first, rows), size = runs[0], runs[1][2]
+            key, first, rows = runs[0]
+            size = runs[1][2]
             runs[:1] = [(key, row + gate, size) for gate in (0, size) for row in range(first, first + rows, 2 * size)]
         for key, first, rows in runs:
             start, stop = max(at, 0), min(at + rows, share)

@@ -217,7 +217,8 @@ class ModelFiles:
     @cached_property
     def lora_base(self) -> "ModelFiles":
         """For the checkpoint of a LoRA run, the model that it began from."""
-        name, revision = self.lora_config["base_model_name_or_path"], self.lora_config.get("revision")
+        name = self.lora_config["base_model_name_or_path"]
+        revision = self.lora_config.get("revision")
         return ModelFiles.find(name, "The adapter's base model", self.role, revision)
 
     def fingerprint(self, source: Source | None = None) -> str:

@@ -20,7 +20,9 @@ def slabs_to_write(
     writer: SafetensorsWriter, mine: list[Box], read: Callable[[Box], torch.Tensor], ranks: RankGroup
 ) -> Iterator[Slab]:
     """Collective. A file goes to the node that holds most of it, and the others send that node their boxes."""
-    held, me, per_node = ranks.all_gather(mine), ranks.rank, ranks.local_size
+    held = ranks.all_gather(mine)
+    me = ranks.rank
+    per_node = ranks.local_size
     shares: dict[str, Counter[int]] = defaultdict(Counter)
     for rank, boxes in enumerate(held):
         for box in boxes:

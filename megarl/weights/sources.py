@@ -64,7 +64,9 @@ class Fresh:
     """A source plus what a first start adds: adapters and a value head, the same under every layout."""
 
     def __init__(self, base: Source, shapes: dict[str, tuple[int, ...]], seed: int = 0, label: int = -1) -> None:
-        self.base, self.seed, self.label = base, seed, label
+        self.base = base
+        self.seed = seed
+        self.label = label
         self.tensors = {key: Stored(shape, torch.float32) for key, shape in shapes.items()}
 
     def read(self, box: Box) -> torch.Tensor:
@@ -84,7 +86,9 @@ class Merged:
     """A base model with what a LoRA run trained folded in."""
 
     def __init__(self, base: Source, trained: Source, scale: float, arch: Architecture) -> None:
-        self.base, self.trained, self.scale = base, trained, scale
+        self.base = base
+        self.trained = trained
+        self.scale = scale
         self.dtype = next(iter(trained.tensors.values())).dtype
         self.tensors = {
             key: stored if is_passthrough(arch, key) else stored._replace(dtype=self.dtype)
@@ -96,7 +100,8 @@ class Merged:
         if box.key in self.trained.tensors:
             return self.trained.read(box)
         values = self.base.read(box).to(self.tensors[box.key].dtype)
-        down, up = adapter_key(box.key, "A"), adapter_key(box.key, "B")
+        down = adapter_key(box.key, "A")
+        up = adapter_key(box.key, "B")
         if down not in self.trained.tensors:
             return values
         rank = self.trained.tensors[down].shape[0]

@@ -94,7 +94,8 @@ def _buckets(transfers: list[Transfer], limit: int) -> Iterator[list[Transfer]]:
         while rest.rows:
             if bucket and room < rest.cols:
                 yield bucket
-                bucket, room = [], limit
+                bucket = []
+                room = limit
             rows = min(rest.rows, max(1, room // rest.cols))
             bucket.append(transfer._replace(box=rest._replace(rows=rows)))
             rest, room = rest._replace(row=rest.row + rows, rows=rest.rows - rows), room - rows * rest.cols

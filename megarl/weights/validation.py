@@ -16,7 +16,8 @@ def check_tensors(source: Source, arch: Architecture, name: str, is_classifier: 
     if is_classifier:  # which may have been saved without its tower
         wanted = {key: shape for key, shape in wanted.items() if key in stored or not arch.names.is_untrained(key)}
     wanted.pop(SCORE_BIAS, None)
-    head_key, embedding_key = arch.names.head, arch.names.embedding
+    head_key = arch.names.head
+    embedding_key = arch.names.embedding
     spare = (head_key, SCORE, SCORE_BIAS, "inv_freq")
     findings = {
         "lacks": [key for key in wanted if key not in stored],

@@ -55,7 +55,8 @@ class Bridge:
                 transfer.source, transfer.box
             )
         for index in range(self.rounds):
-            arriving, in_flight = in_flight, self._start(index + 1, read)
+            arriving = in_flight
+            in_flight = self._start(index + 1, read)
             for request in arriving:
                 request.wait()
             for _, message, bucket in self._messages(self.plan.receives, self.inboxes, index):
@@ -120,7 +121,8 @@ def _targets(
 
     A parameter that the layout misses, or that a kernel has reshaped, would be silently stale.
     """
-    exact, planned = (dtype, torch.float32), layout.shapes  # vLLM keeps a few small weights in float32
+    exact = (dtype, torch.float32)  # vLLM keeps a few small weights in float32
+    planned = layout.shapes
     plain = {name: matrix(p.data) for name, p in parameters.items() if p.is_contiguous() and p.dtype in exact}
     found = {name: tuple(plain[name].shape) if name in plain else None for name in parameters.keys() - fixed.keys()}
     if wrong := sorted(name for name in found.keys() | planned if found.get(name) != planned.get(name, ())):

@@ -35,7 +35,9 @@ class Plain:
         kind = transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
         self.model: Any = kind.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
         self.processor: Any = transformers.AutoProcessor.from_pretrained(folder) if arch.vision else None
-        self.arch, self.temperature, self.shapes = arch, temperature, shapes(model_weights(arch))
+        self.arch = arch
+        self.temperature = temperature
+        self.shapes = shapes(model_weights(arch))
         added = (key for key in self.shapes if ".lora_" in key or key in (SCORE, SCORE_BIAS))
         self.added = {key: torch.zeros(self.shapes[key], requires_grad=True) for key in added}
         for key in filter(self._is_adapted, self.shapes):
@@ -111,7 +113,8 @@ def group_advantages(responses: list[Response]) -> list[torch.Tensor]:
 
 def critic_backward(critic: Plain, responses: list[Response], gae_lambda: float) -> list[torch.Tensor]:
     """Adds the gradient of PPO's value loss. Returns Schulman et al.'s GAE with no discount, whitened over the step."""
-    tokens, advantages = sum(len(response.ids) for response in responses), []
+    tokens = sum(len(response.ids) for response in responses)
+    advantages = []
     for response in responses:
         values = critic.values(response)
         errors = torch.cat([values[1:], torch.tensor([response.reward])]).detach() - values.detach()

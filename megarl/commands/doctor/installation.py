@@ -16,7 +16,8 @@ PINS = {"torch": "2.14.0", "megatron-core": "0.21.0", "vllm": "0.35.0", "transfo
 
 def examine(size: int) -> tuple[dict[str, str], list[str]]:
     """Collective. What there is, by name, and this rank's problems."""
-    problems, rows = [], {"Python": platform.python_version()}
+    problems = []
+    rows = {"Python": platform.python_version()}
     for name, pin in PINS.items():
         rows[name] = _version(name) or "not installed"
         if rows[name].partition("+")[0] != pin:
@@ -54,9 +55,13 @@ def _version(name: str) -> str | None:
 def _collectives(problems: list[str]) -> str:
     rank, size = dist.get_rank(), dist.get_world_size()
     ranks = torch.arange(size, dtype=torch.float32, device=device.current())
-    mine, total = ranks[rank : rank + 1].clone(), ranks.sum()
-    reduced, scattered, received = mine.clone(), torch.empty_like(mine), torch.empty_like(mine)
-    gathered, exchanged = torch.empty_like(ranks), torch.empty_like(ranks)
+    mine = ranks[rank : rank + 1].clone()
+    total = ranks.sum()
+    reduced = mine.clone()
+    scattered = torch.empty_like(mine)
+    received = torch.empty_like(mine)
+    gathered = torch.empty_like(ranks)
+    exchanged = torch.empty_like(ranks)
     dist.all_reduce(reduced)
     dist.all_gather(list(gathered.split(1)), mine)
     dist.reduce_scatter(scattered, list(ranks.clone().split(1)))

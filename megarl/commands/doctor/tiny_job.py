@@ -28,13 +28,16 @@ def write_subject(given: Config, folder: Path) -> list[str]:
     from megarl.families.tiny_config import tiny_text_config
 
     config, warnings = _users_config(given)
-    vision, text, tokenizer = describe(config, given.model).vision, tiny_text_config(config, given), _tokenizer()
+    vision = describe(config, given.model).vision
+    text = tiny_text_config(config, given)
+    tokenizer = _tokenizer()
     torch.manual_seed(0)
     if vision:
         config, processor = vision.tiny(text, tokenizer, TEMPLATE)
         model = transformers.AutoModelForImageTextToText.from_config(config)
     else:
-        config, processor = type(config.get_text_config()).from_dict(text), tokenizer
+        config = type(config.get_text_config()).from_dict(text)
+        processor = tokenizer
         model = transformers.AutoModelForCausalLM.from_config(config)
     for name, weight in model.state_dict().items():
         if "norm" in name or "bias" in name:
@@ -54,7 +57,8 @@ def _users_config(given: Config) -> tuple[Any, list[str]]:
     from megarl.families.registry import SAMPLE_DENSE, SAMPLE_WITH_EXPERTS
     from megarl.weights.model_files import ModelFiles
 
-    name, warnings = SAMPLE_WITH_EXPERTS if given.ep > 1 or given.routing_replay else SAMPLE_DENSE, []
+    name = SAMPLE_WITH_EXPERTS if given.ep > 1 or given.routing_replay else SAMPLE_DENSE
+    warnings = []
     if given.model:
         try:
             return ModelFiles.find(given.model).config, []
@@ -83,7 +87,8 @@ def _tokenizer() -> Any:
 
     symbols = ["<end>", *string.ascii_letters, *string.digits, "\n"]
     core = Tokenizer(models.BPE({symbol: number for number, symbol in enumerate(symbols)}, []))
-    core.pre_tokenizer, core.decoder = pre_tokenizers.Split(Regex("."), "isolated"), decoders.Fuse()
+    core.pre_tokenizer = pre_tokenizers.Split(Regex("."), "isolated")
+    core.decoder = decoders.Fuse()
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>")
 
 

@@ -38,7 +38,8 @@ class Replica:
 
     def __init__(self, model: Plain, added: Tensors, lr: float, memory: Path, is_resumed: bool) -> None:
         """`added` is how the adapters and the value head begin. The file `memory` takes all to the next start."""
-        self.model, self.memory = model, memory
+        self.model = model
+        self.memory = memory
         self.masters = {key: matrix(tensor).clone() for key, tensor in (model.tensors() | added).items()}
         self.trained = list(shapes([weight for weight in model_weights(model.arch) if weight.trained]))
         self.adam = torch.optim.AdamW([self.masters[key] for key in self.trained], lr, weight_decay=0)
@@ -204,8 +205,10 @@ class Probes(Callbacks):
             )
 
     def _compare_gradients(self, role: Role, replica: Replica) -> None:
-        wanted, keys = replica.model.tensors("grad"), replica.trained
-        got, whole_wanted = _flat(replica.gradient, keys), _flat(wanted, keys)
+        wanted = replica.model.tensors("grad")
+        keys = replica.trained
+        got = _flat(replica.gradient, keys)
+        whole_wanted = _flat(wanted, keys)
         scale = (got.norm() / whole_wanted.norm()).item()
         is_parallel = _distance(got / scale, whole_wanted) <= LIMITS[self.config.dtype]["gradient"]
         if not self._note("gradient scale", abs(scale - 1)) and is_parallel:
@@ -269,7 +272,8 @@ class Probes(Callbacks):
     def _note(self, check: str, error: float) -> bool:
         """Returns whether the error is within its limit."""
         dtype = self.config.dtype
-        limit, error = LIMITS[dtype].get(check, 0.0), 1e30 if math.isnan(error) else min(error, 1e30)
+        limit = LIMITS[dtype].get(check, 0.0)
+        error = 1e30 if math.isnan(error) else min(error, 1e30)
         entry = self.findings.errors.setdefault(dtype, {}).setdefault(check, {"worst": 0.0, "limit": limit})
         entry["worst"] = max(entry["worst"], error)
         return error <= limit

@@ -22,7 +22,8 @@ from megarl.runtime import device, gpu_driver_checks, world
 
 
 def run_trial(config: Config, out: str) -> int:
-    report, started = Path(out).expanduser() / "doctor.json", time.monotonic()
+    report = Path(out).expanduser() / "doctor.json"
+    started = time.monotonic()
     if world.size() % (needed := ranks_needed(config)):
         raise UsageError(f"This layout needs a multiple of {needed} processes, and has {world.size()}. Use torchrun.")
     if world.rank() == 0:
@@ -37,7 +38,8 @@ def run_trial(config: Config, out: str) -> int:
     findings = Findings.read(report)
     if not passed and not findings.problems:
         findings.problems.append("The job failed, with the cause that is printed above.")
-    findings.passed, findings.seconds = not findings.problems, round(time.monotonic() - started, 1)
+    findings.passed = not findings.problems
+    findings.seconds = round(time.monotonic() - started, 1)
     findings.write(report)
     console.say(f"\n{findings.text()}\n")
     for warning in findings.warnings:
@@ -96,7 +98,9 @@ def _start(config: Config, report: Path, dtype: str, steps: int, is_first: bool)
 def _run_job(config: Config, report: Path, findings: Findings, dtype: str, steps: int, is_first: bool) -> None:
     from megarl.commands.doctor import installation, memory_overheads
 
-    scratch, probes, context_bytes = _scratch(report), [], 0
+    scratch = _scratch(report)
+    probes = []
+    context_bytes = 0
     device.prepare_environment()
     if device.has_gpu() and not gpu_driver_checks.problems(world.local_size()):
         device.select(world.local_rank())

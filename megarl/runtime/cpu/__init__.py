@@ -51,7 +51,8 @@ def activate(device: str) -> None:
 
 def _reuse_memory() -> None:
     """Torch caches freed blocks on a GPU only. Here every activation would be fresh pages, faulted in one by one."""
-    trim_threshold, mmap_threshold = -1, -3
+    trim_threshold = -1
+    mmap_threshold = -3
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(trim_threshold, 2**31 - 1)
         mallopt(mmap_threshold, 32 << 20)  # the most that glibc allows; larger blocks go back to the system

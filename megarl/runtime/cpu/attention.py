@@ -38,10 +38,12 @@ class Builder(AttentionMetadataBuilder):
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Step:
         batch = common_attn_metadata
         starts = batch.query_start_loc[: batch.num_reqs + 1].long()
-        counts, cohorts = starts.diff(), []
+        counts = starts.diff()
+        cohorts = []
         for count in counts.unique().tolist():
             requests = (counts == count).nonzero()[:, 0]
-            lengths, offsets = batch.seq_lens[requests].long(), torch.arange(count)
+            lengths = batch.seq_lens[requests].long()
+            offsets = torch.arange(count)
             blocks = -(-int(lengths.max()) // self.block_tokens)
             positions = (lengths - count)[:, None] + offsets
             distance = positions[:, None, :, None] - torch.arange(blocks * self.block_tokens)
@@ -64,8 +66,11 @@ class Impl(AttentionImpl):
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
-        self.scale, self.window = scale, sliding_window
+        self.num_heads = num_heads
+        self.num_kv_heads = num_kv_heads
+        self.head_size = head_size
+        self.scale = scale
+        self.window = sliding_window
 
     def do_kv_cache_update(
         self, layer: Any, key: torch.Tensor, value: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor
@@ -84,13 +89,15 @@ class Impl(AttentionImpl):
         output: torch.Tensor,
         **kwargs: Any,
     ) -> torch.Tensor:
-        heads, size = self.num_kv_heads, self.head_size
+        heads = self.num_kv_heads
+        size = self.head_size
         for cohort in step.cohorts if step else ():
             requests, new = cohort.tokens.shape
             pages = cohort.blocks[:, None, :] * heads + torch.arange(heads)[:, None]
             gathered = cache.flatten(0, 1).index_select(0, pages.flatten())
             keys, values = gathered.view(requests, heads, -1, 2 * size).chunk(2, -1)
-            queries, mask = query[cohort.tokens], cohort.mask(self.window)
+            queries = query[cohort.tokens]
+            mask = cohort.mask(self.window)
             if new == 1:  # heads that share keys become rows of one product, so the keys are read once
                 queries = queries.view(requests, heads, -1, size)
                 out = F.scaled_dot_product_attention(queries, keys, values, mask, scale=self.scale)

@@ -17,7 +17,8 @@ def swiglu(inputs: Tensor) -> Tensor:
 
 def swiglu_back(d_outputs: Tensor, inputs: Tensor) -> Tensor:
     d_inputs = torch.empty_like(inputs)
-    (gate, up), (d_gate, d_up) = inputs.chunk(2, -1), d_inputs.chunk(2, -1)
+    gate, up = inputs.chunk(2, -1)
+    d_gate, d_up = d_inputs.chunk(2, -1)
     torch.ops.aten.silu_backward(torch.mul(d_outputs, up, out=d_gate), gate, grad_input=d_gate)
     torch.ops.aten.silu(gate, out=d_up).mul_(d_outputs)
     return d_inputs
@@ -49,4 +50,5 @@ def install() -> None:
     # Not in a trace, which should count the whole gradient that a GPU makes where Megatron's Triton kernel declines.
     fused_embedding_wgrad.can_accumulate_embedding_wgrad = lambda ids, *_: ids.device.type == "cpu"
     fused_embedding_wgrad.accumulate_embedding_wgrad = add_embedding_gradient
-    fused_bias_swiglu.swiglu, fused_bias_swiglu.swiglu_back = swiglu, swiglu_back
+    fused_bias_swiglu.swiglu = swiglu
+    fused_bias_swiglu.swiglu_back = swiglu_back

@@ -53,7 +53,8 @@ def prepare_pos_seq_lens_cpu(state: Tensor, starts: Tensor, computed: Tensor, po
 def combine_sampled_and_draft_tokens_cpu(
     ids: Tensor, state: Tensor, last: Tensor, starts: Tensor, lens: Tensor, prefill_len: Tensor, *_: Any
 ) -> Tensor:
-    row, final = state.long(), starts[1 : len(state) + 1].long() - 1
+    row = state.long()
+    final = starts[1 : len(state) + 1].long() - 1
     decoding = lens[: len(state)] > prefill_len[row]
     ids[final[decoding]] = last.view(-1)[row[decoding]].to(ids.dtype)
     return final
@@ -71,8 +72,10 @@ def post_update_cpu(
     tokens: Tensor,
     totals: Tensor,
 ) -> None:
-    row, has_token = state.long(), sampled_counts > 0
-    token, grown = sampled[has_token, 0], row[has_token]
+    row = state.long()
+    has_token = sampled_counts > 0
+    token = sampled[has_token, 0]
+    grown = row[has_token]
     last.view(-1)[grown] = token.to(last.dtype)
     tokens[grown, totals[grown].long()] = token.to(tokens.dtype)
     totals[grown] += 1
@@ -83,7 +86,8 @@ def gumbel_sample_cpu(
     logits: Tensor, state: Tensor, temperatures: Tensor, seeds: Tensor, positions: Tensor, scale: bool, *_: Any
 ) -> Tensor:
     """Inverse-CDF sampling. A draw depends on the request's seed and position alone, never on the batch."""
-    temperature, logits = temperatures[state.long()], logits.float()
+    temperature = temperatures[state.long()]
+    logits = logits.float()
     if not temperature.any():
         return logits.argmax(-1)
     if scale:

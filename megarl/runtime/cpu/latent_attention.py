@@ -29,7 +29,8 @@ class Builder(attention.Builder):
 
 class Impl(AttentionImplBase):
     def __init__(self, scale: float, kv_lora_rank: int, **kwargs: Any) -> None:
-        self.scale, self.latent = scale, kv_lora_rank
+        self.scale = scale
+        self.latent = kv_lora_rank
 
     def do_kv_cache_update(
         self, latent: torch.Tensor, shared_key: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor, *_: Any
@@ -42,7 +43,8 @@ class Impl(AttentionImplBase):
         output = query.new_empty(*query.shape[:2], self.latent)
         for cohort in step.cohorts:
             queries, keys = query[cohort.tokens].transpose(1, 2), cache[cohort.blocks].flatten(1, 2)[:, None]
-            values, mask = keys[..., : self.latent], cohort.mask(None)
+            values = keys[..., : self.latent]
+            mask = cohort.mask(None)
             out = F.scaled_dot_product_attention(queries, keys, values, mask, scale=self.scale, enable_gqa=True)
             output[cohort.tokens] = out.transpose(1, 2)
         return output, None

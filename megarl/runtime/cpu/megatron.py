@@ -48,7 +48,8 @@ def redirect_streams() -> None:
 
 def redirect_cuda(device: str) -> None:
     global _target
-    first_time, _target = not _target, device
+    first_time = not _target
+    _target = device
     torch._dynamo.config.disable = True
     if not first_time:
         return

@@ -30,7 +30,9 @@ def _put(functions: dict[tuple[Any, str], Any]) -> None:
 def patches_undone() -> Iterator[None]:
     import torch._dynamo  # it wraps some of torch's functions for good, which is no patch of ours
 
-    was_active, before, compiler_off = cpu.is_active(), _functions(), torch._dynamo.config.disable
+    was_active = cpu.is_active()
+    before = _functions()
+    compiler_off = torch._dynamo.config.disable
     _put(_shelved)
     try:
         yield

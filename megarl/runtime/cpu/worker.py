@@ -40,7 +40,8 @@ class _InFlight(AsyncModelRunnerOutput):
     """As on a GPU (v1/worker/gpu/async_utils.py), a step's experts are stored only when its output is collected."""
 
     def __init__(self, output: Any, experts: Any) -> None:
-        self.output, self.experts = output, experts
+        self.output = output
+        self.experts = experts
 
     def get_output(self) -> Any:
         self.output.aux_output_connector_output = self.experts.process_output()
@@ -104,7 +105,8 @@ class Worker(CPUWorker):
         if not pending:
             return output
         # The CPU runner writes the next step's figures into these same arrays.
-        pending.token_starts, pending.query_start_loc = pending.token_starts.copy(), pending.query_start_loc.copy()
+        pending.token_starts = pending.token_starts.copy()
+        pending.query_start_loc = pending.query_start_loc.copy()
         sampled = np.array([len(ids) for ids in output.sampled_token_ids])
         pending.enqueue_cpu_copy(sampled, np.zeros_like(sampled))
         return _InFlight(output, pending)
