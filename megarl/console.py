@@ -28,7 +28,7 @@ def _stream(name: str) -> TextIO:
     return _streams.get(name) or getattr(sys, name)
 
 
-def _speaks() -> bool:
+def _is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
@@ -54,12 +54,12 @@ def censored(text: str) -> str:
 
 
 def say(text: str) -> None:
-    if _speaks():
+    if _is_first_rank():
         print(printable(censored(text)), file=_stream("stdout"), flush=True)
 
 
 def warn(text: str) -> None:
-    if _speaks():
+    if _is_first_rank():
         complain(f"Warning: {text}")
 
 
@@ -77,19 +77,19 @@ def duration(seconds: float) -> str:
 @contextmanager
 def progress(name: str, total: int) -> Iterator[Callable[[int], Any]]:
     """A bar on a terminal. In a log, one plain line a minute."""
-    if _speaks() and _stream("stderr").isatty():
+    if _is_first_rank() and _stream("stderr").isatty():
         shape = "{desc} {percentage:3.0f}% |{bar:30}| {n_fmt}/{total_fmt}, {remaining} left"
         with tqdm(total=total, desc=name, file=_stream("stderr"), leave=False, delay=0.5, bar_format=shape) as bar:
             yield lambda count: bar.update(min(count, total - bar.n))
         return
-    started = spoke = time.monotonic()
+    started = last_printed = time.monotonic()
     done = 0
 
     def advance(count: int) -> None:
-        nonlocal done, spoke
+        nonlocal done, last_printed
         done += count
-        if (now := time.monotonic()) - spoke > LOG_LINE_SECONDS and 0 < done < total:
-            spoke = now
+        if (now := time.monotonic()) - last_printed > LOG_LINE_SECONDS and 0 < done < total:
+            last_printed = now
             say(f"  {name}: {done} of {total}, about {duration((now - started) * (total - done) / done)} left")
 
     yield advance

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from megarl.commands.shapes_dataset import draw_task
+from megarl.commands.shapes_dataset import make_task
 from megarl.config.data import DataSettings
 from megarl.config.flags import Parser
 from megarl.data.files import file_format
@@ -41,7 +41,7 @@ def main(argv: list[str]) -> int:
         rng = random.Random(args.seed)
         held_out = 64 if args.task == "sums" else min(512, args.rows // 10 + 1)
         if args.task == "shapes":
-            rows, images = draw_task(rng, args.rows + held_out)
+            rows, images = make_task(rng, args.rows + held_out)
         else:
             rows = _sums(rng) if args.task == "sums" else _countdown(rng, args.rows + held_out)
         splits = {"train": rows[held_out:], "test": rows[:held_out]}

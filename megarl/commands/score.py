@@ -57,13 +57,13 @@ def _check(
         rewards = validation.inspect_rewards(validation.reward_specs(config))
     with collecting(problems):
         if config.data:
-            survey = data.validate()
-            columns = survey.columns
-            problems += validation.missing_columns(rewards, survey, "--data")
+            stats = data.validate()
+            columns = stats.columns
+            problems += validation.missing_columns(rewards, stats, "--data")
             if column and column not in columns:
                 problems.append(f"--data has no column {column} for --response-column.{suggest(column, columns)}")
-            if not column and survey.first_without_answer:
-                problems.append(f"{survey.first_without_answer} has no answer to score. Give --response-column.")
+            if not column and stats.first_without_answer:
+                problems.append(f"{stats.first_without_answer} has no answer to score. Give --response-column.")
     if problems:
         raise UsageError(*problems)
     return rewards, RewardContext(max_new_tokens=config.max_new_tokens, columns=tuple(sorted(columns)))
@@ -147,6 +147,6 @@ def _report(scored: Iterator[Any], rewards: list[RewardInfo], as_json: bool) -> 
             kinds = [alike[0] for alike in by_kind([error for error, _ in own_errors]).values()]
             places = dict(reversed(own_errors))
             first, *others = (f"{places[error]}: {error}" for error in kinds[:MAX_SHOWN_KINDS])
-            told = "".join(f"\nAnother kind is {other}" for other in others)
-            console.warn(f"The reward {name} failed on {len(own_errors):,} rows. The first is {first}{told}")
+            other_kinds = "".join(f"\nAnother kind is {other}" for other in others)
+            console.warn(f"The reward {name} failed on {len(own_errors):,} rows. The first is {first}{other_kinds}")
     return int(any(errors.values()))

@@ -12,7 +12,7 @@ COLOURS = {"red": "#d62728", "blue": "#1f5fd6", "green": "#2ca02c"}
 MOST = 5  # of the shapes that are asked about, and of the others
 
 
-def draw_task(rng: random.Random, count: int) -> tuple[list[dict[str, Any]], dict[str, bytes]]:
+def make_task(rng: random.Random, count: int) -> tuple[list[dict[str, Any]], dict[str, bytes]]:
     """The rows, and the files that they name."""
     rows = []
     files = {}

@@ -15,7 +15,7 @@ from megarl.errors import RunError, UsageError
 
 HIDDEN = "<hidden>"
 # The settings that can hold one. Free text, such as a system prompt, is left as it is.
-HOLDERS = ("reward", "reward_kwargs", "engine_options", "sampling_options", "chat_template_kwargs")
+SETTINGS_WITH_CREDENTIALS = ("reward", "reward_kwargs", "engine_options", "sampling_options", "chat_template_kwargs")
 # A shorter value turns up in other text by chance, so it is hidden only in its own place.
 MIN_SOUGHT_CHARACTERS = 4
 
@@ -46,7 +46,10 @@ def stored(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def comparable(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the settings without credentials, so that neither their values nor having any counts as a change."""
-    return {name: _dropped(value) if name in HOLDERS else value for name, value in stored(settings).items()}
+    return {
+        name: _dropped(value) if name in SETTINGS_WITH_CREDENTIALS else value
+        for name, value in stored(settings).items()
+    }
 
 
 def secrets_in(settings: Mapping[str, Any]) -> set[str]:
@@ -104,7 +107,7 @@ def placeholder_problems(settings: Mapping[str, Any]) -> list[str]:
     return [
         f"{flag(name)} has {HIDDEN} where a credential was, because a run never stores one. "
         f"Give {flag(name)} again, with the real value."
-        for name in HOLDERS
+        for name in SETTINGS_WITH_CREDENTIALS
         if HIDDEN in repr(settings.get(name))
     ]
 
@@ -127,7 +130,7 @@ def _is_secret(name: str) -> bool:
 
 
 def _in_settings(settings: Mapping[str, Any], replace: Replace) -> dict[str, Any]:
-    changed = {name: _in_value(settings[name], replace) for name in HOLDERS if name in settings}
+    changed = {name: _in_value(settings[name], replace) for name in SETTINGS_WITH_CREDENTIALS if name in settings}
     if isinstance(by_reward := settings.get("reward_kwargs"), Mapping):  # a reward's own name says nothing
         changed["reward_kwargs"] = {
             name: _in_value(given, replace, _is_secret(str(name)) and not isinstance(given, Mapping))

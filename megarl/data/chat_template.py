@@ -240,7 +240,7 @@ class Template:
                 ids[index] = encode_marked(self.tokenizer, text)
             else:
                 batches.setdefault(not is_chat and not (bos and text.startswith(bos)), []).append(index)
-        for special, chosen in batches.items():
-            encoded = self.tokenizer([texts[index] for index in chosen], add_special_tokens=special, verbose=False)
-            ids |= dict(zip(chosen, encoded["input_ids"], strict=True))
+        for special, indices in batches.items():
+            encoded = self.tokenizer([texts[index] for index in indices], add_special_tokens=special, verbose=False)
+            ids |= dict(zip(indices, encoded["input_ids"], strict=True))
         return [ids[index] for index in range(len(texts))]

@@ -94,8 +94,8 @@ def _addresses(builder: Any, wanted: list[str] | None) -> dict[str, list[str]] |
     splits = {str(key): list(files) for key, files in config.data_files.items()}
     if set(wanted or ()) - set(splits):
         raise ValueError(f"its splits are {', '.join(splits)}")
-    chosen = {key: splits[key] for key in wanted or splits}
-    return chosen if all(file_format(file) for files in chosen.values() for file in files) else None
+    selected = {key: splits[key] for key in wanted or splits}
+    return selected if all(file_format(file) for files in selected.values() for file in files) else None
 
 
 def _folder_files(name: str, wanted: list[str] | None) -> Files | None:

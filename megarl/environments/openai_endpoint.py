@@ -130,8 +130,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self) -> None:
         length = self.headers.get("Content-Length", "")
         if not length.isdecimal() or int(length) > MAX_REQUEST_BYTES:
-            told = f"A request needs a Content-Length of at most {MAX_REQUEST_BYTES:,} bytes."
-            return self._answer_refusal(Refusal(told, 413))
+            message = f"A request needs a Content-Length of at most {MAX_REQUEST_BYTES:,} bytes."
+            return self._answer_refusal(Refusal(message, 413))
         body = self.rfile.read(int(length))
         if refusal := self._check_route("/chat/completions"):
             return self._answer_refusal(refusal)

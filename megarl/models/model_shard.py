@@ -26,7 +26,7 @@ _PLAIN_NAMES = (
 )
 
 
-def catalog_name(name: str, first_layer: int) -> str:
+def weight_name(name: str, first_layer: int) -> str:
     for pattern, plain in _PLAIN_NAMES:
         name = re.sub(pattern, plain, name)
     return re.sub(r"(?<=decoder\.layers\.)\d+", lambda match: str(int(match[0]) + first_layer), name)
@@ -52,8 +52,8 @@ class ShardedModel:
         self.layout = trainer_layout(arch, grid, self.rank)
         self.weights = {weight.name: weight for weight in held_by(arch, grid, self.rank)}
         self.adapters = self._attach_adapters()
-        self.parameters = self._by_catalog_name("named_parameters")
-        self.parameters |= {k: v for k, v in self._by_catalog_name("named_buffers").items() if k in self.weights}
+        self.parameters = self._by_weight_name("named_parameters")
+        self.parameters |= {k: v for k, v in self._by_weight_name("named_buffers").items() if k in self.weights}
         found = {name: tuple(matrix(parameter).shape) for name, parameter in self.parameters.items()}
         if wrong := found.items() ^ self.layout.shapes.items():
             raise RuntimeError(f"Megatron's parameters differ from model_weights(): {sorted(wrong)[:4]}")
@@ -83,9 +83,9 @@ class ShardedModel:
         """True on one rank of each pipeline, among those that see its outputs."""
         return self.is_last_stage and self.grid.tp_rank(self.rank) == self.grid.cp_rank(self.rank) == 0
 
-    def _by_catalog_name(self, method: str) -> dict[str, Any]:
+    def _by_weight_name(self, method: str) -> dict[str, Any]:
         return {
-            catalog_name(name, chunk.decoder.layers[0].layer_number - 1): item
+            weight_name(name, chunk.decoder.layers[0].layer_number - 1): item
             for chunk in self.chunks
             for name, item in getattr(chunk, method)()
         }
@@ -93,7 +93,7 @@ class ShardedModel:
     def _attach_adapters(self) -> dict[str, lora.Adapter]:
         if self.arch.lora is None:
             return {}
-        modules = self._by_catalog_name("named_modules")
+        modules = self._by_weight_name("named_modules")
         adapters = {}
         for name, weight in self.weights.items():
             if name.endswith(".lora.down"):
@@ -133,10 +133,13 @@ class ShardedModel:
         return [piece for piece in self.layout.pieces if not self.is_copy(piece.parameter)]
 
     def load(
-        self, source: Source, advance: Callable[[int], Any] = lambda count: None, twin: "ShardedModel | None" = None
+        self,
+        source: Source,
+        advance: Callable[[int], Any] = lambda count: None,
+        copy_from: "ShardedModel | None" = None,
     ) -> None:
-        """Set whatever the source has. What a `twin` has read from the same source is copied from it instead."""
-        at_hand = dict(map(twin.slab, twin.layout.pieces)) if twin else {}
+        """Set whatever the source has. What a `copy_from` has read from the same source is copied from it instead."""
+        at_hand = dict(map(copy_from.slab, copy_from.layout.pieces)) if copy_from else {}
         for name, parameter in self.parameters.items():
             if self.weights[name].cut == "vocab" and self.weights[name].parts[0][0] in source.tensors:
                 parameter.detach().zero_()  # for the padding

@@ -24,12 +24,12 @@ class Router(TopKRouter):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         self.router_replay = _Choice(self, packed_seq_params.routes)
         try:
-            weights, chosen = super().routing(logits, padding_mask, input_ids, packed_seq_params)
+            weights, is_routed = super().routing(logits, padding_mask, input_ids, packed_seq_params)
         finally:
             self.router_replay = None  # type: ignore[assignment]
         if self.block.sigmoid and not self.block.renormalize:  # Megatron always does
-            weights = weights * (logits.view_as(weights).sigmoid() * chosen).sum(1, keepdim=True)
-        return weights, chosen
+            weights = weights * (logits.view_as(weights).sigmoid() * is_routed).sum(1, keepdim=True)
+        return weights, is_routed
 
 
 class _Choice(NamedTuple):

@@ -86,9 +86,9 @@ def remedies(config: Config, models: Models, hardware: Hardware) -> list[str]:
     found = []
     open_config = config.replace(**OPEN)
     if not (fixed := choose(open_config, models, hardware)).shortfalls:
-        chosen = resolved_config(fixed)
-        changed = [name for name in OPEN if getattr(config, name) not in (OPEN[name], getattr(chosen, name))]
-        found.append(" ".join(f"{flag(name)} {_shown(getattr(chosen, name))}" for name in changed))
+        resolved = resolved_config(fixed)
+        changed = [name for name in OPEN if getattr(config, name) not in (OPEN[name], getattr(resolved, name))]
+        found.append(" ".join(f"{flag(name)} {_shown(getattr(resolved, name))}" for name in changed))
     for other in _nearest(open_config, models, hardware):
         if other.grid != fixed.grid:
             found.append(f"{pasted(config, other)} --optimizer-offload {other.config.optimizer_offload}")

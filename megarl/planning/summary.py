@@ -10,7 +10,7 @@ from megarl.planning.layout_search import SIZES, pasted
 from megarl.planning.timing import HIGH, LOW, Timing
 from megarl.planning.workload import Workload
 
-CHOSEN = (
+PLANNED_SETTINGS = (
     "optimizer_offload",
     "weight_offload",
     "recompute",
@@ -41,7 +41,7 @@ def memory_summary(estimate: Estimate) -> dict[str, Any]:
         "activations": "traced" if estimate.traced else "formula",
         "expert_imbalance": IMBALANCE if estimate.grid.ep > 1 else None,
         "warning": estimate.warning,
-        "settings": {name: value for name in CHOSEN if (value := getattr(estimate.config, name))},
+        "settings": {name: value for name in PLANNED_SETTINGS if (value := getattr(estimate.config, name))},
         "phases": phases,
         "stage_peaks_gib": {
             s: gib(max(sum(p.values()) for p in by_phase.values())) for s, by_phase in estimate.stages.items()
@@ -120,7 +120,7 @@ def _memory(answer: dict[str, Any]) -> str:
     rows = [["GiB on the fullest GPU", *phases]]
     rows += [[name, *(f"{p[name]:.1f}" if p.get(name, 0) >= 0.05 else "." for p in phases.values())] for name in names]
     rows.append(["total", *(f"{sum(parts.values()):.1f}" for parts in phases.values())])
-    chosen = " ".join(f"{flag(name)} {value}" for name, value in answer["settings"].items())
+    settings = " ".join(f"{flag(name)} {value}" for name, value in answer["settings"].items())
     method = "traced" if answer["activations"] == "traced" else "by formula"
     if answer["expert_imbalance"]:
         method += f", with {answer['expert_imbalance']} times the even load on a rank's experts"
@@ -128,7 +128,7 @@ def _memory(answer: dict[str, Any]) -> str:
         [
             *(row[0].ljust(23) + "".join(cell.rjust(10) for cell in row[1:]) for row in rows),
             "",
-            f"Settings:    {chosen}",
+            f"Settings:    {settings}",
             f"KV cache:    {answer['kv_cache_gib']:.1f} GiB more in rollout, "
             f"for {answer['kv_sequences']} full-length sequences an engine",
             f"Host memory: {answer['host_gib_per_node']:.0f} GiB a node",

@@ -143,8 +143,8 @@ def trace(config: ResolvedConfig, grid: ProcessGrid, models: dict[Role, Architec
     ranks = join_as_stage(grid, stage)
     assume_imbalance()
     stand_in_for_the_kernel()
-    ledger = MemoryTracker()
-    ledger.watch_torch()
-    with FakeTensorMode(allow_non_fake_inputs=True), ledger:
-        run_fullest_steps(config, grid, models, ledger, ranks)
-    return Traced(dict(ledger.peaks), dict(ledger.held))
+    tracker = MemoryTracker()
+    tracker.watch_torch()
+    with FakeTensorMode(allow_non_fake_inputs=True), tracker:
+        run_fullest_steps(config, grid, models, tracker, ranks)
+    return Traced(dict(tracker.peaks), dict(tracker.held))

@@ -35,7 +35,7 @@ def same_answer(given: Answer, reference: Answer, question: str = "") -> bool:
     if choice and choice[3]:
         reference = Answer(choice[3])
     elif _is_prose(reference.wording) and not read_number(wanted):
-        return _says(_words(given.wording).lower(), wanted.lower())
+        return _states(_words(given.wording).lower(), wanted.lower())
 
     expected = ", ".join(tidy(value) for value in reference.values or [reference.wording])
     if scale := re.search(rf"(?i)\b(?:in|many) ({'|'.join(SCALES)})s?\b", question):  # "How many dozen?"
@@ -79,7 +79,7 @@ def _is_prose(reference: str) -> bool:
     return bool(is_words) and not is_product and words not in ("pi", "infinity")
 
 
-def _says(given: str, wanted: str) -> bool:
+def _states(given: str, wanted: str) -> bool:
     """Whether `given` is the wanted words alone, a plain sentence that ends with them, or the words and a reason."""
     article = r"(?:(?:the|an?) )?"
     word = re.escape(re.sub(r"^(?:the|an?) ", "", wanted))

@@ -101,22 +101,22 @@ def _inspect(spec: RewardSpec) -> RewardInfo:
             raise UsageError(f"The reward {spec.name} could not load:\n{error}") from None
 
 
-def missing_columns(rewards: list[RewardInfo], survey: DatasetStats, setting: str) -> list[str]:
+def missing_columns(rewards: list[RewardInfo], stats: DatasetStats, setting: str) -> list[str]:
     """Return a message for each answer or column that a reward needs and the data lacks."""
     problems = []
     for reward in rewards:
         # A batched function may take a column that only some rows fill, and return None for the others.
-        partly_filled = reward.batched and survey.answers
-        if reward.needs_answer and survey.first_without_answer and not partly_filled:
+        partly_filled = reward.batched and stats.answers
+        if reward.needs_answer and stats.first_without_answer and not partly_filled:
             problems.append(
-                f"--reward {reward.name} needs an answer, and {survey.first_without_answer} has none. "
+                f"--reward {reward.name} needs an answer, and {stats.first_without_answer} has none. "
                 "Add an answer or solution column, or name yours with --answer-column."
             )
         needed = set(reward.needs_columns)
-        if reward.built_in == "countdown" and not survey.columns & {"numbers", "reward_model"}:
+        if reward.built_in == "countdown" and not stats.columns & {"numbers", "reward_model"}:
             needed.add("nums")
         problems += [
-            f"--reward {reward.name} needs the column {name}, which {setting} lacks.{suggest(name, survey.columns)}"
-            for name in sorted(needed - survey.columns)
+            f"--reward {reward.name} needs the column {name}, which {setting} lacks.{suggest(name, stats.columns)}"
+            for name in sorted(needed - stats.columns)
         ]
     return problems

@@ -40,12 +40,12 @@ def follow_agent(episode: Episode) -> EpisodeSteps[None]:
     session = _Session(episode)
     try:
         yield from answer(process.send(process.reset_call))
-        said = yield from answer(process.send(MethodCall("run_agent")))
-        while not isinstance(said, EpisodeResult):
-            reply = said if isinstance(said, Refusal) else (yield from session.complete(said))
+        received = yield from answer(process.send(MethodCall("run_agent")))
+        while not isinstance(received, EpisodeResult):
+            reply = received if isinstance(received, Refusal) else (yield from session.complete(received))
             session.note(reply)
-            said = yield from answer(process.send(reply, renews_timeout=not isinstance(reply, Refusal)))
-        episode.add_reward(said.reward)
+            received = yield from answer(process.send(reply, renews_timeout=not isinstance(reply, Refusal)))
+        episode.add_reward(received.reward)
     except CallError as error:
         cause = f"{error} (see --tool-timeout)" if isinstance(error, TimedOut) else str(error)
         if session.requests_past_the_end:
@@ -64,7 +64,7 @@ def follow_agent(episode: Episode) -> EpisodeSteps[None]:
 class _Session:
     def __init__(self, episode: Episode) -> None:
         self.episode = episode
-        self.dialogue = episode.config.dialogue
+        self.chat_tokenizer = episode.config.chat_tokenizer
         self.open: list[_OpenSequence] = []
         self.requests_past_the_end = 0
         self.calls = 0
@@ -110,13 +110,13 @@ class _Session:
     def _place(self, request: ChatRequest) -> _OpenSequence | None:
         """The sequence that is ready for the model's turn, or None if there is no room for one."""
         episode = self.episode
-        dialogue = self.dialogue
+        chat_tokenizer = self.chat_tokenizer
         columns = self.episode.request.prompt.columns
         variables = request.variables | {"tools": request.tools or None}
         if reserved := sorted(_RESERVED & variables.keys()):
             raise UsageError(f"sets {reserved[0]} in its chat_template_kwargs. Give that variable another name.")
         if request.tools:
-            _ = dialogue.call_format  # its refusal comes before any token is sampled
+            _ = chat_tokenizer.call_format  # its refusal comes before any token is sampled
         if continued := [one for one in self.open if one.is_continued_by(request)]:
             current = max(reversed(continued), key=lambda one: len(one.request.messages))
             new = request.messages[len(current.request.messages) :]
@@ -127,14 +127,14 @@ class _Session:
                 raise CallError(f"its prompt is far above --max-prompt-tokens {episode.config.max_prompt_tokens}")
             episode.finish_reason = FinishReason.TRUNCATED
             return None
-        marked = [m if m["role"] == "assistant" else dialogue.as_text(m) for m in request.messages]
-        ids = dialogue.prompt(marked, columns, **variables)
+        marked = [m if m["role"] == "assistant" else chat_tokenizer.as_text(m) for m in request.messages]
+        ids = chat_tokenizer.prompt(marked, columns, **variables)
         if self.open and episode.room(len(ids)) < 1:
             episode.finish_reason = FinishReason.TRUNCATED
             return None
         if self.open:  # rewards see what the model was told since it last spoke
-            spoke = [at for at, message in enumerate(request.messages) if message["role"] in ("assistant", "system")]
-            episode.messages += request.messages[max(spoke, default=-1) + 1 :]
+            replies = [at for at, message in enumerate(request.messages) if message["role"] in ("assistant", "system")]
+            episode.messages += request.messages[max(replies, default=-1) + 1 :]
         self.open.append(_OpenSequence(episode.begin_sequence(episode.with_prompt(ids, request.messages)), request))
         return self.open[-1]
 
@@ -146,14 +146,14 @@ class _Session:
             return False
         if len(request.messages) > limit:
             return True
-        text = self.dialogue.template.render(request.messages, self.episode.request.prompt.columns, **variables)
+        text = self.chat_tokenizer.template.render(request.messages, self.episode.request.prompt.columns, **variables)
         return config.is_far_over(text, limit)
 
     def _reply(self, before: list[int], request: ChatRequest) -> Message:
         text = self.episode.reply()
         for stop in request.stop:  # as OpenAI does; the sequence keeps every token
             text = text.partition(stop)[0]
-        words, calls = self.dialogue.read(before, text, request.tools)
+        words, calls = self.chat_tokenizer.read(before, text, request.tools)
         reply: Message = {"role": "assistant", "content": words}
         for call in calls:
             self.episode.count_call(call.name, request.tools, failed=bool(call.problem))

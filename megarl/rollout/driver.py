@@ -163,7 +163,7 @@ class EngineDriver:
         for output in self._execute(self._broadcast(command)):
             running, turn = self.in_engine.pop(output.number)
             self.stats.cached_tokens += output.cached
-            record = running.history[-1].extended(output, self.version, turn, self.config.dialogue)
+            record = running.history[-1].extended(output, self.version, turn, self.config.chat_tokenizer)
             running.history[-1] = record
             if record.finish_reason is FinishReason.RUNNING:
                 self.ready.append((running, turn))

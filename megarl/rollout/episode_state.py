@@ -50,7 +50,7 @@ class EpisodeConfig:
     """What all episodes of a job share."""
 
     settings: EpisodeSettings
-    dialogue: MultiTurnTokenizer
+    chat_tokenizer: MultiTurnTokenizer
     max_prompt_tokens: int
     max_new_tokens: int
     copies_environments: bool = False  # for a reward that asks for them
@@ -59,14 +59,14 @@ class EpisodeConfig:
 
     @cached_property
     def closing(self) -> str:
-        return closing_text(self.dialogue.template)
+        return closing_text(self.chat_tokenizer.template)
 
     def is_far_over(self, text: str, tokens: int) -> bool:
         """Whether a text has over twice so many tokens. The work is bounded by `tokens`, however long the text is."""
         counted = 0
         for start in range(0, len(text), PIECE_CHARACTERS) if len(text) > PIECE_CHARACTERS else ():
             piece = text[start : start + PIECE_CHARACTERS]
-            counted += len(self.dialogue.tokenizer.encode(piece, add_special_tokens=False, verbose=False))
+            counted += len(self.chat_tokenizer.tokenizer.encode(piece, add_special_tokens=False, verbose=False))
             if counted > 2 * tokens:
                 return True
         return False
@@ -156,7 +156,7 @@ class Episode:
             sequence.routes.append(turn.routes[: len(sequence.ids) + len(turn.tokens) - 1 - known])
         self.last_turn_ids = turn.tokens.ids.tolist()
         self._extend(sequence, turn.tokens, self.last_turn_ids)
-        sequence.last_reply = self.config.dialogue.text_of(self.last_turn_ids) if closing else ""
+        sequence.last_reply = self.config.chat_tokenizer.text_of(self.last_turn_ids) if closing else ""
         self.closing_text = closing if closing in sequence.last_reply else ""
         self.turns += 1
         self.finish_reason = turn.finish_reason
@@ -164,21 +164,21 @@ class Episode:
 
     def reply(self) -> str:
         """Returns the last turn's text, without the token or the template's text that ended it."""
-        text = self.config.dialogue.text_of(self.last_turn_ids)
+        text = self.config.chat_tokenizer.text_of(self.last_turn_ids)
         return text.partition(self.closing_text)[0].rstrip() if self.closing_text else text
 
     def between(
         self, sequence: SequenceBuilder, messages: list[Message], variables: dict[str, Any]
     ) -> list[int] | None:
         """Returns the tokens up to the next turn, or None if they are far from fitting, which ends the episode."""
-        dialogue = self.config.dialogue
+        chat_tokenizer = self.config.chat_tokenizer
         room = self.room(len(sequence.ids))
         text = "".join(str(value) for message in messages for value in message.values())
         if len(messages) > room or self.config.is_far_over(text, room):
             self.finish_reason = FinishReason.TRUNCATED
             return None
-        ids = dialogue.between(sequence.ids[-1], messages, sequence.prompt.columns, **variables)
-        return after_closing(ids, self.config.closing, sequence.last_reply, dialogue.tokenizer)
+        ids = chat_tokenizer.between(sequence.ids[-1], messages, sequence.prompt.columns, **variables)
+        return after_closing(ids, self.config.closing, sequence.last_reply, chat_tokenizer.tokenizer)
 
     def add_observation(
         self, sequence: SequenceBuilder, ids: list[int], messages: list[Message], images: tuple[ImageInput, ...] = ()

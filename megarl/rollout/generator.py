@@ -62,7 +62,7 @@ class Generator:
 
     @property
     def tokenizer(self) -> Any:
-        return self.config.dialogue.tokenizer
+        return self.config.chat_tokenizer.tokenizer
 
     def generate(self, requests: Iterable[RolloutRequest]) -> list[Trajectory]:
         """Returns a trajectory for each request, in their order, on every rank."""

@@ -61,7 +61,7 @@ def _prompt(request: RolloutRequest, config: EpisodeConfig) -> Prompt:
     if (request.prompt_ids is None) == (request.messages is None):
         raise UsageError("needs either prompt_ids or messages. Give one of them.")
     if request.messages is not None:
-        template = config.dialogue.template
+        template = config.chat_tokenizer.template
         content = template.with_system(read_messages("list of messages", request.messages))
         (ids,) = template.encode([content], [template.render(content, columns)])
         return Prompt(0, ids, content, columns=columns)

@@ -31,7 +31,7 @@ class TurnRecord:
         return turn.routes_from + len(self.routes)
 
     def extended(
-        self, output: EngineOutput, version: int, turn: TurnRequest, dialogue: MultiTurnTokenizer
+        self, output: EngineOutput, version: int, turn: TurnRequest, chat_tokenizer: MultiTurnTokenizer
     ) -> "TurnRecord":
         """Returns the turn with the engine's new tokens."""
         routes = self.routes
@@ -46,7 +46,7 @@ class TurnRecord:
             ids = tokens.ids[max(0, begun - reach) : begun].tolist()
             for count, token in enumerate(output.ids[:reach], begun + 1):
                 ids.append(token)
-                if any(text in dialogue.decode(ids) for text in turn.stop):
+                if any(text in chat_tokenizer.decode(ids) for text in turn.stop):
                     return TurnRecord(self.prompt_checksum, tokens.first(count), FinishReason.STOPPED, routes)
         return TurnRecord(self.prompt_checksum, tokens, output.finish_reason, routes)
 

@@ -37,7 +37,7 @@ def converse(episode: Episode) -> EpisodeSteps[None]:
             if (ids := episode.between(sequence, following, {})) is None:
                 break
             sources = [content for message in observed for _, content in message.images]
-            ids, images = episode.config.dialogue.template.with_images(ids, sources)
+            ids, images = episode.config.chat_tokenizer.template.with_images(ids, sources)
             if not episode.add_observation(sequence, ids, following, images):
                 break
         if opening.has_step and not episode.has_stepped:  # the sum over no steps, since having none would be no reward
@@ -67,17 +67,17 @@ def _content(seen: ObservedMessage | ResetResult) -> str | list[dict[str, Any]]:
 
 def _first_sequence(episode: Episode, opening: ResetResult) -> SequenceBuilder:
     prompt = episode.request.prompt
-    dialogue = episode.config.dialogue
+    chat_tokenizer = episode.config.chat_tokenizer
     messages = [message.header | {"content": _content(message)} for message in opening.messages]
     added: Any = messages or _content(opening)
     if added:
         if episode.config.is_far_over(str(added), limit := episode.config.max_prompt_tokens):
             raise CallError(f"its prompt is far above --max-prompt-tokens {limit}")
-        extend = partial(_with_messages, default_system=dialogue.template.system) if messages else _extended
-        ids = dialogue.prompt(extend(prompt.content, added, dialogue.as_text), prompt.columns)
+        extend = partial(_with_messages, default_system=chat_tokenizer.template.system) if messages else _extended
+        ids = chat_tokenizer.prompt(extend(prompt.content, added, chat_tokenizer.as_text), prompt.columns)
         shown = [*opening.images, *(image for message in opening.messages for image in message.images)]
         sources = [*(image.source for image in prompt.images), *(content for _, content in shown)]
-        ids, images = dialogue.template.with_images(ids, sources)
+        ids, images = chat_tokenizer.template.with_images(ids, sources)
         prompt = replace(episode.with_prompt(ids, extend(prompt.content, added, copy)), images=images)
     return episode.begin_sequence(prompt)
 
@@ -122,12 +122,12 @@ def _take_turn(
     episode: Episode, sequence: SequenceBuilder, process: EnvironmentProcess, has_step: bool
 ) -> EpisodeSteps[list[ObservedMessage] | None]:
     """Returns what the model reads next, or None at the end."""
-    dialogue = episode.config.dialogue
+    chat_tokenizer = episode.config.chat_tokenizer
     before = sequence.ids
-    tools = dialogue.template.tools_for(sequence.prompt.columns)
+    tools = chat_tokenizer.template.tools_for(sequence.prompt.columns)
     turn = yield from episode.sample_turn(sequence)
     text = episode.reply()
-    words, calls = dialogue.read(before, text, tools)
+    words, calls = chat_tokenizer.read(before, text, tools)
     reply: Message = {"role": "assistant", "content": words}
     first = sum(message["role"] == "tool" for message in sequence.messages)
     if calls and not any(call.problem for call in calls):
@@ -153,7 +153,7 @@ def _take_turn(
         sequence.reward_last_token(step.reward or 0.0)
         if not step.done and not is_last:
             messages = step.messages or [ObservedMessage({"role": "user"}, step.text, step.images)]
-            return [without_refused_images(message, dialogue.template.image_processor) for message in messages]
+            return [without_refused_images(message, chat_tokenizer.template.image_processor) for message in messages]
     return None
 
 
@@ -166,7 +166,7 @@ def _run(episode: Episode, process: EnvironmentProcess, call: Call, tools: list[
             result = yield from answer(process.send(MethodCall("call", (call.name, call.arguments))))
         else:
             result = yield from answer(process.call_stateless_tool(call.name, call.arguments))
-        shown = without_refused_images(result, episode.config.dialogue.template.image_processor)
+        shown = without_refused_images(result, episode.config.chat_tokenizer.template.image_processor)
         result = shown._replace(failed=result.failed or len(shown.images) < len(result.images))
     except CallError as error:
         raise CallError(f"the tool {call.name[:80]} ended its episode: {error}") from None

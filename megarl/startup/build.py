@@ -78,15 +78,15 @@ def build_trainers(
     loaded: dict[Role, ShardedModel] = {}
 
     def load(role: Role, model: ShardedModel) -> None:
-        twin = None
+        copy_from = None
         if POLICY in loaded and not checkpoint and files[role] == files[POLICY]:
-            twin = loaded[POLICY]  # each weight is read from disk once
+            copy_from = loaded[POLICY]  # each weight is read from disk once
             offload.bring_weights(POLICY)
         saved = [DistCheckpoint(checkpoint, f"{role}/")] if checkpoint and role.trains else []
         original = initial_weights(role, inputs, sources[role], config.seed, without=saved[0].tensors if saved else ())
         with console.progress(f"loading the {role}", len(model.layout.pieces)) as advance:
             for source in [*saved, original]:
-                model.load(source, advance, twin)
+                model.load(source, advance, copy_from)
         if inputs.image_processor and model.arch.vision:
             model.image_processor = inputs.image_processor.for_tower(model.arch.vision)
             model.tower_name = FROZEN if files[role] == files[POLICY] else role.name

@@ -7,11 +7,11 @@ from megarl.config.yaml_recipe import setting_name
 from megarl.startup.preparation import Prepared
 
 
-def config_warnings(flags: dict[str, Any], given: Config, job: Prepared) -> list[str]:
+def config_warnings(flags: dict[str, Any], given: Config, prepared: Prepared) -> list[str]:
     """`flags` are the command's own settings, and `given` is those over the recipe's."""
-    config = job.config
-    step = job.progress.step
-    total = job.length.total_steps
+    config = prepared.config
+    step = prepared.progress.step
+    total = prepared.length.total_steps
     found = []
     lengths = {"steps", "epochs"} & given.model_fields_set
     if len(lengths) > 1:  # a run's stored settings spell out both, whatever the user wrote
@@ -20,7 +20,7 @@ def config_warnings(flags: dict[str, Any], given: Config, job: Prepared) -> list
         found.append(
             f"--{max(lengths)} 0 leaves the length unset, so this run trains one whole epoch: {total:,} steps."
         )
-    end = job.progress.schedule_steps
+    end = prepared.progress.schedule_steps
     if config.lr_schedule != "constant" and total > max(end, step):
         floor = config.lr * config.min_lr_share
         found.append(

@@ -58,14 +58,14 @@ def launch_eval(given: dict[str, Any]) -> Path:
         if config.out and (folder.steps() or folder.result or records.read(folder.path / "metrics.jsonl")):
             problems.append(f"--out {folder.path} already holds results. Choose a new folder.")
         inputs = preflight.check(config, problems, ranks, trains=False)
-        chosen, grid = _planned(config, inputs, ranks)
+        resolved, grid = _planned(config, inputs, ranks)
         ranks.run_on_first(folder.lock)
         cleanup.callback(folder.unlock)
         log_in(folder.path)
         with failure.together(ranks, on_error=lambda: folder.set_status("failed")):
-            metrics = _evaluate(chosen, grid, inputs, folder, ranks, cleanup)
+            metrics = _evaluate(resolved, grid, inputs, folder, ranks, cleanup)
         ranks.run_on_first(
-            lambda: write_atomically(folder.path / "config.yaml", yaml.safe_dump(chosen.plain(), sort_keys=False))
+            lambda: write_atomically(folder.path / "config.yaml", yaml.safe_dump(resolved.plain(), sort_keys=False))
         )
         ranks.run_on_first(lambda: folder.set_status("finished"))
         for name in (name for name in sorted(metrics) if f"{name}/stderr" in metrics):

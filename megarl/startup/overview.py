@@ -10,29 +10,29 @@ def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def _turns(job: Prepared) -> str:
-    config = job.config
-    plain = job.config.plain()
+def _turns(prepared: Prepared) -> str:
+    config = prepared.config
+    plain = prepared.config.plain()
     if not config.has_episodes:
         return ""
     parts = [f"up to {config.max_turns}" if config.max_turns else "as many as fit"]
     parts += [f"{name} {plain[name]}" for name in ("agent", "environment") if plain[name]]
-    if names := {tool["function"]["name"] for tools in job.inputs.template.tools.values() for tool in tools}:
+    if names := {tool["function"]["name"] for tools in prepared.inputs.template.tools.values() for tool in tools}:
         parts.append(f"tools {', '.join(sorted(names))}")
     return "; ".join(parts)
 
 
-def overview(job: Prepared) -> str:
-    config = job.config
-    estimate = job.estimate
-    grid = job.estimate.grid
+def overview(prepared: Prepared) -> str:
+    config = prepared.config
+    estimate = prepared.estimate
+    grid = prepared.estimate.grid
     policy = estimate.models[POLICY]
     on_gpu = bool(estimate.hardware.gpu_bytes)
     others = [role.name for role in estimate.models if role != POLICY]
     lora = f", {parameter_count(policy, True) / 1e6:,.1f} M trained with LoRA" if policy.lora else ""
     updates = config.updates_per_step
     passes = config.passes_per_step
-    rewards = zip(job.inputs.rewards, config.reward_weights, strict=True)
+    rewards = zip(prepared.inputs.rewards, config.reward_weights, strict=True)
     terms = [reward.name if weight == 1 else f"{weight:g} x {reward.name}" for reward, weight in rewards]
     if config.makes_own_prompts:
         terms.append("the agent's own" if config.agent else "the environment's own")
@@ -58,16 +58,16 @@ def overview(job: Prepared) -> str:
         "Step": f"{_count(config.prompts_per_step, 'prompt')} x {config.samples_per_prompt} = "
         f"{_count(config.samples_per_step, 'sample')} of up to {config.max_new_tokens} tokens, for "
         f"{_count(updates * passes, f'{config.algo} update')} of {config.samples_per_step / updates:g} samples",
-        "Turns": _turns(job),
+        "Turns": _turns(prepared),
         "Reward": " + ".join(terms)
         + "".join(
             f"; {reward.name} sees {reward.input_description}"
-            for reward in job.inputs.rewards
+            for reward in prepared.inputs.rewards
             if reward.input_description
         ),
-        "Run": f"{_count(job.length.total_steps, 'step')} over {_count(len(job.prompts), 'prompt')}"
-        + (f", with {len(job.held_out):,} held out" if job.held_out else "")
-        + (f"; resuming after step {job.progress.step}" if job.progress.step else ""),
+        "Run": f"{_count(prepared.length.total_steps, 'step')} over {_count(len(prepared.prompts), 'prompt')}"
+        + (f", with {len(prepared.held_out):,} held out" if prepared.held_out else "")
+        + (f"; resuming after step {prepared.progress.step}" if prepared.progress.step else ""),
         "Memory": f"about {estimate.peak() / GIB:.1f} GiB a rank, {estimate.kv_bytes / GIB:.3g} GiB of KV cache; "
         + ", ".join([f"{config.micro_batch_tokens:,} tokens a pass", *offloads]),
         "Output": f"{config.out}, with the libraries' messages in logs/",

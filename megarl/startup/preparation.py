@@ -188,46 +188,46 @@ def _resume_point(
     return progress, changes
 
 
-def _check_schedule(job: Prepared) -> None:
+def _check_schedule(prepared: Prepared) -> None:
     """Refuses steps that would train at a rate of 0 because the schedule has ended."""
-    config = job.config
-    end = job.progress.schedule_steps
-    total = job.length.total_steps
+    config = prepared.config
+    end = prepared.progress.schedule_steps
+    total = prepared.length.total_steps
     if not config.lr or learning_rates(config, total, end, config.critic_warmup).policy != 0:
         return
-    first = max(end, job.progress.step) + 1
-    renewed = learning_rates(config, job.progress.step + 1, total, config.critic_warmup).policy
-    next_rate = f", from a rate of {renewed:.3g} now" if renewed and job.progress.step else ""
-    accept = " --accept-changes" if job.folder.steps() else ""
+    first = max(end, prepared.progress.step) + 1
+    renewed = learning_rates(config, prepared.progress.step + 1, total, config.critic_warmup).policy
+    next_rate = f", from a rate of {renewed:.3g} now" if renewed and prepared.progress.step else ""
+    accept = " --accept-changes" if prepared.folder.steps() else ""
     ways = [
         f"--schedule-steps {total} for a schedule over the whole run{next_rate}",
         f"--lr-schedule constant --lr RATE{accept} for a fixed rate",
         f"--min-lr-share 0.1{accept} to go on at a tenth of --lr",
     ]
-    if job.folder.result:
-        ways.append(f"--model {job.folder.result} and a new --out for a new run with its own schedule")
+    if prepared.folder.result:
+        ways.append(f"--model {prepared.folder.result} and a new --out for a new run with its own schedule")
     raise UsageError(
         f"The {config.lr_schedule} schedule ends at step {end}, so steps {first} to {total} would train at a learning "
         f"rate of 0. Give {'; or '.join(ways)}."
     )
 
 
-def _check_disk(job: Prepared) -> None:
+def _check_disk(prepared: Prepared) -> None:
     """A new checkpoint is published before an old one is pruned, so one more than all that are kept must fit."""
-    config = job.config
-    size = job.estimate.checkpoint_bytes
+    config = prepared.config
+    size = prepared.estimate.checkpoint_bytes
     at_once = 1
     if config.save_every:
-        at_once += (job.length.total_steps - 1) // config.save_every - job.progress.step // config.save_every
-    interim = job.folder.interim_steps()
+        at_once += (prepared.length.total_steps - 1) // config.save_every - prepared.progress.step // config.save_every
+    interim = prepared.folder.interim_steps()
     if config.keep_checkpoints:
-        at_once = min(at_once, max(1, config.keep_checkpoints + 1 - len(job.folder.steps()) + len(interim)))
+        at_once = min(at_once, max(1, config.keep_checkpoints + 1 - len(prepared.folder.steps()) + len(interim)))
     at_once += bool(config.keep_best)
-    at_once += bool(config.save_minutes and not interim and job.length.total_steps - job.progress.step > 1)
+    at_once += bool(config.save_minutes and not interim and prepared.length.total_steps - prepared.progress.step > 1)
     needed = at_once * size
     if not config.lora_rank or config.lora_export == "merged":
-        needed += item_size(config) * parameter_count(job.estimate.models[POLICY])
-    if (free := shutil.disk_usage(job.folder.path).free) < needed:
+        needed += item_size(config) * parameter_count(prepared.estimate.models[POLICY])
+    if (free := shutil.disk_usage(prepared.folder.path).free) < needed:
         raise UsageError(
             f"The disk of --out {config.out} has {free / 1e9:.3g} GB free, and this run needs {needed / 1e9:.3g} GB: "
             f"{at_once} x {size / 1e9:.3g} GB of checkpoints, and the final model. "

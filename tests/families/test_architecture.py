@@ -68,13 +68,13 @@ def test_the_older_spelling_of_rope_means_the_same(tmp_path, family):
 
 
 def test_transformer_engines_names_map_to_the_plain_ones():
-    from megarl.models.model_shard import catalog_name
+    from megarl.models.model_shard import weight_name
 
     for fused, plain in {
         "0.self_attention.linear_qkv.layer_norm_weight": "10.input_layernorm.weight",
         "1.mlp.linear_fc1.layer_norm_weight": "11.pre_mlp_layernorm.weight",
     }.items():
-        assert catalog_name(f"decoder.layers.{fused}", 10) == f"decoder.layers.{plain}"
+        assert weight_name(f"decoder.layers.{fused}", 10) == f"decoder.layers.{plain}"
 
 
 def test_only_three_folders_name_a_family():

@@ -25,7 +25,7 @@ class Response(NamedTuple):
     is_fresh: torch.Tensor  # for each token, whether this step's weights sampled it
 
 
-class Plain:
+class HfModel:
     """The model in `folder`, with the adapters and the value head that `arch` has. Those begin as zeros."""
 
     def __init__(self, folder: Path, arch: Architecture, temperature: float = 1.0) -> None:
@@ -111,7 +111,7 @@ def group_advantages(responses: list[Response]) -> list[torch.Tensor]:
     return found
 
 
-def critic_backward(critic: Plain, responses: list[Response], gae_lambda: float) -> list[torch.Tensor]:
+def critic_backward(critic: HfModel, responses: list[Response], gae_lambda: float) -> list[torch.Tensor]:
     """Adds the gradient of PPO's value loss. Returns Schulman et al.'s GAE with no discount, whitened over the step."""
     tokens = sum(len(response.ids) for response in responses)
     advantages = []
@@ -126,8 +126,8 @@ def critic_backward(critic: Plain, responses: list[Response], gae_lambda: float)
 
 
 def policy_backward(
-    policy: Plain,
-    reference: Plain,
+    policy: HfModel,
+    reference: HfModel,
     responses: list[Response],
     advantages: list[torch.Tensor],
     kl_coef: float,

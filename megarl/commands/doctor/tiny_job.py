@@ -19,7 +19,7 @@ TEMPLATE = (
 )
 
 
-def write_subject(given: Config, folder: Path) -> list[str]:
+def write_model_and_data(given: Config, folder: Path) -> list[str]:
     """Writes the model and the data. Returns warnings about how they differ from the user's job."""
     import torch
     import transformers

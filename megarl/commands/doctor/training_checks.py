@@ -10,7 +10,7 @@ import torch
 
 from megarl.commands.doctor import hf_reference
 from megarl.commands.doctor.findings import Findings
-from megarl.commands.doctor.hf_reference import Plain, Response, Tensors
+from megarl.commands.doctor.hf_reference import HfModel, Response, Tensors
 from megarl.commands.doctor.memory_overheads import allowances
 from megarl.errors import RunError
 from megarl.families.model_weights import model_weights, shapes
@@ -33,10 +33,10 @@ LIMITS = {
 }
 
 
-class Replica:
+class ExpectedState:
     """On rank 0, what one trained model should hold: a plain model, float32 master weights and torch's AdamW."""
 
-    def __init__(self, model: Plain, added: Tensors, lr: float, memory: Path, is_resumed: bool) -> None:
+    def __init__(self, model: HfModel, added: Tensors, lr: float, memory: Path, is_resumed: bool) -> None:
         """`added` is how the adapters and the value head begin. The file `memory` takes all to the next start."""
         self.model = model
         self.memory = memory
@@ -75,17 +75,17 @@ class Probes(Callbacks):
         self.responses: list[Response] = []
         self.advantages: list[torch.Tensor] = []
         self.synced: Tensors = {}  # what the engine should hold
-        self.replicas: dict[Role, Replica] = {}
+        self.replicas: dict[Role, ExpectedState] = {}
         trained = {role: trainer for role, trainer in trainers.items() if role.trains}
         if self.ranks.rank == 0:
             for role, trainer in trained.items():
-                model = Plain(scratch / "model", trainer.model.arch, config.temperature)
+                model = HfModel(scratch / "model", trainer.model.arch, config.temperature)
                 first_start = initial_weights(role, prepared.inputs, prepared.sources[role], config.seed)
                 added = {key: read_whole(first_start, key).to(self.dtype).float() for key in model.added}
                 lr = config.lr if role == POLICY else config.critic_lr
-                self.replicas[role] = Replica(model, added, lr, scratch / f"{role}.pt", is_resumed=self.step > 1)
+                self.replicas[role] = ExpectedState(model, added, lr, scratch / f"{role}.pt", is_resumed=self.step > 1)
             self.base_arch = replace(self.policy.model.arch, lora=None)
-            self.reference = Plain(scratch / "model", self.base_arch, config.temperature)
+            self.reference = HfModel(scratch / "model", self.base_arch, config.temperature)
         self.policy.offload.bring_weights(POLICY)
         weights = self._gathered(POLICY, _own_slabs(self.policy))
         self._on_first(lambda: self._check_weights(POLICY, weights))
@@ -195,7 +195,7 @@ class Probes(Callbacks):
             raise RunError(f"The {role}'s {wrong[0]} is not what {source} should have left, after offload.")
 
     @torch.no_grad()
-    def _check_logprobs(self, policy: Plain) -> None:
+    def _check_logprobs(self, policy: HfModel) -> None:
         gaps = torch.cat([(policy.logprobs(r) - r.engine_logprobs)[r.is_fresh] for r in self.responses]).abs()
         if len(gaps) and not self._note("engine log-probs", gaps.mean().item()):
             raise RunError(
@@ -204,7 +204,7 @@ class Probes(Callbacks):
                 """'{"enforce_eager": true}'."""
             )
 
-    def _compare_gradients(self, role: Role, replica: Replica) -> None:
+    def _compare_gradients(self, role: Role, replica: ExpectedState) -> None:
         wanted = replica.model.tensors("grad")
         keys = replica.trained
         got = _flat(replica.gradient, keys)
@@ -251,7 +251,7 @@ class Probes(Callbacks):
 
     def check_export(self, folder: Path) -> None:
         """On rank 0, after the job."""
-        exported = Plain(folder, self.base_arch).tensors()
+        exported = HfModel(folder, self.base_arch).tensors()
         if wrong := [key for key, one in exported.items() if not self._is_same(matrix(one), self.synced[key])]:
             self.findings.problems.append(f"The export's {wrong[0]} is not the trained one.")
         self._note("export", float(len(wrong)))

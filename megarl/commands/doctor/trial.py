@@ -13,7 +13,7 @@ import torch  # imported once for all children, which is safe to fork while CUDA
 
 from megarl import console
 from megarl.commands.doctor.findings import Findings
-from megarl.commands.doctor.tiny_job import LAYOUT, STEPS, job_settings, write_subject
+from megarl.commands.doctor.tiny_job import LAYOUT, STEPS, job_settings, write_model_and_data
 from megarl.config.process_grid import ranks_needed
 from megarl.config.root_config import Config
 from megarl.errors import RunError, UsageError
@@ -112,7 +112,7 @@ def _run_job(config: Config, report: Path, findings: Findings, dtype: str, steps
         if is_first:
             findings.installation, problems = installation.examine(ranks.size)
             ranks.raise_problems(problems)
-            findings.warnings += ranks.run_on_first(lambda: write_subject(config, scratch))
+            findings.warnings += ranks.run_on_first(lambda: write_model_and_data(config, scratch))
         from megarl.commands.doctor.training_checks import Probes
         from megarl.startup.train_job import launch
         from megarl.weights.model_files import ModelFiles

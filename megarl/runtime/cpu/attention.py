@@ -10,7 +10,7 @@ from vllm.v1.kv_cache_interface import KVCacheLayout
 
 
 @dataclass
-class Cohort:
+class RequestBatch:
     """Requests with equally many new tokens, which attend in one call."""
 
     tokens: torch.Tensor  # [requests, new] rows of the step's queries
@@ -26,7 +26,7 @@ class Cohort:
 
 @dataclass
 class Step:
-    cohorts: list[Cohort]
+    request_batches: list[RequestBatch]
     num_actual_tokens: int
 
 
@@ -39,7 +39,7 @@ class Builder(AttentionMetadataBuilder):
         batch = common_attn_metadata
         starts = batch.query_start_loc[: batch.num_reqs + 1].long()
         counts = starts.diff()
-        cohorts = []
+        request_batches = []
         for count in counts.unique().tolist():
             requests = (counts == count).nonzero()[:, 0]
             lengths = batch.seq_lens[requests].long()
@@ -50,8 +50,8 @@ class Builder(AttentionMetadataBuilder):
             # Entries past a request's end may name a recurrent state's page, whose bits can be NaN even when masked.
             own = torch.arange(blocks).minimum((lengths[:, None] - 1) // self.block_tokens)
             table = batch.block_table_tensor[requests[:, None], own].long()
-            cohorts.append(Cohort(starts[requests, None] + offsets, table, distance))
-        return Step(cohorts, int(starts[-1]))
+            request_batches.append(RequestBatch(starts[requests, None] + offsets, table, distance))
+        return Step(request_batches, int(starts[-1]))
 
 
 class Impl(AttentionImpl):
@@ -91,13 +91,13 @@ class Impl(AttentionImpl):
     ) -> torch.Tensor:
         heads = self.num_kv_heads
         size = self.head_size
-        for cohort in step.cohorts if step else ():
-            requests, new = cohort.tokens.shape
-            pages = cohort.blocks[:, None, :] * heads + torch.arange(heads)[:, None]
+        for request_batch in step.request_batches if step else ():
+            requests, new = request_batch.tokens.shape
+            pages = request_batch.blocks[:, None, :] * heads + torch.arange(heads)[:, None]
             gathered = cache.flatten(0, 1).index_select(0, pages.flatten())
             keys, values = gathered.view(requests, heads, -1, 2 * size).chunk(2, -1)
-            queries = query[cohort.tokens]
-            mask = cohort.mask(self.window)
+            queries = query[request_batch.tokens]
+            mask = request_batch.mask(self.window)
             if new == 1:  # heads that share keys become rows of one product, so the keys are read once
                 queries = queries.view(requests, heads, -1, size)
                 out = F.scaled_dot_product_attention(queries, keys, values, mask, scale=self.scale)
@@ -105,7 +105,7 @@ class Impl(AttentionImpl):
                 queries = queries.transpose(1, 2)
                 out = F.scaled_dot_product_attention(queries, keys, values, mask, scale=self.scale, enable_gqa=True)
                 out = out.transpose(1, 2)
-            output[cohort.tokens] = out.reshape(requests, new, *output.shape[1:])
+            output[request_batch.tokens] = out.reshape(requests, new, *output.shape[1:])
         return output
 
 

@@ -93,9 +93,9 @@ def gumbel_sample_cpu(
     if scale:
         logits = logits / torch.where(temperature > 0, temperature, 1)[:, None]
     keys = (struct.pack("qq", *key) for key in zip(seeds[state.long()].tolist(), positions.tolist(), strict=True))
-    draws = [(int.from_bytes(hashlib.blake2b(key, digest_size=6).digest()) + 1) / 2**48 for key in keys]
+    uniforms = [(int.from_bytes(hashlib.blake2b(key, digest_size=6).digest()) + 1) / 2**48 for key in keys]
     cdf = logits.softmax(-1).cumsum(-1, dtype=torch.float64)
-    picked = torch.searchsorted(cdf, torch.tensor(draws, dtype=torch.float64)[:, None] * cdf[:, -1:])[:, 0]
+    picked = torch.searchsorted(cdf, torch.tensor(uniforms, dtype=torch.float64)[:, None] * cdf[:, -1:])[:, 0]
     picked.clamp_(max=cdf.shape[1] - 1)  # poisoned weights give NaN, which sorts last
     return picked if temperature.all() else torch.where(temperature > 0, picked, logits.argmax(-1))
 
