@@ -24,7 +24,7 @@ from megarl.roles import CRITIC, POLICY
 COMMANDS = {
     "train": ("megarl.cli:train", "Train a model. Start it with torchrun to use several processes."),
     "eval": ("megarl.cli:evaluate", "Score a model, an export or a checkpoint on --eval-data, without training."),
-    "plan": ("megarl.commands.plan:main", "Say whether a job fits its GPUs and hosts."),
+    "plan": ("megarl.commands.plan:main", "Predict whether a job fits its GPUs and hosts."),
     "import": ("megarl.cli:import_model", "Convert a Hugging Face model to a Megatron checkpoint."),
     "export": ("megarl.cli:export_model", "Convert a Megatron checkpoint or a run to a Hugging Face model."),
     "score": ("megarl.commands.score:main", "Try rewards on a data set, with no policy."),
@@ -60,7 +60,7 @@ def main(argv: list[str] | None = None) -> int:
         if os.environ.get("RANK", "0") == "0":
             console.complain(f"Error: {credentials.shown(str(error))}")
         else:
-            time.sleep(5)  # torchrun kills every rank when one ends, so let the one that speaks end first
+            time.sleep(5)  # torchrun kills every rank when one ends, so let the one that prints end first
         return 2
     except RunError as error:
         console.complain(f"Error: {error}")
@@ -139,7 +139,7 @@ def evaluate(argv: list[str]) -> int:
 
 
 def _versions() -> str:
-    """Read from the packages' records, since importing them takes many seconds."""
+    """Returns the versions from the packages' records, since importing them takes many seconds."""
     lines = []
     for name in ("megarl", "megatron-core", "vllm", "transformers", "torch", "fla-core", "transformer-engine"):
         with suppress(metadata.PackageNotFoundError):

@@ -1,4 +1,4 @@
-"""Rank 0 speaks here. Whatever else the process prints can be sent to a log file."""
+"""Messages for the user, which only rank 0 prints. All other output can be sent to a log file."""
 
 import logging
 import os
@@ -33,13 +33,13 @@ def _is_first_rank() -> bool:
 
 
 def printable(text: str) -> str:
-    """Text from a model or a file must not move the cursor or set the terminal's state."""
+    """Escapes control characters, so that a model's or a file's text cannot change the terminal's state."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 @contextmanager
 def censoring(censor: Callable[[str], str]) -> Iterator[None]:
-    """All that is said meanwhile goes through `censor`."""
+    """Passes every message inside the block through `censor`."""
     _censors.append(censor)
     try:
         yield
@@ -64,7 +64,7 @@ def warn(text: str) -> None:
 
 
 def complain(text: str) -> None:
-    """From any rank."""
+    """Prints an error, on whichever rank calls it."""
     print(printable(censored(text)), file=_stream("stderr"), flush=True)
 
 

@@ -64,7 +64,7 @@ def first_line(error: BaseException) -> str:
 
 @contextmanager
 def writing(path: object) -> Iterator[None]:
-    """A write that fails after the file is open does not name it by itself."""
+    """Names the file in the error of a failed write, which the OS does not once the file is open."""
     try:
         yield
     except OSError as error:

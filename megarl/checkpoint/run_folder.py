@@ -107,7 +107,7 @@ class RunFolder:
 
     @contextmanager
     def explaining_damage(self) -> Iterator[None]:
-        """Says what to do if the newest checkpoint turns out to be damaged."""
+        """Adds what to do to the error, if the newest checkpoint turns out to be damaged."""
         try:
             yield
         except Damaged as error:

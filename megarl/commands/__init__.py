@@ -1,1 +1,1 @@
-"""Flags in, exit code out. Each module imports the heavy libraries only after its flags are read."""
+"""The subcommands of `megarl`. Each imports the heavy libraries only after its flags are read."""

@@ -79,7 +79,7 @@ def _export(checkpoint: Path, destination: Path, role: Role, adapter: bool, veri
 
 
 def _base_of(files: ModelFiles) -> ModelFiles:
-    """An adapter can be exported where its base is out of reach, and then keeps the name that it has."""
+    """Returns the adapter's base model. If that is not on this disk, the export keeps the name that it has."""
     name = files.lora_config["base_model_name_or_path"]
     return migrate_model(files).lora_base if Path(name).exists() else ModelFiles(name, files.folder)
 

@@ -1,4 +1,4 @@
-"""Say whether a training job fits, how long it takes and which layout is fastest, before it queues.
+"""Predict whether a training job fits, how long it takes and which layout is fastest, before it queues.
 
 Takes the training flags; needs no GPU and no weights.
 """

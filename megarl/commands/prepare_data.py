@@ -59,7 +59,7 @@ def main(argv: list[str]) -> int:
 
 
 def _write(path: Path, content: bytes) -> None:
-    """Whole or not at all, since a file that is cut at a line's end would pass for a smaller data set."""
+    """Writes the file atomically, since one that is cut at a line's end would pass for a smaller data set."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -88,7 +88,7 @@ def _sums(rng: random.Random) -> list[dict[str, Any]]:
 
 
 def _countdown(rng: random.Random, count: int) -> list[dict[str, Any]]:
-    """Distinct puzzles, each built from a solution."""
+    """Returns distinct puzzles, each built from a solution."""
     puzzles: dict[tuple[int, ...], None] = {}
     while len(puzzles) < count:
         numbers = [rng.randint(1, 99) for _ in range(rng.choice([3, 4]))]

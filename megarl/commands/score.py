@@ -70,7 +70,10 @@ def _check(
 
 
 def _items(config: Config, data: RawDataset, column: str) -> Iterator[tuple[str, RewardInput]]:
-    """With --model the texts go through its template and tokenizer, as in training."""
+    """Yields each row's location and reward input.
+
+    With --model the texts go through its template and tokenizer, as in training.
+    """
     tokenizer = None
     if config.model:
         from megarl.weights.model_files import ModelFiles
@@ -114,7 +117,7 @@ def _scored(
 
 
 def _report(scored: Iterator[Any], rewards: list[RewardInfo], as_json: bool) -> int:
-    """Exits with 1 if a reward failed on any row."""
+    """Prints the scores. Returns the exit code, which is 1 if a reward failed on any row."""
     values: dict[str, list[float]] = {reward.name: [] for reward in rewards}
     errors: dict[str, list[tuple[str, str]]] = {reward.name: [] for reward in rewards}
     totals = []

@@ -1,4 +1,4 @@
-"""A counting task that draws its own images."""
+"""A counting task with generated images."""
 
 import io
 import random
@@ -13,7 +13,7 @@ MOST = 5  # of the shapes that are asked about, and of the others
 
 
 def make_task(rng: random.Random, count: int) -> tuple[list[dict[str, Any]], dict[str, bytes]]:
-    """The rows, and the files that they name."""
+    """Returns the rows, and the files that they name."""
     rows = []
     files = {}
     for number in range(count):

@@ -26,7 +26,9 @@ class AlgorithmSettings(Section):
     loss: str | Callable[..., Any] = setting(
         "clipped", "Each token's policy loss: clipped, which the settings below shape, or your own as file.py:name."
     )
-    ratio: Literal["token", "sequence"] = setting("token", "The importance ratio: each token's, or their mean's.")
+    ratio: Literal["token", "sequence"] = setting(
+        "token", "The importance ratio: each token's, or their geometric mean over the response."
+    )
     clipping: Literal["objective", "weight"] = setting("objective", "Clip as PPO does, or the weight as CISPO does.")
     aggregation: Literal["token_mean", "sequence_mean", "sequence_sum", "constant"] = setting(
         "token_mean", "How token losses become an update's loss."

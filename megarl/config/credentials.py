@@ -131,7 +131,9 @@ def _is_secret(name: str) -> bool:
 
 def _in_settings(settings: Mapping[str, Any], replace: Replace) -> dict[str, Any]:
     changed = {name: _in_value(settings[name], replace) for name in SETTINGS_WITH_CREDENTIALS if name in settings}
-    if isinstance(by_reward := settings.get("reward_kwargs"), Mapping):  # a reward's own name says nothing
+    if isinstance(
+        by_reward := settings.get("reward_kwargs"), Mapping
+    ):  # a reward's own name does not mark a credential
         changed["reward_kwargs"] = {
             name: _in_value(given, replace, _is_secret(str(name)) and not isinstance(given, Mapping))
             for name, given in by_reward.items()

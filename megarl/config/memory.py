@@ -1,4 +1,4 @@
-"""Settings that change speed and memory, and never the result."""
+"""Settings that change speed and memory."""
 
 from typing import Literal
 
@@ -9,7 +9,9 @@ class MemorySettings(Section):
     """Memory and speed"""
 
     micro_batch_tokens: Whole = setting(
-        0, "Tokens packed into one pass. Never changes the result. Default: planned.", resume="free"
+        0,
+        "Tokens packed into one pass. It changes no loss term but that of --moe-balance-coef. Default: planned.",
+        resume="free",
     )
     recompute: Switch = setting("auto", "Recompute activations in backward instead of keeping them.", resume="free")
     recompute_layers: Whole = setting(

@@ -24,7 +24,7 @@ class RewardSettings(Section):
         {}, 'Further arguments by reward name, such as \'{"judge": {"rubric": "rubric.txt"}}\'.'
     )
     reward_form: list[Literal["auto", "megarl", "trl", "verl", "swift"]] = setting(
-        [], "How to call each reward function; one value serves for all. Default: told from its parameter names."
+        [], "How to call each reward function; one value serves for all. Default: inferred from its parameter names."
     )
     reward_text: Literal["response", "full"] = setting(
         "response", "full puts the prompt before the response, for models and other trainers' reward functions."

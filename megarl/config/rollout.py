@@ -22,7 +22,7 @@ class RolloutSettings(Section):
     samples_per_prompt: Count = setting(8, "Responses to each prompt. 1 by default with a critic.")
     max_new_tokens: Count = setting(1024, "The longest response, with all of its turns and observations.")
     max_staleness: Annotated[int, Field(ge=0, le=1000)] = setting(
-        0, "Carry unfinished episodes on, and train a token up to so many steps after it was drawn. 0 waits for all."
+        0, "Carry unfinished episodes on, and train a token up to so many steps after it was sampled. 0 waits for all."
     )
     temperature: Positive = setting(1.0, "Used for sampling and for every log-prob in the loss.")
     seed: Annotated[int, Field(ge=0, lt=2**63)] = setting(0, "Decides data order, samples and new weights.")

@@ -40,7 +40,7 @@ class Config(
     LayoutSettings,
     ModelSettings,
 ):
-    """All sections under flat names, as the user gave them. Some may still say `auto`."""
+    """All sections under flat names, as the user gave them. Some may still be `auto`."""
 
     @property
     def max_tokens(self) -> int:

@@ -40,7 +40,7 @@ class RunSettings(Section):
         1, "Responses to each held-out prompt. 1 is greedy; more are sampled, for pass@k.", resume="free"
     )
     pass_reward: float = setting(1.0, "The reward at which a held-out response counts as a pass.", resume="free")
-    save_rollouts: bool = setting(False, "Write every sample to rollouts/.", resume="free")
+    save_rollouts: bool = setting(False, "Write every trained sample to rollouts/.", resume="free")
     tensorboard: bool = setting(False, "Also log to tensorboard/ in the run folder.", resume="free")
     wandb_project: str = setting("", "Also log to this Weights & Biases project.", resume="free")
     timeout_minutes: Count = setting(30, "How long a rank waits for the others.", resume="free")

@@ -83,7 +83,7 @@ def _with_switches(variables: dict[str, Any]) -> dict[str, Any]:
 
 
 class ImageTokenizer(Protocol):
-    """What the model's processor says of images."""
+    """The part of a model's processor that turns images into tokens."""
 
     token: int  # the placeholder that the template writes for each
 

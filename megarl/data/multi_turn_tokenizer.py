@@ -65,7 +65,7 @@ class MultiTurnTokenizer:
         return [bos, *ids] if is_bare and ids[:1] != [bos] and self.tokenizer.encode("a")[:1] == [bos] else ids
 
     def between(self, last: int, following: list[Message], columns: dict[str, Any], **variables: Any) -> list[int]:
-        """Returns the ids after a turn whose `last` token is given, up to where the model speaks again.
+        """Returns the ids after a turn whose `last` token is given, up to the model's next turn.
 
         It is cut from the rendering of a made-up conversation, since a template may rewrite the real one's history.
         """
@@ -75,7 +75,7 @@ class MultiTurnTokenizer:
         ids = self.encode(self._seam(following, columns, variables))
         if last not in self.end_tokens or not ids or ids[0] not in self.end_tokens:
             return ids
-        # An end token that the model chose stands for the template's, but not for one that names the next role.
+        # An end token that was sampled stands for the template's, but not for one that names the next role.
         return ids[1:] if last == ids[0] or self.closes_replies else ids
 
     def _seam(self, following: list[Message], columns: dict[str, Any], variables: dict[str, Any]) -> str:

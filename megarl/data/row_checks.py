@@ -124,7 +124,7 @@ class RawDataset:
                 for source in row.images:
                     images.check(source)
             except UsageError as error:
-                if str(error) not in seen:  # a missing column is said once, not for each row
+                if str(error) not in seen:  # a missing column is reported once, not for each row
                     problems.append(f"{place} {error}")
                 seen.add(str(error))
                 if len(seen) >= MAX_PROBLEMS:

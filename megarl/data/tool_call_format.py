@@ -22,7 +22,7 @@ def format_of(template: Template, end_texts: list[str]) -> Format:
         written = template.render(chat).partition(_BEFORE)[2]
     except UsageError as error:
         raise UsageError(f"A tool call with its result {error}") from None
-    if _AFTER not in written and "<tool_call>" in template.source:  # it tells of the format, but writes only content
+    if _AFTER not in written and "<tool_call>" in template.source:  # it describes the format, but writes only content
         return USUAL
     head, name, tail = written.partition(_AFTER)
     tail = re.split("|".join(map(re.escape, end_texts)) or r"\Z", tail)[0]

@@ -15,7 +15,7 @@ from megarl.workers.fork_server import ForkedProcess, ForkServer
 from megarl.workers.user_code import check_file
 from megarl.workers.worker import START_SECONDS, CallError, Crashed, TimedOut, Worker
 
-# A process interrupts an overdue call itself. If it has not said so this much later, it is stuck.
+# A process interrupts an overdue call itself. If it has not reported that this much later, it is stuck.
 GRACE_SECONDS = 2.0
 CLOSING_SECONDS = 10.0  # for the environments that are open when their rank dies
 

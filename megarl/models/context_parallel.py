@@ -1,6 +1,6 @@
 """Context parallelism. A rank holds one run of a micro-batch's tokens, but in attention all tokens of some heads.
 
-Rope, windows and shared prompts so need no care, and any even cut of the tokens is balanced.
+So rope, windows and shared prompts need no special handling, and any even cut of the tokens is balanced.
 """
 
 import math
@@ -24,7 +24,10 @@ def own_run(tokens: int) -> slice:
 
 
 def to_heads(x: torch.Tensor) -> torch.Tensor:
-    """[tokens / cp, heads, ...] to [tokens, heads / cp, ...]. KV heads that do not divide are repeated first."""
+    """Exchanges [tokens / cp, heads, ...] for [tokens, heads / cp, ...].
+
+    KV heads that do not divide are repeated first.
+    """
     ranks = group().size()
     if ranks == 1:
         return x
@@ -34,7 +37,7 @@ def to_heads(x: torch.Tensor) -> torch.Tensor:
 
 
 def to_tokens(x: torch.Tensor) -> torch.Tensor:
-    """[tokens, heads / cp, ...] to [tokens / cp, heads, ...]."""
+    """Exchanges [tokens, heads / cp, ...] for [tokens / cp, heads, ...]."""
     ranks = group().size()
     if ranks == 1:
         return x
@@ -42,7 +45,7 @@ def to_tokens(x: torch.Tensor) -> torch.Tensor:
 
 
 def joined(outputs: tuple[torch.Tensor, ...], places: torch.Tensor, count: int) -> list[torch.Tensor]:
-    """Each output for all `count` tokens, from what every rank has for its own `places`."""
+    """Returns each output for all `count` tokens, from what every rank has for its own `places`."""
     if group().size() == 1:
         return list(outputs)
     places = device.upload(places)
@@ -50,7 +53,10 @@ def joined(outputs: tuple[torch.Tensor, ...], places: torch.Tensor, count: int) 
 
 
 class _Joined(torch.autograd.Function):
-    """Every rank goes on to compute the same whole loss, so each already has the gradient of its own part."""
+    """Joins the ranks' outputs, with no communication in backward.
+
+    Every rank goes on to compute the same whole loss, so each already has the gradient of its own part.
+    """
 
     @staticmethod
     def forward(ctx: Any, values: torch.Tensor, places: torch.Tensor, count: int) -> torch.Tensor:

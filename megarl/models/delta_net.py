@@ -90,7 +90,10 @@ class Order(NamedTuple):
 
 
 class Mixer(torch.nn.Module):
-    """With context parallelism a rank convolves and scans all tokens of some heads, as in attention."""
+    """The Gated DeltaNet token mixer.
+
+    With context parallelism a rank convolves and scans all tokens of some heads, as in attention.
+    """
 
     def __init__(self, config: TransformerConfig, block: DeltaNet, **_: Any) -> None:
         super().__init__()
@@ -107,7 +110,7 @@ class Mixer(torch.nn.Module):
         self.output = row(config, block.values, block.hidden)
 
     def forward(self, hidden: torch.Tensor, packed_seq_params: Segments, **_: Any) -> Any:
-        """hidden is [this rank's tokens, 1, width]."""
+        """Returns the block's output for `hidden`, which is [this rank's tokens, 1, width]."""
         block = self.block
         segments = packed_seq_params
         if block.taps not in segments.orders:
@@ -127,7 +130,7 @@ class Mixer(torch.nn.Module):
         return self.output((mixed.flatten(1) * F.silu(gate))[:, None])
 
     def _convolved(self, wide: list[torch.Tensor], order: Order) -> tuple[torch.Tensor, ...]:
-        """Queries, keys and values, each [places, heads, size]."""
+        """Returns the queries, keys and values after the convolution, each [places, heads, size]."""
         by_head = context_parallel.to_heads(torch.cat([x.unflatten(1, (self.key_heads, -1)) for x in wide], 2))
         taps = torch.cat([part.unflatten(0, (self.key_heads, -1)) for part in self.taps.split(self.sections)], 1)
         taps = taps[context_parallel.own_run(self.key_heads)].flatten(0, 1)[:, None]

@@ -29,7 +29,7 @@ class Runs(NamedTuple):
 
 
 class Steps(NamedTuple):
-    """Each [tokens, heads, ...], where several value heads may share a key head."""
+    """The delta rule's inputs, each [tokens, heads, ...]. Several value heads may share a key head."""
 
     query: Tensor
     key: Tensor
@@ -42,7 +42,7 @@ class Steps(NamedTuple):
 
 
 def scan(steps: Steps, runs: Runs, states: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """The outputs; and for runs that begin from nothing, their last states."""
+    """Returns the outputs, and the last states of the runs that begin without a state."""
     form = kernel if has_kernel(steps.key.device, steps.key.dtype) else in_chunks
     return form(steps, runs, states)
 
@@ -87,7 +87,7 @@ def kernel(steps: Steps, runs: Runs, states: Tensor | None) -> tuple[Tensor, Ten
 
 
 def in_chunks(steps: Steps, runs: Runs, states: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The same where there is no kernel. Runs are padded with tokens that neither decay nor correct the state."""
+    """Computes `scan` in torch. Runs are padded with tokens that neither decay nor correct the state."""
     query, key, value, decay, strength = steps
     sharing = value.shape[1] // key.shape[1]
     outputs = []

@@ -38,7 +38,7 @@ def options(block: Experts) -> dict[str, Any]:
 
 
 def spec(block: Experts, linears: Linears) -> ModuleSpec:
-    """The router reads the norm's output too, so the norm is never fused."""
+    """Returns the block's Megatron spec. The router reads the norm's output too, so the norm is never fused."""
     plain = get_moe_module_spec(use_te=False, num_experts=block.count, moe_grouped_gemm=False).keywords["submodules"]
     experts = partial(ExpertLayer, submodules=replace(plain, router=Router, experts=GroupedExperts))
     return ModuleSpec(MoETransformerLayer, submodules=TransformerLayerSubmodules(pre_mlp_layernorm=Norm, mlp=experts))
@@ -57,12 +57,12 @@ def finish(layer: Any, block: Experts) -> None:
 
 
 class ExpertLayer(MoELayer):
-    """Megatron's router and shared experts, with dispatch.py in place of its dispatcher."""
+    """Megatron's router and shared experts, with token_dispatcher.py in place of its dispatcher."""
 
     def forward(
         self, hidden: torch.Tensor, padding_mask: Any = None, packed_seq_params: Any = None, **_: Any
     ) -> tuple[torch.Tensor, None]:
-        """hidden is [this rank's tokens, 1, width]."""
+        """Returns the block's output for `hidden`, which is [this rank's tokens, 1, width]."""
         weights, is_routed = self.route(hidden, padding_mask, packed_seq_params=packed_seq_params)
         count = self.config.num_moe_experts
         # In the order of their numbers, so that every pass adds a token's experts in the same order.

@@ -31,7 +31,7 @@ def finish(layer: Any, block: LatentAttention) -> None:
 
 
 class Mixer(torch.nn.Module):
-    """Each rank folds its own tokens, so only the narrow vectors are gathered."""
+    """Multi-head latent attention. Each rank projects its own tokens down, so only narrow vectors are gathered."""
 
     def __init__(self, config: TransformerConfig, block: LatentAttention, **_: Any) -> None:
         super().__init__()
@@ -47,7 +47,7 @@ class Mixer(torch.nn.Module):
         self.output = row(config, block.heads * block.value_size, block.hidden)
 
     def forward(self, hidden: torch.Tensor, packed_seq_params: Segments, **_: Any) -> Any:
-        """hidden is [this rank's tokens, 1, width]."""
+        """Returns the block's output for `hidden`, which is [this rank's tokens, 1, width]."""
         block = self.block
         narrow_query, latent, shared_key = self.fold(hidden)[0].split(self.narrow, -1)
         query = self.queries(self.query_norm(narrow_query) if self.query_norm else hidden)[0]
@@ -68,5 +68,8 @@ class Mixer(torch.nn.Module):
 
 
 def _in_halves(x: torch.Tensor) -> torch.Tensor:
-    """These models rotate neighbours together. Queries and keys are reordered alike, which leaves their product."""
+    """Reorders interleaved rope pairs into two halves.
+
+    These models rotate neighbours together. Queries and keys are reordered alike, which leaves their product unchanged.
+    """
     return x.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2)

@@ -14,7 +14,9 @@ from megarl.weights.layouts import Layout
 
 
 class Adapter(torch.nn.Module):
-    """`down` stacks the projections' A matrices; `up` has the base's rows, each with its own projection's B.
+    """The LoRA adapters of one fused layer.
+
+    `down` stacks the projections' A matrices; `up` has the base's rows, each with its own projection's B.
 
     Only rank-wide activations cross between TP ranks.
     """
@@ -39,7 +41,7 @@ class Adapter(torch.nn.Module):
         self.uses = device.upload(uses)
 
     def spread_up(self, rows: slice = slice(None)) -> torch.Tensor:
-        """[rows, projections x rank], zero where a row belongs to another projection."""
+        """Returns `up` as [rows, projections x rank], with zeros where a row belongs to another projection."""
         return (self.up[rows, None, :] * self.uses[rows]).flatten(1)
 
     def add_to_output(self, _: Any, inputs: tuple[torch.Tensor], output: tuple[torch.Tensor, Any]) -> Any:

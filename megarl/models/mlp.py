@@ -16,7 +16,7 @@ SLOT = "mlp_layer"
 
 
 def options(block: Mlp) -> dict[str, Any]:
-    """Megatron's fused GELU is the tanh form."""
+    """Returns the block's fields of Megatron's config. Megatron's fused GELU is the tanh form."""
     return {"ffn_hidden_size": block.width, "activation_func": F.silu if block.activation == "silu" else F.gelu}
 
 

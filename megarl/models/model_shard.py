@@ -67,7 +67,10 @@ class ShardedModel:
             self.ropes[rope] = device.upload(frequencies), factor
 
     def rotations(self, positions: torch.Tensor) -> dict[Rope, Rotation]:
-        """`positions` is [tokens], or with images [tokens, 3]: time, row and column."""
+        """Returns each rope's cos and sin.
+
+        `positions` is [tokens], or with images [tokens, 3]: time, row and column.
+        """
 
         def of(rope: Rope) -> torch.Tensor:
             return positions if positions.dim() == 1 else positions[:, device.upload(torch.tensor(rope.axes))]
@@ -138,7 +141,7 @@ class ShardedModel:
         advance: Callable[[int], Any] = lambda count: None,
         copy_from: "ShardedModel | None" = None,
     ) -> None:
-        """Set whatever the source has. What a `copy_from` has read from the same source is copied from it instead."""
+        """Loads the weights that the source has. Those that `copy_from` has already read are copied from it instead."""
         at_hand = dict(map(copy_from.slab, copy_from.layout.pieces)) if copy_from else {}
         for name, parameter in self.parameters.items():
             if self.weights[name].cut == "vocab" and self.weights[name].parts[0][0] in source.tensors:
@@ -151,7 +154,7 @@ class ShardedModel:
 
     @torch.no_grad()
     def read(self, piece: Piece, box: Box) -> torch.Tensor:
-        """Part of a piece as the engine and an export see it: with its adapter merged, and the base untouched."""
+        """Returns part of a piece for the engine or an export, with its adapter merged. The base is untouched."""
         rows, cols = piece.slices(box)
         values = matrix(self.parameters[piece.parameter].detach())[rows, cols]
         if adapter := self.adapters.get(piece.parameter):

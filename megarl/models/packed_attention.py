@@ -19,14 +19,17 @@ _FLASH_HAS_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters  # no
 
 
 class Rotation(NamedTuple):
-    """Each [tokens, 1, rotated size]. The first half of `sin` is negated, so swapping halves is the whole rotation."""
+    """Rope's cos and sin, each [tokens, 1, rotated size].
+
+    The first half of `sin` is negated, so swapping halves is the whole rotation.
+    """
 
     cos: torch.Tensor
     sin: torch.Tensor
 
     @classmethod
     def at(cls, positions: torch.Tensor, frequencies: torch.Tensor, factor: float, dtype: torch.dtype) -> "Rotation":
-        """`positions` is [tokens], or [tokens, frequencies]."""
+        """Returns the rotation at `positions`, which is [tokens] or [tokens, frequencies]."""
         angles = positions.view(len(positions), 1, -1).float() * frequencies
         cos, sin = (angles.cos() * factor).to(dtype), (angles.sin() * factor).to(dtype)
         return cls(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
@@ -45,13 +48,13 @@ def rotate_queries(query: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) ->
 
 @Fused
 def pair_keys(key: torch.Tensor, value: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
-    """[tokens, heads, 2, head size]: each rotated key beside its value, so that the two are moved as one."""
+    """Returns [tokens, heads, 2, head size]: each rotated key beside its value, so that the two move as one."""
     return torch.stack([_rotated(key, cos, sin), value], 2)
 
 
 @dataclass
 class Segments(PackedSeqParams):
-    """Travels with its micro-batch, because recompute and pipelining would overwrite module state.
+    """A micro-batch's attention structure. It is an argument, since recompute and pipelining overwrite module state.
 
     A segment is a run of queries with the keys that it sees: a prompt with itself, or a response with
     its prompt and itself. Its queries line up with its last keys. Padding has segments of its own.
@@ -116,7 +119,7 @@ def flash(
 def segment_by_segment(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments, block: Attention | LatentAttention
 ) -> torch.Tensor:
-    """The same result where there is no flash kernel: in float32, and on the CPU.
+    """Computes attention without a flash kernel: in float32, and on the CPU.
 
     Neighbouring segments of one shape share a call, and heads that share keys become rows of one product.
     """

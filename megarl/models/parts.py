@@ -16,10 +16,10 @@ from megarl.runtime.fusing import Fused
 
 
 class Norm(torch.nn.RMSNorm):
-    """Megatron's own torch norm refuses sequence parallelism, though the flag is all that it takes."""
+    """RMS norm. Megatron's own torch norm refuses sequence parallelism, though the flag is all that it takes."""
 
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float, plain: bool = False, **_: Any) -> None:
-        """A `plain` one scales by its weight, even in a model whose norms scale by 1 + weight."""
+        """A `plain` norm scales by its weight, even in a model whose norms scale by 1 + weight."""
         super().__init__(hidden_size, eps, device=device.current(), dtype=config.params_dtype)
         self.offset = config.layernorm_zero_centered_gamma and not plain
         sum_over_tp(self.weight)
@@ -34,7 +34,7 @@ class Norm(torch.nn.RMSNorm):
 
 @Fused
 def _offset_norm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
-    """In float32, since 1 + weight in bfloat16 would lose most of a small weight."""
+    """Normalises and scales by 1 + weight, in float32, since bfloat16 would lose most of a small weight."""
     return F.rms_norm(x.float(), x.shape[-1:], weight.float() + 1, eps).to(x.dtype)
 
 
@@ -74,7 +74,7 @@ class ResidualAdd(torch.nn.Module):
 
 
 def column(config: TransformerConfig, inputs: int, outputs: int) -> Any:
-    """From a rank's own tokens to all tokens, and its share of the outputs."""
+    """Returns a column-parallel layer: from a rank's own tokens to all tokens, and its share of the outputs."""
     return ColumnParallelLinear(inputs, outputs, config=config, init_method=config.init_method, bias=False)
 
 
@@ -84,7 +84,7 @@ def row(config: TransformerConfig, inputs: int, outputs: int) -> Any:
 
 
 class WholeLinear(torch.nn.Module):
-    """On a rank's own tokens. Like Megatron's layers it returns an output and a bias."""
+    """An unsharded linear layer on a rank's own tokens. Like Megatron's, it returns an output and a bias."""
 
     def __init__(self, config: TransformerConfig, inputs: int, outputs: int) -> None:
         super().__init__()
@@ -104,7 +104,10 @@ class Linears:
 
     @classmethod
     def choose(cls, adapted: bool) -> "Linears":
-        """An adapter needs the norm's output, which Transformer Engine's fused layer keeps to itself."""
+        """Returns Transformer Engine's layers if it is active and there are no adapters.
+
+        An adapter needs the norm's output, which Transformer Engine's fused layer keeps to itself.
+        """
         if adapted or not extensions.active(extensions.TRANSFORMER_ENGINE):
             return cls()
         from megatron.core.extensions import transformer_engine as te

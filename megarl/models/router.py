@@ -9,7 +9,7 @@ from megarl.families.feed_forwards import Experts
 
 
 class Routes(NamedTuple):
-    """The engine's experts for a rank's tokens. They travel with their micro-batch, as recompute needs."""
+    """The engine's experts for a rank's tokens. They are passed with the micro-batch, as recompute needs."""
 
     by_layer: dict[int, torch.Tensor]  # [tokens, experts a token]; -1 where they are not known
     replay: bool
@@ -33,7 +33,7 @@ class Router(TopKRouter):
 
 
 class _Choice(NamedTuple):
-    """What Megatron asks for the top experts when it replays."""
+    """Stands in for Megatron's replay object, which its router asks for the top experts."""
 
     router: Router
     routes: Routes | None
@@ -56,7 +56,10 @@ class _Choice(NamedTuple):
 
 
 def _within_best_groups(scores: torch.Tensor, block: Experts) -> torch.Tensor:
-    """A group counts by its best two experts. Megatron's own rule agrees with that for some sizes only."""
+    """Masks the scores of experts outside each token's best groups.
+
+    A group counts by its best two experts. Megatron's own rule agrees with that for some sizes only.
+    """
     if block.groups_per_token == block.groups:
         return scores
     grouped = scores.unflatten(1, (block.groups, -1))

@@ -36,7 +36,7 @@ KINDS: dict[type[Block], ModuleType] = {
 def transformer_config(
     arch: Architecture, grid: ProcessGrid, dtype: torch.dtype, recomputed: int, balance_coef: float, trainable: bool
 ) -> TransformerConfig:
-    """The first `recomputed` layers of each chunk are computed again in backward."""
+    """Returns Megatron's config. The first `recomputed` layers of each chunk are computed again in backward."""
     interleaved = grid.virtual_stages > 1
     fp32_matmul.offer_to_megatron()
     extra: dict[str, Any] = {"activation_func": F.silu}
@@ -90,7 +90,7 @@ def _stack(arch: Architecture) -> ModuleSpec:
 
 
 def _process_groups(grid: ProcessGrid) -> ProcessGroupCollection:
-    """A group that only repeats another's ranks would open a communicator of its own."""
+    """Returns Megatron's groups, with one object for those of equal ranks, so that they share a communicator."""
     groups = ProcessGroupCollection.use_mpu_process_groups()
     if grid.tp == 1 or grid.cp == 1:
         groups.tp_cp = groups.tp if grid.cp == 1 else groups.cp
@@ -98,7 +98,7 @@ def _process_groups(grid: ProcessGrid) -> ProcessGroupCollection:
 
 
 def build_chunks(arch: Architecture, grid: ProcessGrid, stage: int, config: TransformerConfig) -> list[HybridModel]:
-    """This stage's parts of the model, with weights that are not yet set."""
+    """Returns this stage's parts of the model, with weights that are not yet set."""
     bounds = pairwise(accumulate(grid.chunk_layers(arch.layers), initial=0))
     contents = [arch.blocks_in(set(range(start, stop))) for start, stop in bounds]
     chunks = []
@@ -138,6 +138,6 @@ def build_chunks(arch: Architecture, grid: ProcessGrid, stage: int, config: Tran
 
 
 def _in_bfloat16(value: float) -> float:
-    """Without a tensor, which in a trace has no value."""
+    """Rounds to bfloat16 without using a tensor, which in a trace has no value."""
     mantissa, exponent = math.frexp(value)
     return math.ldexp(round(mantissa * 256), exponent - 8)

@@ -27,7 +27,7 @@ class Order(NamedTuple):
 
     @classmethod
     def by(cls, experts: Tensor, count: int, padded: bool = False) -> "Order":
-        """`experts` is [rows, copies], with values below `count`.
+        """Sorts the rows by expert. `experts` is [rows, copies], with values below `count`.
 
         If `padded`, every expert also gets a copy of the last row, with the weight 0. grouped_mm has left the gradient
         of an expert with no rows uninitialised on some cards (pytorch#172439).
@@ -45,7 +45,7 @@ class Order(NamedTuple):
         return _Gather.apply(sorted_rows, self.places, self.sources[:, None])
 
     def sort(self, values: Tensor) -> Tensor:
-        """From one value for each copy, [rows, copies], to a column."""
+        """Returns `values`, which is [rows, copies], as a column in the sorted order."""
         return values.new_zeros(len(self.sources)).index_copy(0, self.places.flatten(), values.flatten())[:, None]
 
 
@@ -77,7 +77,10 @@ class Traffic(NamedTuple):
 
 
 def read_traffic(counts: Tensor, rows: int, tp_rank: int, ep_rank: int) -> Traffic:
-    """`counts` is [tp, sender, receiver], of which this rank sends `rows` in all. A layer's one wait for the device."""
+    """Reads the all-to-all's sizes to the host, which is a layer's one wait for the device.
+
+    `counts` is [tp, sender, receiver], of which this rank sends `rows` in all.
+    """
     table = counts.tolist()
     arriving = [[sender[ep_rank] for sender in senders] for senders in table]
     return Traffic(table[tp_rank][ep_rank], arriving[tp_rank], [sum(senders) for senders in arriving])
@@ -119,7 +122,7 @@ def through_experts(
 
 
 def _from_each(values: Tensor, group: Any) -> Tensor:
-    """[ranks, ...], with no gradient."""
+    """All-gathers `values` into [ranks, ...], with no gradient."""
     if group.size() == 1:
         return values[None]
     gathered = values.new_empty(group.size() * len(values), *values.shape[1:])

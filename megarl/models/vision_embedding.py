@@ -11,7 +11,7 @@ from megarl.runtime import device
 
 
 class ImageFeatures(NamedTuple):
-    """For one rank's tokens of a micro-batch."""
+    """The vision tower's output for one rank's tokens of a micro-batch."""
 
     rows: torch.Tensor
     features: torch.Tensor  # [rows, width x (1 + later layers)]
@@ -52,7 +52,10 @@ def _add(level: int, _: Any, __: Any, kwargs: dict[str, Any], output: tuple[torc
 
 
 class _Replaced(torch.autograd.Function):
-    """Its backward is the last of the chunk's layers', so the later features have their gradient by then."""
+    """Puts image features in place of token embeddings.
+
+    Its backward is the last of the chunk's layers', so the later features have their gradient by then.
+    """
 
     @staticmethod
     def forward(ctx: Any, hidden: torch.Tensor, features: torch.Tensor, images: ImageFeatures) -> torch.Tensor:

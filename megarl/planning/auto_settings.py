@@ -27,14 +27,14 @@ Models = dict[Role, Architecture]
 
 
 def this_hardware(ranks: RankGroup) -> Hardware:
-    """Collective. The smallest card and the tightest host in the job."""
+    """Collective. Returns the smallest card and the tightest host in the job."""
     mine = torch.cuda.get_device_properties(device.current()).total_memory if device.is_gpu() else 0
     gpu, host = (-value for value in ranks.all_reduce_max(-mine, -host_limit()))
     return Hardware(ranks.size // ranks.local_size, ranks.local_size, gpu, host)
 
 
 def host_limit(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
-    """The machine's memory, or less if a cgroup at any level above this process says so."""
+    """Returns the machine's memory, or the lowest limit of any cgroup above this process if that is less."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for line in membership.read_text().splitlines() if membership.exists() else ():
         _, controllers, group = line.split(":", 2)
@@ -48,7 +48,10 @@ def host_limit(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/pr
 
 
 def choose(config: Config, models: Models, hardware: Hardware) -> Estimate:
-    """The fastest passes that fit, with only the offloads that they need. If nothing fits, what comes closest."""
+    """Returns the plan with the fastest passes that fit, and only the offloads that they need.
+
+    If nothing fits, it returns the closest.
+    """
     grid = ProcessGrid.of(config, hardware.ranks)
     on_gpu = bool(hardware.gpu_bytes)
     dtype = _dtype(config, on_gpu)
@@ -89,7 +92,7 @@ def choose(config: Config, models: Models, hardware: Hardware) -> Estimate:
 
 
 def without_training(config: Config, models: Models, hardware: Hardware) -> Estimate:
-    """For an evaluation, in which the policy is in the engine alone."""
+    """Returns the plan for an evaluation, in which only the engine holds the policy."""
     on_gpu = bool(hardware.gpu_bytes)
     choice = {"dtype": _dtype(config, on_gpu), "micro_batch_tokens": _budgets(config, on_gpu)[-1], "recompute": "off"}
     choice |= {"optimizer_offload": "off", "weight_offload": "frozen" if on_gpu else "off"}
@@ -101,13 +104,16 @@ def _dtype(config: Config, on_gpu: bool) -> str:
 
 
 def _budgets(config: Config, on_gpu: bool) -> list[int]:
-    """Largest first."""
+    """Returns the values of --micro-batch-tokens to try, largest first."""
     wanted = (max(config.cp * tokens, config.max_tokens) for tokens in ((8192, 4096, 2048) if on_gpu else (1536,)))
     return [config.micro_batch_tokens] if config.micro_batch_tokens else list(dict.fromkeys(wanted))
 
 
 def could_fit(config: Config, models: Models, hardware: Hardware) -> bool:
-    """A quick test that rules most hopeless layouts out: the most frugal passes, with the optimizer on either side."""
+    """Returns False for most layouts that cannot fit, quickly.
+
+    It tries the most frugal passes, with the optimizer on the host and on the card.
+    """
     on_gpu = bool(hardware.gpu_bytes)
     grid = ProcessGrid.of(config, hardware.ranks)
     frugal = {"dtype": _dtype(config, on_gpu), "micro_batch_tokens": _budgets(config, on_gpu)[-1], "recompute": "on"}
@@ -144,7 +150,10 @@ def _least_recompute(given: Config, estimate: Estimate) -> Estimate:
 
 
 def _pass_cost(estimate: Estimate) -> float:
-    """The time of a training pass, over that of its arithmetic alone. Responses are taken to use half of their room."""
+    """Returns the time of a training pass, over that of its arithmetic alone.
+
+    Responses are taken to use half of their room.
+    """
     config = estimate.config
     grid = estimate.grid
     layers = max(grid.chunk_layers(estimate.models[POLICY].layers))
@@ -155,7 +164,7 @@ def _pass_cost(estimate: Estimate) -> float:
 
 
 def _widest_engine(estimate: Estimate) -> Estimate:
-    """More sequences at once, if a step has them and the cache holds them at half of their full length."""
+    """Raises --engine-sequences, if a step has more and the cache holds them at half of their full length."""
     config = estimate.config
     engines = estimate.grid.engines
     for sequences in (1024, 768, 512, 384) if estimate.hardware.gpu_bytes and not config.engine_sequences else ():

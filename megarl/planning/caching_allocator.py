@@ -49,7 +49,7 @@ class CachingAllocator:
         self.held = 0  # bytes of the segments that cannot be given back
 
     def allocate(self, size: int) -> Block:
-        """From the smallest free block that is large enough, or else from a new segment."""
+        """Returns a block cut from the smallest free block that is large enough, or else from a new segment."""
         size = _round_up(size, ROUNDING)
         is_small = size <= SMALL
         pool = self.pools[is_small]

@@ -11,7 +11,7 @@ from megarl.roles import Role
 
 
 def communicators(grid: ProcessGrid, models: dict[Role, Architecture], balances_experts: bool) -> dict[str, int]:
-    """How many, by what they are for, on the rank that has the most."""
+    """Returns the number of communicators by purpose, on the rank that has the most."""
     learners = [arch for role, arch in models.items() if role.trains]
     counts = {
         "weight sync": grid.size > 1,

@@ -7,7 +7,10 @@ from torch import Tensor
 
 
 class _Kernel(torch.autograd.Function):
-    """It keeps its inputs, normalised, and a triangle for each chunk. Each chunk's state is made again in backward."""
+    """Allocates as the kernel does: it keeps its inputs, normalised, and a triangle for each chunk.
+
+    Each chunk's state is made again in backward.
+    """
 
     @staticmethod
     def forward(ctx: Any, runs: int, states: Tensor | None, *steps: Tensor) -> Any:
@@ -34,7 +37,7 @@ def _temporaries(key: Tensor, value: Tensor, chunks: int) -> list[Tensor]:
 
 
 def stand_in_for_the_kernel() -> None:
-    """For good."""
+    """Replaces the delta rule's kernel with `_Kernel` for the rest of the process."""
     from megarl.models import delta_rule
 
     delta_rule.kernel = lambda steps, runs, states: _Kernel.apply(len(runs.lengths), states, *steps)

@@ -65,16 +65,16 @@ def item_size(config: ResolvedConfig) -> int:
 
 
 def pass_tokens(config: ResolvedConfig) -> int:
-    """The most tokens in one micro-batch: the budget, unless one sample is larger or the whole step is smaller."""
+    """Returns the most tokens in a micro-batch: the budget, unless a sample is larger or the whole step is smaller."""
     prompts = config.samples_per_step if config.makes_own_prompts else config.prompts_per_step
     whole_step = prompts * config.max_prompt_tokens + config.samples_per_step * config.max_new_tokens
-    if config.agent:  # which may begin any number of rows
+    if config.agent:  # which may begin any number of sequences
         whole_step = config.micro_batch_tokens
     return max(config.max_tokens, min(config.micro_batch_tokens, whole_step))
 
 
 def pass_keys(config: ResolvedConfig, tokens: int) -> int:
-    """The most keys that attention gathers for a micro-batch of so many tokens: each answer copies its prompt's."""
+    """Returns the most keys that attention gathers for a micro-batch, in which each answer copies its prompt's."""
     if config.agent:
         return KEYS_PER_BUDGET_TOKEN * tokens
     prompt_copies = min(config.samples_per_prompt * tokens, config.samples_per_step * config.max_prompt_tokens)
@@ -82,7 +82,10 @@ def pass_keys(config: ResolvedConfig, tokens: int) -> int:
 
 
 def fullest_stages(grid: ProcessGrid) -> list[int]:
-    """The first has the most in flight and the last has the head. Others count only if the user made them deeper."""
+    """Returns the pipeline stages that can have the highest peak.
+
+    The first has the most in flight and the last has the head. Others count only if the user made them deeper.
+    """
     return list(range(grid.pp)) if grid.stage_layers else sorted({0, grid.pp - 1})
 
 
@@ -104,7 +107,7 @@ class Estimate:
         return {role: arch for role, arch in self.models.items() if self.trains or role != POLICY}
 
     def peak(self, phase: str | None = None) -> float:
-        """Without the KV cache."""
+        """Returns the highest peak in this phase, or in any, without the KV cache."""
         return max(
             sum(parts.values())
             for phases in self.stages.values()
@@ -113,7 +116,7 @@ class Estimate:
         )
 
     def expected(self, phase: str) -> float:
-        """What a run should measure in a phase: the whole card, or without one the whole process."""
+        """Returns what a run should measure in a phase: the whole card, or without one the whole process."""
         cache = self.kv_bytes if phase == "rollout" else 0
         return self.peak(phase) + cache + (0 if self.hardware.gpu_bytes else CPU_PROCESS)
 
@@ -127,7 +130,7 @@ class Estimate:
 
     @property
     def block_tokens(self) -> int:
-        """In a block of vLLM's cache."""
+        """The tokens in a block of vLLM's cache."""
         default = GPU_BLOCK_TOKENS if self.hardware.gpu_bytes else cpu.BLOCK_TOKENS
         base = self.config.engine_options.get("block_size") or default
         return cache_block_tokens(self.models[POLICY], self.grid.rollout_tp, item_size(self.config), base)
@@ -140,7 +143,10 @@ class Estimate:
 
     @property
     def kv_bytes(self) -> float:
-        """What is left, but no more than the engine's sequences can fill. One spare covers vLLM's reserved block."""
+        """The KV cache's size: what is left, but no more than the engine's sequences can fill.
+
+        One spare sequence covers vLLM's reserved block.
+        """
         if self.config.kv_cache_gib:
             return self.config.kv_cache_gib * GIB
         useful = (self.config.engine_limits(self.grid.engines).sequences + 1) * self.sequence_bytes
@@ -152,7 +158,7 @@ class Estimate:
 
     @property
     def _capacity(self) -> float:
-        """Of one device. Without GPUs, half of a rank's share of the host goes to the cache at most."""
+        """The usable bytes of one device. Without GPUs, the cache gets at most half of a rank's share of the host."""
         hardware = self.hardware
         if hardware.gpu_bytes:
             return (1 - HEADROOM) * hardware.gpu_bytes
@@ -160,7 +166,7 @@ class Estimate:
 
     @cached_property
     def host_bytes(self) -> float:
-        """On the fullest node."""
+        """The host memory that the fullest node needs."""
         config = self.config
         on_gpu = bool(self.hardware.gpu_bytes)
         by_stage = []
@@ -281,7 +287,10 @@ class Estimate:
         return in_flight * kept + working + copied_keys + self._widest_gradient(arch, stage)  # keys have one too
 
     def _widest_gradient(self, arch: Architecture, stage: int) -> float:
-        """One weight's gradient exists whole before it is added to the buffer; the vocabulary's is the largest."""
+        """Returns the bytes of the largest temporary gradient.
+
+        One weight's gradient exists whole before it is added to the buffer; the vocabulary's is the largest.
+        """
         if arch.lora:
             return 0.0
         size = item_size(self.config)
@@ -290,7 +299,10 @@ class Estimate:
         return max(widest * size, vocabulary) / self.grid.tp
 
     def _tower_activations(self, phase: str, stage: int) -> float:
-        """At worst a prompt is one image, and a micro-batch that trains the tower is nothing but images."""
+        """Returns the bytes of the vision tower's activations.
+
+        At worst a prompt is one image, and a micro-batch that trains the tower is nothing but images.
+        """
         role = POLICY if phase == "rollout" else next((role for role in self.models if role.phase == phase), None)
         if role is None or not (vision := self.models[role].vision) or (stage and phase != "rollout"):
             return 0.0
@@ -306,7 +318,7 @@ class Estimate:
         )
 
     def _engine_workspace(self) -> float:
-        """One layer's activations for a full engine step, and the sampler's float32 copies of the logits."""
+        """Returns the bytes of one layer's activations in a full engine step, and of the sampler's float32 logits."""
         arch = self.models[POLICY]
         limits = self.config.engine_limits(self.grid.engines)
         width = 6 * arch.hidden + engine_activations(arch, self.grid.rollout_tp)

@@ -88,7 +88,10 @@ def from_table(name: str) -> Speeds:
 
 
 def from_measured(found: dict[str, float], source: str) -> Speeds:
-    """A link that was not measured is taken to be as fast as the nearest one that was."""
+    """Returns measured rates as `Speeds`.
+
+    A link that was not measured is taken to be as fast as the nearest one that was.
+    """
     everyone = found.get(microbenchmarks.ALL_RANKS, found["copy to the host"])
     return Speeds(
         source,
@@ -118,7 +121,10 @@ def from_file(path: Path) -> Speeds:
 
 
 def of_this_job(ranks: RankGroup, weight_bytes: float) -> Speeds:
-    """Collective. A card that the table lacks, or a CPU, is measured, which takes a fraction of a second."""
+    """Collective. Returns the speeds of this job's device.
+
+    A card that the table lacks, or a CPU, is measured, which takes a fraction of a second.
+    """
     here = ranks.run_on_first(lambda: torch.cuda.get_device_name() if device.is_gpu() else "")
     if name := next((name for name in CARDS if name in here), None):
         return from_table(name)

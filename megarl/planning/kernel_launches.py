@@ -25,7 +25,10 @@ _NEED_VALUES = (aten._local_scalar_dense.default, aten.nonzero.default, aten.equ
 
 
 class Launches(TorchDispatchMode):
-    """An operation on the device is one launch, and so is a function that a GPU runs as one kernel."""
+    """Counts launches and waits.
+
+    An operation on the device is one launch, and so is a function that a GPU runs as one kernel.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -68,7 +71,10 @@ class Launches(TorchDispatchMode):
 def count(
     config: ResolvedConfig, grid: ProcessGrid, models: dict[Role, Architecture], stage: int
 ) -> dict[str, dict[str, float]]:
-    """For a mean micro-batch of the training passes. It takes over the process, so call it in a new one."""
+    """Returns the launches and waits of a mean training micro-batch.
+
+    It patches the process, so call it in a new one.
+    """
     ranks = join_as_stage(grid, stage)
     launches = Launches()
     _watch(launches)

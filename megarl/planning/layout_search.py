@@ -25,7 +25,7 @@ OPEN = {name: field.default for name, field in MemorySettings.model_fields.items
 
 
 def candidates(config: Config, models: Models, hardware: Hardware) -> Iterator[Config]:
-    """Every layout that the models and the ranks allow, with tensor parallelism inside a node."""
+    """Yields every layout that the models and the ranks allow, with tensor parallelism inside a node."""
     archs = models.values()
     ranks = hardware.ranks
     per_node = hardware.gpus_per_node
@@ -44,7 +44,7 @@ def candidates(config: Config, models: Models, hardware: Hardware) -> Iterator[C
 def ranked(
     config: Config, models: Models, hardware: Hardware, speeds: Speeds, work: Workload
 ) -> list[tuple[float, Estimate]]:
-    """The layouts that fit, with the seconds of a step, fastest first. Memory settings that were given stay."""
+    """Returns the layouts that fit, with the seconds of a step, fastest first. Memory settings that were given stay."""
     possible = (layout for layout in candidates(config, models, hardware) if could_fit(layout, models, hardware))
     fitting = (estimate for layout in possible if not (estimate := choose(layout, models, hardware)).shortfalls)
     return sorted(((Timing(each, speeds, work).phases()["step"], each) for each in fitting), key=lambda pair: pair[0])
@@ -57,7 +57,7 @@ def _flags(grid: ProcessGrid) -> str:
 
 
 def _nearest(config: Config, models: Models, hardware: Hardware) -> Iterator[Estimate]:
-    """The other layouts that fit, those with the fewest changes first."""
+    """Yields the other layouts that fit, those with the fewest changes first."""
 
     def distance(layout: Config) -> tuple[int, int]:
         changes = sum(getattr(layout, name) != getattr(config, name) for name in SIZES[:-1])
@@ -75,14 +75,14 @@ def _nearest(config: Config, models: Models, hardware: Hardware) -> Iterator[Est
 
 
 def pasted(given: Config, found: Estimate) -> str:
-    """With the flags that undo what the user's own settings would bring along."""
+    """Returns the layout's flags, with those that undo the user's own layout settings."""
     undone = [f"{flag(name)} 1" for name in ("cp", "ep") if getattr(given, name) > 1 == getattr(found.grid, name)]
     undone += ["--virtual-stages 1"] * (given.virtual_stages > 1) + ["and no --stage-layers"] * bool(given.stage_layers)
     return " ".join([_flags(found.grid), *undone])
 
 
 def remedies(config: Config, models: Models, hardware: Hardware) -> list[str]:
-    """Changes that would each make the job fit, smallest first."""
+    """Returns changes that would each make the job fit, smallest first."""
     found = []
     open_config = config.replace(**OPEN)
     if not (fixed := choose(open_config, models, hardware)).shortfalls:
@@ -110,7 +110,7 @@ def remedies(config: Config, models: Models, hardware: Hardware) -> list[str]:
 
 
 def _larger(hardware: Hardware) -> Iterator[Hardware]:
-    """First a fuller node, with the same host memory for each GPU, and then more nodes."""
+    """Yields larger hardware: first a fuller node, with the same host memory for each GPU, and then more nodes."""
     while hardware.gpu_bytes and hardware.nodes == 1 and hardware.gpus_per_node <= 4:
         hardware = replace(hardware, gpus_per_node=2 * hardware.gpus_per_node, host_bytes=2 * hardware.host_bytes)
         yield hardware

@@ -23,7 +23,7 @@ class _Storage:
 
 
 class MemoryTracker(TorchDispatchMode, Phases):
-    """An operation's results are counted when it returns, until their storage dies."""
+    """Counts an operation's results from when it returns until their storage is freed."""
 
     def __init__(self) -> None:
         TorchDispatchMode.__init__(self)
@@ -47,7 +47,10 @@ class MemoryTracker(TorchDispatchMode, Phases):
         return result
 
     def watch_torch(self) -> None:
-        """For good. Resizing a storage and emptying the cache are not operations, so they are reported apart."""
+        """Patches torch, for the rest of the process, to report resized storages and an emptied cache.
+
+        Neither is an operation that this mode would see.
+        """
         resize = torch.UntypedStorage.resize_
 
         def resized(storage: Any, size: int) -> Any:

@@ -8,7 +8,10 @@ from megarl.planning.estimate import IMBALANCE
 
 
 def assume_imbalance() -> None:
-    """For good. With expert parallelism, this rank gets IMBALANCE times its even share, in every layer."""
+    """Patches the dispatcher so that this rank gets IMBALANCE times its even share of tokens, in every layer.
+
+    The patch lasts for the rest of the process.
+    """
     from megarl.models import token_dispatcher
 
     def read_traffic(counts: torch.Tensor, rows: int, tp_rank: int, ep_rank: int) -> token_dispatcher.Traffic:

@@ -16,7 +16,7 @@ STATES_A_SEQUENCE = 2  # with prefix caching: the running one, and the one at th
 
 @cache
 def _by_kind(arch: Architecture, tp: int) -> Counter[tuple[int, bool, bool, bool]]:
-    """On one TP rank, by layer and by whether they are trained, an expert's, or a tied copy."""
+    """Returns one TP rank's elements, by layer and by whether they are trained, an expert's, or a tied copy."""
     found: Counter[tuple[int, bool, bool, bool]] = Counter()
     for weight in model_weights(arch):
         rows = trainer_vocab(arch, tp) if weight.cut == "vocab" else sum(rows for _, rows in weight.parts)
@@ -27,7 +27,7 @@ def _by_kind(arch: Architecture, tp: int) -> Counter[tuple[int, bool, bool, bool
 
 @cache
 def elements(arch: Architecture, grid: ProcessGrid, stage: int) -> tuple[int, int, float]:
-    """On one rank of a stage: all weights, trained weights, and those whose optimizer state it keeps."""
+    """Returns the elements on one rank of a stage: all, the trained, and those whose optimizer state it keeps."""
     layers = grid.layers_on(stage, arch.layers)
     weights = 0
     trained = 0
@@ -48,20 +48,20 @@ def engine_elements(arch: Architecture, tp: int) -> int:
 
 @cache
 def widest_in_a_block(arch: Architecture, ep: int) -> int:
-    """A rank's experts are stacked into one parameter."""
+    """Returns the elements of any block's largest parameter. A rank's experts are stacked into one parameter."""
     weights = (weight for block in arch.blocks for weight in block.weights() if not weight.expert)
     return max(w.cols * sum(r for _, r in w.parts) * (1 if w.expert is None else arch.experts // ep) for w in weights)
 
 
 @cache
 def engine_activations(arch: Architecture, tp: int) -> float:
-    """A token's, in the widest block."""
+    """Returns the engine's activations for one token, in the widest block."""
     return max(block.engine_activations(tp) for block in arch.blocks)
 
 
 @cache
 def cache_block_tokens(arch: Architecture, tp: int, item_size: int, base: int) -> int:
-    """Tokens in a block of vLLM's cache: the least multiple of `base` whose page can hold a layer's recurrent state.
+    """Returns a cache block's tokens: the least multiple of `base` whose page can hold a layer's recurrent state.
 
     That is `_align_hybrid_block_size` in vLLM's platforms/interface.py, which needs a built model.
     """
@@ -71,7 +71,7 @@ def cache_block_tokens(arch: Architecture, tp: int, item_size: int, base: int) -
 
 @cache
 def sequence_cache_bytes(arch: Architecture, tp: int, item_size: int, block_tokens: int, tokens: int) -> int:
-    """What a sequence of so many tokens takes of vLLM's cache, in whole pages.
+    """Returns what a sequence of so many tokens takes of vLLM's cache, in whole pages.
 
     Layers of a kind are put in groups of one size, and the last of each kind is padded (v1/core/kv_cache_planning.py).
     """
@@ -95,7 +95,7 @@ def _page_token_bytes(arch: Architecture, tp: int, item_size: int) -> int:
 
 @cache
 def layer_tokens(arch: Architecture, grid: ProcessGrid, stage: int, imbalance: float) -> Counter[tuple[float, int]]:
-    """A stage's layers, counted by what they keep for each of a rank's tokens and for each gathered key."""
+    """Returns a stage's layers, counted by what they keep for each of a rank's tokens and for each gathered key."""
     layers = dict.fromkeys(grid.layers_on(stage, arch.layers), (0.0, 0))
     for block in arch.blocks_in(set(layers)):
         own = block.activations(grid.tp) * (imbalance if grid.ep > 1 and isinstance(block, Experts) else 1)

@@ -51,7 +51,7 @@ class Timing:
         self.size = item_size(self.estimate.config)
 
     def phases(self) -> dict[str, float]:
-        """Seconds, by the names that a run logs them under. Rewards that are not sharded models are left out."""
+        """Returns each phase's seconds, by the name that a run logs. Rewards other than sharded models are left out."""
         config = self.config
         found = {"rollout": self._prefill() + self._decoding()}
         updates = config.updates_per_step * config.passes_per_step
@@ -67,7 +67,7 @@ class Timing:
         return found | {"step": sum(found.values())}
 
     def _forward_passes(self, role: Role) -> int:
-        """Before training: the critic's values, the old log-probs, and with LoRA the reference's."""
+        """Returns the number of passes before training: for values, old log-probs, and with LoRA the reference's."""
         config = self.config
         if role != POLICY:
             return 1
@@ -77,7 +77,10 @@ class Timing:
         )
 
     def _collective(self, ranks: int, stride: int, whole: float | np.ndarray) -> float | np.ndarray:
-        """An all-gather, reduce-scatter or all-to-all of `whole` bytes, among ranks that are `stride` apart."""
+        """Returns the seconds of an all-gather, reduce-scatter or all-to-all of `whole` bytes.
+
+        Its ranks are `stride` apart.
+        """
         if ranks == 1:
             return 0.0
         on_a_node = min(ranks, max(1, self.estimate.hardware.gpus_per_node // stride))
@@ -85,7 +88,7 @@ class Timing:
         return self.speeds.message * (1 if on_a_node == ranks else 2) + whole * (ranks - 1) / ranks / rate
 
     def _engine_step(self, tokens: np.ndarray, sampled: np.ndarray, pairs: np.ndarray, keys: np.ndarray) -> np.ndarray:
-        """`keys` is how many cached tokens the step reads."""
+        """Returns the seconds of an engine step. `keys` is how many cached tokens the step reads."""
         arch = self.estimate.models[POLICY]
         tp = self.grid.rollout_tp
         speeds = self.speeds
@@ -110,7 +113,10 @@ class Timing:
         return seconds
 
     def _prefill(self) -> float:
-        """A group's prompt is computed once, but for its last cache block, which each sample computes."""
+        """Returns the seconds of prefill.
+
+        A group's prompt is computed once, but for its last cache block, which each sample computes.
+        """
         work = self.work
         limits = self.config.engine_limits(self.grid.engines)
         prompts = math.ceil(work.prompts / self.grid.engines)
@@ -123,7 +129,7 @@ class Timing:
         return steps * float(self._engine_step(each, 0 * each, each * work.prompt_tokens / 2, each)[0])
 
     def _decoding(self) -> float:
-        """The engine stays full while samples wait for a place, and then drains."""
+        """Returns the seconds of decoding. The engine stays full while samples wait for a place, and then drains."""
         work = self.work
         estimate = self.estimate
         samples = math.ceil(work.samples / self.grid.engines)
@@ -145,7 +151,7 @@ class Timing:
         return full + float(spans @ drain)
 
     def _pass(self, role: Role, training: bool) -> float:
-        """All micro-batches of a step through the slowest stage, which has the head, and the pipeline's bubble."""
+        """Returns the seconds of a step's micro-batches in the slowest stage, which has the head, plus the bubble."""
         arch = self.estimate.models[role]
         config = self.config
         grid = self.grid
@@ -188,7 +194,7 @@ class Timing:
         return updates * (body * (1 + (grid.pp - 1) / grid.virtual_stages / count) + head)
 
     def _exchanges(self, block: Block, tokens: float) -> float:
-        """One block's collectives in the forward pass of a micro-batch with so many tokens on this rank."""
+        """Returns the seconds of one block's collectives in a forward pass with so many tokens on this rank."""
         grid = self.grid
         row = tokens * self.size
         copies = block.per_token if isinstance(block, Experts) and grid.ep > 1 else 1
@@ -200,7 +206,7 @@ class Timing:
         return float(seconds)
 
     def _update(self, role: Role) -> float:
-        """Clearing and summing the gradients, the optimizer, and gathering the new weights."""
+        """Returns the seconds to clear and sum the gradients, step the optimizer and gather the new weights."""
         grid = self.grid
         speeds = self.speeds
         arch = self.estimate.models[role]
@@ -221,7 +227,10 @@ class Timing:
         return weights * (1 + role.trains) / self.speeds.host_copy
 
     def _sync(self) -> float:
-        """What a rank's engine needs and its trainer lacks comes from other stages, or else from its own node."""
+        """Returns the seconds of a weight sync.
+
+        What a rank's engine needs and its trainer lacks comes from other stages, or else from its own node.
+        """
         grid = self.grid
         arch = self.estimate.models[POLICY]
         needed = engine_elements(arch, grid.rollout_tp) * self.size

@@ -77,7 +77,10 @@ def join_as_stage(grid: ProcessGrid, stage: int) -> RankGroup:
 
 
 def fullest_steps(config: ResolvedConfig, grid: ProcessGrid) -> list[list[ScoredTrajectory]]:
-    """A few long answers fill a micro-batch, and so do many short ones, each of which copies its prompt's keys."""
+    """Returns the steps that need the most memory: one of a few long answers, and one of many short ones.
+
+    Each answer copies its prompt's keys.
+    """
     tokens = pass_tokens(config)
     prompt = config.max_prompt_tokens
     room = max(2, tokens - prompt)

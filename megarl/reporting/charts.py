@@ -28,13 +28,13 @@ class Line:
 
     @property
     def stripes(self) -> str:
-        """The same pattern as the stops of a CSS gradient, for the legend."""
+        """The line's dashes as the stops of a CSS gradient, for the legend."""
         ends = accumulate(DASHES[self.dashes % len(DASHES)])
         return ", ".join(f"{ink} 0 {end}px" for ink, end in zip(cycle(("currentColor", "transparent")), ends))
 
 
 def _ticks(low: float, high: float) -> list[float]:
-    """Round numbers that enclose the range."""
+    """Returns round numbers that enclose the range."""
     if high - low <= 1e-9 * abs(high):
         low, high = (low - abs(low) / 2, high + abs(high) / 2) if low else (0, 1)
     unit = 10 ** math.floor(math.log10((high - low) / 4))
@@ -43,7 +43,7 @@ def _ticks(low: float, high: float) -> list[float]:
 
 
 def _thinned(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
-    """A long run keeps each stretch's lowest and highest point, so that spikes still show."""
+    """Thins a long series to each stretch's lowest and highest point, so that spikes still show."""
     if len(points) <= MAX_POINTS:
         return points
     size = -(-2 * len(points) // MAX_POINTS)

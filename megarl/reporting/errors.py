@@ -34,7 +34,7 @@ def by_kind(errors: list[str]) -> dict[Kind, list[str]]:
 
 
 def error_records(step: int, samples: list[ScoredTrajectory]) -> list[dict[str, Any]]:
-    """The lines of errors.jsonl for a step or an evaluation: one for each kind, with its count and its first text."""
+    """Returns the lines of errors.jsonl for a step or an evaluation: each kind's count and first text."""
     return [
         {"step": step, "held_out": samples[0].key.held_out, "name": name, "count": len(alike), "error": alike[0]}
         for name in dict.fromkeys(name for sample in samples for name in sample.errors)
@@ -43,7 +43,7 @@ def error_records(step: int, samples: list[ScoredTrajectory]) -> list[dict[str, 
 
 
 def summarized(records: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The first record of each kind, with the whole run's count, most frequent first."""
+    """Returns the first record of each kind, with the whole run's count, most frequent first."""
     summary = []
     for name in dict.fromkeys(record.get("name") for record in records):
         own = [record for record in records if record.get("name") == name and "error" in record]

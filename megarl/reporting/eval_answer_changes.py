@@ -31,7 +31,7 @@ class Changes:
 
 
 def _verdicts(file: Path) -> dict[str, Record]:
-    """A prompt is right if most of its responses pass. Each has a response that is like most."""
+    """Returns a typical response for each prompt: one that passed if most did, and otherwise one that did not."""
     groups = defaultdict(list)
     for record in records.read(file):
         if record.get("reward") is not None:

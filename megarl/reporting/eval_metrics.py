@@ -12,7 +12,7 @@ Ratios = dict[str, dict[int, tuple[float, float]]]
 
 
 def pass_at(k: int, samples: int, passes: int) -> float:
-    """The unbiased estimate of Chen et al. (2021)."""
+    """Returns pass@k, by the unbiased estimate of Chen et al. (2021)."""
     return 1 - math.comb(samples - passes, k) / math.comb(samples, k)
 
 
@@ -22,7 +22,7 @@ def eval_metrics(
     pass_reward: float,
     divergences: dict[ScoredTrajectory, float] | None = None,
 ) -> dict[str, float]:
-    """`divergences` are each sample's sum of log-probs less its teacher's."""
+    """Returns the `eval/` metrics. `divergences` are each sample's sum of log-probs less its teacher's."""
     ratios: Ratios = defaultdict(dict)
 
     def add(name: str, sample: ScoredTrajectory, value: float, weight: float = 1) -> None:
@@ -54,7 +54,7 @@ def eval_metrics(
 
 
 def _reward_figures(samples: list[ScoredTrajectory]) -> dict[str, dict[ScoredTrajectory, float]]:
-    """Each reward's score and extras. A sample that lacks one through a failure gets that figure's floor."""
+    """Returns each reward's score and extras. A sample that lacks one through a failure gets that figure's floor."""
     figures: dict[str, dict[ScoredTrajectory, float]] = defaultdict(dict)
     if all(sample.failed for sample in samples):
         figures.update({f"{name.partition('/')[0]}/mean": {} for sample in samples for name in sample.scores})
@@ -70,7 +70,7 @@ def _reward_figures(samples: list[ScoredTrajectory]) -> dict[str, dict[ScoredTra
 
 
 def _with_error(terms: list[tuple[float, float]]) -> tuple[float, float]:
-    """Over prompts, since the responses to one prompt are not independent."""
+    """Returns a mean and its standard error over prompts, since the responses to one are not independent."""
     count = len(terms)
     weights = math.fsum(weight for _, weight in terms)
     ratio = math.fsum(total for total, _ in terms) / weights

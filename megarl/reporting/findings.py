@@ -34,7 +34,7 @@ def findings(rows: list[dict[str, Any]]) -> list[str]:
         (
             failed_calls > 0.25 * calls,
             f"Failing tools: {failed_calls:.0f} of {calls:.0f} calls failed. The conversations below show what the "
-            "model was told.",
+            "model got back.",
         ),
         (
             late("groups/tied") > 0.9 and "teacher/kl" not in totals,
@@ -63,7 +63,7 @@ def findings(rows: list[dict[str, Any]]) -> list[str]:
         (
             sum(values("eval/too_many_failures")),
             f"In {sum(values('eval/too_many_failures')):g} evaluations more responses failed than "
-            "--max-reward-failures allows, so their figures say little and --keep-best passed them over.",
+            "--max-reward-failures allows, so their figures mean little and --keep-best passed them over.",
         ),
         (
             sum(values("skipped_updates")),

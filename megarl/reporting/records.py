@@ -14,7 +14,7 @@ from megarl.errors import writing
 
 
 def to_lines(records: Iterable[dict[str, Any]]) -> str:
-    """Strict JSON, in which a number that is not finite is null."""
+    """Returns the records as lines of strict JSON, in which a number that is not finite is null."""
 
     def strict(value: Any) -> Any:
         if isinstance(value, list):
@@ -27,7 +27,7 @@ def to_lines(records: Iterable[dict[str, Any]]) -> str:
 
 
 def by_reward(figures: dict[str, float]) -> dict[str, float | None]:
-    """Each reward's own score, before its weight, from a sample's figures. None where it failed or did not apply."""
+    """Returns each reward's score before its weight, or None where it failed or did not apply."""
     names = dict.fromkeys(name.partition("/")[0] for name in figures)
     return {name: figures.get(f"{name}/mean") for name in names}
 
@@ -40,7 +40,7 @@ def append(path: Path, records: Iterable[dict[str, Any]]) -> None:
 
 
 def read(path: Path) -> list[dict[str, Any]]:
-    """A line that a crash or a live run left unfinished is skipped."""
+    """Returns a file's records. A line that a crash or a live run left unfinished is skipped."""
     records = []
     for line in path.read_text(encoding="utf-8", errors="replace").split("\n") if path.exists() else ():
         try:
@@ -53,7 +53,7 @@ def read(path: Path) -> list[dict[str, Any]]:
 
 
 def by_step(folder: Path) -> dict[int, Path]:
-    """The files of rollouts/ or eval/, in order."""
+    """Returns the files of rollouts/ or eval/, in order."""
     names = ((path.stem.removeprefix("step_"), path) for path in folder.glob("step_*.jsonl"))
     return dict(sorted((int(number), path) for number, path in names if number.isdecimal()))
 

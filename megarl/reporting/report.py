@@ -1,4 +1,4 @@
-"""What the report shows. report.html says how, and escapes every value."""
+"""Collect what the report shows. report.html lays it out, and escapes every value."""
 
 import json
 import re
@@ -81,7 +81,7 @@ class Run:
         return f"{points[0][1]:.3f} → {points[-1][1]:.3f}" if points else ""
 
     def shown_groups(self) -> list[list[dict[str, Any]]]:
-        """From a few evenly spaced steps. Each step's first two records are the best and the worst of one group."""
+        """The best and the worst sample of one group, which are a step's first two records, at a few even steps."""
         steps = [list(step)[:2] for _, step in groupby(self.samples, key=lambda sample: sample["step"])]
         places = {round(index * (len(steps) - 1) / (SHOWN_STEPS - 1)) for index in range(SHOWN_STEPS)}
         return [steps[place] for place in sorted(places)] if steps else []
@@ -107,7 +107,7 @@ def page(runs: list[Run]) -> str:
 
 
 def _setting(value: Any) -> str:
-    """As a recipe would give it."""
+    """Returns a setting's value as a recipe would give it."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
@@ -126,7 +126,7 @@ def _lines(runs: list[Run], pattern: str) -> list[Line]:
             if not match or not (points := series(run.rows, name)):
                 continue
             if "mean" not in match.groups() and points in overall:
-                continue  # the only reward or source says the same as the mean
+                continue  # the only reward or source equals the mean
             if name == "turns/mean" and all(turns == 1 for _, turns in points):
                 continue
             if name.endswith("/failures") and not any(count for _, count in points):

@@ -1,4 +1,4 @@
-"""What a run writes and says at each step."""
+"""What a run writes and prints at each step."""
 
 import math
 from collections import deque
@@ -67,7 +67,7 @@ class Reporter:
             self.trackers = Trackers(run, recorded, step)
 
     def _forget_after(self, step: int) -> None:
-        """Steps after the checkpoint will run again, and each must appear once."""
+        """Deletes the records of later steps, which will run again and must appear once."""
         for path in (self.folder / "metrics.jsonl", self.folder / "samples.jsonl", self.folder / "errors.jsonl"):
             write_atomically(path, records.to_lines(record for record in records.read(path) if record["step"] <= step))
         for name in ("rollouts", "eval"):
@@ -125,7 +125,10 @@ class Reporter:
             console.warn(f"{steps} carried no learning signal: {why_no_signal(samples)}.")
 
     def _check_starts(self, groups: list[list[ScoredTrajectory]]) -> None:
-        """Seeding makes a group start alike, but cannot reach a problem that comes from a service or the clock."""
+        """Warns if a group's episodes began with different prompts.
+
+        Seeding cannot reach a problem that comes from a service or the clock.
+        """
         seeded = ([s.sequences[0] for s in group if s.request.environment_seed is not None] for group in groups)
         starts = ({tuple(first.prompt_ids) for first in firsts if first.length} for firsts in seeded)
         if not self.saw_unlike_starts and any(len(prompts) > 1 for prompts in starts):
@@ -141,7 +144,7 @@ class Reporter:
             records.append(self.folder / "errors.jsonl", found)
 
     def log_held_out(self, step: int, samples: list[ScoredTrajectory]) -> None:
-        """Collective."""
+        """Collective. Writes an evaluation's responses to eval/."""
 
         def describe(sample: ScoredTrajectory, trajectory: Trajectory) -> list[Record]:
             record = {"step": step} | self.sample_records.with_messages(sample, trajectory)
@@ -153,7 +156,7 @@ class Reporter:
     def _gather(
         self, samples: list[ScoredTrajectory], describe: Callable[[ScoredTrajectory, Trajectory], list[Record]]
     ) -> list[Record]:
-        """Each owner describes its own. Returns all records on rank 0."""
+        """Returns all samples' records on rank 0. Each is made by the rank that owns the sample."""
         mine = {number: describe(one, one.trajectory) for number, one in enumerate(samples) if one.trajectory}
         merged = {number: described for part in self.ranks.gather(mine) for number, described in part.items()}
         return [record for number in sorted(merged) for record in merged[number]]
@@ -164,5 +167,5 @@ class Reporter:
 
 
 def _rank(sample: ScoredTrajectory) -> tuple[float, bool]:
-    """Worst first. Of equal rewards, a failure is the worse."""
+    """Returns a sort key that puts the worst sample first. Of equal rewards, a failure is the worse."""
     return sample.reward if sample.has_reward else -math.inf, not sample.failed

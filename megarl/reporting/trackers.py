@@ -70,7 +70,7 @@ class WeightsAndBiases:
 
 
 def wandb_run_id(out: Path, resumes: bool) -> str:
-    """The id that the run folder holds for a resumed run. Any other gets a new one, which is stored there."""
+    """Returns the run folder's id for a resumed run. Any other gets a new one, which is stored there."""
     file = out / "wandb" / "run_id"
     if resumes and file.exists():
         return file.read_text().strip()

@@ -67,7 +67,7 @@ class Scorer:
         item.images = tuple(image.source for image in prompt.images)
         if trajectory.messages is not None:
             error = recorded_error(trajectory.error)
-            # Before the model has said anything, as in `reset`, no response can be the cause.
+            # Before the model has generated anything, as in `reset`, no response can be the cause.
             self.own[request] = Score(None if error else trajectory.reward, error=error, outage=not ids)
             if error:  # a broken episode is shown to no reward
                 return

@@ -1,4 +1,4 @@
-"""The client of a reward server that speaks OpenRLHF's protocol."""
+"""The client of a reward server that uses OpenRLHF's protocol."""
 
 import json
 import time

@@ -1,4 +1,4 @@
-"""Check each --reward before any model loads, and say how it will run."""
+"""Check each --reward before any model loads, and describe how it will run."""
 
 import re
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""An episode that the user's agent leads. Each of its requests continues an open sequence, or begins a new one."""
+"""Run the user's agent. Each of its requests continues an open sequence, or begins a new one."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -108,7 +108,7 @@ class _Session:
         return Completion(reply, reason, len(before), len(turn.tokens))
 
     def _place(self, request: ChatRequest) -> _OpenSequence | None:
-        """The sequence that is ready for the model's turn, or None if there is no room for one."""
+        """Returns the sequence that is ready for the model's turn, or None if there is no room for one."""
         episode = self.episode
         chat_tokenizer = self.chat_tokenizer
         columns = self.episode.request.prompt.columns
@@ -132,14 +132,17 @@ class _Session:
         if self.open and episode.room(len(ids)) < 1:
             episode.finish_reason = FinishReason.TRUNCATED
             return None
-        if self.open:  # rewards see what the model was told since it last spoke
+        if self.open:  # rewards see the messages since the model's last reply
             replies = [at for at, message in enumerate(request.messages) if message["role"] in ("assistant", "system")]
             episode.messages += request.messages[max(replies, default=-1) + 1 :]
         self.open.append(_OpenSequence(episode.begin_sequence(episode.with_prompt(ids, request.messages)), request))
         return self.open[-1]
 
     def _is_far_too_long(self, request: ChatRequest, variables: dict[str, Any]) -> bool:
-        """Found without tokenizing all of it, which for megabytes would hold up every episode of the engine."""
+        """Returns whether the request is far over the token limits, without tokenizing all of it.
+
+        For megabytes, that would hold up every episode of the engine.
+        """
         config = self.episode.config
         limit = config.max_prompt_tokens + config.max_new_tokens
         if request.size <= PIECE_CHARACTERS:

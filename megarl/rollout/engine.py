@@ -42,7 +42,10 @@ class EngineOutput(NamedTuple):
 
 
 class Engine:
-    """Every rank of an engine must make the same calls in the same order. It starts asleep, with no weights."""
+    """One rank of a vLLM engine.
+
+    Every rank of an engine must make the same calls in the same order. It starts asleep, with no weights.
+    """
 
     def __init__(
         self,
@@ -84,8 +87,11 @@ class Engine:
         self.sleep()
 
     def _apply_temperature(self, _: Any, __: Any, logits: torch.Tensor | None) -> torch.Tensor | None:
-        """vLLM's raw log-probs leave out temperature, and its processed ones are renormalised after top-p and top-k.
-        With the temperature applied here, the raw ones describe the same distribution as the trainer's."""
+        """Divides the logits by the temperature before vLLM's sampler sees them.
+
+        vLLM's raw log-probs leave out temperature, and its processed ones are renormalised after top-p and top-k. With
+        the temperature applied here, the raw ones describe the same distribution as the trainer's.
+        """
         self.sampled_tokens = 0 if logits is None else len(logits)
         return logits if logits is None or self.temperature in (0, 1) else logits.float() / self.temperature
 
@@ -94,7 +100,7 @@ class Engine:
         return self.llm.has_unfinished_requests()
 
     def encode_images(self, images: tuple[ImageInput, ...], version: int) -> tuple[EngineImage, ...]:
-        """On the engine's first rank alone."""
+        """Returns the images' features from the vision tower. Only the engine's first rank calls it."""
         return tuple(run for image in images for run in self.tower.encode_image(image, version)) if self.tower else ()
 
     def submit(self, request: EngineRequest) -> None:
@@ -141,7 +147,7 @@ class Engine:
         return np.concatenate(parts)[:, self.expert_layers].astype(np.int16) if parts else None
 
     def abort(self, numbers: list[int]) -> None:
-        """These requests free their cache and give no output."""
+        """Ends these requests, which free their cache and give no output."""
         self.llm.abort_request([str(number) for number in numbers])
 
     def interrupt(self) -> list[EngineOutput]:
@@ -160,7 +166,7 @@ class Engine:
         return outputs
 
     def close(self) -> None:
-        """The job's last act, since vLLM destroys every process group, the world's included."""
+        """Shuts the engine down. Call it last, since vLLM destroys every process group, the world's included."""
         if self.llm.is_sleeping():  # shutting down would unmap the sleeping memory a second time
             with suppress(RuntimeError):  # after an out-of-memory error, which is the one to show
                 self.llm.wake_up()

@@ -245,7 +245,7 @@ class Episode:
 
 
 def answer(future: Future[Any]) -> EpisodeSteps[Any]:
-    """Returns what the episode's process says. Raises `CallError` if the user's code failed."""
+    """Returns the reply of the episode's process. Raises `CallError` if the user's code failed."""
     result = yield future
     if isinstance(result, CallFailure):
         raise CallError(result.text)

@@ -1,4 +1,4 @@
-"""An episode that the trainer leads: a reply, then the results of its calls or the environment's answer, and again."""
+"""The multi-turn loop: generate a reply, add its tool calls' results or the environment's answer, and repeat."""
 
 from collections.abc import Callable
 from copy import copy
@@ -20,7 +20,7 @@ from megarl.workers.worker import CallError
 
 
 def respond(episode: Episode) -> EpisodeSteps[None]:
-    """The simplest episode."""
+    """Generates a single reply, which is the whole of an episode without tools or an environment."""
     yield from episode.sample_turn(episode.begin_sequence(episode.request.prompt))
 
 
@@ -83,9 +83,10 @@ def _first_sequence(episode: Episode, opening: ResetResult) -> SequenceBuilder:
 
 
 def _with_messages(content: Content, added: list[Message], mark: Callable[[Any], Any], default_system: str) -> Content:
-    """The row's prompt and then the messages from `reset`, which may begin by repeating it. `mark` is for the latter.
+    """Returns the data row's prompt followed by the messages from `reset`, less any that repeat it.
 
-    A system message among them goes first: after the row's own, or in place of --system-prompt.
+    `mark` is applied to the latter. A system message among them goes first: after the row's own, or in place of
+    --system-prompt.
     """
     chat = [{"role": "user", "content": content}] if isinstance(content, str) else content
     system, asked = _split_system(chat)
@@ -107,7 +108,7 @@ def _split_system(chat: list[Message]) -> tuple[list[Message], list[Message]]:
 
 
 def _extended(content: Any, added: Any, mark: Callable[[Any], Any]) -> Any:
-    """The prompt, with more content in its last message."""
+    """Returns the prompt, with more content in its last message."""
     added = mark(added)
     if isinstance(content, str) and isinstance(added, str):
         return content + added

@@ -65,7 +65,7 @@ class Tower:
 
 
 def engine_input(ids: list[int], runs: tuple[EngineImage, ...]) -> Any:
-    """Already processed, so that vLLM neither expands a placeholder again nor minds one that the policy drew."""
+    """Returns vLLM's input as already processed, so that it expands no placeholder, not even a sampled one."""
     from vllm.inputs.engine import mm_input
     from vllm.multimodal import inputs
 

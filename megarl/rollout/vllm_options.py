@@ -147,7 +147,7 @@ def engine_options(
 
 
 def overridden(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:
-    """The user's options win, key by key at every depth, so that one compiler option does not drop the others."""
+    """Merges the user's options over megarl's, at every depth, so that one compiler option does not drop the others."""
     merged = dict(ours)
     if theirs.get("enable_prefix_caching") is False:  # which vLLM needs to report the experts
         merged.pop("enable_return_routed_experts", None)

@@ -1,1 +1,1 @@
-"""Process groups, the device, what is on it, and failing together."""
+"""Process groups, the device, the offload manager, and stopping all ranks together."""

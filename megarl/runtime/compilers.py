@@ -56,7 +56,10 @@ def has_flashinfer_kernels() -> bool:
 
 
 def triton_problems() -> list[str]:
-    """Triton builds a C module before its first kernel. This looks where triton/runtime/build.py does."""
+    """Returns what Triton lacks to build the C module that precedes its first kernel.
+
+    It looks for the compiler and the headers where triton/runtime/build.py does.
+    """
     found = []
     compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
     if not any(map(shutil.which, compilers)):

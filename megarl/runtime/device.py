@@ -14,7 +14,7 @@ _registered: list[torch.Tensor] = []  # never freed, since CUDA would still hold
 
 
 def prepare_environment() -> None:
-    """Settings that the libraries read when they are imported, or when CUDA starts."""
+    """Sets the environment variables that the libraries read when they are imported, or when CUDA starts."""
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1", HF_HUB_DISABLE_TELEMETRY="1")
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron orders TP collectives and matmuls by it
     os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")  # Transformer Engine and Triton would run float32 as TF32
@@ -56,12 +56,18 @@ def is_gpu() -> bool:
 
 
 def upload(tensor: torch.Tensor) -> torch.Tensor:
-    """From memory that is not pinned, even a non-blocking copy may wait for the device."""
+    """Copies a host tensor to the device through pinned memory.
+
+    From memory that is not pinned, even a non-blocking copy may wait for the device.
+    """
     return (tensor.pin_memory() if is_gpu() else tensor).to(_device, non_blocking=True)
 
 
 def pinned(elements: int, dtype: torch.dtype) -> torch.Tensor:
-    """A host buffer for the life of the process. Torch's own pinned allocator would round up to a power of two."""
+    """Returns a pinned host buffer that lasts as long as the process.
+
+    Torch's own pinned allocator would round up to a power of two.
+    """
     buffer = torch.empty(elements, dtype=dtype)
     if is_gpu() and elements:
         torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), buffer.nbytes, 0))
@@ -75,7 +81,7 @@ def synchronize() -> None:
 
 
 def release_cache() -> None:
-    """Blocks that torch has cached are not available to vLLM."""
+    """Frees the blocks that torch has cached, so that vLLM can use them."""
     synchronize()
     torch.cuda.empty_cache()  # which does nothing unless CUDA has started
 
@@ -90,7 +96,7 @@ def reset_peak() -> None:
 
 
 def peak_bytes() -> int:
-    """The most in use since `reset_peak`: on the whole card, or this process's resident memory without one."""
+    """Returns the peak since `reset_peak`: of the whole card, or without one of this process's resident memory."""
     if not is_gpu():
         status = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
         return 1024 * int(status[1] if status else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
@@ -100,7 +106,7 @@ def peak_bytes() -> int:
 
 
 def used_bytes() -> int:
-    """In use now on the whole card, by the driver's count. 0 without one."""
+    """Returns the bytes in use on the whole card, by the driver's count, or 0 without a GPU."""
     if not is_gpu():
         return 0
     free, total = torch.cuda.mem_get_info()
@@ -118,6 +124,6 @@ PEAK_TFLOPS |= {"B200": 2250, "L40S": 362, "RTX 4090": 165, "A6000": 155}
 
 
 def peak_flops() -> float | None:
-    """Of this card, if it is one on which utilisation is reported."""
+    """Returns this card's dense bfloat16 rate, or None if it is not in the table."""
     name = torch.cuda.get_device_name() if is_gpu() else ""
     return next((rate * 1e12 for card, rate in PEAK_TFLOPS.items() if card in name), None)

@@ -14,7 +14,10 @@ NAMES = {TRANSFORMER_ENGINE: "Transformer Engine", APEX: "apex"}
 
 @cache
 def installed(module: str) -> bool:
-    """Megatron imports these whenever they exist, so a broken one is named here, before it can."""
+    """Returns whether the package is installed, and raises `UsageError` if it is but does not load.
+
+    Megatron imports these whenever they exist, so a broken one must be named before that.
+    """
     if importlib.util.find_spec(module.partition(".")[0]) is None:
         return False
     try:
@@ -32,7 +35,7 @@ def active(module: str) -> bool:
 
 
 def require_all() -> None:
-    """The last step of `make install-gpu`. It needs no GPU."""
+    """Raises unless every optional package loads. It is the last step of `make install-gpu`, and needs no GPU."""
     for module, name in NAMES.items():
         if not installed(module):
             raise UsageError(f"{name} is not installed. Run `make install-gpu`.")

@@ -1,7 +1,7 @@
-"""Stopping together. Each rank keeps a socket to rank 0, which has everyone save, prints the first cause and ends all.
+"""Stop all ranks together, through a hub on rank 0 that has them save, prints the first cause and ends them.
 
-A killed process shows as a closed socket and a lost node as a failed keep-alive, so neither has to wait
-for a collective to time out, and a rank that is merely busy is never mistaken for a dead one.
+Each rank keeps a socket to the hub. A killed process shows as a closed socket and a lost node as a failed keep-alive,
+so neither has to wait for a collective to time out, and a rank that is merely busy is never mistaken for a dead one.
 """
 
 import json
@@ -43,7 +43,7 @@ def together(
 
 
 def is_lost_peer(error: BaseException) -> bool:
-    """Whether the error only says that another rank is gone or does not answer."""
+    """Whether the error only means that another rank is gone or does not answer."""
     if isinstance(error, RunError | UsageError):
         return False
     return isinstance(error, dist.DistError) or any(words in str(error).lower() for words in _LOST_PEER)
@@ -63,7 +63,7 @@ def _conclude(*messages: str, then: Callback = lambda: None) -> None:
 
 @contextmanager
 def _alone(ranks: RankGroup, on_error: Callback, on_signal: Callback) -> Iterator[Stop]:
-    """A single process is unwound and not ended, since it may be a user's program."""
+    """Does `together` for a single process, which gets an exception and is not ended: it may be a user's program."""
     stop = Stop(ranks)
     first_finisher = threading.Lock()  # taken by a signal or by an error, whichever comes first
     saved = threading.Event()
@@ -169,7 +169,7 @@ def _watch(line: socket.socket, signals: socket.socket, stop: Stop, leaving: thr
                 break
     if not orders and stop.ranks.rank == 1:
         _conclude(f"Rank 0 was killed, or its node was lost. {AGAIN}")
-    if stop.ranks.rank > 0:  # rank 0 ends when its hub has told everyone
+    if stop.ranks.rank > 0:  # rank 0 ends when its hub has notified every rank
         os._exit(1)
 
 
@@ -231,7 +231,7 @@ def _hub(server: socket.socket, token: str, expected: int, callbacks: dict[str, 
 
 
 def _keep_alive(line: socket.socket) -> socket.socket:
-    """A silent peer is given up after 40 s."""
+    """Turns on TCP keep-alive, so that a peer that does not answer is given up after 40 s."""
     line.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option, value in ((socket.TCP_KEEPIDLE, 10), (socket.TCP_KEEPINTVL, 5), (socket.TCP_KEEPCNT, 6)):
         line.setsockopt(socket.IPPROTO_TCP, option, value)

@@ -19,7 +19,10 @@ def add_weight_gradient(inputs: torch.Tensor, d_outputs: torch.Tensor, main_grad
 
 
 def offer_to_megatron() -> None:
-    """Megatron adds a weight's gradient in the product that makes it only if it finds apex's kernel for that."""
+    """Gives Megatron `add_weight_gradient` in place of apex's kernel, if that is missing.
+
+    Only with such a kernel does Megatron add a weight's gradient to its buffer in the product that computes it.
+    """
     from megatron.core.tensor_parallel import layers
 
     if not layers._grad_accum_fusion_available:

@@ -15,9 +15,10 @@ RECOMPILE_LIMIT = 64
 
 
 def raised_recompile_limit() -> AbstractContextManager[Any]:
-    """A context for a pass over a model. It covers `Fused` functions and Megatron's `jit_fuser` ones.
+    """Returns a context that raises Dynamo's recompile limit, for a pass over a model.
 
-    Backward's threads inherit it (torch/autograd/graph.py). Set once, it could be lowered by an import, as by
+    It covers `Fused` functions and Megatron's `jit_fuser` ones. Backward's threads inherit it
+    (torch/autograd/graph.py). Set once, it could be lowered by an import, as by
     vllm/v1/attention/backends/flex_attention.py.
     """
     return torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT)

@@ -1,4 +1,4 @@
-"""NVIDIA cards that torch cannot use. Left alone, it would only warn, and the job would run on the CPU."""
+"""Find NVIDIA cards that torch cannot use. Torch itself would only warn, and the job would run on the CPU."""
 
 import os
 import shutil
@@ -20,7 +20,10 @@ def hidden() -> bool:
 
 
 def present(root: Path = Path("/")) -> bool:
-    """A container that was given no card has neither device files nor nvidia-smi, though its host's bus shows."""
+    """Returns whether this machine or container has an NVIDIA card.
+
+    A container that was given no card has neither device files nor nvidia-smi, though its host's bus shows.
+    """
     if any(root.glob("dev/nvidia[0-9]*")):
         return True
     if not shutil.which("nvidia-smi"):
@@ -33,7 +36,7 @@ def present(root: Path = Path("/")) -> bool:
 
 
 def problems(processes: int) -> list[str]:
-    """`processes` is how many ranks this node has."""
+    """Returns why this node's cards cannot serve its ranks, of which it has `processes`."""
     if torch.cuda.is_available():
         return _too_few(processes) or _too_old()
     if hidden() or not present():
@@ -45,7 +48,7 @@ def problems(processes: int) -> list[str]:
 
 
 def _cause() -> str:
-    """`is_available` swallows the driver's error, and starting CUDA raises it."""
+    """Returns the driver's error, which `is_available` swallows and starting CUDA raises."""
     try:
         torch.cuda.init()
     except (RuntimeError, AssertionError) as error:  # the second is from a torch built without CUDA

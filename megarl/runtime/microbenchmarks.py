@@ -26,7 +26,10 @@ def unit(name: str) -> str:
 
 
 def measure(ranks: RankGroup, weight_bytes: float = math.inf) -> dict[str, float]:
-    """Collective. It works on no more memory than a rank's weights take, since small ones stay in the cache."""
+    """Collective. Returns the machine's rates by name.
+
+    It works on no more memory than a rank's weights take, since small ones stay in the cache.
+    """
     on_gpu = device.is_gpu()
     here = device.current()
     side, dtype = (8192, torch.bfloat16) if on_gpu else (768, torch.float32)
@@ -54,7 +57,7 @@ def measure(ranks: RankGroup, weight_bytes: float = math.inf) -> dict[str, float
 
 
 def _host_optimizer(ranks: RankGroup, memory: torch.Tensor) -> float:
-    """The fused update and one copy, as in training/adam.py."""
+    """Returns billions of parameters a second, for the fused update and one copy as in training/adam.py."""
     master, gradient, first, second = memory.fill_(1).view(4, -1)
     options: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "lr": 0.0, "weight_decay": 0.0, "eps": 1e-8}
 
@@ -67,7 +70,7 @@ def _host_optimizer(ranks: RankGroup, memory: torch.Tensor) -> float:
 
 
 def measure_links(ranks: RankGroup) -> dict[str, float]:
-    """Collective, once Megatron's groups exist."""
+    """Collective. Returns the all-reduce rates of Megatron's groups, which must exist."""
     from megatron.core import parallel_state as state
 
     rates = {}
@@ -89,13 +92,16 @@ def measure_links(ranks: RankGroup) -> dict[str, float]:
 
 
 def _bus_rate(ranks: RankGroup, load: torch.Tensor, group: Any) -> float:
-    """As nccl-tests counts it: the bytes that each rank has to send."""
+    """Returns an all-reduce's bus bandwidth in GB/s, as nccl-tests counts it."""
     size = dist.get_world_size(group)
     return 2 * (size - 1) / size * load.nbytes / _seconds(ranks, lambda: dist.all_reduce(load, group=group)) / 1e9
 
 
 def _seconds(ranks: RankGroup, work: Callable[[], Any], rounds: int = 5, repeats: int = 2) -> float:
-    """The median round. The first warms up and any may be disturbed, but no step runs at the best one's speed."""
+    """Returns the seconds of `work` in the median round.
+
+    The first round warms up and any may be disturbed, but no step runs at the best one's speed.
+    """
     times = []
     for _ in range(rounds):
         device.synchronize()

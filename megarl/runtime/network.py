@@ -21,7 +21,10 @@ def use_loopback() -> None:
 
 
 def use_route_to_master(store: dist.Store, is_last_rank: bool) -> None:
-    """Collective. The first node's own name may be its loopback too, so all go by the address that the last sees."""
+    """Collective. Selects the interface that leads to the first node.
+
+    That node's own name may be its loopback too, so all ranks use the address that the last rank sees.
+    """
     if is_last_rank:
         store.set(_KEY, _route(os.environ["MASTER_ADDR"])[1])
     own = _route(store.get(_KEY).decode())[0]
@@ -31,7 +34,7 @@ def use_route_to_master(store: dist.Store, is_last_rank: bool) -> None:
 
 
 def _route(host: str) -> tuple[str, str]:
-    """This end's address and that end's. Connecting a datagram socket sends nothing."""
+    """Returns the local and the remote address of the route to `host`. Connecting a datagram socket sends nothing."""
     for family, kind, _, _, address in socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM):
         with suppress(OSError), socket.socket(family, kind) as probe:
             probe.connect(address)

@@ -1,4 +1,4 @@
-"""The one place that decides what is on the GPU. Trainers and the generator say what they are about to use."""
+"""The one place that decides what is on the GPU. Trainers and the generator declare what they are about to use."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -76,7 +76,10 @@ class Allocation:
 
 
 class OffloadManager:
-    """The engine starts asleep. Gradients are on the GPU only while their model trains."""
+    """Moves weights, gradients and the engine on and off the GPU.
+
+    The engine starts asleep. Gradients are on the GPU only while their model trains.
+    """
 
     def __init__(self, weight_offload: str, phases: Phases) -> None:
         self.weight_offload = weight_offload
@@ -92,7 +95,7 @@ class OffloadManager:
         gradients: Sequence[torch.Tensor] = (),
         save_gradients: Callable[[], None] = lambda: None,
     ) -> None:
-        """`save_gradients` is called before their memory is released."""
+        """Registers a model's weights and gradients. `save_gradients` is called before the gradients are released."""
         self.gradients[role] = Allocation(gradients, keep_contents=False, before_release=save_gradients)
         if is_offloaded(self.weight_offload, role):
             self.offloaded[role] = Allocation(weights, keep_contents=True)

@@ -36,7 +36,7 @@ class Phases:
 
     @contextmanager
     def untimed(self) -> Iterator[None]:
-        """For work that reuses a step's parts but is not part of the step."""
+        """Discards the time of the block, for work that reuses a step's phases but is not part of the step."""
         before = self.seconds.copy()
         yield
         self.seconds = before
@@ -66,7 +66,7 @@ class Phases:
             raise
 
     def collect(self, ranks: RankGroup) -> dict[str, float]:
-        """Collective. The largest figures of any rank since the last call."""
+        """Collective. Returns the largest figures of any rank since the last call."""
         metrics = {f"time/{name}": value for name, value in sorted(self.seconds.items())}
         metrics |= {f"memory/{name}_gib": self.peaks[name] / 2**30 for name in MEMORY_PHASES if name in self.peaks}
         self.seconds.clear()

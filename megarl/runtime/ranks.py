@@ -14,7 +14,7 @@ from megarl.errors import MisuseError, RunError, UsageError
 
 @dataclass(frozen=True)
 class RankGroup:
-    """Every method is collective, but for `in_background`. The groups are gloo's and hold all ranks."""
+    """All ranks of a job, in gloo groups. Every method is collective, but for `in_background`."""
 
     rank: int = 0
     size: int = 1

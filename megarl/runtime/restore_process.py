@@ -1,4 +1,4 @@
-"""Give a caller its process back. A job, and starting vLLM, change much that is global."""
+"""Restore the process's global state, much of which a job and starting vLLM change."""
 
 import gc
 import os
@@ -17,7 +17,7 @@ from megarl.runtime.cpu.undo import patches_undone
 
 @contextmanager
 def restored() -> Iterator[None]:
-    """docs/runs.md lists what this cannot undo."""
+    """Restores the process's global state when the block ends. docs/python.md lists what it cannot undo."""
     with ExitStack() as afterwards:
         afterwards.callback(_set_environment, dict(os.environ))
         afterwards.callback(compilers.unhide_flashinfer)

@@ -54,7 +54,7 @@ class Stop:
             self._changed.notify_all()
 
     def request(self, failed: bool = False) -> None:
-        """`failed` says that some rank has raised, so deferred work will never finish."""
+        """Asks for a stop. `failed` means that some rank has raised, so deferred work will never finish."""
         with self._changed:
             self.requested = True
             self._failed |= failed
@@ -66,7 +66,7 @@ class Stop:
             self._changed.wait_for(lambda: self._failed or not self._deferred)
         try:
             return self.save()
-        except Exception as error:  # the cause of the stop must still be told
+        except Exception as error:  # the cause of the stop must still be printed
             return f"The last step was not saved: {first_line(error)}"
 
 

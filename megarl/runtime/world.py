@@ -69,7 +69,7 @@ def _new_prefix(store: dist.Store, timeout: timedelta) -> str:
     """Collective. Returns a key prefix that no earlier start has used.
 
     torchrun's store outlives a restart, with the dead ranks' addresses in it. Its restart count will not do as the
-    prefix: a node that restarts because another one did leaves its own count as it was. So each rank draws a new
+    prefix: a node that restarts because another one did leaves its own count as it was. So each rank takes a new
     number, and rank 0 answers every number with its own.
     """
     number = store.add("arrivals", 1)
@@ -91,7 +91,10 @@ def _new_prefix(store: dist.Store, timeout: timedelta) -> str:
 
 
 def _allow_open_files() -> None:
-    """Each gloo group keeps a socket to every other rank, so 256 ranks pass the usual soft limit of 1,024."""
+    """Raises the limit on open files.
+
+    Each gloo group keeps a socket to every other rank, so 256 ranks pass the usual soft limit of 1,024.
+    """
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
@@ -103,7 +106,7 @@ def _check_node() -> None:
     if not problems:
         return
     error = UsageError(*problems)
-    if rank() > 0 and local_rank() == 0:  # rank 0 speaks for the job, but cannot hear of this before the ranks meet
+    if rank() > 0 and local_rank() == 0:  # rank 0 prints for the job, but cannot know of this before the ranks join
         console.complain(f"Error on {socket.gethostname()}: {error}")
     raise error
 
@@ -114,7 +117,7 @@ def stop() -> None:
 
 
 def start_alone() -> RankGroup:
-    """A world of one on the host, for tools that only read and write checkpoints."""
+    """Starts a world of one on the host, for tools that only read and write checkpoints."""
     device.prepare_environment()
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     if not dist.is_initialized():
@@ -136,4 +139,4 @@ def split(grid: ProcessGrid, timeout: timedelta) -> None:
         distributed_timeout_minutes=int(timeout.total_seconds() // 60),
         create_gloo_process_groups=False,
     )
-    tensor_parallel.model_parallel_cuda_manual_seed(0)  # recompute needs the tracker; nothing draws from it
+    tensor_parallel.model_parallel_cuda_manual_seed(0)  # recompute needs the tracker; no layer uses it

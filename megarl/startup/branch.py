@@ -14,7 +14,7 @@ _OF_ONE_START = ("out", "resume_from", "deadline", "accept_changes")
 
 
 def origin(name: str, out: Path) -> Path:
-    """The checkpoint that --resume-from means."""
+    """Returns the checkpoint that --resume-from means."""
     path = Path(name).expanduser().resolve()
     if not is_checkpoint(path) and (steps := RunFolder(path).steps()):
         path = RunFolder(path).checkpoint(steps[-1])
@@ -28,7 +28,10 @@ def origin(name: str, out: Path) -> Path:
 
 
 def with_inherited_settings(given: dict[str, Any]) -> dict[str, Any]:
-    """Without a model or a recipe, the other run's settings are the recipe, and later the branch's own."""
+    """Returns the flags with a stored recipe, if they give no model and no recipe.
+
+    That is the other run's settings at the first start, and the branch's own later.
+    """
     named = {setting_name(name): value for name, value in given.items()}
     if not named.get("resume_from") or named.get("model") or named.get("config"):
         return given
@@ -42,7 +45,7 @@ def with_inherited_settings(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def copy_history(checkpoint: Path, step: int, folder: Path) -> None:
-    """So that the branch's report begins where the other run began."""
+    """Copies the other run's records up to `step`, so that the branch's report begins where that run began."""
     if run := _run_of(checkpoint):
         for name in ("metrics.jsonl", "samples.jsonl"):
             write_atomically(

@@ -35,7 +35,7 @@ from megarl.weights.sources import Fresh, Source
 def build_generator(
     config: ResolvedConfig, inputs: Inputs, grid: ProcessGrid, offload: OffloadManager, ranks: RankGroup
 ) -> Generator:
-    """It must come before the trainers, while the GPU is empty: vLLM checks free memory when it starts."""
+    """Builds the generator. Call it before the trainers, since vLLM checks free memory when it starts."""
     with offload.phases.guard("loading"):
         engine = Engine(
             inputs.models.files[POLICY],
@@ -73,7 +73,10 @@ def build_trainers(
     checkpoint: Path | None = None,
     without: Collection[Role] = (),
 ) -> dict[Role, Trainer]:
-    """What trains comes from the `checkpoint`, if there is one. All else is always the original model."""
+    """Builds a trainer for each role.
+
+    Trained weights come from the `checkpoint`, if there is one, and all others from the original model.
+    """
     files = inputs.models.files
     loaded: dict[Role, ShardedModel] = {}
 

@@ -35,7 +35,7 @@ MakeCallbacks = Callable[[Prepared, Generator, dict[Role, Trainer]], Callbacks]
 def build_loop(
     prepared: Prepared, stop: Stop, ranks: RankGroup, cleanup: ExitStack, make_callbacks: MakeCallbacks | None
 ) -> TrainingLoop:
-    """Collective. `cleanup` closes the parts afterwards."""
+    """Collective. Returns the training loop. `cleanup` closes the parts afterwards."""
     config = prepared.config
     inputs = prepared.inputs
     progress = prepared.progress
@@ -127,7 +127,7 @@ def build_loop(
 
 
 def _reward_context(prepared: Prepared, data: str) -> RewardContext:
-    """`data` is --data or --eval-data."""
+    """Returns the run's state as rewards see it. `data` is --data or --eval-data."""
     progress = prepared.progress
     columns = tuple(sorted(prepared.inputs.data[data][1].columns))
     epoch = progress.position / len(prepared.prompts)

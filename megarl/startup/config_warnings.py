@@ -1,4 +1,4 @@
-"""Settings that are valid, but will probably not do what the user meant. They are said before a model loads."""
+"""Settings that are valid, but will probably not do what the user meant. They are printed before a model loads."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from megarl.startup.preparation import Prepared
 
 
 def config_warnings(flags: dict[str, Any], given: Config, prepared: Prepared) -> list[str]:
-    """`flags` are the command's own settings, and `given` is those over the recipe's."""
+    """Returns the warnings. `flags` are the command's own settings, and `given` is those over the recipe's."""
     config = prepared.config
     step = prepared.progress.step
     total = prepared.length.total_steps

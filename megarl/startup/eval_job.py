@@ -28,7 +28,7 @@ from megarl.startup.preparation import open_weights, tokenized
 from megarl.startup.process_setup import job_process
 from megarl.weights.vllm_bridge import FileWeights
 
-# What a run's config.yaml may say of training, and what stands for no training at all.
+# The training settings that a run's config.yaml may hold, and the values that turn them off.
 _NO_TRAINING: dict[str, Any] = {
     "data": [],
     "data_weights": [],

@@ -25,7 +25,7 @@ _VISION_MODELS = ", ".join(name for name, family in FAMILIES.items() if family.v
 
 @dataclass
 class Models:
-    """Those with a role run on Megatron. `rewards` has every reward model, by its place in --reward."""
+    """A job's models. Those with a role run on Megatron. `rewards` has every reward model, by its place in --reward."""
 
     files: dict[Role, ModelFiles] = field(default_factory=dict)
     architectures: dict[Role, Architecture] = field(default_factory=dict)
@@ -33,7 +33,7 @@ class Models:
 
 
 def find_models(config: Config, with_images: bool = True) -> Models:
-    """Reads configs only. Unless the job is `with_images`, no model has a tower."""
+    """Finds the job's models, reading only their configs. Unless it is `with_images`, no model has a tower."""
     models = Models()
     problems = []
 
@@ -159,7 +159,7 @@ def check_tokenizers(config: Config, models: Models) -> None:
 
 
 def _check_same_tokens(name: str, theirs: Any, ours: Any) -> None:
-    """Either may have added tokens with ids that the other leaves unused."""
+    """Raises unless the tokenizers agree. Either may have added tokens with ids that the other leaves unused."""
     known = {number: token for token, number in theirs.get_vocab().items()}
     added = ours.get_added_vocab()
     for token, number in sorted(ours.get_vocab().items(), key=lambda item: item[1]):

@@ -1,4 +1,4 @@
-"""What is about to happen, in plain words."""
+"""The summary of a job that is printed at its start."""
 
 from megarl.families.model_weights import parameter_count
 from megarl.planning.estimate import GIB

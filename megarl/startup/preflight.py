@@ -65,7 +65,10 @@ def world_problems(config: Config, ranks: int, ranks_per_node: int, command: str
 
 
 def check(config: Config, problems: list[str], ranks: RankGroup, trains: bool = True) -> Inputs:
-    """Collective. `problems` are those found in the settings themselves."""
+    """Collective. Returns the checked inputs, or raises with every problem.
+
+    `problems` are those found in the settings themselves.
+    """
     main = sys.modules["__main__"]
     script = ["-m", "megarl"] if getattr(main.__spec__, "name", "") == "megarl.__main__" else sys.argv[:1]
     problems += world_problems(config, ranks.size, ranks.local_size, shlex.join([*script, *sys.argv[1:]]))
@@ -133,7 +136,7 @@ def check(config: Config, problems: list[str], ranks: RankGroup, trains: bool = 
 
 
 def _end_tokens(config: Config, policy: ModelFiles, template: Template) -> list[int]:
-    """Those that the model declares, the one with which the chat template closes a reply, and the user's."""
+    """Returns the end tokens: those that the model declares, the chat template's, and the user's."""
     tokens = {*policy.end_tokens, *config.sampling_options.get("stop_token_ids", ())}
     for next_role in ("user", "tool") if config.has_episodes else ("user",):  # some end a turn by opening the next
         if (closing := end_of_turn(template, next_role)) is not None and closing < policy.architecture.vocab:

@@ -60,7 +60,7 @@ def plan_memory(config: Config, inputs: Inputs, ranks: RankGroup) -> Estimate:
 
 
 def prepare(inputs: Inputs, estimate: Estimate, folder: RunFolder, ranks: RankGroup) -> Prepared:
-    """Collective, with the folder locked."""
+    """Collective. Finds where the run begins, and readies its data and weights. The folder must be locked."""
     config = resolved_config(estimate)
     files = inputs.models.files
     checkpoint, manifest = ranks.run_on_first(lambda: _open_checkpoint(config, inputs, folder))
@@ -133,7 +133,7 @@ def _find_checkpoint(config: Config, folder: RunFolder) -> tuple[Path | None, Ma
 
 
 def tokenized(config: Config, inputs: Inputs, folder: RunFolder, ranks: RankGroup) -> dict[str, Prompts]:
-    """Collective. By flag."""
+    """Collective. Returns the tokenized prompts of --data and --eval-data, by flag."""
     prompts = {}
     vocab = inputs.models.architectures[POLICY].vocab
     for setting, (dataset, stats) in inputs.data.items():
@@ -213,7 +213,10 @@ def _check_schedule(prepared: Prepared) -> None:
 
 
 def _check_disk(prepared: Prepared) -> None:
-    """A new checkpoint is published before an old one is pruned, so one more than all that are kept must fit."""
+    """Raises if the disk lacks room for the checkpoints.
+
+    A new checkpoint is published before an old one is pruned, so one more than all that are kept must fit.
+    """
     config = prepared.config
     size = prepared.estimate.checkpoint_bytes
     at_once = 1

@@ -30,7 +30,7 @@ from megarl.weights.model_files import ModelFiles
 def migrate_manifest(manifest: Manifest, config: Config) -> Manifest:
     """Returns the manifest with every setting, and with only the fields that `Progress` has.
 
-    A missing setting had its default. No value of --failure-reward was chosen before it existed, so any may follow.
+    A missing setting had its default. A run from before --failure-reward may resume with any value of it.
     """
     return replace(
         manifest,

@@ -50,7 +50,7 @@ def launch(given: dict[str, Any], make_callbacks: "MakeCallbacks | None" = None)
 
 
 def _prepare_records(prepared: Prepared) -> list[str]:
-    """Leaves the folder's records as they were at the checkpoint. Returns what to say of work that is done again."""
+    """Leaves the folder's records as they were at the checkpoint. Returns a message on work that is done again."""
     path = prepared.folder.path
     step = prepared.progress.step
     checkpoint = prepared.checkpoint
@@ -71,7 +71,7 @@ def _prepare_records(prepared: Prepared) -> list[str]:
 
 
 def _announce(prepared: Prepared, warnings: list[str], ranks: RankGroup) -> None:
-    """Marks the folder as running, stores the settings, and says what is about to happen."""
+    """Marks the folder as running, stores the settings, and prints the overview."""
     folder = prepared.folder
     ranks.run_on_first(lambda: folder.set_status("running"))
     warnings = ranks.run_on_first(lambda: _prepare_records(prepared)) + warnings

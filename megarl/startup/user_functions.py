@@ -11,7 +11,10 @@ TRIED_TOKENS = 5
 
 
 def load_functions(config: Config) -> dict[str, UserFunction]:
-    """Unlike rewards, these run in every rank's own process, since a loss needs its gradient."""
+    """Returns the user's functions by kind.
+
+    Unlike rewards, these run in every rank's own process, since a loss needs its gradient.
+    """
     found = {kind: _loaded(config, kind) for kind in OFFERED if config.is_users(kind)}
     try:
         if advantage := found.get("advantage"):

@@ -22,7 +22,7 @@ from megarl.errors import UsageError
 from megarl.workers.protocol import MAX_SECONDS, Reply, Request
 
 START_SECONDS = 600
-# A worker cancels an overdue async call itself. If it has not said so this much later, it is stuck.
+# A worker cancels an overdue async call itself. If it has not reported that this much later, it is stuck.
 GRACE_SECONDS = 1.0
 CHECK_SECONDS = 0.2
 _HIDDEN = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")

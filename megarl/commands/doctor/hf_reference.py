@@ -53,7 +53,7 @@ class HfModel:
         return output + self.arch.lora.scale * inputs[0] @ down.T @ up.T
 
     def merged(self, weights: Tensors) -> Tensors:
-        """`weights` with the adapters added to their bases."""
+        """Returns `weights` with the adapters added to their bases."""
         found = {key: weight for key, weight in weights.items() if ".lora_" not in key}
         for key in filter(self._is_adapted, list(found)):
             assert self.arch.lora
@@ -62,7 +62,7 @@ class HfModel:
         return found
 
     def tensors(self, part: str = "data") -> Tensors:
-        """Views of the weights, or of their `grad`."""
+        """Returns views of the weights, or of their `grad`."""
         found = {key: getattr(tensor, part) for key, tensor in self.added.items()}
         experts = next(iter(self.arch.expert_blocks), None)
         for name, tensor in (*self.model.named_parameters(), *self.model.named_buffers()):
@@ -78,7 +78,7 @@ class HfModel:
         return {key: found[key] for key in self.shapes}
 
     def load(self, weights: Tensors) -> None:
-        """And clears the gradients."""
+        """Sets the weights and clears the gradients."""
         for name, own in self.tensors().items():
             own.copy_(weights[name].view_as(own))
         for parameter in (*self.model.parameters(), *self.added.values()):
@@ -103,7 +103,7 @@ class HfModel:
 
 
 def group_advantages(responses: list[Response]) -> list[torch.Tensor]:
-    """Shao et al.'s."""
+    """Returns GRPO's advantages (Shao et al. 2024)."""
     found = []
     for response in responses:
         rewards = [other.reward for other in responses if other.group == response.group]

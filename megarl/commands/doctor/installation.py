@@ -15,7 +15,7 @@ PINS = {"torch": "2.14.0", "megatron-core": "0.21.0", "vllm": "0.35.0", "transfo
 
 
 def examine(size: int) -> tuple[dict[str, str], list[str]]:
-    """Collective. What there is, by name, and this rank's problems."""
+    """Collective. Returns a description of each part of the installation, and this rank's problems."""
     problems = []
     rows = {"Python": platform.python_version()}
     for name, pin in PINS.items():

@@ -9,12 +9,18 @@ from megarl.runtime.ranks import RankGroup
 
 
 def outside_torch() -> int:
-    """Bytes of the card that torch's allocator does not hold. Torch counts a sleeping engine's, so it must be awake."""
+    """Returns the card's bytes in use outside torch's allocator.
+
+    Torch counts a sleeping engine's, so the engine must be awake.
+    """
     return device.used_bytes() - torch.cuda.memory_reserved() if device.is_gpu() else 0
 
 
 def allowances(context_bytes: int, plan: estimate.Estimate, ranks: RankGroup) -> dict[str, dict[str, float]]:
-    """Collective. `context_bytes` is what the card held once CUDA had started."""
+    """Collective. Returns each allowance, planned and measured.
+
+    `context_bytes` is what the card held once CUDA had started.
+    """
     resident = psutil.Process().memory_info().rss
     pairs = {"host process": (estimate.HOST_PROCESS if device.is_gpu() else estimate.CPU_PROCESS, resident)}
     if device.is_gpu():

@@ -51,7 +51,7 @@ def write_model_and_data(given: Config, folder: Path) -> list[str]:
 
 
 def _users_config(given: Config) -> tuple[Any, list[str]]:
-    """Transformers' config of --model, or of a common family if there is none."""
+    """Returns Transformers' config of --model, or of a common family if there is none, and any warnings."""
     from transformers import AutoConfig
 
     from megarl.families.registry import SAMPLE_DENSE, SAMPLE_WITH_EXPERTS
@@ -70,7 +70,7 @@ def _users_config(given: Config) -> tuple[Any, list[str]]:
 
 
 def _may_have_images(given: Config) -> bool:
-    """A job without any runs another of vLLM's model classes."""
+    """Returns whether the user's job may have images. A job without any runs another of vLLM's model classes."""
     from megarl.data.prompts import DataSet
 
     if given.train_vision or given.tools or given.environment or not given.data:
@@ -93,7 +93,7 @@ def _tokenizer() -> Any:
 
 
 def _longest_prompt(given: Config, folder: Path) -> int:
-    """Longer than a block of vLLM's cache on a GPU, so that a group shares part of it."""
+    """Returns a length above one block of vLLM's cache on a GPU, so that a group shares part of its prompt."""
     from megarl.planning.shard_sizes import GPU_BLOCK_TOKENS, cache_block_tokens
     from megarl.weights.model_files import ModelFiles
 

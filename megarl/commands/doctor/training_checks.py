@@ -1,4 +1,4 @@
-"""Checks that a real job calls back. Rank 0 gathers what the ranks hold, and compares it with the plain models."""
+"""The doctor's callbacks in a real job. Rank 0 gathers what the ranks hold, and compares it with plain models."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -37,7 +37,7 @@ class ExpectedState:
     """On rank 0, what one trained model should hold: a plain model, float32 master weights and torch's AdamW."""
 
     def __init__(self, model: HfModel, added: Tensors, lr: float, memory: Path, is_resumed: bool) -> None:
-        """`added` is how the adapters and the value head begin. The file `memory` takes all to the next start."""
+        """`added` is the initial adapters and value head. The file `memory` keeps the state for the next start."""
         self.model = model
         self.memory = memory
         self.masters = {key: matrix(tensor).clone() for key, tensor in (model.tensors() | added).items()}
@@ -126,7 +126,10 @@ class Probes(Callbacks):
         self._on_first(compare)
 
     def check_cache(self) -> None:
-        """The same prompt goes in twice after every sync. It must find its keys from this sync, and no older ones."""
+        """Checks that a sync reset the prefix cache.
+
+        The same prompt goes in twice after every sync. It must find its keys from this sync, and no older ones.
+        """
         stale, fresh = (self.ranks.all_reduce_max(self._cached_tokens())[0] for _ in range(2))
 
         def compare() -> None:
@@ -250,19 +253,22 @@ class Probes(Callbacks):
         self._on_first(compare)
 
     def check_export(self, folder: Path) -> None:
-        """On rank 0, after the job."""
+        """Checks that the export holds the trained weights. Rank 0 calls it after the job."""
         exported = HfModel(folder, self.base_arch).tensors()
         if wrong := [key for key, one in exported.items() if not self._is_same(matrix(one), self.synced[key])]:
             self.findings.problems.append(f"The export's {wrong[0]} is not the trained one.")
         self._note("export", float(len(wrong)))
 
     def _is_same(self, got: torch.Tensor, wanted: torch.Tensor) -> bool:
-        """Exactly, but for a weight with an adapter, which is wanted in float64 and so is rounded."""
+        """Returns whether the two are equal.
+
+        A weight with an adapter is wanted in float64, and may differ by rounding.
+        """
         rounding = torch.finfo(self.dtype).eps if wanted.dtype == torch.float64 else 0
         return torch.allclose(got.to(wanted.dtype), wanted, rtol=rounding, atol=0)
 
     def _gathered(self, role: Role, slabs: Iterable[Slab]) -> Tensors:
-        """Whole float32 matrices, on rank 0. What no rank holds is NaN."""
+        """Returns whole float32 matrices, on rank 0. What no rank holds is NaN."""
         parts = self.ranks.gather([(box, values.detach().to("cpu", torch.float32, copy=True)) for box, values in slabs])
         found = {key: torch.full_like(m, math.nan) for key, m in self.replicas[role].masters.items()} if parts else {}
         for box, values in (slab for theirs in parts for slab in theirs):

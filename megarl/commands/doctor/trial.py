@@ -33,7 +33,7 @@ def run_trial(config: Config, out: str) -> int:
         Findings(layout=layout | {name: getattr(config, name) for name in LAYOUT}).write(report)
     passed = all(_in_a_child(config, report, *start) for start in _starts(config))
     if world.rank() > 0:
-        time.sleep(0 if passed else 10)  # torchrun kills every rank when one fails, so let the one that speaks end
+        time.sleep(0 if passed else 10)  # torchrun kills every rank when one fails, so let the one that prints end
         return int(not passed)
     findings = Findings.read(report)
     if not passed and not findings.problems:
@@ -58,7 +58,7 @@ def _scratch(report: Path) -> Path:
 
 
 def _starts(config: Config) -> list[tuple[str, int, bool]]:
-    """Each one's dtype, its last step, and whether it is the first.
+    """Returns each start's dtype, its last step, and whether it is the first.
 
     Flash attention takes only bfloat16, and only float32 shows a small error, so a GPU gets both.
     """
@@ -139,7 +139,7 @@ def _run_job(config: Config, report: Path, findings: Findings, dtype: str, steps
 
 
 def _describe(config: Config, inputs: Any) -> dict[str, Any]:
-    """The family and the features that are being checked."""
+    """Returns the family and the features that are being checked."""
     features = {
         "LoRA": config.lora_rank,
         "critic": config.has_critic,

@@ -1,4 +1,4 @@
-"""Every patch of a dependency. They let the real Megatron-Core and vLLM run without a GPU, and are idle with one."""
+"""Patches that let the real Megatron-Core and vLLM run without a GPU. They are inactive with one."""
 
 import ctypes
 import importlib.util
@@ -19,7 +19,10 @@ _active = False
 
 
 def vllm_platform() -> str | None:
-    """The `vllm.platform_plugins` entry point. It declines in every process that megarl has not set up."""
+    """Returns the CPU platform's class name, or None in a process that megarl has not set up.
+
+    This is the `vllm.platform_plugins` entry point.
+    """
     return "megarl.runtime.cpu.platform.TorchCpuPlatform" if _active else None
 
 
@@ -50,7 +53,10 @@ def activate(device: str) -> None:
 
 
 def _reuse_memory() -> None:
-    """Torch caches freed blocks on a GPU only. Here every activation would be fresh pages, faulted in one by one."""
+    """Makes glibc keep freed blocks for reuse.
+
+    Torch caches them on a GPU only, so here every activation would be fresh pages, faulted in one by one.
+    """
     trim_threshold = -1
     mmap_threshold = -3
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):

@@ -9,7 +9,7 @@ from vllm.utils.torch_utils import LayerNameType, _resolve_layer_name
 
 
 def core(mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor, layer_name: LayerNameType) -> None:
-    """vLLM's `cpu_gdn_attention_core`."""
+    """Replaces vLLM's `cpu_gdn_attention_core`: writes a step's outputs and updates the cached states."""
     context = get_forward_context()
     if context.attn_metadata is None:
         return

@@ -20,7 +20,7 @@ def join_fake_world(rank: int, size: int) -> None:
     torch._efficientzerotensor = lambda shape, **options: torch.zeros((), **options).expand(shape)  # type: ignore[assignment]
     # Torch's own rule for this shape refuses float32.
     torch._meta_registrations._meta_grouped_mm_common = _grouped_product  # type: ignore[assignment]
-    # Megatron takes a tied weight on `meta` to be unallocated, but here that device plays the GPU.
+    # Megatron takes a tied weight on `meta` to be unallocated, but here that device stands in for the GPU.
     LanguageModule._materialize_shared_embedding_weight = lambda self: None
     # The batched form asks for the device's backend, and `meta` has none.
     dist.batch_isend_irecv = lambda ops: [op.op(op.tensor, op.peer, op.group) for op in ops]  # type: ignore[assignment,misc]

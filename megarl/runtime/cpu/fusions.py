@@ -25,7 +25,7 @@ def swiglu_back(d_outputs: Tensor, inputs: Tensor) -> Tensor:
 
 
 class RmsNorm(torch.autograd.Function):
-    """Like torch's GPU kernel, it keeps only its input and a number for each row."""
+    """RMS norm that, like torch's GPU kernel, keeps only its input and a number for each row for backward."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, eps: float) -> Tensor:

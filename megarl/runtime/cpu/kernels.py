@@ -14,7 +14,7 @@ from torch import Tensor
 
 
 def _unpack(starts: Tensor, requests: int) -> tuple[Tensor, Tensor]:
-    """For each scheduled token, its request and its offset within it."""
+    """Returns each scheduled token's request, and its offset within it."""
     starts = starts[: requests + 1].long()
     owner = torch.repeat_interleave(starts.diff())
     return owner, torch.arange(len(owner)) - starts[owner]
@@ -85,7 +85,7 @@ def post_update_cpu(
 def gumbel_sample_cpu(
     logits: Tensor, state: Tensor, temperatures: Tensor, seeds: Tensor, positions: Tensor, scale: bool, *_: Any
 ) -> Tensor:
-    """Inverse-CDF sampling. A draw depends on the request's seed and position alone, never on the batch."""
+    """Samples by inverse CDF. The noise depends on the request's seed and position alone, never on the batch."""
     temperature = temperatures[state.long()]
     logits = logits.float()
     if not temperature.any():

@@ -13,7 +13,7 @@ _target = ""
 
 
 class _Stream:
-    """A stream or event on a device where everything has already happened."""
+    """A CUDA stream or event that does nothing, since work on the CPU is synchronous."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.device = torch.device("cpu")
@@ -40,7 +40,10 @@ _ONLY_STREAM = _Stream()
 
 
 def redirect_streams() -> None:
-    """Called again after vLLM's CPU worker is imported, since that installs streams of its own."""
+    """Replaces CUDA's streams and events with `_Stream`.
+
+    Call it again after vLLM's CPU worker is imported, since that installs streams of its own.
+    """
     cuda: Any = torch.cuda
     cuda.Stream = cuda.Event = _Stream
     cuda.stream = cuda.current_stream = cuda.default_stream = lambda *args, **kwargs: _ONLY_STREAM
@@ -63,7 +66,7 @@ def redirect_cuda(device: str) -> None:
     cuda.current_device = lambda: _target
     cuda.synchronize = cuda.manual_seed = lambda *args, **kwargs: None
     cuda.is_current_stream_capturing = lambda: False
-    # No layer draws random numbers, so recompute has no generator state to keep.
+    # No layer uses random numbers, so recompute has no generator state to keep.
     state = torch.zeros(1, dtype=torch.uint8)
     cuda.get_rng_state = cuda.random.get_rng_state = lambda *args, **kwargs: state
     random._set_cuda_rng_state = lambda *args, **kwargs: None
@@ -87,12 +90,18 @@ def redirect_cuda(device: str) -> None:
 
 
 def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
-    """DDP reduces and gathers in place. In a group of one NCCL does nothing, while gloo copies the whole model."""
+    """Wraps a collective so that it does nothing in a group of one.
+
+    DDP reduces and gathers in place. In a group of one NCCL does nothing, while gloo copies the whole model.
+    """
     return lambda *args, group, **kwargs: collective(*args, group=group, **kwargs) if group.size() > 1 else None
 
 
 def _uneven(all_gather: Callable[..., Any]) -> Callable[..., Any]:
-    """Experts under tensor parallelism gather unequal numbers of tokens, which NCCL can do and gloo cannot."""
+    """Wraps `all_gather` so that it takes tensors of unequal sizes.
+
+    Experts under tensor parallelism gather unequal numbers of tokens, which NCCL can do and gloo cannot.
+    """
 
     def gather(outputs: list[torch.Tensor], tensor: torch.Tensor, group: Any = None, async_op: bool = False) -> Any:
         if all(output.shape == tensor.shape for output in outputs):

@@ -11,7 +11,7 @@ from megarl.runtime.cpu import BLOCK_TOKENS
 class TorchCpuPlatform(CpuPlatform):
     @classmethod
     def import_kernels(cls) -> None:
-        """The wheel has no CPU extension to import."""
+        """Does nothing, since the wheel has no CPU extension to import."""
 
     @classmethod
     def uses_standalone_cpu_model_runner(cls) -> bool:
@@ -34,7 +34,7 @@ class TorchCpuPlatform(CpuPlatform):
 
     @classmethod
     def apply_config_platform_defaults(cls, config: Any) -> None:
-        """There are no CUDA graphs and no Triton here, and compiling would outlast the job."""
+        """Makes the engine eager: a CPU has no CUDA graphs and no Triton, and compiling would outlast the job."""
         from vllm.config import CompilationMode, CUDAGraphMode  # vLLM loads the platform while importing this
 
         config.model_config.enforce_eager = True
@@ -52,6 +52,6 @@ class TorchCpuPlatform(CpuPlatform):
 
 
 def _unsupported(config: Any) -> list[str]:
-    """megarl's worker reports the experts, which vLLM's own CPU runner cannot."""
+    """Returns the features that vLLM's CPU runner lacks, less routed experts, which megarl's worker reports."""
     features = type(config)._get_standalone_cpu_model_runner_unsupported_features(config)
     return [feature for feature in features if feature != "routed-expert auxiliary outputs"]

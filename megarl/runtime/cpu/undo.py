@@ -1,4 +1,4 @@
-"""Take the redirections off torch after a job, and put them back for the next.
+"""Take the CPU patches off torch after a job, and put them back for the next.
 
 vLLM's CPU worker adds its own as it is imported, once, so they are found by comparing and kept for later.
 """

@@ -37,7 +37,10 @@ redirect_streams()
 
 
 class _InFlight(AsyncModelRunnerOutput):
-    """As on a GPU (v1/worker/gpu/async_utils.py), a step's experts are stored only when its output is collected."""
+    """A step's output that has not been collected.
+
+    As on a GPU (v1/worker/gpu/async_utils.py), a step's experts are stored only when its output is collected.
+    """
 
     def __init__(self, output: Any, experts: Any) -> None:
         self.output = output
@@ -52,7 +55,10 @@ class _InFlight(AsyncModelRunnerOutput):
 
 
 class Worker(CPUWorker):
-    """Sleep frees memory and waking poisons it, so a wrong order of hand-over fails here as on a GPU."""
+    """vLLM's CPU worker, with sleep mode.
+
+    Sleep frees memory and waking poisons it, so a wrong order of hand-over fails here as on a GPU.
+    """
 
     def init_device(self) -> None:
         self._sizes: dict[str, list[tuple[Any, int]]] = {}  # of what is asleep
@@ -66,7 +72,7 @@ class Worker(CPUWorker):
         return list(runner.model.parameters()) if tag == "weights" else tree_leaves(runner.kv_caches)
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
-        """The experts are reported by vLLM's own connector, called as its GPU runner calls it."""
+        """Sets up the cache, and vLLM's connector that reports routed experts, as its GPU runner does."""
         super().initialize_from_config(kv_cache_config)
         if self.vllm_config.aux_output_config.enabled:
             self._experts = get_aux_output_connector(self.model_runner.model, self.vllm_config)
