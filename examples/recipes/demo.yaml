@@ -1,4 +1,4 @@
-# `make demo`: GRPO teaches a small model to get sums right within a few tokens, over two pipeline stages.
+# `make demo`: GRPO trains a small model to get sums right within a few tokens, over two pipeline stages.
 # Data: python tools/prepare_data.py sums data/sums
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: data/sums/train.jsonl
