@@ -3,6 +3,7 @@
 With --recipes, write docs/recipes.md from the planner instead, which takes some minutes.
 """
 
+import re
 import shutil
 import subprocess
 import sys
@@ -47,21 +48,54 @@ def gpu_recipes() -> list[Path]:
     return sorted(path for path in ROOT.glob("examples/recipes/*.yaml") if path.read_text().startswith("# Hardware:"))
 
 
-def recipes_page() -> str:
+def recipe_section(recipe: Path) -> str:
+    """Returns the planner's output for a recipe, under its name and hardware and above its notes."""
+    command = [sys.executable, "-m", "megarl", "plan", *plan_flags(recipe)]
+    table = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    source = recipe.read_text().splitlines()
+    hardware = source[0].removeprefix("# Hardware: ")
+    notes = [f"\n{line.removeprefix('# Note: ')}" for line in source if "# Note: " in line]
+    return "\n".join([f"## {recipe.stem}\n", f"`{hardware}`\n", f"```text\n{table}```", *notes])
+
+
+def summary_row(section: str) -> str:
+    """Returns a recipe's line of the opening table, with the figures that its section shows."""
+
+    def find(pattern: str) -> str:
+        match = re.search(pattern, section, re.MULTILINE)
+        assert match, f"The planner's output has no {pattern!r}:\n{section}"
+        return match[1]
+
+    name = find(r"^## (.+)")
+    settings = yaml.safe_load((ROOT / "examples" / "recipes" / f"{name}.yaml").read_text())
+    method = "distillation" if "teacher_model" in settings else settings.get("algo", "grpo")
+    layout = [f"{size.upper()}{settings[size]}" for size in ("tp", "pp", "cp", "ep") if settings.get(size, 1) > 1]
+    cells = [
+        f"[{name}](#{name.replace('.', '')})",
+        f"{method}, LoRA" if settings.get("lora_rank") else method,
+        find(r"--nodes (\d+)") + " x " + find(r"--gpus-per-node (\d+)") + " " + find(r"the table's (.+?),"),
+        " x ".join(layout) or "none",
+        find(r"with a peak of ([\d.]+) GiB") + " of " + find(r"--gpu-memory-gib ([\d.]+)"),
+        find(r"\(activations (traced|by formula)"),
+        find(r"^Host memory: (\d+) GiB"),
+        find(r"^A step: +about ([\d,.]+) s"),
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def recipes_page(sections: list[str]) -> str:
     lines = [
         "# GPU recipes\n",
-        "Written by `python tools/make_docs.py --recipes`. Each table is the output of `tools/plan.py` for a recipe in",
-        "`examples/recipes/` and the hardware shown; [Memory](memory.md) explains the rows. The figures are traced or",
-        "computed. None of these recipes has run on a GPU, and their learning rates are starting points.",
+        "Written by `python tools/make_docs.py --recipes` from those in `examples/recipes/`. The figures are traced or",
+        "computed. None of these recipes has run on a GPU, and their learning rates are starting points.\n",
+        "| Recipe | Method | Nodes x GPUs | Model parallelism | Peak, GiB a GPU | Activations | Host, GiB a node "
+        "| Step, s |",
+        "|---|---|---|---|---|---|---|---|",
+        *map(summary_row, sections),
+        "\nThe peak leaves out the KV cache. Step times are [predictions](planning.md), for each recipe's own lengths.",
+        "Each section is the output of `tools/plan.py` for the hardware shown; [Memory](memory.md) explains its rows.",
     ]
-    for recipe in gpu_recipes():
-        command = [sys.executable, "-m", "megarl", "plan", *plan_flags(recipe)]
-        table = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-        hardware = recipe.read_text().splitlines()[0].removeprefix("# Hardware: ")
-        lines += [f"\n## {recipe.stem}\n", f"`{hardware}`\n", f"```text\n{table}```"]
-        notes = (line.removeprefix("# Note: ") for line in recipe.read_text().splitlines() if "# Note: " in line)
-        lines += [f"\n{note}" for note in notes]
-    return "\n".join(lines) + "\n"
+    return "\n\n".join(["\n".join(lines), *sections]) + "\n"
 
 
 def draw_report(page: Path, image: Path) -> None:
@@ -75,7 +109,7 @@ def draw_report(page: Path, image: Path) -> None:
 
 if __name__ == "__main__":
     if "--recipes" in sys.argv:
-        (ROOT / "docs" / "recipes.md").write_text(recipes_page())
+        (ROOT / "docs" / "recipes.md").write_text(recipes_page([recipe_section(one) for one in gpu_recipes()]))
     else:
         (ROOT / "docs" / "settings.md").write_text(settings_page())
         draw_report(ROOT / "runs" / "demo" / "report.html", ROOT / "docs" / "report.png")
