@@ -24,7 +24,7 @@ class Step(attention.Step):
 class Builder(attention.Builder):
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Step:
         step = super().build(common_prefix_len, common_attn_metadata)
-        return Step(step.cohorts, step.num_actual_tokens, step.num_actual_tokens, common_attn_metadata.num_reqs)
+        return Step(step.request_batches, step.num_actual_tokens, step.num_actual_tokens, common_attn_metadata.num_reqs)
 
 
 class Impl(AttentionImplBase):
@@ -41,12 +41,15 @@ class Impl(AttentionImplBase):
     def forward_mqa(self, parts: tuple[torch.Tensor, ...], cache: torch.Tensor, step: Step, _: Any) -> Any:
         query = torch.cat(parts, -1)
         output = query.new_empty(*query.shape[:2], self.latent)
-        for cohort in step.cohorts:
-            queries, keys = query[cohort.tokens].transpose(1, 2), cache[cohort.blocks].flatten(1, 2)[:, None]
+        for request_batch in step.request_batches:
+            queries, keys = (
+                query[request_batch.tokens].transpose(1, 2),
+                cache[request_batch.blocks].flatten(1, 2)[:, None],
+            )
             values = keys[..., : self.latent]
-            mask = cohort.mask(None)
+            mask = request_batch.mask(None)
             out = F.scaled_dot_product_attention(queries, keys, values, mask, scale=self.scale, enable_gqa=True)
-            output[cohort.tokens] = out.transpose(1, 2)
+            output[request_batch.tokens] = out.transpose(1, 2)
         return output, None
 
 
