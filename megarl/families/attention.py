@@ -86,7 +86,7 @@ class Attention(Block):
 
 @dataclass(frozen=True, kw_only=True)
 class LatentAttention(Block):
-    """Keys and values are unfolded from one narrow vector a token, beside one rotated key that all heads share."""
+    """Keys and values are projected up from one narrow vector a token. All heads share one rotated key."""
 
     engine_derives = ("W_UV", "W_UK_T")
     gpu_engine_takes_float32 = False  # `supported_dtypes` of each backend in vllm/v1/attention/backends/mla/

@@ -1,4 +1,4 @@
-"""DeepSeek's plan of experts, which other families share: dense layers first, a shared MLP, and biased routing."""
+"""DeepSeek's MoE design, which other families share: dense layers first, a shared MLP, and biased routing."""
 
 from megarl.families.blocks import Block
 from megarl.families.family import Family

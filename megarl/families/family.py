@@ -14,7 +14,7 @@ from megarl.families.vision import Vision
 
 
 class Family:
-    """Llama's plan of a model. Each family's file overrides what differs."""
+    """Llama's architecture. Each family's file overrides what differs."""
 
     model_type: ClassVar[str]  # in config.json
     class_prefix: ClassVar[str]  # of Transformers' and vLLM's classes

@@ -46,7 +46,7 @@ class Format(ABC):
     thinking: tuple[str, ...] = ("<think>",)
 
     def read(self, text: str, tools: list[Schema], opened: str = "") -> tuple[str, list[Call]]:
-        """The reply without its calls, and the calls. Those inside its thinking are only thoughts.
+        """The reply without its calls, and the calls. Calls inside its thinking do not count.
 
         `opened` is the thinking tag that the prompt ends with, if any.
         """
@@ -130,7 +130,7 @@ class JsonFormat(Format):
 
 @dataclass(frozen=True, kw_only=True)
 class BareJsonFormat(JsonFormat):
-    """A call needs no tag before it, so it is told from an answer in JSON by its keys and its name."""
+    """A call needs no tag before it, so its keys and its name distinguish it from an answer in JSON."""
 
     def _begins_call(self, opener: re.Match[str], tools: list[Schema], earlier: list[Call], words_start: int) -> bool:
         if opener["tag"]:

@@ -18,12 +18,11 @@ from megarl.roles import POLICY, Role
 from megarl.runtime.offload import is_offloaded
 from megarl.training.logprobs import KEPT_LOGITS
 
-# In operations started from Python: a block's forward pass in the trainer and in an eager engine, with the code around
-# them; what routing and dispatch add to a block of experts; and vLLM's own work in a step.
-TRAINER_BLOCK = 60
-ENGINE_BLOCK = 60
-ROUTING = 60
-ENGINE_STEP = 300
+# Host overheads, counted in operations started from Python.
+TRAINER_BLOCK = 60  # a block's forward pass in the trainer, with the code around it
+ENGINE_BLOCK = 60  # the same in an eager engine
+ROUTING = 60  # what routing and dispatch add to a block of experts
+ENGINE_STEP = 300  # vLLM's own work in a step
 GRAPHED_BLOCK = 20e-6  # seconds for a block's half a dozen kernels in a CUDA graph, however little they do
 # How often a forward pass reads or writes each activation, each logit of the head, and each logit that is sampled from.
 ACTIVATION_PASSES = 2
