@@ -32,7 +32,8 @@ class Damaged(UsageError):
 
     def __init__(self, file: Path, state: str = "is damaged: it is not as it was written") -> None:
         super().__init__(f"The checkpoint file {file} {state}. Restore it if you have a good copy.")
-        self.file, self.state = file, state
+        self.file = file
+        self.state = state
 
     def __reduce__(self) -> tuple[type, tuple[Path, str]]:
         return Damaged, (self.file, self.state)
@@ -63,7 +64,7 @@ def first_line(error: BaseException) -> str:
 
 @contextmanager
 def writing(path: object) -> Iterator[None]:
-    """A write that fails after the file is open does not name it by itself."""
+    """Names the file in the error of a failed write, which the OS does not once the file is open."""
     try:
         yield
     except OSError as error:

@@ -24,7 +24,8 @@ DOCTORS = {"doctor.json", "doctor"}  # the doctor may have been given the same -
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
-        self.path, self.checkpoints = path, path / "checkpoints"
+        self.path = path
+        self.checkpoints = path / "checkpoints"
         self.descriptor: int | None = None
 
     @property
@@ -106,7 +107,7 @@ class RunFolder:
 
     @contextmanager
     def explaining_damage(self) -> Iterator[None]:
-        """Says what to do if the newest checkpoint turns out to be damaged."""
+        """Adds what to do to the error, if the newest checkpoint turns out to be damaged."""
         try:
             yield
         except Damaged as error:

@@ -79,7 +79,7 @@ def _export(checkpoint: Path, destination: Path, role: Role, adapter: bool, veri
 
 
 def _base_of(files: ModelFiles) -> ModelFiles:
-    """An adapter can be exported where its base is out of reach, and then keeps the name that it has."""
+    """Returns the adapter's base model. If that is not on this disk, the export keeps the name that it has."""
     name = files.lora_config["base_model_name_or_path"]
     return migrate_model(files).lora_base if Path(name).exists() else ModelFiles(name, files.folder)
 
@@ -109,7 +109,8 @@ def _check_is_new(destination: Path) -> None:
 
 @contextmanager
 def _writing(destination: Path, tensors: dict[str, Stored]) -> Iterator[Path]:
-    destination, size = destination.resolve(), sum(stored.bytes for stored in tensors.values())
+    destination = destination.resolve()
+    size = sum(stored.bytes for stored in tensors.values())
     try:
         manifest.begin(destination)
         if (free := shutil.disk_usage(destination.parent).free) < size:

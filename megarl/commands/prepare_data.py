@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from megarl.commands.shapes_dataset import draw_task
+from megarl.commands.shapes_dataset import make_task
 from megarl.config.data import DataSettings
 from megarl.config.flags import Parser
 from megarl.data.files import file_format
@@ -41,7 +41,7 @@ def main(argv: list[str]) -> int:
         rng = random.Random(args.seed)
         held_out = 64 if args.task == "sums" else min(512, args.rows // 10 + 1)
         if args.task == "shapes":
-            rows, images = draw_task(rng, args.rows + held_out)
+            rows, images = make_task(rng, args.rows + held_out)
         else:
             rows = _sums(rng) if args.task == "sums" else _countdown(rng, args.rows + held_out)
         splits = {"train": rows[held_out:], "test": rows[:held_out]}
@@ -59,7 +59,7 @@ def main(argv: list[str]) -> int:
 
 
 def _write(path: Path, content: bytes) -> None:
-    """Whole or not at all, since a file that is cut at a line's end would pass for a smaller data set."""
+    """Writes the file atomically, since one that is cut at a line's end would pass for a smaller data set."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -88,7 +88,7 @@ def _sums(rng: random.Random) -> list[dict[str, Any]]:
 
 
 def _countdown(rng: random.Random, count: int) -> list[dict[str, Any]]:
-    """Distinct puzzles, each built from a solution."""
+    """Returns distinct puzzles, each built from a solution."""
     puzzles: dict[tuple[int, ...], None] = {}
     while len(puzzles) < count:
         numbers = [rng.randint(1, 99) for _ in range(rng.choice([3, 4]))]

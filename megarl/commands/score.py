@@ -31,7 +31,8 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--response-column", default="", metavar="NAME", help="Default: the reference answer.")
     parser.add_argument("--json", action="store_true", help="Print an object for each row.")
     given = parse_settings(parser, argv)
-    column, as_json = given.pop("response_column"), given.pop("json")
+    column = given.pop("response_column")
+    as_json = given.pop("json")
     config, problems = load_config(given, required=("data", "reward"))
     with (
         hiding_credentials(dict(config)),
@@ -47,7 +48,8 @@ def main(argv: list[str]) -> int:
 def _check(
     config: Config, problems: list[str], data: RawDataset, column: str
 ) -> tuple[list[RewardInfo], RewardContext]:
-    rewards, columns = [], set()
+    rewards = []
+    columns = set()
     problems += validation.kwargs_problems(config)
     if "length" in config.reward and not config.model:
         problems.append("--reward length counts tokens. Give --model, for its tokenizer.")
@@ -55,26 +57,30 @@ def _check(
         rewards = validation.inspect_rewards(validation.reward_specs(config))
     with collecting(problems):
         if config.data:
-            survey = data.validate()
-            columns = survey.columns
-            problems += validation.missing_columns(rewards, survey, "--data")
+            stats = data.validate()
+            columns = stats.columns
+            problems += validation.missing_columns(rewards, stats, "--data")
             if column and column not in columns:
                 problems.append(f"--data has no column {column} for --response-column.{suggest(column, columns)}")
-            if not column and survey.first_without_answer:
-                problems.append(f"{survey.first_without_answer} has no answer to score. Give --response-column.")
+            if not column and stats.first_without_answer:
+                problems.append(f"{stats.first_without_answer} has no answer to score. Give --response-column.")
     if problems:
         raise UsageError(*problems)
     return rewards, RewardContext(max_new_tokens=config.max_new_tokens, columns=tuple(sorted(columns)))
 
 
 def _items(config: Config, data: RawDataset, column: str) -> Iterator[tuple[str, RewardInput]]:
-    """With --model the texts go through its template and tokenizer, as in training."""
+    """Yields each row's location and reward input.
+
+    With --model the texts go through its template and tokenizer, as in training.
+    """
     tokenizer = None
     if config.model:
         from megarl.weights.model_files import ModelFiles
 
         tokenizer = ModelFiles.find(config.model).tokenizer
-    template, texts = Template(config, tokenizer), tokenizer and ResponseDecoder(config, tokenizer)
+    template = Template(config, tokenizer)
+    texts = tokenizer and ResponseDecoder(config, tokenizer)
     template.plain |= tokenizer is None
     for place, row in data.rows():
         response = _as_response(row.columns.get(column) if column else row.answer)
@@ -87,7 +93,8 @@ def _items(config: Config, data: RawDataset, column: str) -> Iterator[tuple[str,
         item = RewardInput(text, [], True, content, row.answer, row.source, row.columns, prompt, response, response)
         item.images = row.images
         if tokenizer and texts:
-            item.ids, item.plain_response = tokenizer.encode(response, add_special_tokens=False, verbose=False), None
+            item.ids = tokenizer.encode(response, add_special_tokens=False, verbose=False)
+            item.plain_response = None
             texts.fill(item, template.encode([content], [prompt])[0])
         yield str(place), item
 
@@ -110,10 +117,12 @@ def _scored(
 
 
 def _report(scored: Iterator[Any], rewards: list[RewardInfo], as_json: bool) -> int:
-    """Exits with 1 if a reward failed on any row."""
+    """Prints the scores. Returns the exit code, which is 1 if a reward failed on any row."""
     values: dict[str, list[float]] = {reward.name: [] for reward in rewards}
     errors: dict[str, list[tuple[str, str]]] = {reward.name: [] for reward in rewards}
-    totals, lowest, failed_rows = [], list[tuple[float, int, str]](), 0
+    totals = []
+    lowest = list[tuple[float, int, str]]()
+    failed_rows = 0
     for row, (place, item, scores, total, figures) in enumerate(scored):
         for name, score in zip(values, scores, strict=True):
             if score.error:
@@ -141,6 +150,6 @@ def _report(scored: Iterator[Any], rewards: list[RewardInfo], as_json: bool) -> 
             kinds = [alike[0] for alike in by_kind([error for error, _ in own_errors]).values()]
             places = dict(reversed(own_errors))
             first, *others = (f"{places[error]}: {error}" for error in kinds[:MAX_SHOWN_KINDS])
-            told = "".join(f"\nAnother kind is {other}" for other in others)
-            console.warn(f"The reward {name} failed on {len(own_errors):,} rows. The first is {first}{told}")
+            other_kinds = "".join(f"\nAnother kind is {other}" for other in others)
+            console.warn(f"The reward {name} failed on {len(own_errors):,} rows. The first is {first}{other_kinds}")
     return int(any(errors.values()))

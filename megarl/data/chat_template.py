@@ -83,7 +83,7 @@ def _with_switches(variables: dict[str, Any]) -> dict[str, Any]:
 
 
 class ImageTokenizer(Protocol):
-    """What the model's processor says of images."""
+    """The part of a model's processor that turns images into tokens."""
 
     token: int  # the placeholder that the template writes for each
 
@@ -167,7 +167,8 @@ class Template:
                 "Check its marks, and that the template shows images in such a message."
             )
         whole: list[int] = []
-        found, taken = [], 0
+        found = []
+        taken = 0
         for at, source in zip(places, sources, strict=True):
             tokens, grid = self.image_processor.tokens(*images.decode(source).size)
             whole += ids[taken:at]
@@ -239,7 +240,7 @@ class Template:
                 ids[index] = encode_marked(self.tokenizer, text)
             else:
                 batches.setdefault(not is_chat and not (bos and text.startswith(bos)), []).append(index)
-        for special, chosen in batches.items():
-            encoded = self.tokenizer([texts[index] for index in chosen], add_special_tokens=special, verbose=False)
-            ids |= dict(zip(chosen, encoded["input_ids"], strict=True))
+        for special, indices in batches.items():
+            encoded = self.tokenizer([texts[index] for index in indices], add_special_tokens=special, verbose=False)
+            ids |= dict(zip(indices, encoded["input_ids"], strict=True))
         return [ids[index] for index in range(len(texts))]

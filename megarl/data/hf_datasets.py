@@ -86,15 +86,16 @@ def load_split(name: str, split: str) -> Any:
 
 def _addresses(builder: Any, wanted: list[str] | None) -> dict[str, list[str]] | None:
     """The files of the wanted splits, or of all. None if they are of a kind that only the library reads."""
-    config, plain = builder.config, type(builder.config)()
+    config = builder.config
+    plain = type(builder.config)()
     options = [field.name for field in dataclasses.fields(config) if field.name not in _SAY_WHICH_FILES]
     if not config.data_files or any(getattr(config, option) != getattr(plain, option) for option in options):
         return None
     splits = {str(key): list(files) for key, files in config.data_files.items()}
     if set(wanted or ()) - set(splits):
         raise ValueError(f"its splits are {', '.join(splits)}")
-    chosen = {key: splits[key] for key in wanted or splits}
-    return chosen if all(file_format(file) for files in chosen.values() for file in files) else None
+    selected = {key: splits[key] for key in wanted or splits}
+    return selected if all(file_format(file) for files in selected.values() for file in files) else None
 
 
 def _folder_files(name: str, wanted: list[str] | None) -> Files | None:

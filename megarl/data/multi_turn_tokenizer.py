@@ -10,12 +10,15 @@ from megarl.data.tool_call_format import format_of
 from megarl.errors import UsageError
 from megarl.families.tool_call_parsers import Call, Format
 
-_REPLY, _NEXT = "megarlreply", "megarlnext"
+_REPLY = "megarlreply"
+_NEXT = "megarlnext"
 
 
 class MultiTurnTokenizer:
     def __init__(self, template: Template, end_tokens: list[int]) -> None:
-        self.template, self.tokenizer, self.end_tokens = template, template.tokenizer, end_tokens
+        self.template = template
+        self.tokenizer = template.tokenizer
+        self.end_tokens = end_tokens
         self.known_ids = len(self.tokenizer)
         added = self.tokenizer.added_tokens_decoder
         self.end_texts = [added[number].content for number in end_tokens if number in added]
@@ -57,11 +60,12 @@ class MultiTurnTokenizer:
         """Returns a prompt's ids. `content` has been through `as_text` wherever it is not the user's own."""
         text = self.template.render(content, columns, **variables)
         ids = self.encode(text)
-        bos, is_bare = self.tokenizer.bos_token_id, self.template.plain or isinstance(content, str)
+        bos = self.tokenizer.bos_token_id
+        is_bare = self.template.plain or isinstance(content, str)
         return [bos, *ids] if is_bare and ids[:1] != [bos] and self.tokenizer.encode("a")[:1] == [bos] else ids
 
     def between(self, last: int, following: list[Message], columns: dict[str, Any], **variables: Any) -> list[int]:
-        """Returns the ids after a turn whose `last` token is given, up to where the model speaks again.
+        """Returns the ids after a turn whose `last` token is given, up to the model's next turn.
 
         It is cut from the rendering of a made-up conversation, since a template may rewrite the real one's history.
         """
@@ -71,7 +75,7 @@ class MultiTurnTokenizer:
         ids = self.encode(self._seam(following, columns, variables))
         if last not in self.end_tokens or not ids or ids[0] not in self.end_tokens:
             return ids
-        # An end token that the model chose stands for the template's, but not for one that names the next role.
+        # An end token that was sampled stands for the template's, but not for one that names the next role.
         return ids[1:] if last == ids[0] or self.closes_replies else ids
 
     def _seam(self, following: list[Message], columns: dict[str, Any], variables: dict[str, Any]) -> str:

@@ -70,7 +70,8 @@ class RawDataset:
 
     def validate(self) -> DatasetStats:
         """Checks every row's form, and returns the counts and the fingerprint."""
-        stats, digest = DatasetStats(), hashlib.sha256()
+        stats = DatasetStats()
+        digest = hashlib.sha256()
         problems: list[str] = []
         for source in self.files():
             before = stats.rows
@@ -123,7 +124,7 @@ class RawDataset:
                 for source in row.images:
                     images.check(source)
             except UsageError as error:
-                if str(error) not in seen:  # a missing column is said once, not for each row
+                if str(error) not in seen:  # a missing column is reported once, not for each row
                     problems.append(f"{place} {error}")
                 seen.add(str(error))
                 if len(seen) >= MAX_PROBLEMS:

@@ -11,11 +11,12 @@ from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megarl.families.feed_forwards import Mlp
 from megarl.models.parts import Linears, ResidualAdd
 
-SYMBOL, SLOT = "-", "mlp_layer"
+SYMBOL = "-"
+SLOT = "mlp_layer"
 
 
 def options(block: Mlp) -> dict[str, Any]:
-    """Megatron's fused GELU is the tanh form."""
+    """Returns the block's fields of Megatron's config. Megatron's fused GELU is the tanh form."""
     return {"ffn_hidden_size": block.width, "activation_func": F.silu if block.activation == "silu" else F.gelu}
 
 

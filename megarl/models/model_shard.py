@@ -26,7 +26,7 @@ _PLAIN_NAMES = (
 )
 
 
-def catalog_name(name: str, first_layer: int) -> str:
+def weight_name(name: str, first_layer: int) -> str:
     for pattern, plain in _PLAIN_NAMES:
         name = re.sub(pattern, plain, name)
     return re.sub(r"(?<=decoder\.layers\.)\d+", lambda match: str(int(match[0]) + first_layer), name)
@@ -52,8 +52,8 @@ class ShardedModel:
         self.layout = trainer_layout(arch, grid, self.rank)
         self.weights = {weight.name: weight for weight in held_by(arch, grid, self.rank)}
         self.adapters = self._attach_adapters()
-        self.parameters = self._by_catalog_name("named_parameters")
-        self.parameters |= {k: v for k, v in self._by_catalog_name("named_buffers").items() if k in self.weights}
+        self.parameters = self._by_weight_name("named_parameters")
+        self.parameters |= {k: v for k, v in self._by_weight_name("named_buffers").items() if k in self.weights}
         found = {name: tuple(matrix(parameter).shape) for name, parameter in self.parameters.items()}
         if wrong := found.items() ^ self.layout.shapes.items():
             raise RuntimeError(f"Megatron's parameters differ from model_weights(): {sorted(wrong)[:4]}")
@@ -67,7 +67,10 @@ class ShardedModel:
             self.ropes[rope] = device.upload(frequencies), factor
 
     def rotations(self, positions: torch.Tensor) -> dict[Rope, Rotation]:
-        """`positions` is [tokens], or with images [tokens, 3]: time, row and column."""
+        """Returns each rope's cos and sin.
+
+        `positions` is [tokens], or with images [tokens, 3]: time, row and column.
+        """
 
         def of(rope: Rope) -> torch.Tensor:
             return positions if positions.dim() == 1 else positions[:, device.upload(torch.tensor(rope.axes))]
@@ -83,9 +86,9 @@ class ShardedModel:
         """True on one rank of each pipeline, among those that see its outputs."""
         return self.is_last_stage and self.grid.tp_rank(self.rank) == self.grid.cp_rank(self.rank) == 0
 
-    def _by_catalog_name(self, method: str) -> dict[str, Any]:
+    def _by_weight_name(self, method: str) -> dict[str, Any]:
         return {
-            catalog_name(name, chunk.decoder.layers[0].layer_number - 1): item
+            weight_name(name, chunk.decoder.layers[0].layer_number - 1): item
             for chunk in self.chunks
             for name, item in getattr(chunk, method)()
         }
@@ -93,7 +96,8 @@ class ShardedModel:
     def _attach_adapters(self) -> dict[str, lora.Adapter]:
         if self.arch.lora is None:
             return {}
-        modules, adapters = self._by_catalog_name("named_modules"), {}
+        modules = self._by_weight_name("named_modules")
+        adapters = {}
         for name, weight in self.weights.items():
             if name.endswith(".lora.down"):
                 linear = name.removesuffix(".lora.down")
@@ -119,7 +123,8 @@ class ShardedModel:
 
     def is_copy(self, name: str, across_dp: bool = True) -> bool:
         """Whether another rank counts as the owner of this same data."""
-        weight, grid = self.weights[name], self.grid
+        weight = self.weights[name]
+        grid = self.grid
         if across_dp and grid.copy_rank(self.rank) >= (1 if weight.expert is None else grid.ep):
             return True
         return weight.is_tied_copy or (weight.cut == "whole" and grid.tp_rank(self.rank) > 0)
@@ -131,10 +136,13 @@ class ShardedModel:
         return [piece for piece in self.layout.pieces if not self.is_copy(piece.parameter)]
 
     def load(
-        self, source: Source, advance: Callable[[int], Any] = lambda count: None, twin: "ShardedModel | None" = None
+        self,
+        source: Source,
+        advance: Callable[[int], Any] = lambda count: None,
+        copy_from: "ShardedModel | None" = None,
     ) -> None:
-        """Set whatever the source has. What a `twin` has read from the same source is copied from it instead."""
-        at_hand = dict(map(twin.slab, twin.layout.pieces)) if twin else {}
+        """Loads the weights that the source has. Those that `copy_from` has already read are copied from it instead."""
+        at_hand = dict(map(copy_from.slab, copy_from.layout.pieces)) if copy_from else {}
         for name, parameter in self.parameters.items():
             if self.weights[name].cut == "vocab" and self.weights[name].parts[0][0] in source.tensors:
                 parameter.detach().zero_()  # for the padding
@@ -146,7 +154,7 @@ class ShardedModel:
 
     @torch.no_grad()
     def read(self, piece: Piece, box: Box) -> torch.Tensor:
-        """Part of a piece as the engine and an export see it: with its adapter merged, and the base untouched."""
+        """Returns part of a piece for the engine or an export, with its adapter merged. The base is untouched."""
         rows, cols = piece.slices(box)
         values = matrix(self.parameters[piece.parameter].detach())[rows, cols]
         if adapter := self.adapters.get(piece.parameter):

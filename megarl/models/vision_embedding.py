@@ -11,7 +11,7 @@ from megarl.runtime import device
 
 
 class ImageFeatures(NamedTuple):
-    """For one rank's tokens of a micro-batch."""
+    """The vision tower's output for one rank's tokens of a micro-batch."""
 
     rows: torch.Tensor
     features: torch.Tensor  # [rows, width x (1 + later layers)]
@@ -46,16 +46,21 @@ def _replace(_: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def _add(level: int, _: Any, __: Any, kwargs: dict[str, Any], output: tuple[torch.Tensor, Any]) -> Any:
     if (images := kwargs["packed_seq_params"].image_features) is None:
         return output
-    hidden, width = output[0], output[0].shape[-1]
+    hidden = output[0]
+    width = output[0].shape[-1]
     return hidden.index_add(0, images.rows, images.later[:, None, level * width : (level + 1) * width]), *output[1:]
 
 
 class _Replaced(torch.autograd.Function):
-    """Its backward is the last of the chunk's layers', so the later features have their gradient by then."""
+    """Puts image features in place of token embeddings.
+
+    Its backward is the last of the chunk's layers', so the later features have their gradient by then.
+    """
 
     @staticmethod
     def forward(ctx: Any, hidden: torch.Tensor, features: torch.Tensor, images: ImageFeatures) -> torch.Tensor:
-        ctx.rows, ctx.later = images.rows, images.later
+        ctx.rows = images.rows
+        ctx.later = images.later
         return hidden.index_copy(0, images.rows, features[:, None, : hidden.shape[-1]])
 
     @staticmethod

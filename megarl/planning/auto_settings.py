@@ -16,7 +16,8 @@ from megarl.roles import POLICY, Role
 from megarl.runtime import device
 from megarl.runtime.ranks import RankGroup
 
-GOOD_SEQUENCES, ENOUGH_SEQUENCES = 128, 32  # full-length sequences in an engine's cache
+GOOD_SEQUENCES = 128  # full-length sequences in an engine's cache
+ENOUGH_SEQUENCES = 32
 CARD_SHARE = 0.9  # activations are kept, not recomputed, while a phase then takes at most this much of a card
 HOST_SHARE = 0.25  # without a card, while they take at most this much of a rank's share of the host
 # What a micro-batch costs beyond its tokens, in tokens: chiefly reading and writing every float32 gradient once.
@@ -26,14 +27,14 @@ Models = dict[Role, Architecture]
 
 
 def this_hardware(ranks: RankGroup) -> Hardware:
-    """Collective. The smallest card and the tightest host in the job."""
+    """Collective. Returns the smallest card and the tightest host in the job."""
     mine = torch.cuda.get_device_properties(device.current()).total_memory if device.is_gpu() else 0
     gpu, host = (-value for value in ranks.all_reduce_max(-mine, -host_limit()))
     return Hardware(ranks.size // ranks.local_size, ranks.local_size, gpu, host)
 
 
 def host_limit(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
-    """The machine's memory, or less if a cgroup at any level above this process says so."""
+    """Returns the machine's memory, or the lowest limit of any cgroup above this process if that is less."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for line in membership.read_text().splitlines() if membership.exists() else ():
         _, controllers, group = line.split(":", 2)
@@ -47,16 +48,23 @@ def host_limit(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/pr
 
 
 def choose(config: Config, models: Models, hardware: Hardware) -> Estimate:
-    """The fastest passes that fit, with only the offloads that they need. If nothing fits, what comes closest."""
-    grid, on_gpu = ProcessGrid.of(config, hardware.ranks), bool(hardware.gpu_bytes)
-    dtype, budgets = _dtype(config, on_gpu), _budgets(config, on_gpu)
+    """Returns the plan with the fastest passes that fit, and only the offloads that they need.
+
+    If nothing fits, it returns the closest.
+    """
+    grid = ProcessGrid.of(config, hardware.ranks)
+    on_gpu = bool(hardware.gpu_bytes)
+    dtype = _dtype(config, on_gpu)
+    budgets = _budgets(config, on_gpu)
 
     def options(name: str, *ordered: str) -> tuple[str, ...]:
         if (given := getattr(config, name)) != "auto":
             return (given,)
         return ordered if on_gpu else ordered[:1]  # without a GPU, offloading frees nothing
 
-    sequences, tried, fitting = config.engine_limits(grid.engines).sequences, [], []
+    sequences = config.engine_limits(grid.engines).sequences
+    tried = []
+    fitting = []
     for optimizer in options("optimizer_offload", "off", "on"):
         for weights in options("weight_offload", "off", "frozen", "all"):
             choice = {"dtype": dtype, "optimizer_offload": optimizer, "weight_offload": weights, "recompute": "on"}
@@ -84,7 +92,7 @@ def choose(config: Config, models: Models, hardware: Hardware) -> Estimate:
 
 
 def without_training(config: Config, models: Models, hardware: Hardware) -> Estimate:
-    """For an evaluation, in which the policy is in the engine alone."""
+    """Returns the plan for an evaluation, in which only the engine holds the policy."""
     on_gpu = bool(hardware.gpu_bytes)
     choice = {"dtype": _dtype(config, on_gpu), "micro_batch_tokens": _budgets(config, on_gpu)[-1], "recompute": "off"}
     choice |= {"optimizer_offload": "off", "weight_offload": "frozen" if on_gpu else "off"}
@@ -96,14 +104,18 @@ def _dtype(config: Config, on_gpu: bool) -> str:
 
 
 def _budgets(config: Config, on_gpu: bool) -> list[int]:
-    """Largest first."""
+    """Returns the values of --micro-batch-tokens to try, largest first."""
     wanted = (max(config.cp * tokens, config.max_tokens) for tokens in ((8192, 4096, 2048) if on_gpu else (1536,)))
     return [config.micro_batch_tokens] if config.micro_batch_tokens else list(dict.fromkeys(wanted))
 
 
 def could_fit(config: Config, models: Models, hardware: Hardware) -> bool:
-    """A quick test that rules most hopeless layouts out: the most frugal passes, with the optimizer on either side."""
-    on_gpu, grid = bool(hardware.gpu_bytes), ProcessGrid.of(config, hardware.ranks)
+    """Returns False for most layouts that cannot fit, quickly.
+
+    It tries the most frugal passes, with the optimizer on the host and on the card.
+    """
+    on_gpu = bool(hardware.gpu_bytes)
+    grid = ProcessGrid.of(config, hardware.ranks)
     frugal = {"dtype": _dtype(config, on_gpu), "micro_batch_tokens": _budgets(config, on_gpu)[-1], "recompute": "on"}
     frugal |= {"recompute_layers": 0, "weight_offload": "all" if on_gpu else "off"}
     unlimited = replace(hardware, host_bytes=math.inf) if on_gpu else hardware
@@ -138,17 +150,23 @@ def _least_recompute(given: Config, estimate: Estimate) -> Estimate:
 
 
 def _pass_cost(estimate: Estimate) -> float:
-    """The time of a training pass, over that of its arithmetic alone. Responses are taken to use half of their room."""
-    config, grid = estimate.config, estimate.grid
-    layers, tokens = max(grid.chunk_layers(estimate.models[POLICY].layers)), pass_tokens(config)
+    """Returns the time of a training pass, over that of its arithmetic alone.
+
+    Responses are taken to use half of their room.
+    """
+    config = estimate.config
+    grid = estimate.grid
+    layers = max(grid.chunk_layers(estimate.models[POLICY].layers))
+    tokens = pass_tokens(config)
     in_an_update = config.samples_per_step * config.max_new_tokens / 2 / config.updates_per_step / grid.dp
     idle = (grid.pp - 1) / grid.virtual_stages / max(2 * grid.pp, in_an_update / tokens)
     return (1 + config.recomputed(layers) / layers / 3) * (1 + PASS_OVERHEAD * grid.cp / tokens) * (1 + idle)
 
 
 def _widest_engine(estimate: Estimate) -> Estimate:
-    """More sequences at once, if a step has them and the cache holds them at half of their full length."""
-    config, engines = estimate.config, estimate.grid.engines
+    """Raises --engine-sequences, if a step has more and the cache holds them at half of their full length."""
+    config = estimate.config
+    engines = estimate.grid.engines
     for sequences in (1024, 768, 512, 384) if estimate.hardware.gpu_bytes and not config.engine_sequences else ():
         wider = replace(estimate, config=config.replace(engine_sequences=sequences))
         running = wider.config.engine_limits(engines).sequences

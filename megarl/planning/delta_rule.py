@@ -7,15 +7,16 @@ from torch import Tensor
 
 
 class _Kernel(torch.autograd.Function):
-    """It keeps its inputs, normalised, and a triangle for each chunk. Each chunk's state is made again in backward."""
+    """Allocates as the kernel does: it keeps its inputs, normalised, and a triangle for each chunk.
+
+    Each chunk's state is made again in backward.
+    """
 
     @staticmethod
     def forward(ctx: Any, runs: int, states: Tensor | None, *steps: Tensor) -> Any:
         query, key, value = steps[:3]
-        ctx.chunks, ctx.inputs = (
-            len(value) // 64 + runs,
-            [None if x is None else (x.shape, x.dtype) for x in (states, *steps)],
-        )
+        ctx.chunks = len(value) // 64 + runs
+        ctx.inputs = [None if x is None else (x.shape, x.dtype) for x in (states, *steps)]
         triangles = value.new_empty(*value.shape[:2], 64)
         ctx.save_for_backward(query.clone(), key.clone(), value.contiguous(), triangles, states)
         _passing = _temporaries(key, value, ctx.chunks)
@@ -36,7 +37,7 @@ def _temporaries(key: Tensor, value: Tensor, chunks: int) -> list[Tensor]:
 
 
 def stand_in_for_the_kernel() -> None:
-    """For good."""
+    """Replaces the delta rule's kernel with `_Kernel` for the rest of the process."""
     from megarl.models import delta_rule
 
     delta_rule.kernel = lambda steps, runs, states: _Kernel.apply(len(runs.lengths), states, *steps)

@@ -26,7 +26,8 @@ from megarl.training.logprobs import KEPT_LOGITS, chunk_entries
 from megarl.training.packing import KEYS_PER_BUDGET_TOKEN
 
 GIB = 2**30
-CUDA_CONTEXT, CUDA_GRAPHS = 0.75 * GIB, 1.0 * GIB
+CUDA_CONTEXT = 0.75 * GIB
+CUDA_GRAPHS = 1.0 * GIB
 # Reports from H100 nodes: 0.47 GiB each in vLLM (vllm#46234), and 7 to 10 GB for all of a Megatron job's (verl#6266).
 COMMUNICATOR = 0.75 * GIB
 FRAGMENTATION = 0.04  # of all that the allocators hold in a phase, unless a trace finds more
@@ -64,16 +65,16 @@ def item_size(config: ResolvedConfig) -> int:
 
 
 def pass_tokens(config: ResolvedConfig) -> int:
-    """The most tokens in one micro-batch: the budget, unless one sample is larger or the whole step is smaller."""
+    """Returns the most tokens in a micro-batch: the budget, unless a sample is larger or the whole step is smaller."""
     prompts = config.samples_per_step if config.makes_own_prompts else config.prompts_per_step
     whole_step = prompts * config.max_prompt_tokens + config.samples_per_step * config.max_new_tokens
-    if config.agent:  # which may begin any number of rows
+    if config.agent:  # which may begin any number of sequences
         whole_step = config.micro_batch_tokens
     return max(config.max_tokens, min(config.micro_batch_tokens, whole_step))
 
 
 def pass_keys(config: ResolvedConfig, tokens: int) -> int:
-    """The most keys that attention gathers for a micro-batch of so many tokens: each answer copies its prompt's."""
+    """Returns the most keys that attention gathers for a micro-batch, in which each answer copies its prompt's."""
     if config.agent:
         return KEYS_PER_BUDGET_TOKEN * tokens
     prompt_copies = min(config.samples_per_prompt * tokens, config.samples_per_step * config.max_prompt_tokens)
@@ -81,7 +82,10 @@ def pass_keys(config: ResolvedConfig, tokens: int) -> int:
 
 
 def fullest_stages(grid: ProcessGrid) -> list[int]:
-    """The first has the most in flight and the last has the head. Others count only if the user made them deeper."""
+    """Returns the pipeline stages that can have the highest peak.
+
+    The first has the most in flight and the last has the head. Others count only if the user made them deeper.
+    """
     return list(range(grid.pp)) if grid.stage_layers else sorted({0, grid.pp - 1})
 
 
@@ -103,7 +107,7 @@ class Estimate:
         return {role: arch for role, arch in self.models.items() if self.trains or role != POLICY}
 
     def peak(self, phase: str | None = None) -> float:
-        """Without the KV cache."""
+        """Returns the highest peak in this phase, or in any, without the KV cache."""
         return max(
             sum(parts.values())
             for phases in self.stages.values()
@@ -112,7 +116,7 @@ class Estimate:
         )
 
     def expected(self, phase: str) -> float:
-        """What a run should measure in a phase: the whole card, or without one the whole process."""
+        """Returns what a run should measure in a phase: the whole card, or without one the whole process."""
         cache = self.kv_bytes if phase == "rollout" else 0
         return self.peak(phase) + cache + (0 if self.hardware.gpu_bytes else CPU_PROCESS)
 
@@ -126,19 +130,23 @@ class Estimate:
 
     @property
     def block_tokens(self) -> int:
-        """In a block of vLLM's cache."""
+        """The tokens in a block of vLLM's cache."""
         default = GPU_BLOCK_TOKENS if self.hardware.gpu_bytes else cpu.BLOCK_TOKENS
         base = self.config.engine_options.get("block_size") or default
         return cache_block_tokens(self.models[POLICY], self.grid.rollout_tp, item_size(self.config), base)
 
     @property
     def sequence_bytes(self) -> int:
-        arch, size = self.models[POLICY], item_size(self.config)
+        arch = self.models[POLICY]
+        size = item_size(self.config)
         return sequence_cache_bytes(arch, self.grid.rollout_tp, size, self.block_tokens, self.config.max_tokens)
 
     @property
     def kv_bytes(self) -> float:
-        """What is left, but no more than the engine's sequences can fill. One spare covers vLLM's reserved block."""
+        """The KV cache's size: what is left, but no more than the engine's sequences can fill.
+
+        One spare sequence covers vLLM's reserved block.
+        """
         if self.config.kv_cache_gib:
             return self.config.kv_cache_gib * GIB
         useful = (self.config.engine_limits(self.grid.engines).sequences + 1) * self.sequence_bytes
@@ -150,7 +158,7 @@ class Estimate:
 
     @property
     def _capacity(self) -> float:
-        """Of one device. Without GPUs, half of a rank's share of the host goes to the cache at most."""
+        """The usable bytes of one device. Without GPUs, the cache gets at most half of a rank's share of the host."""
         hardware = self.hardware
         if hardware.gpu_bytes:
             return (1 - HEADROOM) * hardware.gpu_bytes
@@ -158,8 +166,10 @@ class Estimate:
 
     @cached_property
     def host_bytes(self) -> float:
-        """On the fullest node."""
-        config, on_gpu, by_stage = self.config, bool(self.hardware.gpu_bytes), []
+        """The host memory that the fullest node needs."""
+        config = self.config
+        on_gpu = bool(self.hardware.gpu_bytes)
+        by_stage = []
         for stage in range(self.grid.pp):
             total = HOST_PROCESS if on_gpu else CPU_PROCESS + max(self.peak(), self.peak("rollout") + self.kv_bytes)
             for role, arch in self.sharded.items():
@@ -169,7 +179,8 @@ class Estimate:
                 if role.trains and config.optimizer_offload == "on":
                     total += 12 * kept
             by_stage.append(total)
-        ranks, size = [by_stage[self.grid.stage(rank)] for rank in range(self.grid.size)], self.hardware.gpus_per_node
+        ranks = [by_stage[self.grid.stage(rank)] for rank in range(self.grid.size)]
+        size = self.hardware.gpus_per_node
         return max(sum(ranks[first : first + size]) for first in range(0, len(ranks), size))
 
     @property
@@ -179,7 +190,8 @@ class Estimate:
 
     @property
     def shortfalls(self) -> list[str]:
-        hardware, found = self.hardware, []
+        hardware = self.hardware
+        found = []
         if hardware.gpu_bytes and self.peak() > hardware.gpu_bytes:
             phase = max(next(iter(self.stages.values())), key=self.peak)
             found.append(
@@ -199,7 +211,8 @@ class Estimate:
 
     @property
     def warning(self) -> str | None:
-        spare, card = self.hardware.gpu_bytes - self.peak(), self.hardware.gpu_bytes
+        spare = self.hardware.gpu_bytes - self.peak()
+        card = self.hardware.gpu_bytes
         if not 0 <= spare < TIGHT * card:
             return None
         offload = "--optimizer-offload on, " * (self.config.optimizer_offload != "on")
@@ -233,7 +246,9 @@ class Estimate:
         return phases
 
     def _stored(self, stage: int, turn: Role | None = None, training: bool = False) -> Parts:
-        config, size, parts = self.config, item_size(self.config), {}
+        config = self.config
+        size = item_size(self.config)
+        parts = {}
         for role, arch in self.sharded.items():
             weights, trained, kept = elements(arch, self.grid, stage)
             if role == turn or not is_offloaded(config.weight_offload, role):
@@ -245,8 +260,11 @@ class Estimate:
         return parts
 
     def activations(self, role: Role, stage: int) -> float:
-        arch, grid, size = self.models[role], self.grid, item_size(self.config)
-        tokens, keys = -(-pass_tokens(self.config) // grid.cp), pass_keys(self.config, pass_tokens(self.config))
+        arch = self.models[role]
+        grid = self.grid
+        size = item_size(self.config)
+        tokens = -(-pass_tokens(self.config) // grid.cp)
+        keys = pass_keys(self.config, pass_tokens(self.config))
         residual = tokens * size * arch.hidden / grid.tp  # sequence parallelism splits it
         kinds = layer_tokens(arch, grid, stage, IMBALANCE)
         layers = sorted((size * (tokens * own + keys * key) for own, key in kinds.elements()), reverse=True)
@@ -269,19 +287,27 @@ class Estimate:
         return in_flight * kept + working + copied_keys + self._widest_gradient(arch, stage)  # keys have one too
 
     def _widest_gradient(self, arch: Architecture, stage: int) -> float:
-        """One weight's gradient exists whole before it is added to the buffer; the vocabulary's is the largest."""
+        """Returns the bytes of the largest temporary gradient.
+
+        One weight's gradient exists whole before it is added to the buffer; the vocabulary's is the largest.
+        """
         if arch.lora:
             return 0.0
-        size, widest = item_size(self.config), widest_in_a_block(arch, self.grid.ep)
+        size = item_size(self.config)
+        widest = widest_in_a_block(arch, self.grid.ep)
         vocabulary = arch.vocab * arch.hidden * (4 + size) if stage in (0, self.grid.pp - 1) else 0
         return max(widest * size, vocabulary) / self.grid.tp
 
     def _tower_activations(self, phase: str, stage: int) -> float:
-        """At worst a prompt is one image, and a micro-batch that trains the tower is nothing but images."""
+        """Returns the bytes of the vision tower's activations.
+
+        At worst a prompt is one image, and a micro-batch that trains the tower is nothing but images.
+        """
         role = POLICY if phase == "rollout" else next((role for role in self.models if role.phase == phase), None)
         if role is None or not (vision := self.models[role].vision) or (stage and phase != "rollout"):
             return 0.0
-        (inputs, layer), size = vision.activations, item_size(self.config)
+        inputs, layer = vision.activations
+        size = item_size(self.config)
         working = size * layer * self.config.max_prompt_tokens
         if phase == "rollout" or not vision.trained:
             return working
@@ -292,7 +318,8 @@ class Estimate:
         )
 
     def _engine_workspace(self) -> float:
-        """One layer's activations for a full engine step, and the sampler's float32 copies of the logits."""
-        arch, limits = self.models[POLICY], self.config.engine_limits(self.grid.engines)
+        """Returns the bytes of one layer's activations in a full engine step, and of the sampler's float32 logits."""
+        arch = self.models[POLICY]
+        limits = self.config.engine_limits(self.grid.engines)
         width = 6 * arch.hidden + engine_activations(arch, self.grid.rollout_tp)
         return limits.batched_tokens * width * item_size(self.config) + 6 * 4 * limits.sequences * arch.vocab

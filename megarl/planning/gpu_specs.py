@@ -47,9 +47,13 @@ CARDS = {
     "RTX 4090": GpuSpec(23.6, 1008, 32, 32, 1),
 }
 # The shares of those figures that real work is taken to reach. Two cards often hang on one PCIe switch.
-MATMUL_SHARE, MEMORY_SHARE, LINK_SHARE, PCIE_SHARE = 0.65, 0.8, 0.75, 0.4
+MATMUL_SHARE = 0.65
+MEMORY_SHARE = 0.8
+LINK_SHARE = 0.75
+PCIE_SHARE = 0.4
 HOST_OPTIMIZER = 0.7e9  # an eighth of a host's 200 GB/s, at 36 bytes of traffic a parameter
-OPERATION, MESSAGE = 8e-6, 15e-6
+OPERATION = 8e-6
+MESSAGE = 15e-6
 
 
 def gpu_named(text: str) -> str:
@@ -84,7 +88,10 @@ def from_table(name: str) -> Speeds:
 
 
 def from_measured(found: dict[str, float], source: str) -> Speeds:
-    """A link that was not measured is taken to be as fast as the nearest one that was."""
+    """Returns measured rates as `Speeds`.
+
+    A link that was not measured is taken to be as fast as the nearest one that was.
+    """
     everyone = found.get(microbenchmarks.ALL_RANKS, found["copy to the host"])
     return Speeds(
         source,
@@ -114,7 +121,10 @@ def from_file(path: Path) -> Speeds:
 
 
 def of_this_job(ranks: RankGroup, weight_bytes: float) -> Speeds:
-    """Collective. A card that the table lacks, or a CPU, is measured, which takes a fraction of a second."""
+    """Collective. Returns the speeds of this job's device.
+
+    A card that the table lacks, or a CPU, is measured, which takes a fraction of a second.
+    """
     here = ranks.run_on_first(lambda: torch.cuda.get_device_name() if device.is_gpu() else "")
     if name := next((name for name in CARDS if name in here), None):
         return from_table(name)

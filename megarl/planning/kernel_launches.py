@@ -25,13 +25,17 @@ _NEED_VALUES = (aten._local_scalar_dense.default, aten.nonzero.default, aten.equ
 
 
 class Launches(TorchDispatchMode):
-    """An operation on the device is one launch, and so is a function that a GPU runs as one kernel."""
+    """Counts launches and waits.
+
+    An operation on the device is one launch, and so is a function that a GPU runs as one kernel.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.kernels: Counter[str] = Counter()
         self.waits: Counter[str] = Counter()
-        self.micro_batches, self.is_counting = 0, False
+        self.micro_batches = 0
+        self.is_counting = False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -50,7 +54,8 @@ class Launches(TorchDispatchMode):
 
     @contextmanager
     def counting(self, is_on: bool) -> Iterator[None]:
-        before, self.is_counting = self.is_counting, is_on
+        before = self.is_counting
+        self.is_counting = is_on
         yield
         self.is_counting = before
 
@@ -66,7 +71,10 @@ class Launches(TorchDispatchMode):
 def count(
     config: ResolvedConfig, grid: ProcessGrid, models: dict[Role, Architecture], stage: int
 ) -> dict[str, dict[str, float]]:
-    """For a mean micro-batch of the training passes. It takes over the process, so call it in a new one."""
+    """Returns the launches and waits of a mean training micro-batch.
+
+    It patches the process, so call it in a new one.
+    """
     ranks = join_as_stage(grid, stage)
     launches = Launches()
     _watch(launches)
@@ -83,7 +91,8 @@ class _OneEachWay(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, forward: Any, backward: Any, *args: Any) -> Any:
-        ctx.gradients, ctx.args = backward, args
+        ctx.gradients = backward
+        ctx.args = args
         return forward(*args)
 
     @staticmethod
@@ -112,7 +121,8 @@ def _watch(launches: Launches) -> None:
             return run(model, batches, loss_of, temperature, wrapped, routing)
 
     def fused(self: Fused, *args: Any) -> Any:
-        name, once = self.function.__name__, launches.as_one(self.function, self.function.__name__)
+        name = self.function.__name__
+        once = launches.as_one(self.function, self.function.__name__)
         if not torch.is_grad_enabled():
             return once(*args)
         return _OneEachWay.apply(once, launches.as_one(_gradients, f"{name} backward"), *args)
@@ -125,7 +135,8 @@ def _watch(launches: Launches) -> None:
         return read_traffic(*args)
 
     token_dispatcher.read_traffic = waiting  # type: ignore[assignment]
-    pipeline.run, Fused.__call__ = counted, fused  # type: ignore[method-assign]
+    pipeline.run = counted
+    Fused.__call__ = fused  # type: ignore[method-assign]
     # What stands in for torch's and Megatron's own GPU kernels. The norm's backward has one for each gradient.
     for owner, name, kernels in (
         (fusions.RmsNorm, "forward", 1),

@@ -77,7 +77,10 @@ def join_as_stage(grid: ProcessGrid, stage: int) -> RankGroup:
 
 
 def fullest_steps(config: ResolvedConfig, grid: ProcessGrid) -> list[list[ScoredTrajectory]]:
-    """A few long answers fill a micro-batch, and so do many short ones, each of which copies its prompt's keys."""
+    """Returns the steps that need the most memory: one of a few long answers, and one of many short ones.
+
+    Each answer copies its prompt's keys.
+    """
     tokens = pass_tokens(config)
     prompt = config.max_prompt_tokens
     room = max(2, tokens - prompt)
@@ -143,8 +146,8 @@ def trace(config: ResolvedConfig, grid: ProcessGrid, models: dict[Role, Architec
     ranks = join_as_stage(grid, stage)
     assume_imbalance()
     stand_in_for_the_kernel()
-    ledger = MemoryTracker()
-    ledger.watch_torch()
-    with FakeTensorMode(allow_non_fake_inputs=True), ledger:
-        run_fullest_steps(config, grid, models, ledger, ranks)
-    return Traced(dict(ledger.peaks), dict(ledger.held))
+    tracker = MemoryTracker()
+    tracker.watch_torch()
+    with FakeTensorMode(allow_non_fake_inputs=True), tracker:
+        run_fullest_steps(config, grid, models, tracker, ranks)
+    return Traced(dict(tracker.peaks), dict(tracker.held))

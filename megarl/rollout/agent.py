@@ -1,4 +1,4 @@
-"""An episode that the user's agent leads. Each of its requests continues an open sequence, or begins a new one."""
+"""Run the user's agent. Each of its requests continues an open sequence, or begins a new one."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -23,7 +23,8 @@ class _OpenSequence:
     request: ChatRequest  # the sequence's last, with the reply among its messages
 
     def is_continued_by(self, request: ChatRequest) -> bool:
-        mine, new = self.request.messages, request.messages[len(self.request.messages) :]
+        mine = self.request.messages
+        new = request.messages[len(self.request.messages) :]
         if not new or any(message["role"] == "assistant" for message in new):
             return False
         same_setting = (request.tools, request.variables) == (self.request.tools, self.request.variables)
@@ -35,15 +36,16 @@ def _gist(message: Message) -> tuple[Any, ...]:
 
 
 def follow_agent(episode: Episode) -> EpisodeSteps[None]:
-    process, session = episode.process(), _Session(episode)
+    process = episode.process()
+    session = _Session(episode)
     try:
         yield from answer(process.send(process.reset_call))
-        said = yield from answer(process.send(MethodCall("run_agent")))
-        while not isinstance(said, EpisodeResult):
-            reply = said if isinstance(said, Refusal) else (yield from session.complete(said))
+        received = yield from answer(process.send(MethodCall("run_agent")))
+        while not isinstance(received, EpisodeResult):
+            reply = received if isinstance(received, Refusal) else (yield from session.complete(received))
             session.note(reply)
-            said = yield from answer(process.send(reply, renews_timeout=not isinstance(reply, Refusal)))
-        episode.add_reward(said.reward)
+            received = yield from answer(process.send(reply, renews_timeout=not isinstance(reply, Refusal)))
+        episode.add_reward(received.reward)
     except CallError as error:
         cause = f"{error} (see --tool-timeout)" if isinstance(error, TimedOut) else str(error)
         if session.requests_past_the_end:
@@ -61,10 +63,13 @@ def follow_agent(episode: Episode) -> EpisodeSteps[None]:
 
 class _Session:
     def __init__(self, episode: Episode) -> None:
-        self.episode, self.dialogue = episode, episode.config.dialogue
+        self.episode = episode
+        self.chat_tokenizer = episode.config.chat_tokenizer
         self.open: list[_OpenSequence] = []
-        self.requests_past_the_end, self.calls = 0, 0
-        self.refusals, self.refusal = 0, ""  # how many in a row, and the last
+        self.requests_past_the_end = 0
+        self.calls = 0
+        self.refusals = 0  # consecutive ones
+        self.refusal = ""  # the last
 
     def note(self, reply: Completion | Refusal) -> None:
         """Logs a refusal. Raises `CallError` for an agent that keeps asking in vain."""
@@ -74,7 +79,8 @@ class _Session:
         if reply.text != self.refusal:
             line = f"Episode {self.episode.request.key.name}: a request was refused with {reply.status}: {reply.text}"
             print(console.printable(console.censored(line)), flush=True)
-        self.refusals, self.refusal = self.refusals + 1, reply.text
+        self.refusals += 1
+        self.refusal = reply.text
         if self.refusals >= MAX_REFUSALS:
             raise CallError(f"{self.refusals} of its requests in a row were refused. The last: {reply.text}")
 
@@ -102,13 +108,15 @@ class _Session:
         return Completion(reply, reason, len(before), len(turn.tokens))
 
     def _place(self, request: ChatRequest) -> _OpenSequence | None:
-        """The sequence that is ready for the model's turn, or None if there is no room for one."""
-        episode, dialogue, columns = self.episode, self.dialogue, self.episode.request.prompt.columns
+        """Returns the sequence that is ready for the model's turn, or None if there is no room for one."""
+        episode = self.episode
+        chat_tokenizer = self.chat_tokenizer
+        columns = self.episode.request.prompt.columns
         variables = request.variables | {"tools": request.tools or None}
         if reserved := sorted(_RESERVED & variables.keys()):
             raise UsageError(f"sets {reserved[0]} in its chat_template_kwargs. Give that variable another name.")
         if request.tools:
-            _ = dialogue.call_format  # its refusal comes before any token is sampled
+            _ = chat_tokenizer.call_format  # its refusal comes before any token is sampled
         if continued := [one for one in self.open if one.is_continued_by(request)]:
             current = max(reversed(continued), key=lambda one: len(one.request.messages))
             new = request.messages[len(current.request.messages) :]
@@ -119,33 +127,36 @@ class _Session:
                 raise CallError(f"its prompt is far above --max-prompt-tokens {episode.config.max_prompt_tokens}")
             episode.finish_reason = FinishReason.TRUNCATED
             return None
-        marked = [m if m["role"] == "assistant" else dialogue.as_text(m) for m in request.messages]
-        ids = dialogue.prompt(marked, columns, **variables)
+        marked = [m if m["role"] == "assistant" else chat_tokenizer.as_text(m) for m in request.messages]
+        ids = chat_tokenizer.prompt(marked, columns, **variables)
         if self.open and episode.room(len(ids)) < 1:
             episode.finish_reason = FinishReason.TRUNCATED
             return None
-        if self.open:  # rewards see what the model was told since it last spoke
-            spoke = [at for at, message in enumerate(request.messages) if message["role"] in ("assistant", "system")]
-            episode.messages += request.messages[max(spoke, default=-1) + 1 :]
+        if self.open:  # rewards see the messages since the model's last reply
+            replies = [at for at, message in enumerate(request.messages) if message["role"] in ("assistant", "system")]
+            episode.messages += request.messages[max(replies, default=-1) + 1 :]
         self.open.append(_OpenSequence(episode.begin_sequence(episode.with_prompt(ids, request.messages)), request))
         return self.open[-1]
 
     def _is_far_too_long(self, request: ChatRequest, variables: dict[str, Any]) -> bool:
-        """Found without tokenizing all of it, which for megabytes would hold up every episode of the engine."""
+        """Returns whether the request is far over the token limits, without tokenizing all of it.
+
+        For megabytes, that would hold up every episode of the engine.
+        """
         config = self.episode.config
         limit = config.max_prompt_tokens + config.max_new_tokens
         if request.size <= PIECE_CHARACTERS:
             return False
         if len(request.messages) > limit:
             return True
-        text = self.dialogue.template.render(request.messages, self.episode.request.prompt.columns, **variables)
+        text = self.chat_tokenizer.template.render(request.messages, self.episode.request.prompt.columns, **variables)
         return config.is_far_over(text, limit)
 
     def _reply(self, before: list[int], request: ChatRequest) -> Message:
         text = self.episode.reply()
         for stop in request.stop:  # as OpenAI does; the sequence keeps every token
             text = text.partition(stop)[0]
-        words, calls = self.dialogue.read(before, text, request.tools)
+        words, calls = self.chat_tokenizer.read(before, text, request.tools)
         reply: Message = {"role": "assistant", "content": words}
         for call in calls:
             self.episode.count_call(call.name, request.tools, failed=bool(call.problem))

@@ -42,7 +42,10 @@ class EngineOutput(NamedTuple):
 
 
 class Engine:
-    """Every rank of an engine must make the same calls in the same order. It starts asleep, with no weights."""
+    """One rank of a vLLM engine.
+
+    Every rank of an engine must make the same calls in the same order. It starts asleep, with no weights.
+    """
 
     def __init__(
         self,
@@ -84,8 +87,11 @@ class Engine:
         self.sleep()
 
     def _apply_temperature(self, _: Any, __: Any, logits: torch.Tensor | None) -> torch.Tensor | None:
-        """vLLM's raw log-probs leave out temperature, and its processed ones are renormalised after top-p and top-k.
-        With the temperature applied here, the raw ones describe the same distribution as the trainer's."""
+        """Divides the logits by the temperature before vLLM's sampler sees them.
+
+        vLLM's raw log-probs leave out temperature, and its processed ones are renormalised after top-p and top-k. With
+        the temperature applied here, the raw ones describe the same distribution as the trainer's.
+        """
         self.sampled_tokens = 0 if logits is None else len(logits)
         return logits if logits is None or self.temperature in (0, 1) else logits.float() / self.temperature
 
@@ -94,7 +100,7 @@ class Engine:
         return self.llm.has_unfinished_requests()
 
     def encode_images(self, images: tuple[ImageInput, ...], version: int) -> tuple[EngineImage, ...]:
-        """On the engine's first rank alone."""
+        """Returns the images' features from the vision tower. Only the engine's first rank calls it."""
         return tuple(run for image in images for run in self.tower.encode_image(image, version)) if self.tower else ()
 
     def submit(self, request: EngineRequest) -> None:
@@ -130,7 +136,8 @@ class Engine:
         (output,) = result.outputs
         if output.finish_reason not in (FinishReason.STOPPED, FinishReason.TRUNCATED):
             raise RunError(f"vLLM ended a response with the reason {output.finish_reason}.")
-        logprobs, status = _sampled_logprobs(output.logprobs), FinishReason(output.finish_reason)
+        logprobs = _sampled_logprobs(output.logprobs)
+        status = FinishReason(output.finish_reason)
         routes = self._routes([] if output.routed_experts is None else [output.routed_experts])
         return EngineOutput(
             int(result.request_id), list(output.token_ids), logprobs, status, result.num_cached_tokens or 0, routes
@@ -140,7 +147,7 @@ class Engine:
         return np.concatenate(parts)[:, self.expert_layers].astype(np.int16) if parts else None
 
     def abort(self, numbers: list[int]) -> None:
-        """These requests free their cache and give no output."""
+        """Ends these requests, which free their cache and give no output."""
         self.llm.abort_request([str(number) for number in numbers])
 
     def interrupt(self) -> list[EngineOutput]:
@@ -148,11 +155,10 @@ class Engine:
         outputs = []
         for state in self.llm.output_processor.request_states.values():
             assert state.detokenizer and state.logprobs_processor
-            ids, logprobs = (
-                list(state.detokenizer.output_token_ids),
-                _sampled_logprobs(state.logprobs_processor.logprobs),
-            )
-            cached, routes = state.num_cached_tokens, self._routes(state.routed_experts_chunks)
+            ids = list(state.detokenizer.output_token_ids)
+            logprobs = _sampled_logprobs(state.logprobs_processor.logprobs)
+            cached = state.num_cached_tokens
+            routes = self._routes(state.routed_experts_chunks)
             outputs.append(
                 EngineOutput(int(state.external_req_id), ids, logprobs, FinishReason.RUNNING, cached, routes)
             )
@@ -160,7 +166,7 @@ class Engine:
         return outputs
 
     def close(self) -> None:
-        """The job's last act, since vLLM destroys every process group, the world's included."""
+        """Shuts the engine down. Call it last, since vLLM destroys every process group, the world's included."""
         if self.llm.is_sleeping():  # shutting down would unmap the sleeping memory a second time
             with suppress(RuntimeError):  # after an out-of-memory error, which is the one to show
                 self.llm.wake_up()

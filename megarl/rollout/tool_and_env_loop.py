@@ -1,4 +1,4 @@
-"""An episode that the trainer leads: a reply, then the results of its calls or the environment's answer, and again."""
+"""The multi-turn loop: generate a reply, add its tool calls' results or the environment's answer, and repeat."""
 
 from collections.abc import Callable
 from copy import copy
@@ -20,12 +20,13 @@ from megarl.workers.worker import CallError
 
 
 def respond(episode: Episode) -> EpisodeSteps[None]:
-    """The simplest episode."""
+    """Generates a single reply, which is the whole of an episode without tools or an environment."""
     yield from episode.sample_turn(episode.begin_sequence(episode.request.prompt))
 
 
 def converse(episode: Episode) -> EpisodeSteps[None]:
-    process, has_environment = episode.process(), bool(episode.config.settings.environment)
+    process = episode.process()
+    has_environment = bool(episode.config.settings.environment)
     try:
         opening: ResetResult = (
             (yield from answer(process.send(process.reset_call))) if has_environment else ResetResult("", False)
@@ -36,7 +37,7 @@ def converse(episode: Episode) -> EpisodeSteps[None]:
             if (ids := episode.between(sequence, following, {})) is None:
                 break
             sources = [content for message in observed for _, content in message.images]
-            ids, images = episode.config.dialogue.template.with_images(ids, sources)
+            ids, images = episode.config.chat_tokenizer.template.with_images(ids, sources)
             if not episode.add_observation(sequence, ids, following, images):
                 break
         if opening.has_step and not episode.has_stepped:  # the sum over no steps, since having none would be no reward
@@ -65,28 +66,31 @@ def _content(seen: ObservedMessage | ResetResult) -> str | list[dict[str, Any]]:
 
 
 def _first_sequence(episode: Episode, opening: ResetResult) -> SequenceBuilder:
-    prompt, dialogue = episode.request.prompt, episode.config.dialogue
+    prompt = episode.request.prompt
+    chat_tokenizer = episode.config.chat_tokenizer
     messages = [message.header | {"content": _content(message)} for message in opening.messages]
     added: Any = messages or _content(opening)
     if added:
         if episode.config.is_far_over(str(added), limit := episode.config.max_prompt_tokens):
             raise CallError(f"its prompt is far above --max-prompt-tokens {limit}")
-        extend = partial(_with_messages, default_system=dialogue.template.system) if messages else _extended
-        ids = dialogue.prompt(extend(prompt.content, added, dialogue.as_text), prompt.columns)
+        extend = partial(_with_messages, default_system=chat_tokenizer.template.system) if messages else _extended
+        ids = chat_tokenizer.prompt(extend(prompt.content, added, chat_tokenizer.as_text), prompt.columns)
         shown = [*opening.images, *(image for message in opening.messages for image in message.images)]
         sources = [*(image.source for image in prompt.images), *(content for _, content in shown)]
-        ids, images = dialogue.template.with_images(ids, sources)
+        ids, images = chat_tokenizer.template.with_images(ids, sources)
         prompt = replace(episode.with_prompt(ids, extend(prompt.content, added, copy)), images=images)
     return episode.begin_sequence(prompt)
 
 
 def _with_messages(content: Content, added: list[Message], mark: Callable[[Any], Any], default_system: str) -> Content:
-    """The row's prompt and then the messages from `reset`, which may begin by repeating it. `mark` is for the latter.
+    """Returns the data row's prompt followed by the messages from `reset`, less any that repeat it.
 
-    A system message among them goes first: after the row's own, or in place of --system-prompt.
+    `mark` is applied to the latter. A system message among them goes first: after the row's own, or in place of
+    --system-prompt.
     """
     chat = [{"role": "user", "content": content}] if isinstance(content, str) else content
-    (system, asked), (new_system, new) = _split_system(chat), _split_system(added)
+    system, asked = _split_system(chat)
+    new_system, new = _split_system(added)
     asked = [message for message in asked if message["role"] != "user" or message["content"]]
     if new[: len(asked)] == asked:
         new = new[len(asked) :]
@@ -104,7 +108,7 @@ def _split_system(chat: list[Message]) -> tuple[list[Message], list[Message]]:
 
 
 def _extended(content: Any, added: Any, mark: Callable[[Any], Any]) -> Any:
-    """The prompt, with more content in its last message."""
+    """Returns the prompt, with more content in its last message."""
     added = mark(added)
     if isinstance(content, str) and isinstance(added, str):
         return content + added
@@ -119,11 +123,12 @@ def _take_turn(
     episode: Episode, sequence: SequenceBuilder, process: EnvironmentProcess, has_step: bool
 ) -> EpisodeSteps[list[ObservedMessage] | None]:
     """Returns what the model reads next, or None at the end."""
-    dialogue, before = episode.config.dialogue, sequence.ids
-    tools = dialogue.template.tools_for(sequence.prompt.columns)
+    chat_tokenizer = episode.config.chat_tokenizer
+    before = sequence.ids
+    tools = chat_tokenizer.template.tools_for(sequence.prompt.columns)
     turn = yield from episode.sample_turn(sequence)
     text = episode.reply()
-    words, calls = dialogue.read(before, text, tools)
+    words, calls = chat_tokenizer.read(before, text, tools)
     reply: Message = {"role": "assistant", "content": words}
     first = sum(message["role"] == "tool" for message in sequence.messages)
     if calls and not any(call.problem for call in calls):
@@ -134,7 +139,8 @@ def _take_turn(
         results = []
         for number, call in enumerate(calls, first):
             result = yield from _run(episode, process, call, tools)
-            name, call_id = call.name or "tool", call.plain(number)["id"]
+            name = call.name or "tool"
+            call_id = call.plain(number)["id"]
             header = {"role": "tool", "name": name, "tool_call_id": call_id}
             results.append(ObservedMessage(header, result.text, result.images))
         return results
@@ -148,7 +154,7 @@ def _take_turn(
         sequence.reward_last_token(step.reward or 0.0)
         if not step.done and not is_last:
             messages = step.messages or [ObservedMessage({"role": "user"}, step.text, step.images)]
-            return [without_refused_images(message, dialogue.template.image_processor) for message in messages]
+            return [without_refused_images(message, chat_tokenizer.template.image_processor) for message in messages]
     return None
 
 
@@ -161,7 +167,7 @@ def _run(episode: Episode, process: EnvironmentProcess, call: Call, tools: list[
             result = yield from answer(process.send(MethodCall("call", (call.name, call.arguments))))
         else:
             result = yield from answer(process.call_stateless_tool(call.name, call.arguments))
-        shown = without_refused_images(result, episode.config.dialogue.template.image_processor)
+        shown = without_refused_images(result, episode.config.chat_tokenizer.template.image_processor)
         result = shown._replace(failed=result.failed or len(shown.images) < len(result.images))
     except CallError as error:
         raise CallError(f"the tool {call.name[:80]} ended its episode: {error}") from None

@@ -16,7 +16,8 @@ from megarl.runtime.ranks import RankGroup
 
 # InfiniBand gives 12 GB/s or more for each adapter, and NCCL over TCP rarely half of this.
 SOCKET_SPEED = 5.0
-ALL_RANKS, BETWEEN_NODES = "all-reduce, all ranks", "all-reduce, between nodes"
+ALL_RANKS = "all-reduce, all ranks"
+BETWEEN_NODES = "all-reduce, between nodes"
 _UNITS = {"matmul": "TFLOP/s", "host optimizer": "billion parameters/s", "operation": "µs", "message": "µs"}
 
 
@@ -25,14 +26,21 @@ def unit(name: str) -> str:
 
 
 def measure(ranks: RankGroup, weight_bytes: float = math.inf) -> dict[str, float]:
-    """Collective. It works on no more memory than a rank's weights take, since small ones stay in the cache."""
-    on_gpu, here = device.is_gpu(), device.current()
+    """Collective. Returns the machine's rates by name.
+
+    It works on no more memory than a rank's weights take, since small ones stay in the cache.
+    """
+    on_gpu = device.is_gpu()
+    here = device.current()
     side, dtype = (8192, torch.bfloat16) if on_gpu else (768, torch.float32)
     matrix = torch.randn(side, side, dtype=dtype, generator=torch.Generator()).to(here)
     count = math.ceil(min(weight_bytes, 1 << 28) / matrix.nbytes / 2) * 2
-    weights, few, one = matrix.repeat(count, 1, 1), matrix[:8], matrix[0, :1]
+    weights = matrix.repeat(count, 1, 1)
+    few = matrix[:8]
+    one = matrix[0, :1]
     # As in a pass, each operation reads other weights and writes a new tensor.
-    some, (left, right) = weights[:8], weights.chunk(2)
+    some = weights[:8]
+    left, right = weights.chunk(2)
     rates = {"matmul": 2 * side**3 * len(some) / _seconds(ranks, lambda: [F.linear(matrix, w) for w in some]) / 1e12}
     rates["memory"] = 3 * left.nbytes / _seconds(ranks, lambda: [a + b for a, b in zip(left, right, strict=True)]) / 1e9
     rates["weights, in decoding"] = weights.nbytes / _seconds(ranks, lambda: [F.linear(few, w) for w in weights]) / 1e9
@@ -49,7 +57,7 @@ def measure(ranks: RankGroup, weight_bytes: float = math.inf) -> dict[str, float
 
 
 def _host_optimizer(ranks: RankGroup, memory: torch.Tensor) -> float:
-    """The fused update and one copy, as in training/adam.py."""
+    """Returns billions of parameters a second, for the fused update and one copy as in training/adam.py."""
     master, gradient, first, second = memory.fill_(1).view(4, -1)
     options: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "lr": 0.0, "weight_decay": 0.0, "eps": 1e-8}
 
@@ -62,10 +70,11 @@ def _host_optimizer(ranks: RankGroup, memory: torch.Tensor) -> float:
 
 
 def measure_links(ranks: RankGroup) -> dict[str, float]:
-    """Collective, once Megatron's groups exist."""
+    """Collective. Returns the all-reduce rates of Megatron's groups, which must exist."""
     from megatron.core import parallel_state as state
 
-    rates, load = {}, torch.zeros(1 << (26 if device.is_gpu() else 20), device=device.current())
+    rates = {}
+    load = torch.zeros(1 << (26 if device.is_gpu() else 20), device=device.current())
     groups = {
         "all-reduce, tensor": state.get_tensor_model_parallel_group(),
         "all-reduce, context": state.get_context_parallel_group(),
@@ -83,13 +92,16 @@ def measure_links(ranks: RankGroup) -> dict[str, float]:
 
 
 def _bus_rate(ranks: RankGroup, load: torch.Tensor, group: Any) -> float:
-    """As nccl-tests counts it: the bytes that each rank has to send."""
+    """Returns an all-reduce's bus bandwidth in GB/s, as nccl-tests counts it."""
     size = dist.get_world_size(group)
     return 2 * (size - 1) / size * load.nbytes / _seconds(ranks, lambda: dist.all_reduce(load, group=group)) / 1e9
 
 
 def _seconds(ranks: RankGroup, work: Callable[[], Any], rounds: int = 5, repeats: int = 2) -> float:
-    """The median round. The first warms up and any may be disturbed, but no step runs at the best one's speed."""
+    """Returns the seconds of `work` in the median round.
+
+    The first round warms up and any may be disturbed, but no step runs at the best one's speed.
+    """
     times = []
     for _ in range(rounds):
         device.synchronize()

@@ -35,7 +35,7 @@ from megarl.weights.sources import Fresh, Source
 def build_generator(
     config: ResolvedConfig, inputs: Inputs, grid: ProcessGrid, offload: OffloadManager, ranks: RankGroup
 ) -> Generator:
-    """It must come before the trainers, while the GPU is empty: vLLM checks free memory when it starts."""
+    """Builds the generator. Call it before the trainers, since vLLM checks free memory when it starts."""
     with offload.phases.guard("loading"):
         engine = Engine(
             inputs.models.files[POLICY],
@@ -73,20 +73,23 @@ def build_trainers(
     checkpoint: Path | None = None,
     without: Collection[Role] = (),
 ) -> dict[Role, Trainer]:
-    """What trains comes from the `checkpoint`, if there is one. All else is always the original model."""
+    """Builds a trainer for each role.
+
+    Trained weights come from the `checkpoint`, if there is one, and all others from the original model.
+    """
     files = inputs.models.files
     loaded: dict[Role, ShardedModel] = {}
 
     def load(role: Role, model: ShardedModel) -> None:
-        twin = None
+        copy_from = None
         if POLICY in loaded and not checkpoint and files[role] == files[POLICY]:
-            twin = loaded[POLICY]  # each weight is read from disk once
+            copy_from = loaded[POLICY]  # each weight is read from disk once
             offload.bring_weights(POLICY)
         saved = [DistCheckpoint(checkpoint, f"{role}/")] if checkpoint and role.trains else []
         original = initial_weights(role, inputs, sources[role], config.seed, without=saved[0].tensors if saved else ())
         with console.progress(f"loading the {role}", len(model.layout.pieces)) as advance:
             for source in [*saved, original]:
-                model.load(source, advance, twin)
+                model.load(source, advance, copy_from)
         if inputs.image_processor and model.arch.vision:
             model.image_processor = inputs.image_processor.for_tower(model.arch.vision)
             model.tower_name = FROZEN if files[role] == files[POLICY] else role.name

@@ -28,7 +28,7 @@ from megarl.startup.preparation import open_weights, tokenized
 from megarl.startup.process_setup import job_process
 from megarl.weights.vllm_bridge import FileWeights
 
-# What a run's config.yaml may say of training, and what stands for no training at all.
+# The training settings that a run's config.yaml may hold, and the values that turn them off.
 _NO_TRAINING: dict[str, Any] = {
     "data": [],
     "data_weights": [],
@@ -58,14 +58,14 @@ def launch_eval(given: dict[str, Any]) -> Path:
         if config.out and (folder.steps() or folder.result or records.read(folder.path / "metrics.jsonl")):
             problems.append(f"--out {folder.path} already holds results. Choose a new folder.")
         inputs = preflight.check(config, problems, ranks, trains=False)
-        chosen, grid = _planned(config, inputs, ranks)
+        resolved, grid = _planned(config, inputs, ranks)
         ranks.run_on_first(folder.lock)
         cleanup.callback(folder.unlock)
         log_in(folder.path)
         with failure.together(ranks, on_error=lambda: folder.set_status("failed")):
-            metrics = _evaluate(chosen, grid, inputs, folder, ranks, cleanup)
+            metrics = _evaluate(resolved, grid, inputs, folder, ranks, cleanup)
         ranks.run_on_first(
-            lambda: write_atomically(folder.path / "config.yaml", yaml.safe_dump(chosen.plain(), sort_keys=False))
+            lambda: write_atomically(folder.path / "config.yaml", yaml.safe_dump(resolved.plain(), sort_keys=False))
         )
         ranks.run_on_first(lambda: folder.set_status("finished"))
         for name in (name for name in sorted(metrics) if f"{name}/stderr" in metrics):

@@ -50,8 +50,10 @@ def launch(given: dict[str, Any], make_callbacks: "MakeCallbacks | None" = None)
 
 
 def _prepare_records(prepared: Prepared) -> list[str]:
-    """Leaves the folder's records as they were at the checkpoint. Returns what to say of work that is done again."""
-    path, step, checkpoint = prepared.folder.path, prepared.progress.step, prepared.checkpoint
+    """Leaves the folder's records as they were at the checkpoint. Returns a message on work that is done again."""
+    path = prepared.folder.path
+    step = prepared.progress.step
+    checkpoint = prepared.checkpoint
     metrics = path / "metrics.jsonl"
     reached = max((row["step"] for row in records.read(metrics)), default=0)
     aside = records.set_aside(path, step + 1 if step else 0)
@@ -69,7 +71,7 @@ def _prepare_records(prepared: Prepared) -> list[str]:
 
 
 def _announce(prepared: Prepared, warnings: list[str], ranks: RankGroup) -> None:
-    """Marks the folder as running, stores the settings, and says what is about to happen."""
+    """Marks the folder as running, stores the settings, and prints the overview."""
     folder = prepared.folder
     ranks.run_on_first(lambda: folder.set_status("running"))
     warnings = ranks.run_on_first(lambda: _prepare_records(prepared)) + warnings

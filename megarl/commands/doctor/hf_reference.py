@@ -25,7 +25,7 @@ class Response(NamedTuple):
     is_fresh: torch.Tensor  # for each token, whether this step's weights sampled it
 
 
-class Plain:
+class HfModel:
     """The model in `folder`, with the adapters and the value head that `arch` has. Those begin as zeros."""
 
     def __init__(self, folder: Path, arch: Architecture, temperature: float = 1.0) -> None:
@@ -35,7 +35,9 @@ class Plain:
         kind = transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
         self.model: Any = kind.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
         self.processor: Any = transformers.AutoProcessor.from_pretrained(folder) if arch.vision else None
-        self.arch, self.temperature, self.shapes = arch, temperature, shapes(model_weights(arch))
+        self.arch = arch
+        self.temperature = temperature
+        self.shapes = shapes(model_weights(arch))
         added = (key for key in self.shapes if ".lora_" in key or key in (SCORE, SCORE_BIAS))
         self.added = {key: torch.zeros(self.shapes[key], requires_grad=True) for key in added}
         for key in filter(self._is_adapted, self.shapes):
@@ -51,7 +53,7 @@ class Plain:
         return output + self.arch.lora.scale * inputs[0] @ down.T @ up.T
 
     def merged(self, weights: Tensors) -> Tensors:
-        """`weights` with the adapters added to their bases."""
+        """Returns `weights` with the adapters added to their bases."""
         found = {key: weight for key, weight in weights.items() if ".lora_" not in key}
         for key in filter(self._is_adapted, list(found)):
             assert self.arch.lora
@@ -60,7 +62,7 @@ class Plain:
         return found
 
     def tensors(self, part: str = "data") -> Tensors:
-        """Views of the weights, or of their `grad`."""
+        """Returns views of the weights, or of their `grad`."""
         found = {key: getattr(tensor, part) for key, tensor in self.added.items()}
         experts = next(iter(self.arch.expert_blocks), None)
         for name, tensor in (*self.model.named_parameters(), *self.model.named_buffers()):
@@ -76,7 +78,7 @@ class Plain:
         return {key: found[key] for key in self.shapes}
 
     def load(self, weights: Tensors) -> None:
-        """And clears the gradients."""
+        """Sets the weights and clears the gradients."""
         for name, own in self.tensors().items():
             own.copy_(weights[name].view_as(own))
         for parameter in (*self.model.parameters(), *self.added.values()):
@@ -101,7 +103,7 @@ class Plain:
 
 
 def group_advantages(responses: list[Response]) -> list[torch.Tensor]:
-    """Shao et al.'s."""
+    """Returns GRPO's advantages (Shao et al. 2024)."""
     found = []
     for response in responses:
         rewards = [other.reward for other in responses if other.group == response.group]
@@ -109,9 +111,10 @@ def group_advantages(responses: list[Response]) -> list[torch.Tensor]:
     return found
 
 
-def critic_backward(critic: Plain, responses: list[Response], gae_lambda: float) -> list[torch.Tensor]:
+def critic_backward(critic: HfModel, responses: list[Response], gae_lambda: float) -> list[torch.Tensor]:
     """Adds the gradient of PPO's value loss. Returns Schulman et al.'s GAE with no discount, whitened over the step."""
-    tokens, advantages = sum(len(response.ids) for response in responses), []
+    tokens = sum(len(response.ids) for response in responses)
+    advantages = []
     for response in responses:
         values = critic.values(response)
         errors = torch.cat([values[1:], torch.tensor([response.reward])]).detach() - values.detach()
@@ -123,8 +126,8 @@ def critic_backward(critic: Plain, responses: list[Response], gae_lambda: float)
 
 
 def policy_backward(
-    policy: Plain,
-    reference: Plain,
+    policy: HfModel,
+    reference: HfModel,
     responses: list[Response],
     advantages: list[torch.Tensor],
     kl_coef: float,

@@ -19,7 +19,7 @@ TEMPLATE = (
 )
 
 
-def write_subject(given: Config, folder: Path) -> list[str]:
+def write_model_and_data(given: Config, folder: Path) -> list[str]:
     """Writes the model and the data. Returns warnings about how they differ from the user's job."""
     import torch
     import transformers
@@ -28,13 +28,16 @@ def write_subject(given: Config, folder: Path) -> list[str]:
     from megarl.families.tiny_config import tiny_text_config
 
     config, warnings = _users_config(given)
-    vision, text, tokenizer = describe(config, given.model).vision, tiny_text_config(config, given), _tokenizer()
+    vision = describe(config, given.model).vision
+    text = tiny_text_config(config, given)
+    tokenizer = _tokenizer()
     torch.manual_seed(0)
     if vision:
         config, processor = vision.tiny(text, tokenizer, TEMPLATE)
         model = transformers.AutoModelForImageTextToText.from_config(config)
     else:
-        config, processor = type(config.get_text_config()).from_dict(text), tokenizer
+        config = type(config.get_text_config()).from_dict(text)
+        processor = tokenizer
         model = transformers.AutoModelForCausalLM.from_config(config)
     for name, weight in model.state_dict().items():
         if "norm" in name or "bias" in name:
@@ -48,13 +51,14 @@ def write_subject(given: Config, folder: Path) -> list[str]:
 
 
 def _users_config(given: Config) -> tuple[Any, list[str]]:
-    """Transformers' config of --model, or of a common family if there is none."""
+    """Returns Transformers' config of --model, or of a common family if there is none, and any warnings."""
     from transformers import AutoConfig
 
     from megarl.families.registry import SAMPLE_DENSE, SAMPLE_WITH_EXPERTS
     from megarl.weights.model_files import ModelFiles
 
-    name, warnings = SAMPLE_WITH_EXPERTS if given.ep > 1 or given.routing_replay else SAMPLE_DENSE, []
+    name = SAMPLE_WITH_EXPERTS if given.ep > 1 or given.routing_replay else SAMPLE_DENSE
+    warnings = []
     if given.model:
         try:
             return ModelFiles.find(given.model).config, []
@@ -66,7 +70,7 @@ def _users_config(given: Config) -> tuple[Any, list[str]]:
 
 
 def _may_have_images(given: Config) -> bool:
-    """A job without any runs another of vLLM's model classes."""
+    """Returns whether the user's job may have images. A job without any runs another of vLLM's model classes."""
     from megarl.data.prompts import DataSet
 
     if given.train_vision or given.tools or given.environment or not given.data:
@@ -83,12 +87,13 @@ def _tokenizer() -> Any:
 
     symbols = ["<end>", *string.ascii_letters, *string.digits, "\n"]
     core = Tokenizer(models.BPE({symbol: number for number, symbol in enumerate(symbols)}, []))
-    core.pre_tokenizer, core.decoder = pre_tokenizers.Split(Regex("."), "isolated"), decoders.Fuse()
+    core.pre_tokenizer = pre_tokenizers.Split(Regex("."), "isolated")
+    core.decoder = decoders.Fuse()
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>")
 
 
 def _longest_prompt(given: Config, folder: Path) -> int:
-    """Longer than a block of vLLM's cache on a GPU, so that a group shares part of it."""
+    """Returns a length above one block of vLLM's cache on a GPU, so that a group shares part of its prompt."""
     from megarl.planning.shard_sizes import GPU_BLOCK_TOKENS, cache_block_tokens
     from megarl.weights.model_files import ModelFiles
 

@@ -1,4 +1,4 @@
-"""Checks that a real job calls back. Rank 0 gathers what the ranks hold, and compares it with the plain models."""
+"""The doctor's callbacks in a real job. Rank 0 gathers what the ranks hold, and compares it with plain models."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -10,7 +10,7 @@ import torch
 
 from megarl.commands.doctor import hf_reference
 from megarl.commands.doctor.findings import Findings
-from megarl.commands.doctor.hf_reference import Plain, Response, Tensors
+from megarl.commands.doctor.hf_reference import HfModel, Response, Tensors
 from megarl.commands.doctor.memory_overheads import allowances
 from megarl.errors import RunError
 from megarl.families.model_weights import model_weights, shapes
@@ -33,12 +33,13 @@ LIMITS = {
 }
 
 
-class Replica:
+class ExpectedState:
     """On rank 0, what one trained model should hold: a plain model, float32 master weights and torch's AdamW."""
 
-    def __init__(self, model: Plain, added: Tensors, lr: float, memory: Path, is_resumed: bool) -> None:
-        """`added` is how the adapters and the value head begin. The file `memory` takes all to the next start."""
-        self.model, self.memory = model, memory
+    def __init__(self, model: HfModel, added: Tensors, lr: float, memory: Path, is_resumed: bool) -> None:
+        """`added` is the initial adapters and value head. The file `memory` keeps the state for the next start."""
+        self.model = model
+        self.memory = memory
         self.masters = {key: matrix(tensor).clone() for key, tensor in (model.tensors() | added).items()}
         self.trained = list(shapes([weight for weight in model_weights(model.arch) if weight.trained]))
         self.adam = torch.optim.AdamW([self.masters[key] for key in self.trained], lr, weight_decay=0)
@@ -74,17 +75,17 @@ class Probes(Callbacks):
         self.responses: list[Response] = []
         self.advantages: list[torch.Tensor] = []
         self.synced: Tensors = {}  # what the engine should hold
-        self.replicas: dict[Role, Replica] = {}
+        self.replicas: dict[Role, ExpectedState] = {}
         trained = {role: trainer for role, trainer in trainers.items() if role.trains}
         if self.ranks.rank == 0:
             for role, trainer in trained.items():
-                model = Plain(scratch / "model", trainer.model.arch, config.temperature)
+                model = HfModel(scratch / "model", trainer.model.arch, config.temperature)
                 first_start = initial_weights(role, prepared.inputs, prepared.sources[role], config.seed)
                 added = {key: read_whole(first_start, key).to(self.dtype).float() for key in model.added}
                 lr = config.lr if role == POLICY else config.critic_lr
-                self.replicas[role] = Replica(model, added, lr, scratch / f"{role}.pt", is_resumed=self.step > 1)
+                self.replicas[role] = ExpectedState(model, added, lr, scratch / f"{role}.pt", is_resumed=self.step > 1)
             self.base_arch = replace(self.policy.model.arch, lora=None)
-            self.reference = Plain(scratch / "model", self.base_arch, config.temperature)
+            self.reference = HfModel(scratch / "model", self.base_arch, config.temperature)
         self.policy.offload.bring_weights(POLICY)
         weights = self._gathered(POLICY, _own_slabs(self.policy))
         self._on_first(lambda: self._check_weights(POLICY, weights))
@@ -125,7 +126,10 @@ class Probes(Callbacks):
         self._on_first(compare)
 
     def check_cache(self) -> None:
-        """The same prompt goes in twice after every sync. It must find its keys from this sync, and no older ones."""
+        """Checks that a sync reset the prefix cache.
+
+        The same prompt goes in twice after every sync. It must find its keys from this sync, and no older ones.
+        """
         stale, fresh = (self.ranks.all_reduce_max(self._cached_tokens())[0] for _ in range(2))
 
         def compare() -> None:
@@ -194,7 +198,7 @@ class Probes(Callbacks):
             raise RunError(f"The {role}'s {wrong[0]} is not what {source} should have left, after offload.")
 
     @torch.no_grad()
-    def _check_logprobs(self, policy: Plain) -> None:
+    def _check_logprobs(self, policy: HfModel) -> None:
         gaps = torch.cat([(policy.logprobs(r) - r.engine_logprobs)[r.is_fresh] for r in self.responses]).abs()
         if len(gaps) and not self._note("engine log-probs", gaps.mean().item()):
             raise RunError(
@@ -203,9 +207,11 @@ class Probes(Callbacks):
                 """'{"enforce_eager": true}'."""
             )
 
-    def _compare_gradients(self, role: Role, replica: Replica) -> None:
-        wanted, keys = replica.model.tensors("grad"), replica.trained
-        got, whole_wanted = _flat(replica.gradient, keys), _flat(wanted, keys)
+    def _compare_gradients(self, role: Role, replica: ExpectedState) -> None:
+        wanted = replica.model.tensors("grad")
+        keys = replica.trained
+        got = _flat(replica.gradient, keys)
+        whole_wanted = _flat(wanted, keys)
         scale = (got.norm() / whole_wanted.norm()).item()
         is_parallel = _distance(got / scale, whole_wanted) <= LIMITS[self.config.dtype]["gradient"]
         if not self._note("gradient scale", abs(scale - 1)) and is_parallel:
@@ -247,19 +253,22 @@ class Probes(Callbacks):
         self._on_first(compare)
 
     def check_export(self, folder: Path) -> None:
-        """On rank 0, after the job."""
-        exported = Plain(folder, self.base_arch).tensors()
+        """Checks that the export holds the trained weights. Rank 0 calls it after the job."""
+        exported = HfModel(folder, self.base_arch).tensors()
         if wrong := [key for key, one in exported.items() if not self._is_same(matrix(one), self.synced[key])]:
             self.findings.problems.append(f"The export's {wrong[0]} is not the trained one.")
         self._note("export", float(len(wrong)))
 
     def _is_same(self, got: torch.Tensor, wanted: torch.Tensor) -> bool:
-        """Exactly, but for a weight with an adapter, which is wanted in float64 and so is rounded."""
+        """Returns whether the two are equal.
+
+        A weight with an adapter is wanted in float64, and may differ by rounding.
+        """
         rounding = torch.finfo(self.dtype).eps if wanted.dtype == torch.float64 else 0
         return torch.allclose(got.to(wanted.dtype), wanted, rtol=rounding, atol=0)
 
     def _gathered(self, role: Role, slabs: Iterable[Slab]) -> Tensors:
-        """Whole float32 matrices, on rank 0. What no rank holds is NaN."""
+        """Returns whole float32 matrices, on rank 0. What no rank holds is NaN."""
         parts = self.ranks.gather([(box, values.detach().to("cpu", torch.float32, copy=True)) for box, values in slabs])
         found = {key: torch.full_like(m, math.nan) for key, m in self.replicas[role].masters.items()} if parts else {}
         for box, values in (slab for theirs in parts for slab in theirs):
@@ -269,7 +278,8 @@ class Probes(Callbacks):
     def _note(self, check: str, error: float) -> bool:
         """Returns whether the error is within its limit."""
         dtype = self.config.dtype
-        limit, error = LIMITS[dtype].get(check, 0.0), 1e30 if math.isnan(error) else min(error, 1e30)
+        limit = LIMITS[dtype].get(check, 0.0)
+        error = 1e30 if math.isnan(error) else min(error, 1e30)
         entry = self.findings.errors.setdefault(dtype, {}).setdefault(check, {"worst": 0.0, "limit": limit})
         entry["worst"] = max(entry["worst"], error)
         return error <= limit

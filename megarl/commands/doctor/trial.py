@@ -13,7 +13,7 @@ import torch  # imported once for all children, which is safe to fork while CUDA
 
 from megarl import console
 from megarl.commands.doctor.findings import Findings
-from megarl.commands.doctor.tiny_job import LAYOUT, STEPS, job_settings, write_subject
+from megarl.commands.doctor.tiny_job import LAYOUT, STEPS, job_settings, write_model_and_data
 from megarl.config.process_grid import ranks_needed
 from megarl.config.root_config import Config
 from megarl.errors import RunError, UsageError
@@ -22,7 +22,8 @@ from megarl.runtime import device, gpu_driver_checks, world
 
 
 def run_trial(config: Config, out: str) -> int:
-    report, started = Path(out).expanduser() / "doctor.json", time.monotonic()
+    report = Path(out).expanduser() / "doctor.json"
+    started = time.monotonic()
     if world.size() % (needed := ranks_needed(config)):
         raise UsageError(f"This layout needs a multiple of {needed} processes, and has {world.size()}. Use torchrun.")
     if world.rank() == 0:
@@ -32,12 +33,13 @@ def run_trial(config: Config, out: str) -> int:
         Findings(layout=layout | {name: getattr(config, name) for name in LAYOUT}).write(report)
     passed = all(_in_a_child(config, report, *start) for start in _starts(config))
     if world.rank() > 0:
-        time.sleep(0 if passed else 10)  # torchrun kills every rank when one fails, so let the one that speaks end
+        time.sleep(0 if passed else 10)  # torchrun kills every rank when one fails, so let the one that prints end
         return int(not passed)
     findings = Findings.read(report)
     if not passed and not findings.problems:
         findings.problems.append("The job failed, with the cause that is printed above.")
-    findings.passed, findings.seconds = not findings.problems, round(time.monotonic() - started, 1)
+    findings.passed = not findings.problems
+    findings.seconds = round(time.monotonic() - started, 1)
     findings.write(report)
     console.say(f"\n{findings.text()}\n")
     for warning in findings.warnings:
@@ -56,7 +58,7 @@ def _scratch(report: Path) -> Path:
 
 
 def _starts(config: Config) -> list[tuple[str, int, bool]]:
-    """Each one's dtype, its last step, and whether it is the first.
+    """Returns each start's dtype, its last step, and whether it is the first.
 
     Flash attention takes only bfloat16, and only float32 shows a small error, so a GPU gets both.
     """
@@ -96,7 +98,9 @@ def _start(config: Config, report: Path, dtype: str, steps: int, is_first: bool)
 def _run_job(config: Config, report: Path, findings: Findings, dtype: str, steps: int, is_first: bool) -> None:
     from megarl.commands.doctor import installation, memory_overheads
 
-    scratch, probes, context_bytes = _scratch(report), [], 0
+    scratch = _scratch(report)
+    probes = []
+    context_bytes = 0
     device.prepare_environment()
     if device.has_gpu() and not gpu_driver_checks.problems(world.local_size()):
         device.select(world.local_rank())
@@ -108,7 +112,7 @@ def _run_job(config: Config, report: Path, findings: Findings, dtype: str, steps
         if is_first:
             findings.installation, problems = installation.examine(ranks.size)
             ranks.raise_problems(problems)
-            findings.warnings += ranks.run_on_first(lambda: write_subject(config, scratch))
+            findings.warnings += ranks.run_on_first(lambda: write_model_and_data(config, scratch))
         from megarl.commands.doctor.training_checks import Probes
         from megarl.startup.train_job import launch
         from megarl.weights.model_files import ModelFiles
@@ -135,7 +139,7 @@ def _run_job(config: Config, report: Path, findings: Findings, dtype: str, steps
 
 
 def _describe(config: Config, inputs: Any) -> dict[str, Any]:
-    """The family and the features that are being checked."""
+    """Returns the family and the features that are being checked."""
     features = {
         "LoRA": config.lora_rank,
         "critic": config.has_critic,
