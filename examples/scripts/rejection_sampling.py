@@ -1,4 +1,4 @@
-"""Fine-tune on the right answers among the model's own. It takes the same arguments as grpo.py, and resumes."""
+"""Fine-tune on the right answers among the model's own. It is run as grpo.py is, and more steps carry on."""
 
 import json
 import random
@@ -18,9 +18,12 @@ def is_right(text, answer):
 
 def main(recipe, out, is_right=is_right):
     rows = [json.loads(line) for line in Path(recipe["data"]).read_text().splitlines()]
-    size, state = recipe["samples_per_prompt"], Path(out, "state")
+    size = recipe["samples_per_prompt"]
     with megarl.setup(recipe | {"out": out}) as (trainer, generator):
-        for step in range(trainer.load_state(state) if megarl.once(state.exists) else 0, recipe["steps"]):
+        done = megarl.once(lambda: max((int(path.name) for path in Path(out).glob("state/[0-9]*")), default=0))
+        if done:
+            trainer.load_state(f"{out}/state/{done}")
+        for step in range(done, recipe["steps"]):
             generator.update_weights(trainer)
             batch = random.Random(step).sample(rows, recipe["prompts_per_step"]) * size
             chats = [[{"role": "user", "content": row["question"]}] for row in batch]
@@ -33,8 +36,8 @@ def main(recipe, out, is_right=is_right):
             data = [sequence.to_datum(weight=weight) for sequence in kept]
             trainer.forward_backward(data, lambda logprobs, inputs: -inputs["weight"] * logprobs)
             trainer.optim_step(recipe["lr"])
-            trainer.save_state(state)
             megarl.once(partial(print, f"step {step + 1}  kept {len(kept)} of {len(batch)}"))
+        trainer.save_state(f"{out}/state/{max(done, recipe['steps'])}")
         trainer.export(f"{out}/hf")
 
 

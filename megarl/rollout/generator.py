@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -57,6 +57,7 @@ class Generator:
         self.version = 0  # with which sampled tokens are marked
         self._source: WeightSource | None = None
         self._source_version = 0
+        self._polling: ExitStack | None = None
         self._unseeded = itertools.count(1)
         self._dispatcher = self._new_dispatcher()
 
@@ -120,8 +121,10 @@ class Generator:
         """Takes up a checkpoint's requests, each with its engine and history, and replays them as far as that goes."""
         submissions = []
         for request, engine, history in stored:
-            submissions.append(Submission(request, on_finish, history))
-            self._dispatcher.start(submissions[-1], engine % self.grid.engines)
+            engine %= self.grid.engines
+            is_owner = self._dispatcher.owner_of(engine) == self.ranks.rank
+            submissions.append(Submission(request, on_finish, history if is_owner else []))
+            self._dispatcher.start(submissions[-1], engine)
         self._dispatcher.replay_histories()
         return submissions
 
@@ -130,12 +133,18 @@ class Generator:
         if until_finished:
             self._run_until_finished(self._dispatcher, self.temperature)
             return
-        with self._generating(self._dispatcher, self.temperature):
+        if not self._polling:  # once until the pause, since the end of a phase waits for the device
+            self._polling = ExitStack()
+            self._polling.enter_context(self._generating(self._dispatcher, self.temperature))
+        with self.offload.phases.guard("rollout"):
             self._dispatcher.run_some_steps()
 
     def pause(self) -> None:
         """Empties the engines, so that a trainer may have the GPU. The next `poll` goes on from there."""
         self._dispatcher.pause()
+        if self._polling:
+            self._polling.close()
+            self._polling = None
 
     def collect_metrics(self) -> dict[str, float]:
         """Returns what the engines have done for submitted requests since the last call."""

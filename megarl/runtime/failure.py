@@ -33,13 +33,13 @@ Callback = Callable[[], None]
 
 
 def together(
-    ranks: RankGroup, on_error: Callback = lambda: None, on_signal: Callback = lambda: None
+    ranks: RankGroup, on_error: Callback = lambda: None, on_signal: Callback = lambda: None, advice: str = AGAIN
 ) -> AbstractContextManager[Stop]:
     """Collective. After a signal or an error in the block, every rank runs the `save` of the yielded `Stop`, and ends.
 
-    `on_error` or `on_signal` then runs on rank 0. Neither does if a rank was lost.
+    `on_error` or `on_signal` then runs on rank 0. Neither does if a rank was lost. `advice` follows the cause.
     """
-    return (_alone if ranks.size == 1 else _with_others)(ranks, on_error, on_signal)
+    return (_alone if ranks.size == 1 else _with_others)(Stop(ranks, advice), on_error, on_signal)
 
 
 def is_lost_peer(error: BaseException) -> bool:
@@ -49,8 +49,8 @@ def is_lost_peer(error: BaseException) -> bool:
     return isinstance(error, dist.DistError) or any(words in str(error).lower() for words in _LOST_PEER)
 
 
-def _stopped_by(number: int) -> str:
-    return f"Stopped by {signal.Signals(number).name}. {AGAIN}"
+def _stopped_by(number: int, advice: str) -> str:
+    return f"Stopped by {signal.Signals(number).name}. {advice}".rstrip()
 
 
 def _conclude(*messages: str, then: Callback = lambda: None) -> None:
@@ -62,9 +62,8 @@ def _conclude(*messages: str, then: Callback = lambda: None) -> None:
 
 
 @contextmanager
-def _alone(ranks: RankGroup, on_error: Callback, on_signal: Callback) -> Iterator[Stop]:
+def _alone(stop: Stop, on_error: Callback, on_signal: Callback) -> Iterator[Stop]:
     """Does `together` for a single process, which gets an exception and is not ended: it may be a user's program."""
-    stop = Stop(ranks)
     first_finisher = threading.Lock()  # taken by a signal or by an error, whichever comes first
     saved = threading.Event()
     unwinding = threading.Event()
@@ -84,7 +83,11 @@ def _alone(ranks: RankGroup, on_error: Callback, on_signal: Callback) -> Iterato
             for (number,) in iter(lambda: signals.recv(1), b""):
                 if number in SIGNALS and first_finisher.acquire(blocking=False):
                     stop.request()
-                    _conclude(stop.finish(), "" if number == signal.SIGINT else _stopped_by(number), then=on_signal)
+                    _conclude(
+                        stop.finish(),
+                        "" if number == signal.SIGINT else _stopped_by(number, stop.advice),
+                        then=on_signal,
+                    )
                     saved.set()
                     while not unwinding.is_set():  # more than once only if a library swallows the exception
                         signal.pthread_kill(main_thread, number)
@@ -112,12 +115,14 @@ def _interruption(number: int) -> BaseException:
 
 
 @contextmanager
-def _with_others(ranks: RankGroup, on_error: Callback, on_signal: Callback) -> Iterator[Stop]:
+def _with_others(stop: Stop, on_error: Callback, on_signal: Callback) -> Iterator[Stop]:
+    ranks = stop.ranks
     host = "127.0.0.1" if ranks.size == ranks.local_size else os.environ["MASTER_ADDR"]
-    port, token = ranks.run_on_first(lambda: _start_hub(host, ranks.size, {"error": on_error, "signal": on_signal}))
+    port, token = ranks.run_on_first(
+        lambda: _start_hub(host, ranks.size, stop.advice, {"error": on_error, "signal": on_signal})
+    )
     line = _keep_alive(socket.create_connection((host, port)))
     _send(line, token=token, rank=ranks.rank, host=socket.gethostname())
-    stop = Stop(ranks)
     leaving = threading.Event()
     with catching_signals(lambda _: setattr(stop, "requested", True)) as signals:
         threading.Thread(target=_watch, args=(line, signals, stop, leaving), daemon=True).start()
@@ -160,7 +165,7 @@ def _watch(line: socket.socket, signals: socket.socket, stop: Stop, leaving: thr
                 return
             if line not in ready:
                 if (byte := signals.recv(1)) and byte[0] in SIGNALS:
-                    _send(line, cause=_stopped_by(byte[0]), kind="signal")
+                    _send(line, cause=_stopped_by(byte[0], stop.advice), kind="signal")
             elif (orders := _receive(line)) and _END not in orders:
                 stop.request(failed=_FAILED in orders)
                 if not saving.ident:
@@ -168,19 +173,19 @@ def _watch(line: socket.socket, signals: socket.socket, stop: Stop, leaving: thr
             else:
                 break
     if not orders and stop.ranks.rank == 1:
-        _conclude(f"Rank 0 was killed, or its node was lost. {AGAIN}")
+        _conclude(f"Rank 0 was killed, or its node was lost. {stop.advice}")
     if stop.ranks.rank > 0:  # rank 0 ends when its hub has notified every rank
         os._exit(1)
 
 
-def _start_hub(host: str, size: int, callbacks: dict[str, Callback]) -> tuple[int, str]:
+def _start_hub(host: str, size: int, advice: str, callbacks: dict[str, Callback]) -> tuple[int, str]:
     server = socket.create_server((host if host == "127.0.0.1" else "", 0), backlog=size)
     token = secrets.token_hex(16)
-    threading.Thread(target=_hub, args=(server, token, size, callbacks), daemon=True).start()
+    threading.Thread(target=_hub, args=(server, token, size, advice, callbacks), daemon=True).start()
     return server.getsockname()[1], token
 
 
-def _hub(server: socket.socket, token: str, expected: int, callbacks: dict[str, Callback]) -> None:
+def _hub(server: socket.socket, token: str, expected: int, advice: str, callbacks: dict[str, Callback]) -> None:
     pending: dict[Any, bytes] = {}
     ranks: dict[Any, dict[str, Any]] = {}
     causes: dict[str, str] = {}  # the first of each kind, in order
@@ -216,7 +221,7 @@ def _hub(server: socket.socket, token: str, expected: int, callbacks: dict[str, 
                     continue
                 if not data:
                     who = f"Rank {ranks[line]['rank']} on {ranks[line]['host']}"
-                    killed = f"{who} was killed (for host memory, perhaps), or its node was lost. {AGAIN}"
+                    killed = f"{who} was killed (for host memory, perhaps), or its node was lost. {advice}"
                     end(causes.get("error", ""), killed)
                 for message in map(json.loads, messages):
                     if "outcome" in message:  # the checkpoint is published, or never will be

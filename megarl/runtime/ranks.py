@@ -1,8 +1,9 @@
 """The ranks of a job, and the host-side collectives among them. Start-up makes one `RankGroup` and hands it on."""
 
 import pickle
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any
 
@@ -11,10 +12,12 @@ import torch.distributed as dist
 
 from megarl.errors import MisuseError, RunError, UsageError
 
+END_OF_BLOCK = "the end of megarl.setup's block"
+
 
 @dataclass(frozen=True)
 class RankGroup:
-    """All ranks of a job, in gloo groups. Every method is collective, but for `in_background`."""
+    """All ranks of a job, in gloo groups. Every method is collective, but for `in_background` and `refusing_calls`."""
 
     rank: int = 0
     size: int = 1
@@ -24,6 +27,7 @@ class RankGroup:
     group: Any = None
     io_group: Any = None  # with the longer timeout, for waiting on disks and downloads
     background_group: Any = None
+    refusals: list[str] = field(default_factory=list)  # why a script may make no call now
 
     def in_background(self) -> "RankGroup":
         """Returns the same ranks for a second thread, whose collectives must never mix with the main thread's."""
@@ -92,13 +96,26 @@ class RankGroup:
             raise outcome[0]
         return outcome[0]
 
+    @contextmanager
+    def refusing_calls(self, reason: str) -> Iterator[None]:
+        """Meanwhile `check_same_call` raises at once, on this rank alone."""
+        self.refusals.append(reason)
+        try:
+            yield
+        finally:
+            self.refusals.pop()
+
     def check_same_call(self, name: str, arguments: object = "", problems: Sequence[str] = ()) -> None:
         """Raises `MisuseError` on every rank unless all make this call, with equal `arguments` and no `problems`.
 
         Every public call begins with it, so ranks that have gone different ways meet here instead of hanging.
         """
+        if self.refusals:
+            raise MisuseError(f"{name} was called {self.refusals[-1]}")
         calls = self.all_gather((name, arguments, problems))
         names = [call[0] for call in calls]
+        if END_OF_BLOCK in names:  # that rank will not answer again
+            self.refusals.append("after the end of megarl.setup's block, on this rank or another. Move it inside.")
         if other := next((rank for rank in range(self.size) if names[rank] != names[0]), 0):
             raise MisuseError(
                 f"Rank 0 reached {names[0]} while rank {other} reached {names[other]}. Every rank must make the same "

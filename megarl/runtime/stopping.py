@@ -24,8 +24,9 @@ _signalled: list[int] = []  # not an Event, whose lock a handler could meet insi
 class Stop:
     """One rank's side of a stop. The main thread calls `defer` and `allow`; other threads call the rest."""
 
-    def __init__(self, ranks: RankGroup) -> None:
+    def __init__(self, ranks: RankGroup, advice: str) -> None:
         self.ranks = ranks
+        self.advice = advice  # on how to carry on, printed after the cause
         self.save: Callable[[], str] = lambda: ""  # collective; returns a sentence on what was saved
         self.requested = False
         self._failed = False

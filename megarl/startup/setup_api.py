@@ -3,7 +3,7 @@
 import pickle
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +19,7 @@ from megarl.roles import POLICY
 from megarl.runtime import failure, world
 from megarl.runtime.offload import OffloadManager
 from megarl.runtime.phase_timers import Phases
-from megarl.runtime.ranks import RankGroup
+from megarl.runtime.ranks import END_OF_BLOCK, RankGroup
 from megarl.startup import preflight
 from megarl.startup.preparation import open_weights, plan_memory
 from megarl.startup.process_setup import job_process
@@ -65,7 +65,9 @@ def setup(given: dict[str, Any]) -> Iterator[tuple["Trainer", "Generator"]]:
         from megarl.startup import build  # it imports Megatron's layers, which need the device to be chosen first
 
         ending: BaseException | None = None
-        with failure.together(ranks):
+        freed_last = cleanup.enter_context(ExitStack())
+        # A single process is the script's own, which may catch Ctrl-C or any error.
+        with failure.together(ranks, advice="") if ranks.size > 1 else nullcontext():
             offload = OffloadManager(resolved.weight_offload, Phases())
             generator = build.build_generator(resolved, inputs, estimate.grid, offload, ranks)
             cleanup.callback(generator.close)
@@ -73,15 +75,18 @@ def setup(given: dict[str, Any]) -> Iterator[tuple["Trainer", "Generator"]]:
                 resolved, inputs, sources, estimate.grid, offload, ranks, fingerprints=fingerprints
             )
             generator.update_weights(trainers[POLICY])
+            freed_last.callback(trainers[POLICY].free_memory)
             _open.append(ranks)
             cleanup.callback(_open.clear)
+            cleanup.callback(ranks.refusals.append, f"after {END_OF_BLOCK}. Move it inside.")
             try:
                 try:
                     with console.python_output_restored():
                         yield trainers[POLICY], generator
                 except SystemExit as error:
                     ending = error
-                ranks.check_same_call("the end of megarl.setup's block")
+                if not ranks.refusals:
+                    ranks.check_same_call(END_OF_BLOCK)
             except MisuseError as error:  # every rank has it, so all can leave in order
                 ending = error
         if ending:
@@ -102,7 +107,8 @@ def once[T](function: Callable[[], T]) -> T:
     ranks.check_same_call(
         "megarl.once", problems=[] if callable(function) else ["it takes a function, not its result."]
     )
-    result, error = pickle.loads(ranks.run_on_first(lambda: _pickled_outcome(function)))
+    with ranks.refusing_calls("inside megarl.once, where only one rank runs. Call it on every rank instead."):
+        result, error = pickle.loads(ranks.run_on_first(lambda: _pickled_outcome(function)))
     if error:
         raise error
     return result
@@ -112,7 +118,7 @@ def _pickled_outcome(function: Callable[[], Any]) -> bytes:
     """Returns its result or its error, in a form that every rank can read."""
     try:
         result = function()
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         details = traceback.format_exc().rstrip()
         try:
             pickle.loads(pickled := cloudpickle.dumps((None, error)))

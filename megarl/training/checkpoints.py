@@ -1,5 +1,6 @@
 """Write and read trained models with their optimizers' state. Each rank handles only its own slices."""
 
+import json
 import math
 import shutil
 from collections.abc import Callable, Iterable, Mapping
@@ -8,8 +9,9 @@ from pathlib import Path
 
 import torch
 
-from megarl.checkpoint import manifest
+from megarl.checkpoint import checksums, manifest
 from megarl.checkpoint.manifest import Manifest
+from megarl.checkpoint.run_folder import INTERIM
 from megarl.errors import RunError, UsageError, writing
 from megarl.families.model_weights import model_weights, shapes
 from megarl.roles import Role
@@ -90,6 +92,21 @@ def begin_writing(target: Path, size: int, ranks: RankGroup) -> None:
     ranks.run_on_first(begin)
     unseen = f"Not every node sees {target.parent}. Put it on a shared file system."
     ranks.raise_problems([] if target.parent.is_dir() else [unseen])
+
+
+def check_may_replace(target: Path, origin: ModelOrigin) -> None:
+    """Raises `UsageError` if a checkpoint at `target` would delete anything but an earlier checkpoint."""
+    origin.check_is_outside(target)
+    if not target.exists() or (target.is_dir() and not any(target.iterdir())):
+        return
+    if not manifest.is_checkpoint(target):
+        raise UsageError(f"{target} holds files that are no checkpoint, and would lose them. Choose a new folder.")
+    own = {*json.loads((target / manifest.NAME).read_text())["files"], manifest.NAME, checksums.NAME, INTERIM}
+    found = (str(path.relative_to(target)) for path in sorted(target.rglob("*")) if not path.is_dir())
+    if other := next((name for name in found if name not in own), None):
+        raise UsageError(
+            f"{target} also holds {other}, which a new checkpoint would delete. Move that, or choose another."
+        )
 
 
 def read_optimizer_state(checkpoint: Path, role: Role, optimizer: ShardedOptimizer, updates: int) -> None:

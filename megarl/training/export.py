@@ -58,11 +58,12 @@ def check_may_replace(target: Path, model: ShardedModel, origin: ModelOrigin) ->
     """Raises `UsageError` if an export to `target` would delete anything but an earlier export."""
     if not target.exists():
         return
-    if target.is_dir() and target.samefile(origin.files.folder):
-        raise UsageError(f"{target} is the model that this job reads. Export to another folder.")
+    origin.check_is_outside(target)
     with tempfile.TemporaryDirectory() as scratch:
         origin.write_assets(model.arch, Path(scratch))
-        expected = {path.name for path in Path(scratch).iterdir()} | {adapters.CONFIG, "base"}
+        expected = {path.name for path in Path(scratch).iterdir()}
+    if (target / adapters.CONFIG).exists():
+        expected |= {adapters.CONFIG, "base"}
     found = sorted(path.name for path in target.iterdir()) if target.is_dir() else [target.name]
     if others := [name for name in found if name not in expected and ".safetensors" not in name]:
         raise UsageError(f"{target} holds {others[0]}, which an export would delete. Export to a new folder.")

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from megarl.errors import UsageError
 from megarl.families.architecture import Architecture
 from megarl.runtime.ranks import RankGroup
 from megarl.weights.assets import write_assets
@@ -22,6 +23,12 @@ class ModelOrigin:
     max_pixels: int
     settings: dict[str, Any]  # these two are recorded in a checkpoint
     fingerprints: dict[str, str]
+
+    def check_is_outside(self, target: Path) -> None:
+        """Raises `UsageError` if replacing `target` would delete the model's own files."""
+        for folder in (self.files.folder, self.files.tokenizer_folder):
+            if folder.resolve().is_relative_to(target):
+                raise UsageError(f"{target} holds the model that this job reads. Choose another folder.")
 
     def write_assets(self, arch: Architecture, folder: Path) -> None:
         write_assets(self.files, arch, self.dtype, self.chat_template, self.end_tokens, folder, self.max_pixels)

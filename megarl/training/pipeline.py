@@ -46,7 +46,7 @@ def run(
         batch, records = next(remaining), []
         tokens = padded(len(batch.ids))
         mine = context_parallel.own_run(tokens)
-        # Another model's vocabulary may have less padding than the policy's, from which a token is rarely drawn.
+        # Another model's vocabulary may have less padding than the policy's, from which a token is rarely sampled.
         ids = device.upload(F.pad(batch.ids, (0, tokens - len(batch.ids)))[mine].clamp(max=model.arch.vocab - 1))[None]
 
         def head(hidden_states: torch.Tensor, output_layer: Any, output_weight: Any, **_: Any) -> torch.Tensor:

@@ -35,10 +35,10 @@ class TrainSequence:
 
     @classmethod
     def of(cls, index: int, datum: Datum) -> "TrainSequence":
-        """The datum must hold arrays, and have a `prompt_length`."""
+        """The datum must hold arrays, and have a `prompt_length`. Copies let a long prompt's part of them go."""
         start = datum.prompt_length
-        inputs = {name: values[start:] for name, values in datum.inputs.items()}
-        split = (datum.ids[:start], datum.ids[start:], datum.loss_mask[start:])
+        inputs = {name: values[start:].copy() for name, values in datum.inputs.items()}
+        split = (datum.ids[:start], datum.ids[start:].copy(), datum.loss_mask[start:].copy())
         return cls(index, *split, inputs, datum.images, datum.routed_experts)
 
     @property

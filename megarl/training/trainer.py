@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from megarl.datum import Datum
 from megarl.errors import MisuseError, collecting
 from megarl.models.model_shard import ShardedModel
 from megarl.roles import Role
+from megarl.runtime import device
 from megarl.runtime.offload import OffloadManager
 from megarl.runtime.ranks import RankGroup
 from megarl.training import batch_distribution, checkpoints, export, pipeline
@@ -64,12 +65,13 @@ class Trainer:
         self.bridge: Bridge | None = None  # to the engines, for the policy
         self._optimizer = optimizer
         self._origin = origin
+        self._is_half_loaded = False
 
     def forward(self, data: Iterable[Datum]) -> list[torch.Tensor]:
         """Returns each datum's log-probs, as a host tensor as long as its ids, with 0 off the mask."""
         checked = checked_data(data, self.model.arch, self.max_tokens)
         flat = ["it takes data one by one, and not as tuples."] if checked.tuples else []
-        self.ranks.check_same_call("trainer.forward", checked.digest, checked.problems + flat)
+        self._check_call("trainer.forward", checked.digest, checked.problems + flat)
         outputs = self.forward_packed(self.pack(checked.data, replicated=True))
         mine = {index: values.numpy() for index, values in outputs.items() if self.model.reports}
         found = {index: values for theirs in self.ranks.all_gather(mine) for index, values in theirs.items()}
@@ -90,18 +92,19 @@ class Trainer:
         problems = checked.problems + (
             [] if callable(loss) else ["the loss must be a function of logprobs and inputs."]
         )
-        self.ranks.check_same_call("trainer.forward_backward", checked.digest, problems)
+        self._check_call("trainer.forward_backward", checked.digest, problems)
+        if not (tokens := sum(int(datum.loss_mask.sum()) for datum in checked.data.values())):
+            return {"loss": 0.0, "tokens": 0}  # and no gradient, since Adam's momentum would move weights on one of 0
         groups = {index: number for number, indices in enumerate(checked.tuples or ()) for index in indices}
         batches = self.pack(checked.data, groups, replicated=True, whole_groups=bool(groups))
         batch_loss = SequenceLoss(loss, checked.data, checked.tuples)
         sums = self.forward_backward_packed(batches, batch_loss)
         try:
-            self.ranks.check_same_call("trainer.forward_backward", problems=batch_loss.problems)
+            self._check_call("trainer.forward_backward", problems=batch_loss.problems)
         except MisuseError:
             self.optimizer.discard_last_gradient()
             raise
         total = torch.stack(sums).double().sum().cpu() if self.model.reports else torch.zeros((), dtype=torch.float64)
-        tokens = sum(int(datum.loss_mask.sum()) for datum in checked.data.values())
         return {"loss": self.ranks.all_reduce(total).item(), "tokens": tokens}
 
     def optim_step(self, lr: float) -> dict[str, float]:
@@ -111,7 +114,7 @@ class Trainer:
         """
         rate = float(lr) if hasattr(lr, "__float__") else math.nan
         problems = [] if 0 <= rate < math.inf else [f"lr must be a number of 0 or more, not {lr!r:.40}."]
-        self.ranks.check_same_call("trainer.optim_step", rate, problems)
+        self._check_call("trainer.optim_step", rate, problems)
         if not self.optimizer.has_gradient:
             return {"grad_norm": 0.0}
         with self.offload.using(self.role, training=True):
@@ -122,8 +125,10 @@ class Trainer:
     def save_state(self, folder: Folder) -> None:
         """Writes the weights and the optimizer's state as a checkpoint, which any layout can load."""
         target = self._agreed_folder("trainer.save_state", folder)
-        if self.ranks.run_on_first(lambda: _holds_files(target) and not manifest.is_checkpoint(target)):
-            raise MisuseError(f"{target} holds files that are no checkpoint, and would lose them. Choose a new folder.")
+        problems: list[str] = []
+        with collecting(problems):
+            self.ranks.run_on_first(lambda: checkpoints.check_may_replace(target, self.origin))
+        self.ranks.raise_problems(problems, MisuseError)
         self.offload.refresh_host_copy(self.role)
         updates = self.optimizer.updates
         progress = asdict(Progress(step=updates, updates={self.role.name: updates}))
@@ -138,12 +143,14 @@ class Trainer:
             updates = checkpoints.check_suits(checkpoint, self.trained_model)
         self.ranks.raise_problems(problems, MisuseError)
         self.optimizer.clear_gradient()
+        self._is_half_loaded = True
         self.weights_version += 1
         with self.offload.using(self.role, changes_weights=True), collecting(problems):
             self.model.load(DistCheckpoint(checkpoint, f"{self.role}/"))
             self.optimizer.reset_masters()
             checkpoints.read_optimizer_state(checkpoint, self.role, self.optimizer, updates)
         self.ranks.raise_problems(problems, MisuseError)
+        self._is_half_loaded = False
         return updates
 
     def export(self, folder: Folder, adapter: bool = False) -> None:
@@ -166,11 +173,13 @@ class Trainer:
         replicated: bool = False,
         whole_groups: bool = False,
     ) -> list[MicroBatch]:
-        """Returns this rank's micro-batches. Any trainer of the job can run them.
+        """Returns this rank's micro-batches. The policy's suit every trainer of the job.
 
         Each rank gives the data that it owns, under numbers that are unique across ranks; if `replicated`, all give
         all. Data share a prompt only within one of the `groups`. With `whole_groups`, each stays in one micro-batch.
         """
+        if self.routing == "own":  # the engine's experts are the policy's, whose layers may be others
+            data = {index: replace(datum, routed_experts=None) for index, datum in data.items()}
         return batch_distribution.distribute(
             data,
             groups,
@@ -216,6 +225,15 @@ class Trainer:
         assert self.bridge
         self.bridge.sync(self.model.read, parameters)
 
+    def free_memory(self) -> None:
+        """Gives up the device's memory for good, though a script may still hold this object."""
+        state = [tensor for shard in self.optimizer.shards for tensor in shard.state.values()]
+        gradients = [buffer.grad_data for buffer in self.optimizer.buffers]
+        for tensor in (*self.model.parameters.values(), *state, *gradients):
+            tensor.untyped_storage().resize_(0)
+        self.bridge = None
+        device.release_cache()
+
     @property
     def optimizer(self) -> ShardedOptimizer:
         assert self._optimizer, f"the {self.role} is frozen"
@@ -230,14 +248,13 @@ class Trainer:
     def trained_model(self) -> TrainedModel:
         return TrainedModel(self.role, self.optimizer, self.origin, self.offload.offloaded.get(self.role))
 
+    def _check_call(self, name: str, arguments: object = "", problems: Sequence[str] = ()) -> None:
+        if self._is_half_loaded and name != "trainer.load_state":
+            problems = ["a load_state that failed left the weights mixed. Load a whole checkpoint first."]
+        self.ranks.check_same_call(name, arguments, problems)
+
     def _agreed_folder(self, call: str, folder: Any) -> Path:
         is_path = isinstance(folder, str | os.PathLike) and bool(os.fspath(folder))
         path = Path(folder).expanduser().resolve() if is_path else Path()
-        self.ranks.check_same_call(
-            call, str(path), [] if is_path else [f"it takes a folder's path, not {folder!r:.40}."]
-        )
+        self._check_call(call, str(path), [] if is_path else [f"it takes a folder's path, not {folder!r:.40}."])
         return path
-
-
-def _holds_files(path: Path) -> bool:
-    return path.is_file() or (path.is_dir() and any(path.iterdir()))

@@ -1,5 +1,6 @@
 """A wrong call raises on every rank, says how to put it right, and leaves the two objects usable."""
 
+import contextlib
 import os
 import threading
 from dataclasses import replace
@@ -17,6 +18,13 @@ ASK = megarl.RolloutRequest([5, 6], seed=1)
 
 def loss(logprobs, inputs):
     return -inputs["w"] * logprobs
+
+
+def flip_a_byte(checkpoint):
+    file = max(checkpoint.glob("*.distcp"), key=lambda path: path.stat().st_size)
+    content = bytearray(file.read_bytes())
+    content[len(content) // 2] ^= 1
+    file.write_bytes(content)
 
 
 def wrong_calls(trainer, generator, rank, folder, model):
@@ -59,6 +67,10 @@ def wrong_calls(trainer, generator, rank, folder, model):
         (lambda: generator.update_weights(None), "it takes the trainer"),
         (lambda: trainer.export(folder), "holds notes.txt, which an export would delete"),
         (lambda: trainer.export(model), "the model that this job reads"),
+        (lambda: trainer.save_state(model.parent), "the model that this job reads"),
+        (lambda: trainer.export(folder / "models"), "holds base, which"),
+        (lambda: trainer.save_state(folder / "state"), "also holds hf/"),
+        (lambda: megarl.once(lambda: trainer.export(folder / "new")), "trainer.export was called inside megarl.once"),
         (lambda: trainer.export(folder / "new", adapter=True), "lora_rank"),
         (lambda: trainer.save_state(folder), "no checkpoint"),
         (lambda: trainer.load_state(folder), "is no checkpoint"),
@@ -68,6 +80,7 @@ def wrong_calls(trainer, generator, rank, folder, model):
 
 def test_each_wrong_call_is_refused_on_every_rank(model, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
+    (tmp_path / "models" / "base").mkdir(parents=True)
     folder = model()
 
     def script():
@@ -77,6 +90,8 @@ def test_each_wrong_call_is_refused_on_every_rank(model, tmp_path):
         with pytest.raises(megarl.UsageError) as left, megarl.setup(SIZES | {"model": folder, "pp": 2}) as pair:
             trainer, generator = pair
             first = generator.generate([ASK])[0].sequences[0].logprobs
+            trainer.save_state(tmp_path / "state")
+            trainer.export(tmp_path / "state" / "hf")
             for call, words in wrong_calls(trainer, generator, rank, tmp_path, folder):
                 with pytest.raises(megarl.UsageError) as caught:
                     call()
@@ -88,19 +103,45 @@ def test_each_wrong_call_is_refused_on_every_rank(model, tmp_path):
 
             trainer.forward_backward([GOOD], loss)
             trainer.optim_step(0.01)
+            moved = trainer.forward([GOOD])[0]
+            assert trainer.forward_backward([], loss) == {"loss": 0, "tokens": 0}
+            trainer.optim_step(0.01)
+            assert torch.equal(trainer.forward([GOOD])[0], moved), "Adam's momentum does not act on no data"
             with pytest.raises(megarl.UsageError, match="Call generator.update_weights"):
                 generator.generate([ASK])
             generator.update_weights(trainer)
             assert generator.generate([ASK])[0].sequences[0].logprobs != first
+            trainer.save_state(tmp_path / "damaged")
+            megarl.once(lambda: flip_a_byte(tmp_path / "damaged"))
+            with pytest.raises(megarl.UsageError, match="is damaged"):
+                trainer.load_state(tmp_path / "damaged")
+            with pytest.raises(megarl.UsageError, match="left the weights mixed"):
+                trainer.forward([GOOD])
+            assert trainer.load_state(tmp_path / "state") == 0
             print(f"rank {rank} prints")
             if rank == 0:
                 trainer.export(tmp_path / "hf")
+        with pytest.raises(megarl.UsageError, match="after the end of megarl.setup's block"):
+            trainer.forward([GOOD])
+        assert not any(weight.untyped_storage().nbytes() for weight in trainer.model.parameters.values())
         return str(left.value)
 
     ranks = Ranks(2, script)
     assert all("trainer.export while rank 1 reached the end of megarl.setup's block" in end for end in ranks.results())
     assert "rank 0 prints" in ranks.output and "rank 1 prints" in ranks.output
-    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+    assert {path.name for path in tmp_path.iterdir()} == {"notes.txt", "models", "state", "damaged"}
+
+
+def test_a_caught_call_that_the_others_never_make_does_not_hang(model):
+    folder = model()
+
+    def script():
+        with contextlib.suppress(megarl.UsageError), megarl.setup(SIZES | {"model": folder}) as (trainer, _):
+            for _ in range(2 if os.environ["RANK"] == "0" else 0):
+                with pytest.raises(megarl.UsageError, match="the end of megarl.setup's block"):
+                    trainer.forward([GOOD])
+
+    Ranks(2, script).results(120)
 
 
 def test_an_error_of_one_rank_ends_all(model):

@@ -1,7 +1,9 @@
 """--max-staleness: what is carried, how it is trained, and that a resume changes nothing."""
 
 import copy
+import json
 import os
+import shutil
 import signal
 from collections import Counter
 from types import SimpleNamespace
@@ -86,6 +88,24 @@ def test_a_carried_run_is_its_replay_and_survives_a_kill(carrying, tmp_path):
     resumed = Run(4, settings)
     assert all(resumed.rollouts(step) == whole.rollouts(step) for step in range(1, 7))
     assert_identical(resumed.stored(6), whole.stored(6))
+
+
+def test_only_its_owner_stores_a_restored_episode(carrying, tmp_path):
+    """Another rank's copy would stay as it was read, and could stand in a later checkpoint for the one that grew."""
+    settings = carrying | {"max_staleness": 3, "steps": 3, "engine_sequences": 2}
+    whole = Run(2, settings | {"save_every": 1, "keep_checkpoints": 0, "tp": 2})
+    out = shutil.copytree(whole.path, tmp_path / "resumed")
+    for step in (2, 3):
+        shutil.rmtree(out / "checkpoints" / f"step_00000{step}")
+    resumed = Run(2, whole.settings | {"out": str(out)})
+    first, second, again = (
+        {
+            group["position"]: group
+            for group in json.loads((run.path / f"checkpoints/step_00000{step}/carried.json").read_text())
+        }
+        for run, step in ((whole, 1), (whole, 2), (resumed, 2))
+    )
+    assert any(first[position] != second[position] for position in first.keys() & second.keys()) and again == second
 
 
 def test_episodes_are_carried_in_mid_turn_and_resumed_in_another_layout(carrying, tmp_path):
