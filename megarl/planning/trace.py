@@ -58,9 +58,6 @@ class EngineWeights:
 class TracedRanks(RankGroup):
     """One rank of a job whose others do not exist. Fake tensors have no contents, so no object can travel."""
 
-    def all_gather[T](self, value: T, after_io: bool = True) -> list[T]:
-        return [value] * self.size
-
     def all_to_all[T](self, outgoing: Sequence[T]) -> list[T]:
         return [outgoing[self.rank]]
 

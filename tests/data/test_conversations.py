@@ -18,7 +18,7 @@ from megarl.rewards.models import RewardModel
 from megarl.weights.model_files import ModelFiles
 from tests.rollout.test_dialogue import MODELS, QUESTION, calling, result, tokenizer_of
 from tests.support import tiny
-from tests.support.ranks import on_ranks
+from tests.support.ranks import on_ranks, rank_group
 
 ARGUMENTS = [{"city": 'São "P"', "where": {"x": 1}}, {"days": 2, "where": {"y": [{"a": 1}, {"b": 2}]}}, {}]
 
@@ -162,7 +162,7 @@ def test_a_cache_from_before_control_text_stayed_text_is_not_used(tmp_path):
 
     def on_rank():
         def tokenized(template):
-            return data.tokenized(data.validate(), template, 131, tmp_path / "cache")[0].ids
+            return data.tokenized(data.validate(), template, 131, tmp_path / "cache", rank_group())[0].ids
 
         data, tokenizer = data_set(path), tiny.tokenizer()
         with pytest.MonkeyPatch.context() as older:

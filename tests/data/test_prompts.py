@@ -16,7 +16,7 @@ from megarl.data.prompts import DataSet
 from megarl.errors import UsageError
 from megarl.rewards.answer_extraction import final_answer
 from tests.support import tiny
-from tests.support.ranks import on_ranks
+from tests.support.ranks import on_ranks, rank_group
 
 ROWS = [{"question": 'Is it 1,5; or\n"2"?', "answer": "2"}, {"question": "café?", "answer": "10"}]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -164,7 +164,11 @@ def test_lengths_are_measured_after_the_template_once_and_cached(tmp_path):
             torch.distributed.barrier()  # new settings replace the cache that others may be reading
             data = DataSet(files, "train", "--data", DataSettings(max_prompt_tokens=13, overlong_prompts=policy))
             return data.tokenized(
-                data.validate(), template or Template(data.settings, tiny.tokenizer()), 131, tmp_path / "cache"
+                data.validate(),
+                template or Template(data.settings, tiny.tokenizer()),
+                131,
+                tmp_path / "cache",
+                rank_group(),
             )
 
         with pytest.raises(UsageError, match="6.jsonl, line 3 has 14 tokens"):

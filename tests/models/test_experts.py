@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from megarl.planning.kernel_launches import count
 from tests.planning.test_planner import rehearsal
 from tests.support.learn import build, make_samples, packed
-from tests.support.ranks import CONTEXT, on_ranks
+from tests.support.ranks import CONTEXT, on_ranks, rank_group
 
 EXPERTS = 6
 
@@ -30,7 +30,7 @@ def test_odd_widths_and_a_rank_without_rows():
 
         from megarl.models.experts import grouped_linear
         from megarl.models.token_dispatcher import through_experts
-        from megarl.runtime import device, world
+        from megarl.runtime import device
 
         rank, alone, found = dist.get_rank(), dist.new_subgroups(1)[0], []
         for crowded in (False, True):
@@ -43,7 +43,7 @@ def test_odd_widths_and_a_rank_without_rows():
 
             output = through_experts(*moved, EXPERTS, compute, alone, dist.group.WORLD)
             output.square().sum().backward()
-            world.total(matrices.grad)
+            rank_group().all_reduce(matrices.grad)
             found.append([output.detach().cpu(), tokens.grad, weights.grad, matrices.grad])
         return found
 

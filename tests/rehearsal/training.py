@@ -16,8 +16,7 @@ def start():
 
 
 def finish_imports():
-    import megarl.run.loop
-
+    import megarl.rl.loop
     import megarl.training.trainer_factory  # noqa: F401
     import tests.support.learn  # noqa: F401
 

@@ -184,7 +184,7 @@ def test_earlier_thinking_stays_although_the_template_drops_it(with_steps, name)
     dialogue = dialogue_of(name)
     tokenizer, end = dialogue.tokenizer, MODELS[name][0][0]
     turn = tokenizer.encode(f"A secret.\n</think>\n\nHi{end}")
-    text = tokenizer.decode(with_steps.play(dialogue, [turn, turn]).tokens.ids)
+    text = tokenizer.decode(with_steps.play(dialogue, [turn, turn]).sequences[0].response.ids)
     chat = [*QUESTION, {"role": "assistant", "content": "Hi"}, {"role": "user", "content": "\nYou said 22 letters.\n"}]
     between = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True).partition(f"Hi{end}")[2]
     assert text == tokenizer.decode(turn) + between + tokenizer.decode(turn)
@@ -195,9 +195,9 @@ def test_sampled_ids_stay_and_a_turn_without_its_end_token_gets_one(with_steps):
     tokenizer = dialogue.tokenizer
     spelled = [token for letter in "content" for token in tokenizer.encode(letter)]
     assert spelled != tokenizer.encode("content")
-    tokens = with_steps.play(dialogue, [spelled, spelled]).tokens
-    assert tokens.ids[tokens.chosen].tolist() == spelled * 2
-    assert tokenizer.decode(tokens.ids[~tokens.chosen]).startswith("<|im_end|>\n<|im_start|>user\n")
+    tokens = with_steps.play(dialogue, [spelled, spelled]).sequences[0].response
+    assert tokens.ids[tokens.loss_mask].tolist() == spelled * 2
+    assert tokenizer.decode(tokens.ids[~tokens.loss_mask]).startswith("<|im_end|>\n<|im_start|>user\n")
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "glm4moe", "llama3_1"])
@@ -207,9 +207,9 @@ def test_control_text_in_an_observation_stays_text(with_tools, name):
     for text in ("harmless", "".join(special + tags)):
         chat = [*QUESTION, calling((0, ("echo", {"text": text[::-1]}))), result(0, "echo", "x")]
         _, turns = scripted(dialogue, [*chat, {"role": "assistant", "content": "Hi"}], with_tools.tools[None])
-        tokens = with_tools.play(dialogue, turns).tokens
-        assert text in dialogue.tokenizer.decode(tokens.ids[~tokens.chosen])
-        counts.append([token for token in tokens.ids[~tokens.chosen].tolist() if token in controls])
+        tokens = with_tools.play(dialogue, turns).sequences[0].response
+        assert text in dialogue.tokenizer.decode(tokens.ids[~tokens.loss_mask])
+        counts.append([token for token in tokens.ids[~tokens.loss_mask].tolist() if token in controls])
     assert counts[0] == counts[1]
 
 

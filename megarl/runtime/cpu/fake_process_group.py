@@ -16,6 +16,12 @@ def join_fake_world(rank: int, size: int) -> None:
     # Megatron's DDP uses these two, for which torch has no fake kernel.
     for name in ("reduce_scatter_tensor_coalesced_", "allgather_into_tensor_coalesced_"):
         torch.library.register_fake(f"c10d::{name}", lambda *args, **kwargs: FakeWork().boxed())
+
+    def all_gather_object(gathered: list[Any], mine: Any, group: Any = None) -> None:
+        """Megatron's optimizer calls it. Objects travel as the contents of tensors, and fake tensors have none."""
+        gathered[:] = [mine] * len(gathered)
+
+    dist.all_gather_object = all_gather_object  # type: ignore[assignment]
     # Adding a storage-free zero works out its shape on `meta`, which would count as device memory.
     torch._efficientzerotensor = lambda shape, **options: torch.zeros((), **options).expand(shape)  # type: ignore[assignment]
     # Torch's own rule for this shape refuses float32.
