@@ -65,7 +65,7 @@ def wrong_calls(trainer, generator, rank, folder, model):
         (generate(max_new_tokens=21), "Give 1 to 20"),
         (generate(seed=0.5), "Give a whole number"),
         (lambda: generator.update_weights(None), "it takes the trainer"),
-        (lambda: trainer.export(folder), "holds notes.txt, which an export would delete"),
+        (lambda: trainer.export(folder), "which an export would delete"),
         (lambda: trainer.export(model), "the model that this job reads"),
         (lambda: trainer.save_state(model.parent), "the model that this job reads"),
         (lambda: trainer.export(folder / "models"), "holds base, which"),

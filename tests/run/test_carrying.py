@@ -92,7 +92,12 @@ def test_a_carried_run_is_its_replay_and_survives_a_kill(carrying, tmp_path):
 
 def test_only_its_owner_stores_a_restored_episode(carrying, tmp_path):
     """Another rank's copy would stay as it was read, and could stand in a later checkpoint for the one that grew."""
-    settings = carrying | {"max_staleness": 3, "steps": 3, "engine_sequences": 2}
+    settings = carrying | {
+        "max_staleness": 3,
+        "steps": 3,
+        "prompts_per_step": 1,
+        "engine_options": {"max_num_seqs": 16},
+    }
     whole = Run(2, settings | {"save_every": 1, "keep_checkpoints": 0, "tp": 2})
     out = shutil.copytree(whole.path, tmp_path / "resumed")
     for step in (2, 3):

@@ -111,12 +111,10 @@ class Ranks:
 
 @functools.cache
 def rank_group():
-    """On a rank. Sets up megarl's groups and device, once."""
-    from megarl.runtime import device, world
+    """On a rank. Sets up megarl's groups, once."""
+    from megarl.runtime import world
 
-    ranks = world.start()
-    device.select(ranks.local_rank)
-    return ranks
+    return world.start()
 
 
 def on_ranks(size, function):
