@@ -17,10 +17,10 @@ from benchmarks.running import child, median, spread, write
 from benchmarks.step import GROUP
 from benchmarks.tail import PROMPTS
 from megarl.config.data import DataSettings
-from megarl.config.grid import Grid
+from megarl.config.process_grid import ProcessGrid
 from megarl.data.prompts import DataSet
 from megarl.weights.model_files import ModelFiles
-from megarl.weights.plan import make_plan
+from megarl.weights.sync_plan import make_plan
 
 PARTS = (
     "short",
@@ -36,7 +36,7 @@ PARTS = (
     "episodes",
     "launches",
     "plan",
-    "pictures",
+    "images",
 )
 
 
@@ -121,8 +121,8 @@ def bridge(scratch: Path) -> None:
 
 def bridge_plans() -> None:
     for name, grid in (
-        ("Qwen2.5-72B", Grid(tp=8, pp=8, dp=16, rollout_tp=8)),
-        ("DeepSeek-V3", Grid(tp=2, pp=3, dp=4, ep=16, rollout_tp=32, cp=4)),
+        ("Qwen2.5-72B", ProcessGrid(tp=8, pp=8, dp=16, rollout_tp=8)),
+        ("DeepSeek-V3", ProcessGrid(tp=2, pp=3, dp=4, ep=16, rollout_tp=32, cp=4)),
     ):
         arch, started = ModelFiles.find(f"tests/fixtures/shapes/{name}").architecture, time.perf_counter()
         make_plan(arch, grid, grid.size - 1, 32 << 20)
@@ -192,10 +192,10 @@ def main() -> None:
                 found = child(scratch, ["benchmarks.launches"], json.dumps(changes))
                 kernels, waits = (sum(found[kind].values()) for kind in ("kernels", "waits"))
                 print(f"\nA 72B micro-batch, {name}: {kernels:,.0f} launches and {waits:g} waits (traced).")
-        if "pictures" in args.only:
-            print("\n| Pictures | step, s | generation | training | peak memory, GiB |\n|---|---|---|---|---|")
+        if "images" in args.only:
+            print("\n| Images | step, s | generation | training | peak memory, GiB |\n|---|---|---|---|---|")
             for label in ("megarl", "TRL"):
-                run = child(scratch, ["benchmarks.pictures", f"with_{label.lower()}"], str(args.steps + 1))
+                run = child(scratch, ["benchmarks.images", f"with_{label.lower()}"], str(args.steps + 1))
                 phases = " | ".join(f"{median(run[phase]):.1f}" for phase in ("rollout", "train"))
                 print(f"| {label} | {spread(run['step'])} | {phases} | {run['peak_bytes'] / 2**30:.2f} |", flush=True)
         if "episodes" in args.only:

@@ -10,14 +10,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megarl.config.grid import Grid
-from megarl.config.resolve import resolve
-from megarl.families.catalog import catalog, shapes
+from megarl.config.loading import load_config
+from megarl.config.process_grid import ProcessGrid
+from megarl.families.model_weights import model_weights, shapes
 from megarl.rollout.engine import Engine
 from megarl.runtime import device, world
-from megarl.weights.bridge import Bridge
+from megarl.runtime.ranks import RankGroup
 from megarl.weights.layouts import engine_layout, matrix, trainer_layout, whole
 from megarl.weights.model_files import ModelFiles
+from megarl.weights.vllm_bridge import Bridge
 
 
 def gathered(model: Any, layouts: list[Any]) -> Iterator[tuple[str, torch.Tensor]]:
@@ -25,38 +26,38 @@ def gathered(model: Any, layouts: list[Any]) -> Iterator[tuple[str, torch.Tensor
     from megatron.core import parallel_state
 
     grid, tp_rank = model.grid, model.grid.tp_rank(model.rank)
-    for weight in catalog(model.arch):
+    for weight in model_weights(model.arch):
         stage = next(stage for stage in range(grid.pp) if weight.name in layouts[stage * grid.tp].shapes)
-        holders = layouts[stage * grid.tp : (stage + 1) * grid.tp]
+        owners = layouts[stage * grid.tp : (stage + 1) * grid.tp]
         own = model.parameters.get(weight.name)
-        shard = torch.empty(holders[0].shapes[weight.name]) if own is None else matrix(own.detach())
+        shard = torch.empty(owners[0].shapes[weight.name]) if own is None else matrix(own.detach())
         dist.broadcast(shard, stage * grid.tp + tp_rank, parallel_state.get_pipeline_model_parallel_group())
-        shards = [shard] if weight.cut == "whole" else [torch.empty_like(shard) for _ in holders]
+        shards = [shard] if weight.cut == "whole" else [torch.empty_like(shard) for _ in owners]
         if weight.cut != "whole":
             dist.all_gather(shards, shard, parallel_state.get_tensor_model_parallel_group())
         tensors = {key: torch.empty(shape) for key, shape in shapes([weight]).items()}
-        for layout, values in zip(holders, shards, strict=False):
+        for layout, values in zip(owners, shards, strict=False):
             for piece in (piece for piece in layout.pieces if piece.parameter == weight.name):
                 tensor = tensors[piece.box.key]
                 matrix(tensor)[piece.box.within(whole(piece.box.key, tensor.shape))] = values[piece.slices()]
         yield from tensors.items()
 
 
-def seconds(work: Callable[[], Any]) -> list[float]:
+def seconds(ranks: RankGroup, work: Callable[[], Any]) -> list[float]:
     times = []
     for _ in range(6):
-        world.barrier()
+        ranks.barrier()
         started = time.perf_counter()
         work()
-        world.barrier()
+        ranks.barrier()
         times.append(time.perf_counter() - started)
     return times
 
 
 def main(folder: Path, source: str, tp: int) -> None:
-    world.start()
+    ranks = world.start()
     device.select(world.local_rank())
-    from megarl.models.sharded import ShardedModel
+    from megarl.models.model_shard import ShardedModel
 
     settings = {
         "tp": tp,
@@ -66,29 +67,31 @@ def main(folder: Path, source: str, tp: int) -> None:
         "max_prompt_tokens": 8,
         "max_new_tokens": 8,
     }
-    config, files = resolve(settings | {"sampling_options": {"ignore_eos": True}})[0], ModelFiles.find(source)
-    grid, arch = Grid.of(config, world.size()), files.architecture
+    config, files = load_config(settings | {"sampling_options": {"ignore_eos": True}})[0], ModelFiles.find(source)
+    grid, arch = ProcessGrid.of(config, world.size()), files.architecture
     engine = Engine(files, config, config, config.engine_limits(grid.engines), tp, [])
     device.share_cores(world.local_size())
-    world.split(grid)
+    world.split(grid, ranks.timeout)
     model, bridge = (
-        ShardedModel(arch, grid, torch.float32),
-        Bridge(arch, grid, torch.float32, int(config.bucket_mib * 2**20)),
+        ShardedModel(arch, grid, ranks.rank, torch.float32),
+        Bridge(arch, grid, ranks.rank, torch.float32, int(config.bucket_mib * 2**20)),
     )
     model.load(files.weights())
     parameters, layouts = engine.wake_weights(), [trainer_layout(arch, grid, rank) for rank in range(grid.size)]
 
-    result: dict[str, Any] = {"bridge": seconds(lambda: bridge.sync(model.read, parameters))}
+    result: dict[str, Any] = {"bridge": seconds(ranks, lambda: bridge.sync(model.read, parameters))}
     ours = {name: parameter.clone() for name, parameter in parameters.items()}
     engine.sleep()
     engine.wake_weights()  # poisoned again
-    result["gather"] = seconds(lambda: engine.model.load_weights(gathered(model, layouts)))
+    result["gather"] = seconds(ranks, lambda: engine.model.load_weights(gathered(model, layouts)))
     assert all(torch.equal(ours[name], parameters[name]) for name in ours)
 
     needed = [piece.box for piece in engine_layout(arch, tp, world.rank() % tp).pieces]
     held = [a.overlap(b.box) for a in needed for b in model.layout.pieces if a.key == b.box.key]
     missing = sum(box.size for box in needed) - sum(box.size for box in held if box)
-    result["received"], result["lower_bound"] = zip(*world.everyones((bridge.bytes_received, 4 * missing)), strict=True)
+    result["received"], result["lower_bound"] = zip(
+        *ranks.all_gather((bridge.bytes_received, 4 * missing)), strict=True
+    )
     if world.rank() == 0:
         (folder / "result.json").write_text(json.dumps(result))
     engine.close()

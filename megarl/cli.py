@@ -16,19 +16,19 @@ from pathlib import Path
 from megarl import console
 from megarl.config import credentials
 from megarl.config.flags import Parser, parse_settings
-from megarl.config.resolve import resolve
-from megarl.data.survey import DataRows
+from megarl.config.loading import load_config
+from megarl.data.row_checks import RawDataset
 from megarl.errors import RunError, UsageError, suggest
 from megarl.roles import CRITIC, POLICY
 
 COMMANDS = {
     "train": ("megarl.cli:train", "Train a model. Start it with torchrun to use several processes."),
     "eval": ("megarl.cli:evaluate", "Score a model, an export or a checkpoint on --eval-data, without training."),
-    "plan": ("megarl.commands.plan:main", "Say whether a job fits its GPUs and hosts."),
+    "plan": ("megarl.commands.plan:main", "Predict whether a job fits its GPUs and hosts."),
     "import": ("megarl.cli:import_model", "Convert a Hugging Face model to a Megatron checkpoint."),
     "export": ("megarl.cli:export_model", "Convert a Megatron checkpoint or a run to a Hugging Face model."),
     "score": ("megarl.commands.score:main", "Try rewards on a data set, with no policy."),
-    "prepare": ("megarl.commands.prepare:main", "Write GSM8K, MATH or a generated task as JSONL."),
+    "prepare": ("megarl.commands.prepare_data:main", "Write GSM8K, MATH or a generated task as JSONL."),
     "report": ("megarl.commands.report:main", "Make an HTML report of a run, or compare several."),
     "doctor": ("megarl.commands.doctor:main", "Check the installation. With --train, prove a whole tiny run."),
 }
@@ -60,7 +60,7 @@ def main(argv: list[str] | None = None) -> int:
         if os.environ.get("RANK", "0") == "0":
             console.complain(f"Error: {credentials.shown(str(error))}")
         else:
-            time.sleep(5)  # torchrun kills every rank when one ends, so let the one that speaks end first
+            time.sleep(5)  # torchrun kills every rank when one ends, so let the one that prints end first
         return 2
     except RunError as error:
         console.complain(f"Error: {error}")
@@ -114,10 +114,10 @@ def _interrupted_once() -> Iterator[None]:
 def train(argv: list[str]) -> int:
     given = parse_settings(Parser("train", COMMANDS["train"][1]), argv)
     if os.environ.get("RANK", "0") == "0":  # before the slow imports
-        config = resolve(given)[0]
-        DataRows([*config.data, *config.eval_data], "", "--data", config).refuse_quickly()
-    from megarl.run.launch import launch
+        config = load_config(given)[0]
+        RawDataset([*config.data, *config.eval_data], "", "--data", config).check_limits()
     from megarl.runtime import world
+    from megarl.startup.train_job import launch
 
     try:
         launch(given)
@@ -128,18 +128,18 @@ def train(argv: list[str]) -> int:
 
 def evaluate(argv: list[str]) -> int:
     given = parse_settings(Parser("eval", COMMANDS["eval"][1]), argv)
-    from megarl.run.exam import exam
     from megarl.runtime import world
+    from megarl.startup.eval_job import launch_eval
 
     try:
-        exam(given)
+        launch_eval(given)
     finally:
         world.stop()
     return 0
 
 
 def _versions() -> str:
-    """Read from the packages' records, since importing them takes many seconds."""
+    """Returns the versions from the packages' records, since importing them takes many seconds."""
     lines = []
     for name in ("megarl", "megatron-core", "vllm", "transformers", "torch", "fla-core", "transformer-engine"):
         with suppress(metadata.PackageNotFoundError):

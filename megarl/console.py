@@ -1,4 +1,4 @@
-"""Rank 0 speaks here. Whatever else the process prints can be sent to a log file."""
+"""Messages for the user, which only rank 0 prints. All other output can be sent to a log file."""
 
 import logging
 import os
@@ -9,7 +9,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from typing import IO, Any, TextIO
 
@@ -28,18 +28,18 @@ def _stream(name: str) -> TextIO:
     return _streams.get(name) or getattr(sys, name)
 
 
-def _speaks() -> bool:
+def _is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
 def printable(text: str) -> str:
-    """Text from a model or a file must not move the cursor or set the terminal's state."""
+    """Escapes control characters, so that a model's or a file's text cannot change the terminal's state."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 @contextmanager
 def censoring(censor: Callable[[str], str]) -> Iterator[None]:
-    """All that is said meanwhile goes through `censor`."""
+    """Passes every message inside the block through `censor`."""
     _censors.append(censor)
     try:
         yield
@@ -54,17 +54,17 @@ def censored(text: str) -> str:
 
 
 def say(text: str) -> None:
-    if _speaks():
+    if _is_first_rank():
         print(printable(censored(text)), file=_stream("stdout"), flush=True)
 
 
 def warn(text: str) -> None:
-    if _speaks():
+    if _is_first_rank():
         complain(f"Warning: {text}")
 
 
 def complain(text: str) -> None:
-    """From any rank."""
+    """Prints an error, on whichever rank calls it."""
     print(printable(censored(text)), file=_stream("stderr"), flush=True)
 
 
@@ -77,22 +77,29 @@ def duration(seconds: float) -> str:
 @contextmanager
 def progress(name: str, total: int) -> Iterator[Callable[[int], Any]]:
     """A bar on a terminal. In a log, one plain line a minute."""
-    if _speaks() and _stream("stderr").isatty():
+    if _is_first_rank() and _stream("stderr").isatty():
         shape = "{desc} {percentage:3.0f}% |{bar:30}| {n_fmt}/{total_fmt}, {remaining} left"
         with tqdm(total=total, desc=name, file=_stream("stderr"), leave=False, delay=0.5, bar_format=shape) as bar:
             yield lambda count: bar.update(min(count, total - bar.n))
         return
-    started = spoke = time.monotonic()
+    started = last_printed = time.monotonic()
     done = 0
 
     def advance(count: int) -> None:
-        nonlocal done, spoke
+        nonlocal done, last_printed
         done += count
-        if (now := time.monotonic()) - spoke > LOG_LINE_SECONDS and 0 < done < total:
-            spoke = now
+        if (now := time.monotonic()) - last_printed > LOG_LINE_SECONDS and 0 < done < total:
+            last_printed = now
             say(f"  {name}: {done} of {total}, about {duration((now - started) * (total - done) / done)} left")
 
     yield advance
+
+
+@contextmanager
+def python_output_restored() -> Iterator[None]:
+    """Inside `diverted`, lets a script's `print` through again. The libraries' loggers keep their own streams."""
+    with redirect_stdout(_stream("stdout")), redirect_stderr(_stream("stderr")):
+        yield
 
 
 @contextmanager
@@ -124,7 +131,7 @@ def diverted(to_stderr: bool = False) -> Iterator[Callable[[Path], None]]:
                 shutil.copyfileobj(early, log)
 
     for name, descriptor in (("stdout", 1), ("stderr", 2)):
-        _streams[name] = os.fdopen(os.dup(descriptor), "w", errors="backslashreplace")
+        _streams[name] = os.fdopen(os.dup(descriptor), "w", buffering=1, errors="backslashreplace")
     with tempfile.TemporaryFile() as early:
         point_at(_streams["stderr"] if to_stderr else early)
         try:

@@ -23,12 +23,17 @@ class PastLimit(UsageError):
     """Input that is larger or deeper than the manual allows."""
 
 
+class MisuseError(UsageError):
+    """A script's call is wrong. Every rank raises it, so a script may catch it and go on."""
+
+
 class Damaged(UsageError):
     """A checkpoint's file is not as it was written. Whoever knows the run folder adds what to do."""
 
     def __init__(self, file: Path, state: str = "is damaged: it is not as it was written") -> None:
         super().__init__(f"The checkpoint file {file} {state}. Restore it if you have a good copy.")
-        self.file, self.state = file, state
+        self.file = file
+        self.state = state
 
     def __reduce__(self) -> tuple[type, tuple[Path, str]]:
         return Damaged, (self.file, self.state)
@@ -59,7 +64,7 @@ def first_line(error: BaseException) -> str:
 
 @contextmanager
 def writing(path: object) -> Iterator[None]:
-    """A write that fails after the file is open does not name it by itself."""
+    """Names the file in the error of a failed write, which the OS does not once the file is open."""
     try:
         yield
     except OSError as error:

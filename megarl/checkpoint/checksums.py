@@ -21,7 +21,7 @@ def running_checksum() -> xxhash.xxh3_64:
 
 
 def write(folder: Path) -> None:
-    """The first line is the checksum of the rest."""
+    """Writes the small files' checksums. The first line is the checksum of the rest."""
     small = (path for path in sorted(folder.rglob("*")) if path.is_file() and path.suffix != TENSOR_FILES)
     sums = {str(path.relative_to(folder)): checksum(path.read_bytes()) for path in small}
     text = json.dumps(sums, indent=1)
@@ -29,7 +29,7 @@ def write(folder: Path) -> None:
 
 
 def check(folder: Path) -> None:
-    """Release 0.1.0 wrote none."""
+    """Raises `Damaged` unless each small file matches its checksum. The file of checksums is optional."""
     if not (folder / NAME).exists():
         return
     own, _, text = (folder / NAME).read_bytes().partition(b"\n")

@@ -1,4 +1,4 @@
-"""Say whether a training job fits, how long it takes and which layout is fastest, before it queues.
+"""Predict whether a training job fits, how long it takes and which layout is fastest, before it queues.
 
 Takes the training flags; needs no GPU and no weights.
 """
@@ -14,7 +14,7 @@ from typing import Any
 
 from megarl.config.fields import flag
 from megarl.config.flags import Parser, parse_settings
-from megarl.config.resolve import resolve
+from megarl.config.loading import load_config
 from megarl.errors import UsageError, collecting
 
 HARDWARE = {
@@ -55,38 +55,39 @@ def main(argv: list[str]) -> int:
         raise UsageError("The hardware figures must be above 0.")
     if nodes * gpus > MAX_RANKS:
         raise UsageError(f"A plan can have at most {MAX_RANKS:,} GPUs.")
-    config, problems = resolve(given, required=("model",))
+    config, problems = load_config(given, required=("model",))
     for name, mean, limit in zip(MEANS, means, (config.max_prompt_tokens, config.max_new_tokens), strict=True):
         if mean and not 1 <= mean <= limit:
             problems.append(f"{flag(name)} must be from 1 to {flag(name.replace('mean', 'max'))}, which is {limit}.")
 
-    from megarl.planning import cards, layouts
-    from megarl.planning.choose import choose
+    from megarl.planning import gpu_specs, layout_search
+    from megarl.planning.auto_settings import choose
     from megarl.planning.estimate import GIB, Hardware
     from megarl.planning.summary import memory_summary, ranking_summary, text, time_summary
     from megarl.planning.workload import Workload
-    from megarl.rollout.options import option_problems
-    from megarl.run.cast import find_models
-    from megarl.run.preflight import world_problems
+    from megarl.rollout.vllm_options import option_problems
+    from megarl.startup.model_specs import find_models
+    from megarl.startup.preflight import world_problems
 
     problems += world_problems(config, nodes * gpus, gpus) + option_problems(config, on_gpu=True)
     with collecting(problems):
-        card = cards.card_named(gpu) if gpu else cards.card_with(gpu_gib)
-        speeds = cards.from_file(rates) if rates else cards.from_table(card)
+        card = gpu_specs.gpu_named(gpu) if gpu else gpu_specs.gpu_with_memory(gpu_gib)
+        speeds = gpu_specs.from_file(rates) if rates else gpu_specs.from_table(card)
     with collecting(problems):
         models = find_models(config).architectures if config.model else {}
     if problems:
         raise UsageError(*problems)
-    hardware = Hardware(nodes, gpus, (gpu_gib or cards.CARDS[card].gib) * GIB, host_gib * GIB)
-    estimate, work = choose(config, models, hardware), Workload.expected(config, *means)
+    hardware = Hardware(nodes, gpus, (gpu_gib or gpu_specs.CARDS[card].gib) * GIB, host_gib * GIB)
+    estimate = choose(config, models, hardware)
+    work = Workload.expected(config, *means)
     if not quick and not estimate.shortfalls:  # a job that training would refuse needs no trace
         if sys.stderr.isatty():
             print("Tracing a step; a large model takes some minutes.", file=sys.stderr)
         estimate = replace(estimate, traced=_trace_stages(estimate))
     answer = memory_summary(estimate) | time_summary(estimate, speeds, work)
-    answer["refusal"] = layouts.refusal(config, estimate) if estimate.shortfalls else None
+    answer["refusal"] = layout_search.refusal(config, estimate) if estimate.shortfalls else None
     answer["layouts"] = ranking_summary(
-        config, layouts.ranked(config, models, hardware, speeds, work) if shown > 0 else []
+        config, layout_search.ranked(config, models, hardware, speeds, work) if shown > 0 else []
     )
     print(json.dumps(answer) if as_json else text(answer, shown))
     return 0 if answer["fits"] else 1
@@ -101,7 +102,8 @@ def _silence() -> None:
 def _trace_stages(estimate: Any) -> dict[int, Any]:
     from megarl.planning.trace import trace
 
-    grid, stages = estimate.grid, list(estimate.stages)
+    grid = estimate.grid
+    stages = list(estimate.stages)
     config = estimate.config.replace(reward=[])
     if config.is_users("advantage") or config.is_users("loss"):  # fake tensors have no values for them
         config = config.replace(loss="clipped", advantage="gae" if config.has_critic else "group_norm")

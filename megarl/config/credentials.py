@@ -15,10 +15,11 @@ from megarl.errors import RunError, UsageError
 
 HIDDEN = "<hidden>"
 # The settings that can hold one. Free text, such as a system prompt, is left as it is.
-HOLDERS = ("reward", "reward_kwargs", "engine_options", "sampling_options", "chat_template_kwargs")
+SETTINGS_WITH_CREDENTIALS = ("reward", "reward_kwargs", "engine_options", "sampling_options", "chat_template_kwargs")
 # A shorter value turns up in other text by chance, so it is hidden only in its own place.
 MIN_SOUGHT_CHARACTERS = 4
 
+# Not urllib.parse: it finds no password that holds a / or a #, and raises on one with a [. Messages quote those too.
 _ADDRESS = re.compile(r"(?P<scheme>[a-zA-Z][\w+.-]{0,30}://)(?P<rest>[^\s\"]+)")
 _USER = re.compile(r"[^/?#]*(?=@)|[^/?#:@]*:(?!\d*(?:[/?#]|$))[^@]*(?=@)")  # the second has a / in its password
 _PARAMETER = re.compile(r"(?<=[?&#])(?:(?P<name>[^=&#]*)=)?(?P<value>[^&#]*[^&#'),\]])")
@@ -39,17 +40,20 @@ Replace = Callable[[str], str]
 
 
 def stored(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Settings as they may be written down or shown."""
+    """Returns the settings with a placeholder for each credential, to be written down or shown."""
     return _in_settings(settings, lambda _: HIDDEN)
 
 
 def comparable(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Settings that are equal if they differ only in credentials: in their values, or in having any."""
-    return {name: _dropped(value) if name in HOLDERS else value for name, value in stored(settings).items()}
+    """Returns the settings without credentials, so that neither their values nor having any counts as a change."""
+    return {
+        name: _dropped(value) if name in SETTINGS_WITH_CREDENTIALS else value
+        for name, value in stored(settings).items()
+    }
 
 
 def secrets_in(settings: Mapping[str, Any]) -> set[str]:
-    """The credentials themselves, in each form in which they might be repeated."""
+    """Returns the credentials themselves, in each form in which they might be repeated."""
     found: set[str] = set()
 
     def note(secret: str) -> str:
@@ -63,7 +67,7 @@ def secrets_in(settings: Mapping[str, Any]) -> set[str]:
 
 
 def censor_for(settings: Mapping[str, Any]) -> Replace:
-    """A function that puts the placeholder for each credential of these settings, or of a proxy, in a text."""
+    """Returns a function that hides each credential of these settings, or of a proxy, in a text."""
     proxies = [proxy if "://" in proxy else f"http://{proxy}" for proxy in getproxies().values()]
     secrets = sorted(secrets_in(settings) | secrets_in({"reward": proxies}), key=len, reverse=True)
 
@@ -76,8 +80,8 @@ def censor_for(settings: Mapping[str, Any]) -> Replace:
 
 
 @contextmanager
-def kept_secret(settings: Mapping[str, Any]) -> Iterator[None]:
-    """Whatever is said or raised meanwhile has the placeholder for each credential in these settings."""
+def hiding_credentials(settings: Mapping[str, Any]) -> Iterator[None]:
+    """Hides these settings' credentials in whatever is printed or raised inside the block."""
     censor = censor_for(settings)
     with console.censoring(censor):
         try:
@@ -90,7 +94,7 @@ def kept_secret(settings: Mapping[str, Any]) -> Iterator[None]:
 
 
 def shown(message: str) -> str:
-    """A message that may quote settings, even ones that could not be read."""
+    """Hides the credentials in a message that may quote settings, even ones that could not be read."""
 
     def hide_pair(pair: re.Match[str]) -> str:
         return pair["name"] + pair["between"] + HIDDEN if _is_secret(pair["name"]) else pair[0]
@@ -99,11 +103,11 @@ def shown(message: str) -> str:
 
 
 def placeholder_problems(settings: Mapping[str, Any]) -> list[str]:
-    """For a run's config.yaml that is used as a recipe."""
+    """Returns a problem for each setting with a placeholder, as when a run's config.yaml is the recipe."""
     return [
         f"{flag(name)} has {HIDDEN} where a credential was, because a run never stores one. "
         f"Give {flag(name)} again, with the real value."
-        for name in HOLDERS
+        for name in SETTINGS_WITH_CREDENTIALS
         if HIDDEN in repr(settings.get(name))
     ]
 
@@ -126,8 +130,10 @@ def _is_secret(name: str) -> bool:
 
 
 def _in_settings(settings: Mapping[str, Any], replace: Replace) -> dict[str, Any]:
-    changed = {name: _in_value(settings[name], replace) for name in HOLDERS if name in settings}
-    if isinstance(by_reward := settings.get("reward_kwargs"), Mapping):  # a reward's own name says nothing
+    changed = {name: _in_value(settings[name], replace) for name in SETTINGS_WITH_CREDENTIALS if name in settings}
+    if isinstance(
+        by_reward := settings.get("reward_kwargs"), Mapping
+    ):  # a reward's own name does not mark a credential
         changed["reward_kwargs"] = {
             name: _in_value(given, replace, _is_secret(str(name)) and not isinstance(given, Mapping))
             for name, given in by_reward.items()
@@ -148,13 +154,15 @@ def _in_value(value: Any, replace: Replace, secret: bool = False) -> Any:
 def _in_text(text: str, replace: Replace) -> str:
     def in_parameter(parameter: re.Match[str]) -> str:
         """Servers call a token anything, so only a plainly harmless parameter is kept."""
-        name, value = parameter["name"], parameter["value"]
+        name = parameter["name"]
+        value = parameter["value"]
         if name and not _is_secret(name) and name != "code" and len(name) > 1 and _PLAIN_VALUE.fullmatch(value):
             return parameter[0]
         return replace(value) if name is None else f"{name}={replace(value)}"
 
     def in_address(address: re.Match[str]) -> str:
-        rest, user = address["rest"], _USER.match(address["rest"])
+        rest = address["rest"]
+        user = _USER.match(address["rest"])
         front = replace(user[0]) if user else ""
         return address["scheme"] + front + _PARAMETER.sub(in_parameter, rest[user.end() if user else 0 :])
 

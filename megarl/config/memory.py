@@ -1,4 +1,4 @@
-"""Settings that change speed and memory, and never the result."""
+"""Settings that change speed and memory."""
 
 from typing import Literal
 
@@ -9,7 +9,9 @@ class MemorySettings(Section):
     """Memory and speed"""
 
     micro_batch_tokens: Whole = setting(
-        0, "Tokens packed into one pass. Never changes the result. Default: planned.", resume="free"
+        0,
+        "Tokens packed into one pass. It changes no loss term but that of --moe-balance-coef. Default: planned.",
+        resume="free",
     )
     recompute: Switch = setting("auto", "Recompute activations in backward instead of keeping them.", resume="free")
     recompute_layers: Whole = setting(
@@ -35,7 +37,7 @@ class MemorySettings(Section):
     memory_check: bool = setting(True, "Refuse a job that is not expected to fit.", resume="free")
 
 
-class SettledMemory(MemorySettings):
+class ResolvedMemorySettings(MemorySettings):
     """The memory settings once the planner has chosen, with nothing left as `auto`."""
 
     dtype: Literal["bfloat16", "float32"]
@@ -45,5 +47,5 @@ class SettledMemory(MemorySettings):
     weight_offload: Literal["off", "frozen", "all"]
 
     def recomputed(self, layers: int) -> int:
-        """Of a chunk with so many layers."""
+        """Returns how many of a chunk's layers are recomputed."""
         return min(layers, self.recompute_layers or layers) if self.recompute == "on" else 0

@@ -14,36 +14,38 @@ import numpy as np
 
 from megarl.config.data import DataSettings, GivenRows
 from megarl.console import progress
-from megarl.data.order import Epochs, Mixture
-from megarl.data.place import Place
-from megarl.data.rows import Row
-from megarl.data.survey import DataRows, Survey
-from megarl.data.template import Content, Template
+from megarl.data.chat_template import Content, Template
+from megarl.data.prompt_order import Epochs, Mixture
+from megarl.data.row_checks import DatasetStats, RawDataset
+from megarl.data.row_location import RowLocation
+from megarl.data.row_schemas import Row
 from megarl.errors import UsageError, collecting, first_line
-from megarl.pictures import MARK, Picture
-from megarl.runtime import world
-from megarl.samples import Prompt
+from megarl.images import MARK, ImageInput
+from megarl.runtime.ranks import RankGroup
+from megarl.trajectories import Prompt
 
 # Raise this whenever the same rows and settings would give other prompts, so that an older cache is not used.
-CACHE_FORMAT = 3
+CACHE_FORMAT = 4
 BATCH_ROWS = 256
 # No tokenizer averages this many characters a token, so a longer prompt is overlong without being tokenized whole.
 MAX_CHARACTERS_PER_TOKEN = 256
 
 
-class DataSet(DataRows):
-    def tokenized(self, survey: Survey, template: Template, vocab: int, cache: Path) -> "Prompts":
-        """Collective."""
-        folder = cache / self.setting.lstrip("-") / self._cache_key(survey, template)
-        if world.on_first(lambda: _begin(folder)):
-            self._check_ranks_agree()
+class DataSet(RawDataset):
+    def tokenized(
+        self, stats: DatasetStats, template: Template, vocab: int, cache: Path, ranks: RankGroup
+    ) -> "Prompts":
+        """Collective. Returns the prompts, tokenizing them into `cache` unless they are there."""
+        folder = cache / self.setting.lstrip("-") / self._cache_key(stats, template)
+        if ranks.run_on_first(lambda: _begin(folder)):
+            self._check_ranks_agree(ranks)
             problems: list[str] = []
             with collecting(problems):
-                self._write_part(folder, template, vocab, survey.rows)
-            world.agree(problems)
-            world.on_first(lambda: _join_indexes(folder))
+                self._write_part(folder, template, vocab, stats.rows, ranks)
+            ranks.raise_problems(problems)
+            ranks.run_on_first(lambda: _join_indexes(folder, ranks.size))
         weights = self.settings.data_weights if self.setting == "--data" else []
-        prompts = Prompts(folder, self.settings.shuffle, survey.ends, weights)
+        prompts = Prompts(folder, self.settings.shuffle, stats.ends, weights)
         if not len(prompts):
             raise self._all_overlong(self.setting)
         for name, weight, numbers in zip(self.names, weights, prompts.sources, strict=False):
@@ -51,24 +53,24 @@ class DataSet(DataRows):
                 raise self._all_overlong(f"{self.setting} {name}")
         return prompts
 
-    def _cache_key(self, survey: Survey, template: Template) -> str:
+    def _cache_key(self, stats: DatasetStats, template: Template) -> str:
         tokenizer = template.tokenizer
         texts = [template.system, template.custom, tokenizer.chat_template, tokenizer.get_vocab()]
         texts += [list(template.tools.items()), self.reader.text_is_chat]
-        texts += [template.sight and template.sight.recipe, survey.picture_files]
+        texts += [template.image_processor and template.image_processor.recipe, stats.image_files]
         settings = {name: getattr(self.settings, name) for name in DataSettings.model_fields if "data" not in name}
-        recipe = json.dumps([CACHE_FORMAT, survey.fingerprint, *texts, settings], sort_keys=True, default=str)
+        recipe = json.dumps([CACHE_FORMAT, stats.fingerprint, *texts, settings], sort_keys=True, default=str)
         return hashlib.sha256(recipe.encode()).hexdigest()[:16]
 
     def _all_overlong(self, what: str) -> UsageError:
         return UsageError(
             f"Every prompt in {what} is longer than --max-prompt-tokens {self.settings.max_prompt_tokens}, "
-            "template and pictures included. Raise it, or for pictures lower --max-pixels."
+            "template and images included. Raise it, or for images lower --max-pixels."
         )
 
-    def _check_ranks_agree(self) -> None:
+    def _check_ranks_agree(self, ranks: RankGroup) -> None:
         """Collective. Each rank tokenizes a share of its own copy of the rows that were given from Python."""
-        if world.size() == 1 or not any(isinstance(name, GivenRows) for name in self.names):
+        if ranks.size == 1 or not any(isinstance(name, GivenRows) for name in self.names):
             return
         fingerprints: list[str] = []
         problems: list[str] = []
@@ -76,21 +78,26 @@ class DataSet(DataRows):
             for name, source in zip(self.names, self.files(), strict=True):
                 if isinstance(name, GivenRows):
                     fingerprints += [part.fingerprint() for part in source.parts.values()]
-        world.agree(problems)
-        if any(theirs != fingerprints for theirs in world.everyones(fingerprints)):
+        ranks.raise_problems(problems)
+        if any(theirs != fingerprints for theirs in ranks.all_gather(fingerprints)):
             raise UsageError(
                 f"The ranks were given different rows as {self.setting}. "
                 "Give each the whole data set in the same order, with a seed for any shuffle."
             )
 
-    def _write_part(self, folder: Path, template: Template, vocab: int, rows: int) -> None:
+    def _write_part(self, folder: Path, template: Template, vocab: int, rows: int, ranks: RankGroup) -> None:
         """Index rows are (row, part, offset or -1 if dropped, overlong)."""
-        rank, limit, index = world.rank(), self.settings.max_prompt_tokens, []
+        rank = ranks.rank
+        limit = self.settings.max_prompt_tokens
+        index = []
         everything = enumerate(found for source in self.files() for found in source.rows())
         path = folder / f"{rank}.pickle"
         with _writing(path), path.open("wb") as part, progress("tokenizing", rows) as advance:
-            for batch in batched(islice(everything, rank, None, world.size()), BATCH_ROWS):
-                parsed, contents, texts, entries = [], [], [], []
+            for batch in batched(islice(everything, rank, None, ranks.size), BATCH_ROWS):
+                parsed = []
+                contents = []
+                texts = []
+                entries = []
                 for _, (place, raw) in batch:
                     try:
                         parsed.append(self.read(place, raw))
@@ -98,35 +105,35 @@ class DataSet(DataRows):
                         text = template.render(contents[-1], parsed[-1].columns)
                     except UsageError as error:
                         raise UsageError(f"{place} {error}") from None
-                    texts.append(text if parsed[-1].pictures else text[-MAX_CHARACTERS_PER_TOKEN * (limit + 1) :])
+                    texts.append(text if parsed[-1].images else text[-MAX_CHARACTERS_PER_TOKEN * (limit + 1) :])
                 encoded = _encoded(template, contents, texts, [place for _, (place, _) in batch])
                 for (row, (place, _)), one, content, ids in zip(batch, parsed, contents, encoded, strict=True):
-                    ids, pictures = self._with_pictures(template, ids, one, place)
+                    ids, images = self._with_images(template, ids, one, place)
                     self._check_ids(ids, vocab, place)
-                    cut = _cut_at(len(ids) - limit, pictures)
+                    cut = _cut_at(len(ids) - limit, images)
                     dropped = cut == len(ids) or (cut > 0 and self.settings.overlong_prompts == "drop")
                     entries.append((row, rank, -1 if dropped else part.tell(), len(ids) > limit))
                     if not dropped:
-                        kept = tuple(picture.moved(-cut) for picture in pictures if picture.start >= cut)
+                        kept = tuple(image.moved(-cut) for image in images if image.start >= cut)
                         pickle.dump((row, ids[cut:], content, one.answer, one.source, one.columns, kept), part)
                 index.append(np.array(entries, dtype=np.int64))
-                advance(len(batch) * world.size())
+                advance(len(batch) * ranks.size)
         _save(folder / f"{rank}.npy", np.concatenate([np.zeros((0, 4), dtype=np.int64), *index]))
 
     @staticmethod
-    def _with_pictures(
-        template: Template, ids: list[int], row: Row, place: Place
-    ) -> tuple[list[int], tuple[Picture, ...]]:
+    def _with_images(
+        template: Template, ids: list[int], row: Row, place: RowLocation
+    ) -> tuple[list[int], tuple[ImageInput, ...]]:
         try:
-            if template.sight and not row.pictures and not isinstance(row.content, str):
+            if template.image_processor and not row.images and not isinstance(row.content, str):
                 marks = sum(message["content"].count(MARK) for message in row.content)
                 if marks:
-                    raise UsageError(f"marks {marks} pictures in its prompt and has none. Make them equal.")
-            return template.with_pictures(ids, row.pictures)
+                    raise UsageError(f"marks {marks} images in its prompt and has none. Make them equal.")
+            return template.with_images(ids, row.images)
         except UsageError as error:
             raise UsageError(f"{place} {error}") from None
 
-    def _check_ids(self, ids: list[int], vocab: int, place: Place) -> None:
+    def _check_ids(self, ids: list[int], vocab: int, place: RowLocation) -> None:
         limit = self.settings.max_prompt_tokens
         if len(ids) > limit and self.settings.overlong_prompts == "refuse":
             raise UsageError(
@@ -139,7 +146,9 @@ class DataSet(DataRows):
             )
 
 
-def _encoded(template: Template, contents: list[Content], texts: list[str], places: list[Place]) -> list[list[int]]:
+def _encoded(
+    template: Template, contents: list[Content], texts: list[str], places: list[RowLocation]
+) -> list[list[int]]:
     """A batch's ids. A refusal names the row that caused it."""
     try:
         return template.encode(contents, texts)
@@ -152,9 +161,9 @@ def _encoded(template: Template, contents: list[Content], texts: list[str], plac
         raise
 
 
-def _cut_at(excess: int, pictures: tuple[Picture, ...]) -> int:
-    """Where the kept end of a prompt begins. A picture is kept whole or not at all."""
-    return next((picture.stop for picture in pictures if picture.start < excess < picture.stop), max(0, excess))
+def _cut_at(excess: int, images: tuple[ImageInput, ...]) -> int:
+    """Where the kept end of a prompt begins. An image is kept whole or not at all."""
+    return next((image.stop for image in images if image.start < excess < image.stop), max(0, excess))
 
 
 @contextmanager
@@ -186,9 +195,9 @@ def _begin(folder: Path) -> bool:
     return True
 
 
-def _join_indexes(folder: Path) -> None:
+def _join_indexes(folder: Path, parts: int) -> None:
     with _writing(folder / "index.npy"):
-        index = np.concatenate([np.load(folder / f"{rank}.npy") for rank in range(world.size())])
+        index = np.concatenate([np.load(folder / f"{rank}.npy") for rank in range(parts)])
         _save(folder / "index.npy", index[index[:, 0].argsort()])
         (folder / "stamp").write_bytes(_stamp(folder))
 
@@ -199,12 +208,14 @@ def _stamp(folder: Path) -> bytes:
 
 
 class Prompts:
-    """The prompts that were kept. `ends` are the survey's, and with `weights` the stream mixes those sources."""
+    """The prompts that were kept. `ends` are where the sources end, and with `weights` the stream mixes them."""
 
     def __init__(self, folder: Path, shuffle: bool, ends: Sequence[int] = (), weights: Sequence[float] = ()) -> None:
         index = np.load(folder / "index.npy", mmap_mode="r")
         kept = index[index[:, 2] >= 0]
-        self.folder, self.overlong, self.places = folder, int(index[:, 3].sum()), kept[:, 1:3]
+        self.folder = folder
+        self.overlong = int(index[:, 3].sum())
+        self.places = kept[:, 1:3]
         self.sources = [range(*bounds) for bounds in pairwise(np.searchsorted(kept[:, 0], [0, *ends]))]
         self.order = Mixture(self.sources, weights, shuffle) if weights else Epochs(range(len(self)), shuffle)
 

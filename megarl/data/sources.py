@@ -10,7 +10,7 @@ from pathlib import Path
 from megarl.config.data import GivenRows
 from megarl.data.columns import Columns
 from megarl.data.files import File, Part, RowList, Table, file_format
-from megarl.data.place import Rows
+from megarl.data.row_location import Rows
 from megarl.errors import UsageError
 
 
@@ -29,7 +29,8 @@ def open_source(given: str | GivenRows, split: str, setting: str, columns: Colum
         return Source(name, {name: _given_part(given, split, setting)})
     if GivenRows.is_name(name):
         raise UsageError(f"{setting} {name} was given from Python, and is not stored. Give {setting} again.")
-    names, expanded = [name], os.path.expanduser(name)
+    names = [name]
+    expanded = os.path.expanduser(name)
     if set(name) & set("*?[") and not os.path.exists(expanded):
         names = sorted(glob.glob(expanded, recursive=True))
         names = [match for match in names if os.path.isfile(match)] or names  # ** also matches the files' folders
@@ -44,13 +45,14 @@ def _named_part(name: str, split: str, setting: str, columns: Columns) -> Part:
         return File(name, Path(path), columns)
     if not name or (not os.path.isdir(path) and (file_format(name) or name.startswith((".", "/", "~")))):
         raise UsageError(f"{setting} {name}: no such file or folder.")
-    from megarl.data.splits import open_split  # the library is slow to import
+    from megarl.data.hf_datasets import open_split  # the library is slow to import
 
     return open_split(name, split, setting, columns)
 
 
 def _given_part(given: GivenRows, split: str, setting: str) -> Part:
-    name, rows = f"{setting} {given}", given.rows
+    name = f"{setting} {given}"
+    rows = given.rows
     if isinstance(rows, list | tuple):
         return RowList(name, rows)
     if isinstance(rows, Mapping) and split not in rows:

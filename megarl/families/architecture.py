@@ -8,7 +8,7 @@ from megarl.config.models import ModelSettings
 from megarl.errors import UsageError, suggest
 from megarl.families.blocks import Block
 from megarl.families.feed_forwards import Experts, FeedForward
-from megarl.families.names import Names
+from megarl.families.tensor_names import TensorNames
 from megarl.families.vision import Vision
 
 
@@ -32,14 +32,14 @@ class Architecture:
     context: int
     norm_eps: float
     tied: bool
-    names: Names = field(default_factory=Names)
+    names: TensorNames = field(default_factory=TensorNames)
     engine_config: tuple[tuple[str, Any], ...] = ()  # fields that vLLM needs and Transformers takes for granted
-    text_type: str = ""  # the plain family's model_type, where it is the same but for pictures
+    text_type: str = ""  # the plain family's model_type, where it is the same but for images
     offset_norms: bool = False  # they scale by 1 + weight
     embedding_scale: float = 1.0
     rounds_embedding_scale: bool = False  # to the run's type
     logit_divisor: float = 1.0
-    vision: Vision | None = None  # None also where a job shows the model no pictures
+    vision: Vision | None = None  # None also where a job shows the model no images
     value_head: bool = False
     lora: Lora | None = None
 
@@ -57,7 +57,7 @@ class Architecture:
 
     @property
     def experts(self) -> int:
-        """In each block that has any."""
+        """The number of experts in each block that has any."""
         return self.expert_blocks[0].count if self.expert_blocks else 0
 
     @property

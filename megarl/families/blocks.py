@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from megarl.families.weight import Cut, Weight
+from megarl.families.weight_spec import Cut, Weight
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +32,7 @@ class Block(ABC):
 
     @abstractmethod
     def weights(self) -> Iterator[Weight]:
-        """Megatron's names here are relative to the block."""
+        """Returns the block's weights, with Megatron's names relative to the block."""
 
     @property
     @abstractmethod
@@ -50,16 +50,16 @@ class Block(ABC):
     @property
     @abstractmethod
     def multiplies(self) -> int:
-        """In one token's projections, over all ranks."""
+        """Counts the multiplies in one token's projections, over all ranks."""
 
     @property
     def pair_multiplies(self) -> int:
-        """For one query and one key, over all ranks."""
+        """Counts the multiplies for one query and one key, over all ranks."""
         return 0
 
     @abstractmethod
     def activations(self, tp: int) -> float:
-        """Kept for backward, beside the residual and the norm."""
+        """Counts a token's activations that are kept for backward, beside the residual and the norm."""
 
     def engine_activations(self, tp: int) -> float:
         return 0.0

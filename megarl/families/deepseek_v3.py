@@ -3,13 +3,15 @@
 from dataclasses import replace
 
 from megarl.families.architecture import Architecture
-from megarl.families.biased_experts import BiasedExperts
-from megarl.families.mixers import LatentAttention
+from megarl.families.attention import LatentAttention
+from megarl.families.deepseek_style_moe import BiasedExperts
 from megarl.families.rope import Rope
 
 
 class DeepseekV3(BiasedExperts):
-    model_type, class_prefix, other_types = "deepseek_v3", "DeepseekV3", ("kimi_k2",)
+    model_type = "deepseek_v3"
+    class_prefix = "DeepseekV3"
+    other_types = ("kimi_k2",)
 
     def architecture(self) -> Architecture:
         return replace(super().architecture(), engine_config=(("scoring_func", "sigmoid"), ("topk_method", "noaux_tc")))
@@ -34,8 +36,9 @@ class DeepseekV3(BiasedExperts):
         )
 
     def refusals(self) -> list[str]:
-        """vLLM would compute these differently from Transformers."""
-        config, rope = self.config, self.config.rope_parameters
+        """Adds the fields that vLLM would compute differently from Transformers."""
+        config = self.config
+        rope = self.config.rope_parameters
         found = super().refusals() + self.only(
             rope_interleave=True, num_key_value_heads=config.num_attention_heads, head_dim=config.qk_rope_head_dim
         )

@@ -5,16 +5,16 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from megarl.families.architecture import Architecture
+from megarl.families.attention import Attention
 from megarl.families.blocks import Block
 from megarl.families.feed_forwards import Mlp
-from megarl.families.mixers import Attention
-from megarl.families.names import Names
 from megarl.families.rope import ROPE_TYPES, Rope
+from megarl.families.tensor_names import TensorNames
 from megarl.families.vision import Vision
 
 
 class Family:
-    """Llama's plan of a model. Each family's file overrides what differs."""
+    """Llama's architecture. Each family's file overrides what differs."""
 
     model_type: ClassVar[str]  # in config.json
     class_prefix: ClassVar[str]  # of Transformers' and vLLM's classes
@@ -28,7 +28,8 @@ class Family:
 
     def __init__(self, config: Any) -> None:
         """`config` is Transformers' object, which has already brought older spellings up to date."""
-        self.whole, self.config = config, config.get_text_config()
+        self.whole = config
+        self.config = config.get_text_config()
 
     @property
     def has_tower(self) -> bool:
@@ -52,8 +53,8 @@ class Family:
             vision=self.vision(self.whole, self.image_rope()) if self.vision and self.has_tower else None,
         )
 
-    def names(self) -> Names:
-        return Names()
+    def names(self) -> TensorNames:
+        return TensorNames()
 
     def rope_type(self, layer: int) -> str | None:
         """The key of a layer's rope, where the config has several."""
@@ -64,7 +65,7 @@ class Family:
         return {}
 
     def rope_axes(self, count: int) -> tuple[int, ...]:
-        """For each of so many frequencies, whether it turns with a picture's time (0), row (1) or column (2)."""
+        """For each of so many frequencies, whether it turns with an image's time (0), row (1) or column (2)."""
         return ()
 
     def ropes(self) -> list[dict[str, Any]]:
@@ -78,7 +79,8 @@ class Family:
         return self.attention(layer)
 
     def attention(self, layer: int) -> Attention:
-        config, kinds = self.config, self.get("layer_types")
+        config = self.config
+        kinds = self.get("layer_types")
         head_size = self.get("head_dim") or config.hidden_size // config.num_attention_heads
         rope = Rope.of(config, head_size, self.rope_type(layer))
         return Attention(
@@ -100,7 +102,9 @@ class Family:
         return max([self.config.max_position_embeddings, *reaches])
 
     def refusals(self) -> list[str]:
-        (field, activation), kinds, found = self.activation, set(self.get("layer_types") or ()), []
+        field, activation = self.activation
+        kinds = set(self.get("layer_types") or ())
+        found = []
         if getattr(self.whole, "quantization_config", None) and not fp8_block(self.whole):
             found.append("this checkpoint is quantised. Use the model's bfloat16 release, or one in block-scaled FP8.")
         if self.get(field) != activation:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from megarl.families.blocks import Block
-from megarl.families.weight import Weight
+from megarl.families.weight_spec import Weight
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,7 +78,8 @@ class Experts(FeedForward):
         return self.width % tp == self.shared_width % tp == 0
 
     def weights(self) -> Iterator[Weight]:
-        router, shared = {f"{self.module}.gate": self.count}, f"{self.module}.{self.shared_module}"
+        router = {f"{self.module}.gate": self.count}
+        shared = f"{self.module}.{self.shared_module}"
         yield self._norm()
         yield self._weight("mlp.router", router, self.hidden, "whole")
         if self.sigmoid:

@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 
-from megarl.families.biased_experts import BiasedExperts
-from megarl.families.mixers import Attention
+from megarl.families.attention import Attention
+from megarl.families.deepseek_style_moe import BiasedExperts
 
 
 class Glm4Moe(BiasedExperts):
-    model_type, class_prefix = "glm4_moe", "Glm4Moe"
+    model_type = "glm4_moe"
+    class_prefix = "Glm4Moe"
     partial_rope = True
 
     def attention(self, layer: int) -> Attention:

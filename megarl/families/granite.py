@@ -3,13 +3,14 @@
 from dataclasses import replace
 
 from megarl.families.architecture import Architecture
+from megarl.families.attention import Attention
 from megarl.families.blocks import Block
 from megarl.families.llama import Llama
-from megarl.families.mixers import Attention
 
 
 class Granite(Llama):
-    model_type, class_prefix = "granite", "Granite"
+    model_type = "granite"
+    class_prefix = "Granite"
 
     def architecture(self) -> Architecture:
         return replace(

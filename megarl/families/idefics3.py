@@ -1,4 +1,4 @@
-"""SmolVLM and Idefics3: a Llama that reads each picture as square tiles."""
+"""SmolVLM and Idefics3: a Llama that reads each image as square tiles."""
 
 import math
 from typing import Any
@@ -6,13 +6,15 @@ from typing import Any
 import torch
 
 from megarl.families.llama import Llama
-from megarl.families.names import Names
+from megarl.families.tensor_names import TensorNames
 from megarl.families.vision import Vision
 
 
 class Tiles(Vision):
-    modules, language_module = ("vision_model", "connector"), "text_model"
-    engine_body, engine_head = "model.text_model.", "lm_head.weight"
+    modules = ("vision_model", "connector")
+    language_module = "text_model"
+    engine_body = "model.text_model."
+    engine_head = "lm_head.weight"
 
     @property
     def patches_a_token(self) -> int:
@@ -23,7 +25,7 @@ class Tiles(Vision):
         return self.config.vision_config.num_hidden_layers
 
     def processing(self, image_processor: Any, max_pixels: int) -> dict[str, Any]:
-        """The processor scales every picture, up or down, to whole tiles, of which there is at least one."""
+        """The processor scales every image, up or down, to whole tiles, of which there is at least one."""
         tile = image_processor.max_image_size["longest_edge"]
         edge = min(image_processor.size["longest_edge"], max(1, math.isqrt(max_pixels) // tile) * tile)
         return {"size": {"longest_edge": edge}}
@@ -45,10 +47,11 @@ class Tiles(Vision):
 
 
 class Idefics3(Llama):
-    model_type, vision = "idefics3", Tiles
+    model_type = "idefics3"
+    vision = Tiles
 
-    def names(self) -> Names:
-        return Names("model.text_model.", untrained=r"model\.(vision_model|connector)\.")
+    def names(self) -> TensorNames:
+        return TensorNames("model.text_model.", untrained=r"model\.(vision_model|connector)\.")
 
     def refusals(self) -> list[str]:
         return super().refusals() + self.only(model_type="llama")

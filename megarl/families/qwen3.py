@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 
+from megarl.families.attention import Attention
 from megarl.families.family import Family
-from megarl.families.mixers import Attention
 
 
 class Qwen3(Family):
-    model_type, class_prefix = "qwen3", "Qwen3"
+    model_type = "qwen3"
+    class_prefix = "Qwen3"
 
     def attention(self, layer: int) -> Attention:
         return replace(super().attention(layer), qk_norm=True)

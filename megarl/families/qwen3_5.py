@@ -4,28 +4,31 @@ from dataclasses import replace
 from typing import Any
 
 from megarl.families.architecture import Architecture
+from megarl.families.attention import DeltaNet
 from megarl.families.blocks import Block
 from megarl.families.family import Family
 from megarl.families.feed_forwards import Experts
-from megarl.families.mixers import DeltaNet
-from megarl.families.names import Names
 from megarl.families.qwen_vl import Patches, image_rope, interleaved_axes
+from megarl.families.tensor_names import TensorNames
 
 
 class Qwen35(Family):
-    model_type, class_prefix, other_types = "qwen3_5_text", "Qwen3_5", ("qwen3_5",)
+    model_type = "qwen3_5_text"
+    class_prefix = "Qwen3_5"
+    other_types = ("qwen3_5",)
     layer_types = ("linear_attention", "full_attention")
-    partial_rope, vision = True, Patches
+    partial_rope = True
+    vision = Patches
 
     def architecture(self) -> Architecture:
         state = ("mamba_ssm_dtype", "float32")  # as in the trainer. Without this field vLLM would round it every token
         return replace(super().architecture(), offset_norms=True, engine_config=(state,))
 
-    def names(self) -> Names:
+    def names(self) -> TensorNames:
         untrained = r"mtp\.|model\.visual\."
         if self.has_tower:
-            return Names("model.language_model.", untrained=untrained)
-        return Names(saved_as=(("model.language_model.", "model."),), untrained=untrained)
+            return TensorNames("model.language_model.", untrained=untrained)
+        return TensorNames(saved_as=(("model.language_model.", "model."),), untrained=untrained)
 
     def image_rope(self) -> dict[str, Any]:
         return image_rope(self.config, [11, 11, 10], interleaved=True)
@@ -48,7 +51,7 @@ class Qwen35(Family):
         )
 
     def refusals(self) -> list[str]:
-        """vLLM follows several fields that Transformers ignores."""
+        """Adds the fields that vLLM follows and Transformers ignores."""
         config = self.config
         found = super().refusals() + self.only(
             attn_output_gate=True, qkv_bias=False, layer_scale=False, linear_allow_neg_eigval=False, norm_topk_prob=True
@@ -63,7 +66,9 @@ class Qwen35(Family):
 
 
 class Qwen35Moe(Qwen35):
-    model_type, class_prefix, other_types = "qwen3_5_moe_text", "Qwen3_5Moe", ("qwen3_5_moe",)
+    model_type = "qwen3_5_moe_text"
+    class_prefix = "Qwen3_5Moe"
+    other_types = ("qwen3_5_moe",)
 
     def feed_forward(self, layer: int) -> Experts:
         config = self.config

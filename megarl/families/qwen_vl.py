@@ -1,4 +1,4 @@
-"""Qwen2.5-VL and Qwen3-VL, and the tower of Qwen3.5: pictures of any shape, whose rope has a row and a column."""
+"""Qwen2.5-VL and Qwen3-VL, and the tower of Qwen3.5: images of any shape, whose rope has a row and a column."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,15 +6,17 @@ from typing import Any
 
 import torch
 
-from megarl.families.names import Names
 from megarl.families.qwen2 import Qwen2
 from megarl.families.qwen3 import Qwen3
+from megarl.families.tensor_names import TensorNames
 from megarl.families.vision import Vision
 
 
 class Patches(Vision):
-    modules, language_module = ("visual",), "language_model"
-    engine_body, engine_head = "language_model.model.", "language_model.lm_head.weight"
+    modules = ("visual",)
+    language_module = "language_model"
+    engine_body = "language_model.model."
+    engine_head = "language_model.lm_head.weight"
 
     @property
     def merge(self) -> int:
@@ -29,7 +31,7 @@ class Patches(Vision):
         return self.config.vision_config.depth
 
     def processing(self, image_processor: Any, max_pixels: int) -> dict[str, Any]:
-        """These two are areas, despite their names."""
+        """Returns the processor's options for --max-pixels. The two edges are areas, despite their names."""
         size = image_processor.size
         return {"size": {name: min(size[name], max_pixels) for name in ("shortest_edge", "longest_edge")}}
 
@@ -57,7 +59,7 @@ class Patches(Vision):
 
     @property
     def has_windows(self) -> bool:
-        """Qwen2.5-VL's tower has."""
+        """Whether the tower attends within windows, as Qwen2.5-VL's does."""
         return hasattr(self.config.vision_config, "window_size")
 
     def grid(self, inputs: Any) -> tuple[int, int]:
@@ -86,7 +88,8 @@ class DeepPatches(Patches):
         """Without a tower of its own, vLLM would take it that there are no later features either."""
         from vllm.model_executor.models import qwen3_vl
 
-        real, qwen3_vl.StageMissingLayer = qwen3_vl.StageMissingLayer, type("Never", (), {})
+        real = qwen3_vl.StageMissingLayer
+        qwen3_vl.StageMissingLayer = type("Never", (), {})
         try:
             yield
         finally:
@@ -104,11 +107,15 @@ def interleaved_axes(sections: list[int], count: int) -> tuple[int, ...]:
 
 
 class Qwen25Vl(Qwen2):
-    model_type, text_type, vision = "qwen2_5_vl", "qwen2", Patches
+    model_type = "qwen2_5_vl"
+    text_type = "qwen2"
+    vision = Patches
     reads_head_size = False
 
-    def names(self) -> Names:
-        return Names(modules=(("model.visual.", "visual."), ("model.language_model.", "model.")), untrained=r"visual\.")
+    def names(self) -> TensorNames:
+        return TensorNames(
+            modules=(("model.visual.", "visual."), ("model.language_model.", "model.")), untrained=r"visual\."
+        )
 
     def image_rope(self) -> dict[str, Any]:
         return image_rope(self.config, [16, 24, 24], interleaved=False)
@@ -119,10 +126,12 @@ class Qwen25Vl(Qwen2):
 
 
 class Qwen3Vl(Qwen3):
-    model_type, text_type, vision = "qwen3_vl", "qwen3", DeepPatches
+    model_type = "qwen3_vl"
+    text_type = "qwen3"
+    vision = DeepPatches
 
-    def names(self) -> Names:
-        return Names("model.language_model.", untrained=r"model\.visual\.")
+    def names(self) -> TensorNames:
+        return TensorNames("model.language_model.", untrained=r"model\.visual\.")
 
     def image_rope(self) -> dict[str, Any]:
         return image_rope(self.config, [24, 20, 20], interleaved=True)

@@ -6,11 +6,12 @@ from megatron.core.transformer import ModuleSpec, TransformerLayer, TransformerL
 from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
 from megatron.core.transformer.enums import AttnMaskType
 
-from megarl.families.mixers import Attention
+from megarl.families.attention import Attention
 from megarl.models.packed_attention import PackedAttention
 from megarl.models.parts import Linears, Norm, ResidualAdd
 
-SYMBOL, SLOT = "*", "attention_layer"
+SYMBOL = "*"
+SLOT = "attention_layer"
 
 
 def options(block: Attention) -> dict[str, Any]:

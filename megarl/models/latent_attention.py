@@ -7,11 +7,12 @@ import torch.nn.functional as F
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from megatron.core.transformer import ModuleSpec, TransformerConfig, TransformerLayer, TransformerLayerSubmodules
 
-from megarl.families.mixers import LatentAttention
+from megarl.families.attention import LatentAttention
 from megarl.models.packed_attention import PackedAttention, Segments
 from megarl.models.parts import Linears, Norm, ResidualAdd, WholeLinear, column, row
 
-SYMBOL, SLOT = "*", "attention_layer"
+SYMBOL = "*"
+SLOT = "attention_layer"
 
 
 def options(block: LatentAttention) -> dict[str, Any]:
@@ -30,11 +31,12 @@ def finish(layer: Any, block: LatentAttention) -> None:
 
 
 class Mixer(torch.nn.Module):
-    """Each rank folds its own tokens, so only the narrow vectors are gathered."""
+    """Multi-head latent attention. Each rank projects its own tokens down, so only narrow vectors are gathered."""
 
     def __init__(self, config: TransformerConfig, block: LatentAttention, **_: Any) -> None:
         super().__init__()
-        self.block, self.attend = block, PackedAttention()
+        self.block = block
+        self.attend = PackedAttention()
         self.attend.block = block
         self.narrow = [block.query_rank or 0, block.latent, block.rope.size]
         self.fold = WholeLinear(config, block.hidden, sum(self.narrow))
@@ -45,7 +47,7 @@ class Mixer(torch.nn.Module):
         self.output = row(config, block.heads * block.value_size, block.hidden)
 
     def forward(self, hidden: torch.Tensor, packed_seq_params: Segments, **_: Any) -> Any:
-        """hidden is [this rank's tokens, 1, width]."""
+        """Returns the block's output for `hidden`, which is [this rank's tokens, 1, width]."""
         block = self.block
         narrow_query, latent, shared_key = self.fold(hidden)[0].split(self.narrow, -1)
         query = self.queries(self.query_norm(narrow_query) if self.query_norm else hidden)[0]
@@ -66,5 +68,8 @@ class Mixer(torch.nn.Module):
 
 
 def _in_halves(x: torch.Tensor) -> torch.Tensor:
-    """These models rotate neighbours together. Queries and keys are reordered alike, which leaves their product."""
+    """Reorders interleaved rope pairs into two halves.
+
+    These models rotate neighbours together. Queries and keys are reordered alike, which leaves their product unchanged.
+    """
     return x.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2)

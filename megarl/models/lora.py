@@ -7,14 +7,16 @@ import torch.nn.functional as F
 from megatron.core import tensor_parallel
 
 from megarl.families.architecture import Lora
-from megarl.families.weight import Weight
+from megarl.families.weight_spec import Weight
 from megarl.models.parts import new_parameter, sum_over_tp
 from megarl.runtime import device
 from megarl.weights.layouts import Layout
 
 
 class Adapter(torch.nn.Module):
-    """`down` stacks the projections' A matrices; `up` has the base's rows, each with its own projection's B.
+    """The LoRA adapters of one fused layer.
+
+    `down` stacks the projections' A matrices; `up` has the base's rows, each with its own projection's B.
 
     Only rank-wide activations cross between TP ranks.
     """
@@ -22,7 +24,9 @@ class Adapter(torch.nn.Module):
     def __init__(self, lora: Lora, down: Weight, base: Weight, layout: Layout, dtype: torch.dtype) -> None:
         super().__init__()
         up_name = down.name.removesuffix("down") + "up"
-        self.scale, self.enabled, self.cut = lora.scale, True, base.cut
+        self.scale = lora.scale
+        self.enabled = True
+        self.cut = base.cut
         self.down = new_parameter(dtype, *layout.shapes[down.name])
         self.up = new_parameter(dtype, *layout.shapes[up_name])
         if self.cut != "cols":
@@ -37,7 +41,7 @@ class Adapter(torch.nn.Module):
         self.uses = device.upload(uses)
 
     def spread_up(self, rows: slice = slice(None)) -> torch.Tensor:
-        """[rows, projections x rank], zero where a row belongs to another projection."""
+        """Returns `up` as [rows, projections x rank], with zeros where a row belongs to another projection."""
         return (self.up[rows, None, :] * self.uses[rows]).flatten(1)
 
     def add_to_output(self, _: Any, inputs: tuple[torch.Tensor], output: tuple[torch.Tensor, Any]) -> Any:

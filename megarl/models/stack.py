@@ -12,14 +12,14 @@ from megatron.core.models.hybrid.hybrid_model import HybridModel
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import ModuleSpec, TransformerConfig
 
-from megarl.config.grid import Grid
+from megarl.config.process_grid import ProcessGrid
 from megarl.families.architecture import Architecture
+from megarl.families.attention import Attention, DeltaNet, LatentAttention
 from megarl.families.blocks import Block
 from megarl.families.feed_forwards import Experts, Mlp
-from megarl.families.mixers import Attention, DeltaNet, LatentAttention
-from megarl.models import attention, delta_net, experts, latent_attention, mlp, sight
+from megarl.models import attention, delta_net, experts, latent_attention, mlp, vision_embedding
 from megarl.models.parts import Linears, Norm, ValueHead
-from megarl.runtime import products
+from megarl.runtime import fp32_matmul
 from megarl.weights.layouts import trainer_vocab
 
 # Each module has a SYMBOL in HybridModel's pattern and a SLOT in its spec. Its `options` and `spec` serve all
@@ -34,11 +34,11 @@ KINDS: dict[type[Block], ModuleType] = {
 
 
 def transformer_config(
-    arch: Architecture, grid: Grid, dtype: torch.dtype, recomputed: int, balance_coef: float, trainable: bool
+    arch: Architecture, grid: ProcessGrid, dtype: torch.dtype, recomputed: int, balance_coef: float, trainable: bool
 ) -> TransformerConfig:
-    """The first `recomputed` layers of each chunk are computed again in backward."""
+    """Returns Megatron's config. The first `recomputed` layers of each chunk are computed again in backward."""
     interleaved = grid.virtual_stages > 1
-    products.offer_to_megatron()
+    fp32_matmul.offer_to_megatron()
     extra: dict[str, Any] = {"activation_func": F.silu}
     for block in arch.blocks:
         extra |= KINDS[type(block)].options(block)
@@ -83,23 +83,25 @@ def transformer_config(
 
 
 def _stack(arch: Architecture) -> ModuleSpec:
-    linears, one_of_each = Linears.choose(adapted=bool(arch.lora)), {type(block): block for block in arch.blocks}
+    linears = Linears.choose(adapted=bool(arch.lora))
+    one_of_each = {type(block): block for block in arch.blocks}
     specs = {KINDS[kind].SLOT: KINDS[kind].spec(block, linears) for kind, block in one_of_each.items()}
     return ModuleSpec(HybridStack, submodules=HybridStackSubmodules(**specs, final_norm=Norm))
 
 
-def _process_groups(grid: Grid) -> ProcessGroupCollection:
-    """A group that only repeats another's ranks would open a communicator of its own."""
+def _process_groups(grid: ProcessGrid) -> ProcessGroupCollection:
+    """Returns Megatron's groups, with one object for those of equal ranks, so that they share a communicator."""
     groups = ProcessGroupCollection.use_mpu_process_groups()
     if grid.tp == 1 or grid.cp == 1:
         groups.tp_cp = groups.tp if grid.cp == 1 else groups.cp
     return groups
 
 
-def build_chunks(arch: Architecture, grid: Grid, stage: int, config: TransformerConfig) -> list[HybridModel]:
-    """This stage's parts of the model, with weights that are not yet set."""
+def build_chunks(arch: Architecture, grid: ProcessGrid, stage: int, config: TransformerConfig) -> list[HybridModel]:
+    """Returns this stage's parts of the model, with weights that are not yet set."""
     bounds = pairwise(accumulate(grid.chunk_layers(arch.layers), initial=0))
-    contents, chunks = [arch.blocks_in(set(range(start, stop))) for start, stop in bounds], []
+    contents = [arch.blocks_in(set(range(start, stop))) for start, stop in bounds]
+    chunks = []
     pattern = "|".join("".join(KINDS[type(block)].SYMBOL for block in blocks) for blocks in contents)
     embedding_scale = arch.embedding_scale
     if arch.rounds_embedding_scale and config.bf16:
@@ -126,7 +128,9 @@ def build_chunks(arch: Architecture, grid: Grid, stage: int, config: Transformer
         if arch.embedding_scale != 1 and chunk.pre_process:
             chunk.embedding.register_forward_hook(lambda _, __, output: output * embedding_scale)
         if arch.vision and chunk.pre_process:
-            sight.attach(chunk, arch.vision, config.params_dtype, recomputes=bool(config.recompute_granularity))
+            vision_embedding.attach(
+                chunk, arch.vision, config.params_dtype, recomputes=bool(config.recompute_granularity)
+            )
         for layer, block in zip(chunk.decoder.layers, contents[position], strict=True):
             KINDS[type(block)].finish(layer, block)
         chunks.append(chunk)
@@ -134,6 +138,6 @@ def build_chunks(arch: Architecture, grid: Grid, stage: int, config: Transformer
 
 
 def _in_bfloat16(value: float) -> float:
-    """Without a tensor, which in a trace has no value."""
+    """Rounds to bfloat16 without using a tensor, which in a trace has no value."""
     mantissa, exponent = math.frexp(value)
     return math.ldexp(round(mantissa * 256), exponent - 8)

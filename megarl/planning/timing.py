@@ -10,20 +10,24 @@ import numpy as np
 from megarl.families.architecture import Architecture
 from megarl.families.blocks import Block
 from megarl.families.feed_forwards import Experts
-from megarl.planning.cards import Speeds
 from megarl.planning.estimate import Estimate, item_size, pass_tokens
-from megarl.planning.sizes import elements, engine_elements
+from megarl.planning.gpu_specs import Speeds
+from megarl.planning.shard_sizes import elements, engine_elements
 from megarl.planning.workload import Workload
 from megarl.roles import POLICY, Role
-from megarl.runtime.residency import parks
+from megarl.runtime.offload import is_offloaded
 from megarl.training.logprobs import KEPT_LOGITS
 
-# In operations started from Python: a block's forward pass in the trainer and in an eager engine, with the code around
-# them; what routing and dispatch add to a block of experts; and vLLM's own work in a step.
-TRAINER_BLOCK, ENGINE_BLOCK, ROUTING, ENGINE_STEP = 60, 60, 60, 300
+# Host overheads, counted in operations started from Python.
+TRAINER_BLOCK = 60  # a block's forward pass in the trainer, with the code around it
+ENGINE_BLOCK = 60  # the same in an eager engine
+ROUTING = 60  # what routing and dispatch add to a block of experts
+ENGINE_STEP = 300  # vLLM's own work in a step
 GRAPHED_BLOCK = 20e-6  # seconds for a block's half a dozen kernels in a CUDA graph, however little they do
 # How often a forward pass reads or writes each activation, each logit of the head, and each logit that is sampled from.
-ACTIVATION_PASSES, HEAD_PASSES, SAMPLER_PASSES = 2, 5, 12
+ACTIVATION_PASSES = 2
+HEAD_PASSES = 5
+SAMPLER_PASSES = 12
 ATTENTION_SHARE = 0.6  # of the matmul rate
 OPTIMIZER_BYTES = 36  # for a parameter: its gradient's norm, the update, and the copy to the working weights
 LOW, HIGH = 0.7, 2.0  # the range around a prediction for a GPU
@@ -41,11 +45,14 @@ class Timing:
     work: Workload
 
     def __post_init__(self) -> None:
-        self.config, self.grid, self.size = self.estimate.config, self.estimate.grid, item_size(self.estimate.config)
+        self.config = self.estimate.config
+        self.grid = self.estimate.grid
+        self.size = item_size(self.estimate.config)
 
     def phases(self) -> dict[str, float]:
-        """Seconds, by the names that a run logs them under. Rewards that are not sharded models are left out."""
-        config, found = self.config, {"rollout": self._prefill() + self._decoding()}
+        """Returns each phase's seconds, by the name that a run logs. Rewards other than sharded models are left out."""
+        config = self.config
+        found = {"rollout": self._prefill() + self._decoding()}
         updates = config.updates_per_step * config.passes_per_step
         for role in self.estimate.models:
             seconds = self._offload(role)
@@ -59,7 +66,7 @@ class Timing:
         return found | {"step": sum(found.values())}
 
     def _forward_passes(self, role: Role) -> int:
-        """Before training: the critic's values, the old log-probs, and with LoRA the reference's."""
+        """Returns the number of passes before training: for values, old log-probs, and with LoRA the reference's."""
         config = self.config
         if role != POLICY:
             return 1
@@ -69,7 +76,10 @@ class Timing:
         )
 
     def _collective(self, ranks: int, stride: int, whole: float | np.ndarray) -> float | np.ndarray:
-        """An all-gather, reduce-scatter or all-to-all of `whole` bytes, among ranks that are `stride` apart."""
+        """Returns the seconds of an all-gather, reduce-scatter or all-to-all of `whole` bytes.
+
+        Its ranks are `stride` apart.
+        """
         if ranks == 1:
             return 0.0
         on_a_node = min(ranks, max(1, self.estimate.hardware.gpus_per_node // stride))
@@ -77,8 +87,11 @@ class Timing:
         return self.speeds.message * (1 if on_a_node == ranks else 2) + whole * (ranks - 1) / ranks / rate
 
     def _engine_step(self, tokens: np.ndarray, sampled: np.ndarray, pairs: np.ndarray, keys: np.ndarray) -> np.ndarray:
-        """`keys` is how many cached tokens the step reads."""
-        arch, tp, speeds, size = self.estimate.models[POLICY], self.grid.rollout_tp, self.speeds, self.size
+        """Returns the seconds of an engine step. `keys` is how many cached tokens the step reads."""
+        arch = self.estimate.models[POLICY]
+        tp = self.grid.rollout_tp
+        speeds = self.speeds
+        size = self.size
         graphed = bool(self.estimate.hardware.gpu_bytes) and not self.config.engine_options.get("enforce_eager")
         head = arch.vocab * arch.hidden / tp
         seconds = 2 * head * sampled / speeds.matmul + head * size / speeds.decoding + ENGINE_STEP * speeds.operation
@@ -99,10 +112,15 @@ class Timing:
         return seconds
 
     def _prefill(self) -> float:
-        """A group's prompt is computed once, but for its last cache block, which each sample computes."""
-        work, limits = self.work, self.config.engine_limits(self.grid.engines)
+        """Returns the seconds of prefill.
+
+        A group's prompt is computed once, but for its last cache block, which each sample computes.
+        """
+        work = self.work
+        limits = self.config.engine_limits(self.grid.engines)
         prompts = math.ceil(work.prompts / self.grid.engines)
-        block, others = self.estimate.block_tokens, (work.samples - work.prompts) / self.grid.engines
+        block = self.estimate.block_tokens
+        others = (work.samples - work.prompts) / self.grid.engines
         unshared = work.prompt_tokens if work.prompt_tokens <= block else (block + 1) / 2  # on average
         tokens = prompts * work.prompt_tokens + others * unshared
         steps = math.ceil(tokens / limits.batched_tokens)
@@ -110,9 +128,11 @@ class Timing:
         return steps * float(self._engine_step(each, 0 * each, each * work.prompt_tokens / 2, each)[0])
 
     def _decoding(self) -> float:
-        """The engine stays full while samples wait for a place, and then drains."""
-        work, estimate = self.work, self.estimate
-        samples, lengths = math.ceil(work.samples / self.grid.engines), work.lengths
+        """Returns the seconds of decoding. The engine stays full while samples wait for a place, and then drains."""
+        work = self.work
+        estimate = self.estimate
+        samples = math.ceil(work.samples / self.grid.engines)
+        lengths = work.lengths
         context = work.prompt_tokens + float((lengths**2).mean()) / 2 / work.new_tokens  # of a token, on average
         held = estimate.kv_bytes / estimate.sequence_bytes * self.config.max_tokens / context
         batch = max(1.0, min(samples, self.config.engine_limits(self.grid.engines).sequences, held))
@@ -124,15 +144,23 @@ class Timing:
             steps = max(samples * work.new_tokens / batch, lengths[-1] / (staleness + 1))
             return steps * float(steps_of(np.array([samples * work.new_tokens / steps]), context)[0])
         full = (samples - batch) * work.new_tokens / batch * float(steps_of(np.array([batch]), context)[0])
-        spans, running = np.diff(lengths, prepend=0), batch * (1 - np.arange(len(lengths)) / len(lengths))
+        spans = np.diff(lengths, prepend=0)
+        running = batch * (1 - np.arange(len(lengths)) / len(lengths))
         drain = steps_of(np.maximum(1, running), work.prompt_tokens + lengths - spans / 2)
         return full + float(spans @ drain)
 
     def _pass(self, role: Role, training: bool) -> float:
-        """All micro-batches of a step through the slowest stage, which has the head, and the pipeline's bubble."""
-        arch, config, grid, work, speeds = self.estimate.models[role], self.config, self.grid, self.work, self.speeds
-        share, updates = work.trained_share / config.updates_per_step / grid.dp, config.updates_per_step
-        tokens, scored, cut = share * work.tokens, share * work.samples * work.new_tokens, grid.tp * grid.cp
+        """Returns the seconds of a step's micro-batches in the slowest stage, which has the head, plus the bubble."""
+        arch = self.estimate.models[role]
+        config = self.config
+        grid = self.grid
+        work = self.work
+        speeds = self.speeds
+        share = work.trained_share / config.updates_per_step / grid.dp
+        updates = config.updates_per_step
+        tokens = share * work.tokens
+        scored = share * work.samples * work.new_tokens
+        cut = grid.tp * grid.cp
         count = max(1, math.ceil(tokens / pass_tokens(config)))
         if grid.pp > 1:
             count = max(count, min(2 * grid.pp, math.floor(share * work.prompts)))
@@ -165,8 +193,9 @@ class Timing:
         return updates * (body * (1 + (grid.pp - 1) / grid.virtual_stages / count) + head)
 
     def _exchanges(self, block: Block, tokens: float) -> float:
-        """One block's collectives in the forward pass of a micro-batch with so many tokens on this rank."""
-        grid, row = self.grid, tokens * self.size
+        """Returns the seconds of one block's collectives in a forward pass with so many tokens on this rank."""
+        grid = self.grid
+        row = tokens * self.size
         copies = block.per_token if isinstance(block, Experts) and grid.ep > 1 else 1
         seconds = 2 * self._collective(grid.tp, 1, row * copies * block.hidden)
         if exchanged := block.exchanged(grid.tp, grid.cp):
@@ -176,8 +205,10 @@ class Timing:
         return float(seconds)
 
     def _update(self, role: Role) -> float:
-        """Clearing and summing the gradients, the optimizer, and gathering the new weights."""
-        grid, speeds, arch = self.grid, self.speeds, self.estimate.models[role]
+        """Returns the seconds to clear and sum the gradients, step the optimizer and gather the new weights."""
+        grid = self.grid
+        speeds = self.speeds
+        arch = self.estimate.models[role]
         _, trained, kept = max(elements(arch, grid, stage) for stage in {0, grid.pp - 1})
         seconds = 4 * trained / speeds.memory
         shared = (trained - kept) * grid.copies / max(1, grid.copies - 1)  # an expert may have no other copy
@@ -189,14 +220,18 @@ class Timing:
         return seconds + kept * OPTIMIZER_BYTES / speeds.memory
 
     def _offload(self, role: Role) -> float:
-        if not parks(self.config.weight_offload, role):
+        if not is_offloaded(self.config.weight_offload, role):
             return 0.0
         weights = elements(self.estimate.models[role], self.grid, 0)[0] * self.size
         return weights * (1 + role.trains) / self.speeds.host_copy
 
     def _sync(self) -> float:
-        """What a rank's engine needs and its trainer lacks comes from other stages, or else from its own node."""
-        grid, arch = self.grid, self.estimate.models[POLICY]
+        """Returns the seconds of a weight sync.
+
+        What a rank's engine needs and its trainer lacks comes from other stages, or else from its own node.
+        """
+        grid = self.grid
+        arch = self.estimate.models[POLICY]
         needed = engine_elements(arch, grid.rollout_tp) * self.size
         at_hand = min(1, grid.rollout_tp / grid.tp) / grid.pp / grid.ep
         span = grid.size // 2 if grid.pp > 1 else grid.tp * grid.ep // 2 or 1

@@ -3,21 +3,33 @@
 `meta` plays the GPU, so host and device memory stay apart, and a tensor on the wrong side is an error.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from megarl.config.grid import Grid
-from megarl.config.settings import Settled
+from megarl.config.process_grid import ProcessGrid
+from megarl.config.root_config import ResolvedConfig
 from megarl.families.architecture import Architecture
 from megarl.planning.delta_rule import stand_in_for_the_kernel
 from megarl.planning.estimate import Traced, pass_keys, pass_tokens
-from megarl.planning.ledger import Ledger
+from megarl.planning.memory_tracker import MemoryTracker
 from megarl.planning.routing import assume_imbalance
 from megarl.roles import POLICY, Role
 from megarl.runtime import device, world
-from megarl.runtime.phases import Phases
-from megarl.runtime.residency import Allocation, Residency
-from megarl.samples import Key, Prompt, Sample, Tokens
+from megarl.runtime.offload import Allocation, OffloadManager
+from megarl.runtime.phase_timers import Phases
+from megarl.runtime.ranks import RankGroup
+from megarl.trajectories import (
+    Prompt,
+    RolloutRequest,
+    SampleKey,
+    ScoredTrajectory,
+    Tokens,
+    TokenSequence,
+    Trajectory,
+    TrajectoryHeader,
+)
 
 
 class EngineWeights:
@@ -27,88 +39,112 @@ class EngineWeights:
         self.parameters = {
             name: torch.zeros(shape, dtype=dtype, device=device.current()) for name, shape in shapes.items()
         }
-        if isinstance(phases, Ledger):
+        if isinstance(phases, MemoryTracker):
             phases.give_to_the_engine(self.parameters.values())
         self.memory = Allocation(list(self.parameters.values()), keep_contents=False)
         self.sleep()
 
     def sleep(self) -> None:
-        self.memory.leave()
+        self.memory.release()
 
     def wake_weights(self) -> dict[str, torch.Tensor]:
-        self.memory.enter()
+        self.memory.restore()
         return self.parameters
 
     def wake_cache(self) -> None:
         """The cache takes what the plan leaves, so it is not part of the plan."""
 
 
-def fullest_steps(config: Settled, grid: Grid) -> list[list[Sample]]:
-    """A few long answers fill a micro-batch, and so do many short ones, each of which copies its prompt's keys."""
-    tokens, prompt = pass_tokens(config), config.max_prompt_tokens
+class TracedRanks(RankGroup):
+    """One rank of a job whose others do not exist. Fake tensors have no contents, so no object can travel."""
+
+    def all_to_all[T](self, outgoing: Sequence[T]) -> list[T]:
+        return [outgoing[self.rank]]
+
+
+def join_as_stage(grid: ProcessGrid, stage: int) -> RankGroup:
+    """Makes this process the first rank of a stage, for good."""
+    from megarl.runtime.cpu.fake_process_group import join_fake_world
+
+    ranks = TracedRanks(stage * grid.stage_size, grid.size)
+    device.select(stand_in="meta")
+    join_fake_world(ranks.rank, ranks.size)
+    world.split(grid, ranks.timeout)
+    return ranks
+
+
+def fullest_steps(config: ResolvedConfig, grid: ProcessGrid) -> list[list[ScoredTrajectory]]:
+    """Returns the steps that need the most memory: one of a few long answers, and one of many short ones.
+
+    Each answer copies its prompt's keys.
+    """
+    tokens = pass_tokens(config)
+    prompt = config.max_prompt_tokens
     room = max(2, tokens - prompt)
     few = max(2, -(-room // config.max_new_tokens))
     many = min(room // 2, (pass_keys(config, tokens) - tokens) // prompt)
     return [_full_batches(grid, prompt, room, answers) for answers in sorted({few, max(few, many)})]
 
 
-def _full_batches(grid: Grid, prompt_tokens: int, room: int, answers: int) -> list[Sample]:
-    """A group for each micro-batch, and as many as a pipeline ever has in flight."""
-    prompt, samples = Prompt(0, [0] * prompt_tokens), []
+def _full_batches(grid: ProcessGrid, prompt_tokens: int, room: int, answers: int) -> list[ScoredTrajectory]:
+    """A group for each micro-batch, and as many as a pipeline ever has in flight. Every rank owns all of them."""
+    prompt = Prompt(0, [0] * prompt_tokens)
+    samples = []
     for group in range(grid.dp * grid.pp * min(2, grid.virtual_stages)):
         for number in range(answers):
             length = (room + number) // answers
-            tokens = Tokens.drawn([0] * length, [0.0] * length)
-            reward = number % 2  # none equals the mean, so none skips the pass
-            samples.append(Sample(Key(group=group), prompt, length=length, chosen=length, held=tokens, reward=reward))
+            sequence = TokenSequence(prompt, Tokens.sampled([0] * length, [0.0] * length))
+            header = TrajectoryHeader.of(Trajectory(RolloutRequest(key=SampleKey(group=group)), (sequence,)), owner=0)
+            reward = float(number % 2)  # none equals the mean, so none skips the pass
+            samples.append(ScoredTrajectory(**vars(header), reward=reward))
     return samples
 
 
-def rehearse(config: Settled, grid: Grid, models: dict[Role, Architecture], phases: Phases) -> None:
-    """The fullest steps, through the passes that training runs, with no particular weights."""
-    from megarl.training import pipeline
-    from megarl.training.assembly import build_models, connect_engine
-    from megarl.training.batches import distribute
-    from megarl.training.trainer import Trainer
+def run_fullest_steps(
+    config: ResolvedConfig, grid: ProcessGrid, models: dict[Role, Architecture], phases: Phases, ranks: RankGroup
+) -> None:
+    """Trains on the fullest steps, with no particular weights, and then syncs."""
+    from megarl.rl.train_batch import pack_samples
+    from megarl.rl.update import Updater
+    from megarl.training.trainer_factory import build_trainers
     from megarl.weights.layouts import engine_layout
 
-    tokens, steps = pass_tokens(config), fullest_steps(config, grid)
-    config = config.replace(updates_per_step=1, passes_per_step=1, max_logprob_gap=0)
-    residency = Residency(config.weight_offload, phases)
-    layout = engine_layout(models[POLICY], grid.rollout_tp, world.rank() % grid.rollout_tp)
+    steps = fullest_steps(config, grid)
+    config = config.replace(micro_batch_tokens=pass_tokens(config), max_logprob_gap=0)
+    config = config.replace(updates_per_step=1, passes_per_step=1, critic_warmup=0)
+    offload = OffloadManager(config.weight_offload, phases)
+    layout = engine_layout(models[POLICY], grid.rollout_tp, ranks.rank % grid.rollout_tp)
     engine = EngineWeights(layout.shapes, getattr(torch, config.dtype), phases)
-    learners, frozen = build_models(
-        models, grid, residency, lambda *_: None, memory=config, optimizer=config, balance_coef=config.moe_balance_coef
+    trainers = build_trainers(
+        models,
+        grid,
+        offload,
+        ranks,
+        lambda role, model: None,
+        memory=config,
+        optimizer=config,
+        max_tokens=config.max_tokens,
+        temperature=config.temperature,
+        balance_coef=config.moe_balance_coef,
+        routing_replay=config.routing_replay,
     )
-    trainer = Trainer(config, config, tokens, residency, learners, frozen)
-    connect_engine(engine, trainer.policy.model, residency, config.bucket_mib)
+    updater = Updater(
+        trainers, ranks, algorithm=config, optimizer=config, max_new_tokens=config.max_new_tokens, schedule_steps=1
+    )
     for samples in steps:
-        for role, model in frozen.items():
-            if role.reward_index is not None:
-                with residency.using(role):
-                    pipeline.infer(model, distribute([samples], model, tokens)[0], "value")
-        lesson = trainer.pack(samples)
-        trainer.reference_logprobs(lesson)
-        trainer.teacher_logprobs(lesson)
-        trainer.old_logprobs(lesson)
-        trainer.critic_values(lesson)
-        trainer.advantages(lesson)
-        trainer.update_critic(lesson, config.critic_lr)
-        trainer.update_policy(lesson, config.lr)
-    residency.hand_to_engine()
+        for trainer in (trainer for role, trainer in trainers.items() if role.reward_index is not None):
+            trainer.forward_packed(pack_samples(samples, trainer).micro_batches)
+        updater.update(samples, step=1)
+    offload.wake_engine(engine, updater.policy.write_into)
 
 
-def trace(config: Settled, grid: Grid, models: dict[Role, Architecture], stage: int) -> Traced:
-    """The peaks of one rank of a stage. It takes over the process, so call it in a new one."""
-    from megarl.runtime.cpu.fake import join_fake_world
-
-    device.select(stand_in="meta")
-    join_fake_world(stage * grid.stage_size, grid.size)
-    world.split(grid)
+def trace(config: ResolvedConfig, grid: ProcessGrid, models: dict[Role, Architecture], stage: int) -> Traced:
+    """Returns the peaks of one rank of a stage. It takes over the process, so call it in a new one."""
+    ranks = join_as_stage(grid, stage)
     assume_imbalance()
     stand_in_for_the_kernel()
-    ledger = Ledger()
-    ledger.watch_torch()
-    with FakeTensorMode(allow_non_fake_inputs=True), ledger:
-        rehearse(config, grid, models, ledger)
-    return Traced(dict(ledger.peaks), dict(ledger.held))
+    tracker = MemoryTracker()
+    tracker.watch_torch()
+    with FakeTensorMode(allow_non_fake_inputs=True), tracker:
+        run_fullest_steps(config, grid, models, tracker, ranks)
+    return Traced(dict(tracker.peaks), dict(tracker.held))

@@ -2,10 +2,9 @@
 
 import re
 from collections import Counter, defaultdict
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-if TYPE_CHECKING:  # it imports torch, which the report does not need
-    from megarl.samples import Sample
+from megarl.trajectories import ScoredTrajectory
 
 MAX_VARIANTS = 5  # of one origin's message; more than that, and it is taken to quote the response
 _LAST_FRAME = re.compile(r'.*\n  (File "[^\n]*", line \d+)[^\n]*\n(?: [^\n]*\n)*([\w.]+)(.*)', re.DOTALL)
@@ -34,8 +33,8 @@ def by_kind(errors: list[str]) -> dict[Kind, list[str]]:
     return found
 
 
-def error_records(step: int, samples: list["Sample"]) -> list[dict[str, Any]]:
-    """The lines of errors.jsonl for a step or an evaluation: one for each kind, with its count and its first text."""
+def error_records(step: int, samples: list[ScoredTrajectory]) -> list[dict[str, Any]]:
+    """Returns the lines of errors.jsonl for a step or an evaluation: each kind's count and first text."""
     return [
         {"step": step, "held_out": samples[0].key.held_out, "name": name, "count": len(alike), "error": alike[0]}
         for name in dict.fromkeys(name for sample in samples for name in sample.errors)
@@ -44,7 +43,7 @@ def error_records(step: int, samples: list["Sample"]) -> list[dict[str, Any]]:
 
 
 def summarized(records: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The first record of each kind, with the whole run's count, most frequent first."""
+    """Returns the first record of each kind, with the whole run's count, most frequent first."""
     summary = []
     for name in dict.fromkeys(record.get("name") for record in records):
         own = [record for record in records if record.get("name") == name and "error" in record]

@@ -1,13 +1,12 @@
 """TensorBoard and Weights & Biases. A tracker that fails is dropped with a warning; training goes on."""
 
-import hashlib
 import secrets
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from megarl import console
-from megarl.checkpoint.folder import RunFolder, write_whole
+from megarl.checkpoint.run_folder import RunFolder, write_atomically
 from megarl.config.run import RunSettings
 from megarl.errors import first_line
 
@@ -71,13 +70,12 @@ class WeightsAndBiases:
 
 
 def wandb_run_id(out: Path, resumes: bool) -> str:
-    """The id that the run folder holds for a resumed run. Any other gets a new one, which is stored there."""
+    """Returns the run folder's id for a resumed run. Any other gets a new one, which is stored there."""
     file = out / "wandb" / "run_id"
     if resumes and file.exists():
         return file.read_text().strip()
-    is_older = resumes and file.parent.exists()  # release 0.1.0 stored no id, and derived it from the path
-    run_id = hashlib.sha256(bytes(out)).hexdigest()[:16] if is_older else secrets.token_hex(8)
-    write_whole(file, run_id + "\n")
+    run_id = secrets.token_hex(8)
+    write_atomically(file, run_id + "\n")
     return run_id
 
 

@@ -6,16 +6,16 @@ from typing import Literal
 
 import torch
 
-from megarl.data.controls import Controls, encode_marked, has_marks
+from megarl.data.control_tokens import ControlTokens, encode_marked, has_marks
 from megarl.errors import UsageError
-from megarl.families.weight import SCORE
-from megarl.rewards.items import Context, Description, Item, Score, Spec
-from megarl.rewards.options import Options, read_options
-from megarl.rewards.results import as_score
+from megarl.families.weight_spec import SCORE
+from megarl.reward_types import RewardContext, RewardInfo, RewardInput, RewardSpec, Score
+from megarl.rewards.kwargs_checks import RewardOptions, read_options
+from megarl.rewards.return_values import as_score
 from megarl.weights.model_files import ModelFiles
 from megarl.weights.sources import read_whole
 
-SEES = {
+TEXT_DESCRIPTIONS = {
     "chat": "the whole chat, in its own template",
     "full": "the prompt and then the response, as plain text",
     "raw": "the prompt and the response in the policy's template",
@@ -23,7 +23,7 @@ SEES = {
 }
 
 
-class ModelOptions(Options):
+class ModelOptions(RewardOptions):
     text: Literal["chat", "full", "raw", "response"] | None = None
     label: str = ""
 
@@ -32,14 +32,15 @@ class ModelOptions(Options):
 class RewardModel:
     files: ModelFiles
     label: int
-    chosen_text: str | None
-    whole_text: bool  # --reward-text full
+    text_option: str | None
+    include_prompt: bool  # --reward-text full
     sharded: bool = False  # whether it runs on Megatron, which depends on the job's layout
 
     @classmethod
-    def find(cls, spec: Spec) -> "RewardModel":
+    def find(cls, spec: RewardSpec) -> "RewardModel":
         files = ModelFiles.find(str(spec.target).removeprefix("model:"), "--reward model:")
-        classes, options = files.config.architectures or ["bare model"], read_options(ModelOptions, spec)
+        classes = files.config.architectures or ["bare model"]
+        options = read_options(ModelOptions, spec)
         if files.is_openrlhf_reward:
             _ = files.architecture  # only the supported families' heads can be read
         elif not any(name.endswith("ForSequenceClassification") for name in classes):
@@ -48,46 +49,48 @@ class RewardModel:
                 "architecture ends in ForSequenceClassification or whose config has OpenRLHF's value_head_prefix."
             )
         label = -1 if files.is_openrlhf_reward else _label_index(files, options.label or spec.label)
-        return cls(files, label, options.text, spec.whole_text)
+        return cls(files, label, options.text, spec.include_prompt)
 
     @property
     def text(self) -> str:
-        if self.chosen_text:
-            return self.chosen_text
+        if self.text_option:
+            return self.text_option
         if self.files.tokenizer.chat_template:
             return "chat"
         if self.files.is_openrlhf_reward:
             return "raw"
-        return "given" if self.whole_text else "response"
+        return "given" if self.include_prompt else "response"
 
-    def describe(self, name: str) -> Description:
+    def describe(self, name: str) -> RewardInfo:
         if self.text == "chat" and not self.files.tokenizer.chat_template:
             raise UsageError(f"--reward-kwargs gives {name} the text chat, but it has no chat template. Choose full.")
-        sees = SEES["raw" if self.text == "given" else self.text]
-        if self.text == "response" and not self.chosen_text:
-            sees += f""". To add the prompt, give --reward-kwargs '{{"{name}": {{"text": "full"}}}}'"""
-        return Description(name, sees=sees)
+        description = TEXT_DESCRIPTIONS["raw" if self.text == "given" else self.text]
+        if self.text == "response" and not self.text_option:
+            description += f""". To add the prompt, give --reward-kwargs '{{"{name}": {{"text": "full"}}}}'"""
+        return RewardInfo(name, input_description=description)
 
-    def ids(self, item: Item) -> list[int]:
-        """Text with the prompt is cut from the left, and a response alone from the right."""
-        tokenizer, config, text = self.files.tokenizer, self.files.config, self.text
+    def ids(self, item: RewardInput) -> list[int]:
+        """Tokenize the model's input. Text with the prompt is cut from the left, a response alone from the right."""
+        tokenizer = self.files.tokenizer
+        config = self.files.config
+        text = self.text
         limit = min(tokenizer.model_max_length, getattr(config.get_text_config(), "max_position_embeddings", 1 << 20))
         templated = text in ("chat", "raw")
         tokenizer.truncation_side = "right" if text == "response" else "left"
-        shown = self._shown(item)
-        if self.files.is_openrlhf_reward and not (shown := shown.rstrip("\n")).endswith(tokenizer.eos_token):
-            shown += f" {tokenizer.eos_token}"  # as OpenRLHF trains it
-        if text == "chat" and has_marks(shown):
-            return encode_marked(tokenizer, shown)[-limit:]
-        ids = tokenizer(shown, add_special_tokens=not templated, truncation=True, max_length=limit)["input_ids"]
+        input_text = self._input_text(item)
+        if self.files.is_openrlhf_reward and not (input_text := input_text.rstrip("\n")).endswith(tokenizer.eos_token):
+            input_text += f" {tokenizer.eos_token}"  # as OpenRLHF trains it
+        if text == "chat" and has_marks(input_text):
+            return encode_marked(tokenizer, input_text)[-limit:]
+        ids = tokenizer(input_text, add_special_tokens=not templated, truncation=True, max_length=limit)["input_ids"]
         return ids or [tokenizer.eos_token_id or 0]
 
     @cached_property
-    def _controls(self) -> Controls:
-        """Their text stays text, or a response could write further turns of the chat that is scored."""
-        return Controls(self.files.tokenizer, self.files.tokenizer.get_chat_template())
+    def _controls(self) -> ControlTokens:
+        """The tokenizer's control tokens. Their text stays text, or a response could write further turns."""
+        return ControlTokens(self.files.tokenizer, self.files.tokenizer.get_chat_template())
 
-    def _shown(self, item: Item) -> str:
+    def _input_text(self, item: RewardInput) -> str:
         if self.text == "chat":
             chat = [*item.before_response, {"role": "assistant", "content": item.response}]
             return self.files.tokenizer.apply_chat_template(self._controls.mark_messages(chat), tokenize=False)
@@ -97,10 +100,10 @@ class RewardModel:
             if isinstance(item.prompt, str):  # which the response continues
                 return item.prompt + item.response
             return "\n\n".join([*(message["content"] for message in item.before_response), item.response])
-        return item.response if self.text == "response" and self.whole_text else item.text
+        return item.response if self.text == "response" and self.include_prompt else item.text
 
-    def scored_ids(self, item: Item) -> list[int]:
-        """Up to the token whose value is the score: for Transformers, the last that is not padding."""
+    def scored_ids(self, item: RewardInput) -> list[int]:
+        """Return the ids up to the token whose value is the score: for Transformers, the last that is not padding."""
         ids = self.ids(item)
         while (
             ids[1:]
@@ -127,15 +130,16 @@ def _label_index(files: ModelFiles, label: str) -> int:
     raise UsageError(f"--reward-label {label} is not one of {files.name}'s labels: {', '.join(labels.values())}.")
 
 
-class Classifier:
+class CpuRewardModel:
     """A reward model that goes through Transformers, on the CPU, in a worker."""
 
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: RewardSpec) -> None:
         from transformers import AutoModel, AutoModelForSequenceClassification
 
         torch.set_grad_enabled(False)
         self.reward = RewardModel.find(spec)
-        self.description, files = self.reward.describe(spec.name), self.reward.files
+        self.info = self.reward.describe(spec.name)
+        files = self.reward.files
         files.download_weights()
         self.head = read_whole(files.weights(), SCORE).float() if files.is_openrlhf_reward else None
         kind = AutoModelForSequenceClassification if self.head is None else AutoModel
@@ -145,9 +149,9 @@ class Classifier:
         if missing := sorted(found["missing_keys"]):
             raise UsageError(f"The reward model in {files.folder} lacks {missing[0]}: it has no trained score head.")
 
-    def score(self, items: list[Item], context: Context) -> list[Score]:
+    def score(self, items: list[RewardInput], context: RewardContext) -> list[Score]:
         return [self.reward.as_score(self._outputs(item)[self.reward.label]) for item in items]
 
-    def _outputs(self, item: Item) -> torch.Tensor:
+    def _outputs(self, item: RewardInput) -> torch.Tensor:
         result = self.model(input_ids=torch.tensor([self.reward.ids(item)]))
         return result.logits[0] if self.head is None else self.head @ result.last_hidden_state[0, -1]

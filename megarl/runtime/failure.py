@@ -1,7 +1,7 @@
-"""Stopping together. Each rank keeps a socket to rank 0, which has everyone save, prints the first cause and ends all.
+"""Stop all ranks together, through a hub on rank 0 that has them save, prints the first cause and ends them.
 
-A killed process shows as a closed socket and a lost node as a failed keep-alive, so neither has to wait
-for a collective to time out, and a rank that is merely busy is never mistaken for a dead one.
+Each rank keeps a socket to the hub. A killed process shows as a closed socket and a lost node as a failed keep-alive,
+so neither has to wait for a collective to time out, and a rank that is merely busy is never mistaken for a dead one.
 """
 
 import json
@@ -21,7 +21,7 @@ import torch.distributed as dist
 
 from megarl import console
 from megarl.errors import RunError, UsageError
-from megarl.runtime import world
+from megarl.runtime.ranks import RankGroup
 from megarl.runtime.stopping import SIGNALS, Stop, catching_signals
 
 AGAIN = "The same command resumes from the last checkpoint."
@@ -32,23 +32,25 @@ _STOP, _FAILED, _END = b"s", b"f", b"e"  # from rank 0 to every rank
 Callback = Callable[[], None]
 
 
-def together(on_error: Callback, on_signal: Callback = lambda: None) -> AbstractContextManager[Stop]:
+def together(
+    ranks: RankGroup, on_error: Callback = lambda: None, on_signal: Callback = lambda: None, advice: str = AGAIN
+) -> AbstractContextManager[Stop]:
     """Collective. After a signal or an error in the block, every rank runs the `save` of the yielded `Stop`, and ends.
 
-    `on_error` or `on_signal` then runs on rank 0. Neither does if a rank was lost.
+    `on_error` or `on_signal` then runs on rank 0. Neither does if a rank was lost. `advice` follows the cause.
     """
-    return _alone(on_error, on_signal) if world.size() == 1 else _with_others(on_error, on_signal)
+    return (_alone if ranks.size == 1 else _with_others)(Stop(ranks, advice), on_error, on_signal)
 
 
 def is_lost_peer(error: BaseException) -> bool:
-    """Whether the error only says that another rank is gone or does not answer."""
+    """Whether the error only means that another rank is gone or does not answer."""
     if isinstance(error, RunError | UsageError):
         return False
     return isinstance(error, dist.DistError) or any(words in str(error).lower() for words in _LOST_PEER)
 
 
-def _stopped_by(number: int) -> str:
-    return f"Stopped by {signal.Signals(number).name}. {AGAIN}"
+def _stopped_by(number: int, advice: str) -> str:
+    return f"Stopped by {signal.Signals(number).name}. {advice}".rstrip()
 
 
 def _conclude(*messages: str, then: Callback = lambda: None) -> None:
@@ -60,11 +62,11 @@ def _conclude(*messages: str, then: Callback = lambda: None) -> None:
 
 
 @contextmanager
-def _alone(on_error: Callback, on_signal: Callback) -> Iterator[Stop]:
-    """A single process is unwound and not ended, since it may be a user's program."""
-    stop = Stop()
+def _alone(stop: Stop, on_error: Callback, on_signal: Callback) -> Iterator[Stop]:
+    """Does `together` for a single process, which gets an exception and is not ended: it may be a user's program."""
     first_finisher = threading.Lock()  # taken by a signal or by an error, whichever comes first
-    saved, unwinding = threading.Event(), threading.Event()
+    saved = threading.Event()
+    unwinding = threading.Event()
     received: list[tuple[int, float]] = []  # signals, with their times
     main_thread = threading.get_ident()
 
@@ -81,7 +83,11 @@ def _alone(on_error: Callback, on_signal: Callback) -> Iterator[Stop]:
             for (number,) in iter(lambda: signals.recv(1), b""):
                 if number in SIGNALS and first_finisher.acquire(blocking=False):
                     stop.request()
-                    _conclude(stop.finish(), "" if number == signal.SIGINT else _stopped_by(number), then=on_signal)
+                    _conclude(
+                        stop.finish(),
+                        "" if number == signal.SIGINT else _stopped_by(number, stop.advice),
+                        then=on_signal,
+                    )
                     saved.set()
                     while not unwinding.is_set():  # more than once only if a library swallows the exception
                         signal.pthread_kill(main_thread, number)
@@ -109,17 +115,20 @@ def _interruption(number: int) -> BaseException:
 
 
 @contextmanager
-def _with_others(on_error: Callback, on_signal: Callback) -> Iterator[Stop]:
-    host = "127.0.0.1" if world.size() == world.local_size() else os.environ["MASTER_ADDR"]
-    port, token = world.on_first(lambda: _start_hub(host, {"error": on_error, "signal": on_signal}))
+def _with_others(stop: Stop, on_error: Callback, on_signal: Callback) -> Iterator[Stop]:
+    ranks = stop.ranks
+    host = "127.0.0.1" if ranks.size == ranks.local_size else os.environ["MASTER_ADDR"]
+    port, token = ranks.run_on_first(
+        lambda: _start_hub(host, ranks.size, stop.advice, {"error": on_error, "signal": on_signal})
+    )
     line = _keep_alive(socket.create_connection((host, port)))
-    _send(line, token=token, rank=world.rank(), host=socket.gethostname())
-    stop, leaving = Stop(), threading.Event()
+    _send(line, token=token, rank=ranks.rank, host=socket.gethostname())
+    leaving = threading.Event()
     with catching_signals(lambda _: setattr(stop, "requested", True)) as signals:
         threading.Thread(target=_watch, args=(line, signals, stop, leaving), daemon=True).start()
         try:
             yield stop
-            world.barrier()
+            ranks.barrier()
             stop.defer()
         except BaseException as error:
             with suppress(OSError):
@@ -127,13 +136,13 @@ def _with_others(on_error: Callback, on_signal: Callback) -> Iterator[Stop]:
             _report(line, error, stop)
         leaving.set()
         _send(line, done=True)
-        world.barrier()
+        ranks.barrier()
     line.shutdown(socket.SHUT_RDWR)
 
 
 def _report(line: socket.socket, error: BaseException, stop: Stop) -> NoReturn:
     details = str(error) if isinstance(error, RunError | UsageError) else traceback.format_exc().rstrip()
-    cause = f"Rank {world.rank()} failed: {details}"
+    cause = f"Rank {stop.ranks.rank} failed: {details}"
     if lost := is_lost_peer(error):
         time.sleep(2)  # the rank at the other end is the first cause, if it can be found
     _send(line, cause=cause, kind="lost" if lost else "error")
@@ -156,27 +165,27 @@ def _watch(line: socket.socket, signals: socket.socket, stop: Stop, leaving: thr
                 return
             if line not in ready:
                 if (byte := signals.recv(1)) and byte[0] in SIGNALS:
-                    _send(line, cause=_stopped_by(byte[0]), kind="signal")
+                    _send(line, cause=_stopped_by(byte[0], stop.advice), kind="signal")
             elif (orders := _receive(line)) and _END not in orders:
                 stop.request(failed=_FAILED in orders)
                 if not saving.ident:
                     saving.start()
             else:
                 break
-    if not orders and world.rank() == 1:
-        _conclude(f"Rank 0 was killed, or its node was lost. {AGAIN}")
-    if world.rank() > 0:  # rank 0 ends when its hub has told everyone
+    if not orders and stop.ranks.rank == 1:
+        _conclude(f"Rank 0 was killed, or its node was lost. {stop.advice}")
+    if stop.ranks.rank > 0:  # rank 0 ends when its hub has notified every rank
         os._exit(1)
 
 
-def _start_hub(host: str, callbacks: dict[str, Callback]) -> tuple[int, str]:
-    server = socket.create_server((host if host == "127.0.0.1" else "", 0), backlog=world.size())
+def _start_hub(host: str, size: int, advice: str, callbacks: dict[str, Callback]) -> tuple[int, str]:
+    server = socket.create_server((host if host == "127.0.0.1" else "", 0), backlog=size)
     token = secrets.token_hex(16)
-    threading.Thread(target=_hub, args=(server, token, world.size(), callbacks), daemon=True).start()
+    threading.Thread(target=_hub, args=(server, token, size, advice, callbacks), daemon=True).start()
     return server.getsockname()[1], token
 
 
-def _hub(server: socket.socket, token: str, expected: int, callbacks: dict[str, Callback]) -> None:
+def _hub(server: socket.socket, token: str, expected: int, advice: str, callbacks: dict[str, Callback]) -> None:
     pending: dict[Any, bytes] = {}
     ranks: dict[Any, dict[str, Any]] = {}
     causes: dict[str, str] = {}  # the first of each kind, in order
@@ -212,7 +221,7 @@ def _hub(server: socket.socket, token: str, expected: int, callbacks: dict[str, 
                     continue
                 if not data:
                     who = f"Rank {ranks[line]['rank']} on {ranks[line]['host']}"
-                    killed = f"{who} was killed (for host memory, perhaps), or its node was lost. {AGAIN}"
+                    killed = f"{who} was killed (for host memory, perhaps), or its node was lost. {advice}"
                     end(causes.get("error", ""), killed)
                 for message in map(json.loads, messages):
                     if "outcome" in message:  # the checkpoint is published, or never will be
@@ -227,7 +236,7 @@ def _hub(server: socket.socket, token: str, expected: int, callbacks: dict[str, 
 
 
 def _keep_alive(line: socket.socket) -> socket.socket:
-    """A silent peer is given up after 40 s."""
+    """Turns on TCP keep-alive, so that a peer that does not answer is given up after 40 s."""
     line.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option, value in ((socket.TCP_KEEPIDLE, 10), (socket.TCP_KEEPINTVL, 5), (socket.TCP_KEEPCNT, 6)):
         line.setsockopt(socket.IPPROTO_TCP, option, value)

@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 
 from megarl import console
 from megarl.errors import first_line
-from megarl.runtime import world
+from megarl.runtime.ranks import RankGroup
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _signalled: list[int] = []  # not an Event, whose lock a handler could meet inside another handler
@@ -24,7 +24,9 @@ _signalled: list[int] = []  # not an Event, whose lock a handler could meet insi
 class Stop:
     """One rank's side of a stop. The main thread calls `defer` and `allow`; other threads call the rest."""
 
-    def __init__(self) -> None:
+    def __init__(self, ranks: RankGroup, advice: str) -> None:
+        self.ranks = ranks
+        self.advice = advice  # on how to carry on, printed after the cause
         self.save: Callable[[], str] = lambda: ""  # collective; returns a sentence on what was saved
         self.requested = False
         self._failed = False
@@ -42,7 +44,7 @@ class Stop:
         with self._changed:
             refuses = self.requested
             self._deferred = not refuses
-        if world.largest(refuses)[0]:
+        if self.ranks.all_reduce_max(refuses)[0]:
             self.allow()
             while True:  # until the process is ended, or this thread interrupted
                 time.sleep(0.1)
@@ -53,7 +55,7 @@ class Stop:
             self._changed.notify_all()
 
     def request(self, failed: bool = False) -> None:
-        """`failed` says that some rank has raised, so deferred work will never finish."""
+        """Asks for a stop. `failed` means that some rank has raised, so deferred work will never finish."""
         with self._changed:
             self.requested = True
             self._failed |= failed
@@ -65,7 +67,7 @@ class Stop:
             self._changed.wait_for(lambda: self._failed or not self._deferred)
         try:
             return self.save()
-        except Exception as error:  # the cause of the stop must still be told
+        except Exception as error:  # the cause of the stop must still be printed
             return f"The last step was not saved: {first_line(error)}"
 
 

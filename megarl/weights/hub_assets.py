@@ -9,7 +9,7 @@ from pathlib import PurePath
 from megarl import console
 from megarl.errors import UsageError
 from megarl.weights import adapters, hub
-from megarl.weights.folders import ASSETS, CONFIGS, PROCESSOR, has_tokenizer, has_weights
+from megarl.weights.hf_filenames import ASSETS, CONFIGS, PROCESSOR, has_tokenizer, has_weights
 
 SMALL_FILES = (*ASSETS, adapters.CONFIG)
 # Other forms of what a tokenizer.json holds, which a job can do without.
@@ -17,7 +17,7 @@ _VOCABULARIES = ("tokenizer.model*", "vocab.*", "merges.txt", "*.model", "tekken
 
 
 def fetch_assets(name: str, revision: str | None, setting: str) -> hub.Snapshot:
-    """A cached snapshot is completed at its own commit, so that the weights which it may hold stay in use."""
+    """Downloads a model's small files. A cached snapshot is completed at its own commit, to keep its weights."""
     cached = hub.Snapshot.cached(name, revision)
     shown = f"{setting} {name} at revision {revision}" if revision else f"{setting} {name}"
     if not cached:
@@ -46,7 +46,8 @@ def fetch_assets(name: str, revision: str | None, setting: str) -> hub.Snapshot:
 
 def _missing(snapshot: hub.Snapshot) -> list[str]:
     """The small files that the snapshot lacks. Without a listing, those that it may lack."""
-    folder, listed = snapshot.folder, snapshot.listed(SMALL_FILES)
+    folder = snapshot.folder
+    listed = snapshot.listed(SMALL_FILES)
     if listed is not None:
         return [file for file in listed if not (folder / file).exists()]
     if (folder / adapters.CONFIG).exists():  # only a listing says whether a base model lies beside it

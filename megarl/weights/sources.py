@@ -9,8 +9,8 @@ from typing import NamedTuple, Protocol
 import torch
 
 from megarl.families.architecture import Architecture
-from megarl.families.catalog import adapter_key, is_handed_on
-from megarl.families.weight import SCORE, SCORE_BIAS
+from megarl.families.model_weights import adapter_key, is_passthrough
+from megarl.families.weight_spec import SCORE, SCORE_BIAS
 from megarl.weights.layouts import Box, matrix, whole
 
 
@@ -46,7 +46,7 @@ def read_whole(source: Source, key: str) -> torch.Tensor:
 
 
 def fingerprint_of(source: Source, keys: list[str] | None = None) -> str:
-    """A corner of a few tensors, which is enough to tell two trained models apart."""
+    """Hashes a corner of a few tensors, which is enough to tell two trained models apart."""
     keys = sorted(keys or (key for key in source.tensors if ".self_attn." in key or ".norm." in key))
     digest = hashlib.sha256()
     for key in keys[:: max(1, len(keys) // 16)]:
@@ -56,15 +56,17 @@ def fingerprint_of(source: Source, keys: list[str] | None = None) -> str:
     return digest.hexdigest()
 
 
-def handed_on(arch: Architecture, source: Source) -> dict[str, Stored]:
-    return {key: stored for key, stored in source.tensors.items() if is_handed_on(arch, key)}
+def passthrough(arch: Architecture, source: Source) -> dict[str, Stored]:
+    return {key: stored for key, stored in source.tensors.items() if is_passthrough(arch, key)}
 
 
 class Fresh:
     """A source plus what a first start adds: adapters and a value head, the same under every layout."""
 
     def __init__(self, base: Source, shapes: dict[str, tuple[int, ...]], seed: int = 0, label: int = -1) -> None:
-        self.base, self.seed, self.label = base, seed, label
+        self.base = base
+        self.seed = seed
+        self.label = label
         self.tensors = {key: Stored(shape, torch.float32) for key, shape in shapes.items()}
 
     def read(self, box: Box) -> torch.Tensor:
@@ -84,10 +86,12 @@ class Merged:
     """A base model with what a LoRA run trained folded in."""
 
     def __init__(self, base: Source, trained: Source, scale: float, arch: Architecture) -> None:
-        self.base, self.trained, self.scale = base, trained, scale
+        self.base = base
+        self.trained = trained
+        self.scale = scale
         self.dtype = next(iter(trained.tensors.values())).dtype
         self.tensors = {
-            key: stored if is_handed_on(arch, key) else stored._replace(dtype=self.dtype)
+            key: stored if is_passthrough(arch, key) else stored._replace(dtype=self.dtype)
             for key, stored in base.tensors.items()
         }
         self.tensors |= {key: stored for key, stored in trained.tensors.items() if ".lora_" not in key}
@@ -96,7 +100,8 @@ class Merged:
         if box.key in self.trained.tensors:
             return self.trained.read(box)
         values = self.base.read(box).to(self.tensors[box.key].dtype)
-        down, up = adapter_key(box.key, "A"), adapter_key(box.key, "B")
+        down = adapter_key(box.key, "A")
+        up = adapter_key(box.key, "B")
         if down not in self.trained.tensors:
             return values
         rank = self.trained.tensors[down].shape[0]
@@ -105,5 +110,5 @@ class Merged:
 
 
 def merge(base: torch.Tensor, up: torch.Tensor, down: torch.Tensor, scale: float) -> torch.Tensor:
-    """A new tensor. In float64, so that the rounded result does not depend on how the matrices were cut."""
+    """Returns weight plus adapter, added in float64 so that the result does not depend on how they were cut."""
     return torch.addmm(base.double(), up.double(), down.double(), alpha=scale).to(base.dtype)

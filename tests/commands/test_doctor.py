@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from megarl.config.resolve import resolve
-from megarl.families.catalog import parameter_count
+from megarl.config.loading import load_config
+from megarl.families.model_weights import parameter_count
+from megarl.families.parallelism_checks import layout_problems
 from megarl.families.registry import describe, read_config
-from megarl.families.splitting import layout_problems
-from megarl.families.tiny import tiny_text_config
-from megarl.runtime.rates import BETWEEN_NODES, warnings
+from megarl.families.tiny_config import tiny_text_config
+from megarl.runtime.microbenchmarks import BETWEEN_NODES, warnings
 from tests.support import tiny, vision
 from tests.support.ranks import ROOT, Ranks, own_network
 from tools.make_docs import gpu_recipes, plan_flags
@@ -20,21 +20,21 @@ from tools.make_docs import gpu_recipes, plan_flags
 FAULTS = {
     "bridge": (
         """
-from megarl.weights import bridge
-make_plan = bridge.make_plan
+from megarl.weights import vllm_bridge
+make_plan = vllm_bridge.make_plan
 def forgetful(*args):
     plan = make_plan(*args)
     plan.local[:] = [transfer for transfer in plan.local if "layers.1.mlp.up_proj" not in transfer.box.key]
     return plan
-bridge.make_plan = forgetful
+vllm_bridge.make_plan = forgetful
 """,
         "The weight bridge missed model.layers.1.mlp.up_proj.weight",
     ),
     "scale": (
         """
-from megarl.training import lesson
-weight = lesson.token_weight
-lesson.token_weight = lambda *args: 2 * weight(*args)
+from megarl.rl import loss_inputs
+weight = loss_inputs.token_weight
+loss_inputs.token_weight = lambda *args: 2 * weight(*args)
 """,
         "The gradient's scale is wrong: it is 2 times",
     ),
@@ -146,7 +146,7 @@ def test_it_checks_the_jobs_own_family_and_features(model, tmp_path, name, famil
 def test_every_recipes_tiny_model_suits_its_layout(recipe):
     flags = plan_flags(recipe)
     real = read_config(Path(flags[flags.index("--model") + 1]))
-    layout = resolve({"config": str(recipe), "stage_layers": []})[0]
+    layout = load_config({"config": str(recipe), "stage_layers": []})[0]
     text = tiny_text_config(real, layout)
     whole = type(real)(text_config=text) if real.get_text_config() is not real else type(real).from_dict(text)
     wanted, arch = describe(real, "real"), describe(whole, "tiny").text_only()

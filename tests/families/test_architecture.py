@@ -4,11 +4,11 @@ import re
 import pytest
 import torch
 
-from megarl.config.resolve import resolve
+from megarl.config.loading import load_config
 from megarl.errors import UsageError
 from megarl.families.registry import FAMILIES
 from megarl.roles import POLICY
-from megarl.run.cast import find_models
+from megarl.startup.model_specs import find_models
 from tests.support import tiny
 from tests.support.ranks import ROOT
 
@@ -18,7 +18,7 @@ def find(tmp_path, family="llama", config=None, **settings):
     (tmp_path / "config.json").write_text(
         json.dumps({key: value for key, value in stored.items() if value is not None})
     )
-    return find_models(resolve({"model": tmp_path, "max_prompt_tokens": 8, "max_new_tokens": 8} | settings)[0])
+    return find_models(load_config({"model": tmp_path, "max_prompt_tokens": 8, "max_new_tokens": 8} | settings)[0])
 
 
 @pytest.mark.parametrize(
@@ -68,13 +68,13 @@ def test_the_older_spelling_of_rope_means_the_same(tmp_path, family):
 
 
 def test_transformer_engines_names_map_to_the_plain_ones():
-    from megarl.models.sharded import catalog_name
+    from megarl.models.model_shard import weight_name
 
     for fused, plain in {
         "0.self_attention.linear_qkv.layer_norm_weight": "10.input_layernorm.weight",
         "1.mlp.linear_fc1.layer_norm_weight": "11.pre_mlp_layernorm.weight",
     }.items():
-        assert catalog_name(f"decoder.layers.{fused}", 10) == f"decoder.layers.{plain}"
+        assert weight_name(f"decoder.layers.{fused}", 10) == f"decoder.layers.{plain}"
 
 
 def test_only_three_folders_name_a_family():

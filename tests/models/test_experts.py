@@ -4,10 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from megarl.planning.launches import count
+from megarl.planning.kernel_launches import count
 from tests.planning.test_planner import rehearsal
-from tests.support.learn import as_samples, build, make_samples
-from tests.support.ranks import CONTEXT, on_ranks
+from tests.support.learn import build, make_samples, packed
+from tests.support.ranks import CONTEXT, on_ranks, rank_group
 
 EXPERTS = 6
 
@@ -28,9 +28,9 @@ def test_odd_widths_and_a_rank_without_rows():
     def on_rank():
         import torch.distributed as dist
 
-        from megarl.models.dispatch import through_experts
         from megarl.models.experts import grouped_linear
-        from megarl.runtime import device, world
+        from megarl.models.token_dispatcher import through_experts
+        from megarl.runtime import device
 
         rank, alone, found = dist.get_rank(), dist.new_subgroups(1)[0], []
         for crowded in (False, True):
@@ -43,7 +43,7 @@ def test_odd_widths_and_a_rank_without_rows():
 
             output = through_experts(*moved, EXPERTS, compute, alone, dist.group.WORLD)
             output.square().sum().backward()
-            world.total(matrices.grad)
+            rank_group().all_reduce(matrices.grad)
             found.append([output.detach().cpu(), tokens.grad, weights.grad, matrices.grad])
         return found
 
@@ -63,19 +63,13 @@ def test_a_pass_with_gradients_gives_the_bits_of_one_without(model):
     folder = model("qwen3_moe", num_experts=64, num_experts_per_tok=8, norm_topk_prob=True)
 
     def on_rank():
-        from megarl.roles import POLICY
-        from megarl.training import pipeline
-        from megarl.training.batches import distribute
-
-        trainer, weights = build(1, {"model": folder, "dtype": "bfloat16"}), []
-        policy = trainer.policy
-        ((batch,),) = distribute([as_samples(make_samples(groups=8), 1)], policy.model, 1000)
+        policy, weights = build({"model": folder, "dtype": "bfloat16"}).policy, []
+        (batch,) = packed(policy, make_samples(groups=8))
         for router in policy.model.routers():
             router.register_forward_hook(lambda *call: weights.append(call[-1][0].detach()))
-        with trainer.residency.using(POLICY, training=True):
-            pipeline.infer(policy.model, [batch], "old")
-            (new,) = policy.backward([batch], lambda _, logprobs, entropy: (logprobs.sum(), logprobs.detach()))
-        return batch.columns["old"], new.cpu(), torch.stack(weights).cpu().chunk(2)
+        old = torch.cat(list(policy.forward_packed([batch]).values()))
+        (new,) = policy.forward_backward_packed([batch], lambda _, logprobs, __: (logprobs.sum(), logprobs.detach()))
+        return old, new.cpu(), torch.stack(weights).cpu().chunk(2)
 
     ((old, new, weights),) = on_ranks(1, on_rank)
     assert torch.equal(old, new) and torch.equal(*weights)

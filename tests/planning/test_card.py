@@ -5,11 +5,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megarl.planning.allocator import MIB, CachingAllocator
-from megarl.planning.cards import from_table
+from megarl.planning.caching_allocator import MIB, CachingAllocator
 from megarl.planning.communicators import communicators
 from megarl.planning.estimate import GIB, Estimate, Traced
-from megarl.planning.sizes import cache_block_tokens, sequence_cache_bytes
+from megarl.planning.gpu_specs import from_table
+from megarl.planning.shard_sizes import cache_block_tokens, sequence_cache_bytes
 from megarl.planning.timing import Timing
 from megarl.planning.workload import Workload
 from megarl.weights.model_files import ModelFiles
@@ -86,12 +86,12 @@ def _opened(config, grid, models, stage):
     from torch.utils._pytree import tree_leaves
 
     from megarl.planning import trace
-    from megarl.weights.bridge import Bridge
+    from megarl.weights.vllm_bridge import Bridge
 
     opened, syncing, sync = set(), [], Bridge.sync
     Bridge.sync = lambda *args: (syncing.append(True), sync(*args))
 
-    class Watching(trace.Ledger):
+    class Watching(trace.MemoryTracker):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             if op.namespace == "c10d" and any(getattr(leaf, "is_meta", False) for leaf in tree_leaves(args)):
                 at = next(at for at, arg in enumerate(args) if isinstance(arg, torch.ScriptObject))
@@ -101,7 +101,7 @@ def _opened(config, grid, models, stage):
                     opened.add((group.group_desc, group.group_name, args[at + 1] if is_pair else None))
             return super().__torch_dispatch__(op, types, args, kwargs)
 
-    trace.Ledger = Watching
+    trace.MemoryTracker = Watching
     trace.trace(config, grid, models, stage)
     return opened | {("default_pg", dist.group.WORLD.group_name, None)}  # which world.start opens
 
@@ -138,10 +138,10 @@ def test_a_sequence_takes_the_blocks_that_vllm_gives_it(job, model, family, base
     settings = job(model=str(model(family)), kv_cache_gib=0.01, dtype="bfloat16", engine_options={"block_size": base})
 
     def on_rank():
-        from megarl.config.resolve import resolve
+        from megarl.config.loading import load_config
         from megarl.rollout.engine import Engine
 
-        config, files = resolve(settings)[0], ModelFiles.find(settings["model"])
+        config, files = load_config(settings)[0], ModelFiles.find(settings["model"])
         engine = Engine(files, config, config, config.engine_limits(1), 1, [])
         cache = engine.llm.engine_core.engine_core.scheduler.kv_cache_config
         blocks = sum(group.max_allocated_blocks_per_request(engine.llm.vllm_config) for group in cache.kv_cache_groups)
@@ -168,10 +168,10 @@ def test_an_engine_opens_one_communicator(job, model):
     def on_rank():
         from vllm.distributed import parallel_state
 
-        from megarl.config.resolve import resolve
+        from megarl.config.loading import load_config
         from megarl.rollout.engine import Engine
 
-        config = resolve(settings)[0]
+        config = load_config(settings)[0]
         Engine(ModelFiles.find(config.model), config, config, config.engine_limits(1), 2, [])
         return [name.partition(":")[0] for name, group in parallel_state._groups.items() if group().device_communicator]
 

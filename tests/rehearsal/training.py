@@ -16,8 +16,8 @@ def start():
 
 
 def finish_imports():
-    import megarl.run.loop
-    import megarl.training.assembly  # noqa: F401
+    import megarl.rl.loop
+    import megarl.training.trainer_factory  # noqa: F401
     import tests.support.learn  # noqa: F401
 
     gc.freeze()
@@ -25,9 +25,8 @@ def finish_imports():
 
 def learn_here(steps, **settings):
     """`tests.support.learn.learn` on one rank, in this process."""
-    from megarl.runtime import world
     from tests.support import learn
 
-    world.start()
+    learn.rank_group()
     learn.on_ranks = lambda size, function: [function()]
     return learn.learn(1, steps, **settings)

@@ -68,10 +68,13 @@ def test_resuming_under_another_layout(job, model, tmp_path, family, first, othe
         shutil.rmtree(out / "checkpoints" / "step_000003")
 
         def save_what_was_loaded():
-            from megarl.run import loop
+            from megarl.rl.loop import TrainingLoop
 
-            run = loop.run
-            loop.run = lambda job: (job.store.save(job.progress), run(job))
+            def save_and_run(loop, run=TrainingLoop.run):
+                loop.bookkeeper.saver.checkpointer.save(loop.progress, {}, False, loop.generator.ranks)
+                run(loop)
+
+            TrainingLoop.run = save_and_run
 
         resumed = Run(size, job(out.name, steps=3, **common, **layout), save_what_was_loaded)
         assert_identical(resumed.stored(2), source.stored(2))
@@ -162,7 +165,7 @@ def test_a_disk_that_fills_during_a_save(job, tmp_path):
     ).returncode
 
     def fill_during_the_second_save():
-        from megarl.weights.dist_files import _StreamingWriter
+        from megarl.weights.dist_checkpoint import _StreamingWriter
 
         write = _StreamingWriter.write_data
 

@@ -1,13 +1,15 @@
 """Layout changes speed and memory, never the result: every case is compared with one plain Transformers model."""
 
 import itertools
+from dataclasses import replace
 
+import numpy as np
 import peft
 import pytest
 import torch
 
 from tests.support import oracle, tiny
-from tests.support.learn import build, learn, make_samples, take_step
+from tests.support.learn import as_samples, build, learn, make_samples, take_step
 from tests.support.ranks import on_ranks
 from tests.support.runs import assert_identical, assert_same_change
 
@@ -236,19 +238,18 @@ def test_one_ranks_nan_changes_nothing_anywhere(model, offload):
     settings = {"model": model(), "pp": 2, "lr": 0.1, "optimizer_offload": offload}
 
     def on_rank():
-        trainer = build(2, settings)
-        policy, step = trainer.policy, trainer.policy.step
-        before = [tensor.clone() for shard in policy.shards for tensor in (shard.weights, *shard.state.values())]
+        updater = build(settings)
+        optimizer = updater.policy.optimizer
+        before = [tensor.clone() for shard in optimizer.shards for tensor in (shard.weights, *shard.state.values())]
 
-        def poisoned(lr):
-            if policy.model.rank == 1:
-                next(s for s in policy.shards if "fc1" in s.name).gradient[0] = torch.nan
-            return step(lr)
+        def poison(trainer):
+            if trainer.ranks.rank == 1:
+                next(s for s in optimizer.shards if "fc1" in s.name).gradient[0] = torch.nan
 
-        policy.step = poisoned
-        metrics = take_step(trainer, SAMPLES)
-        after = [tensor for shard in policy.shards for tensor in (shard.weights, *shard.state.values())]
-        return metrics["skipped_updates"], policy.updates, all(map(torch.equal, before, after))
+        updater.callbacks.before_optim_step = poison
+        metrics = take_step(updater, SAMPLES)
+        after = [tensor for shard in optimizer.shards for tensor in (shard.weights, *shard.state.values())]
+        return metrics["skipped_updates"], optimizer.updates, all(map(torch.equal, before, after))
 
     assert on_ranks(2, on_rank) == [(1, 0, True)] * 2
 
@@ -301,3 +302,21 @@ def test_context_parallelism_in_awkward_cuts(model, size, family, shape, layout)
     wanted = plain.gradients["policy"][0]
     flat = ({"all": torch.cat([side[k].flatten() for k in wanted])} for side in (got["policy", "gradient", 0], wanted))
     oracle.assert_close(*flat, 1e-5)
+
+
+def test_a_deeper_moe_teacher_is_not_given_the_policys_experts(model):
+    settings = {"model": model("qwen3_moe"), "teacher_model": model("qwen3_moe", num_hidden_layers=6)}
+
+    def on_rank():
+        from megarl.rl.evaluation import teacher_divergences
+        from megarl.roles import TEACHER
+
+        (sample,) = as_samples(SAMPLES[-1:])
+        (sequence,) = sample.trajectory.sequences
+        routed = replace(sequence, routed_experts=np.zeros((len(sequence.ids) - 1, 4, 2), np.int16))
+        sample = replace(sample, trajectory=replace(sample.trajectory, sequences=(routed,)))
+        return teacher_divergences(build(settings).trainers[TEACHER], [sample], None)[sample]
+
+    plain = oracle.Oracle(oracle.load(settings["teacher_model"]))
+    wanted = sum(SAMPLES[-1]["logprobs"]) - plain.logprobs(plain.policy, SAMPLES[-1])[0].sum().item()
+    assert on_ranks(1, on_rank) == [pytest.approx(wanted, abs=1e-3)]

@@ -10,8 +10,9 @@ import transformers
 
 from megarl.config.data import DataSettings
 from megarl.config.models import ModelSettings
-from megarl.data.survey import DataRows
+from megarl.data.row_checks import RawDataset
 from megarl.errors import UsageError
+from megarl.startup.stored_run_migration import migrate_model
 from megarl.weights.assets import adapter_config
 from megarl.weights.model_files import ModelFiles
 from megarl.weights.sources import read_whole
@@ -72,7 +73,7 @@ def test_a_snapshot_is_completed_at_its_own_commit(hub, folder):
 
 
 def test_a_snapshot_without_its_processor_is_completed(hub, tmp_path):
-    hub.push(NAME, vision.save(tmp_path / "seer", "idefics3"))
+    hub.push(NAME, vision.save(tmp_path / "vision_model", "idefics3"))
     transformers.AutoTokenizer.from_pretrained(NAME)
     transformers.GenerationConfig.from_pretrained(NAME)
     assert ModelFiles.find(NAME).has_processor
@@ -136,7 +137,7 @@ def test_a_run_that_began_on_the_newest_base_keeps_it(hub, model, tmp_path):
         path.write_text(json.dumps(json.loads(path.read_text()) | changes))
         fingerprints.append((files := ModelFiles.find(str(tmp_path / "a"))).fingerprint())
     assert len(set(fingerprints)) == 2
-    assert [files.as_first_read(one).fingerprint() for one in fingerprints] == fingerprints
+    assert [migrate_model(files, one).fingerprint() for one in fingerprints] == fingerprints
 
 
 def test_a_runs_adapter_names_the_commit_that_it_was_trained_on(hub, model):
@@ -149,7 +150,7 @@ def test_a_runs_adapter_names_the_commit_that_it_was_trained_on(hub, model):
 @pytest.mark.parametrize("outage", OUTAGES)
 def test_cached_data_serves_in_an_outage(hub, tmp_path, monkeypatch, outage):
     def answers():
-        return [row.answer for _, row in DataRows(["someone/sums"], "train", "--data", DataSettings()).rows()]
+        return [row.answer for _, row in RawDataset(["someone/sums"], "train", "--data", DataSettings()).rows()]
 
     (tmp_path / "data").mkdir()
     for wanted in ([1, "2"], [1, "2", 3.5]):  # while the hub answers, its newest rows are read

@@ -13,16 +13,17 @@ import torch  # imported once for all children, which is safe to fork while CUDA
 
 from megarl import console
 from megarl.commands.doctor.findings import Findings
-from megarl.commands.doctor.subject import LAYOUT, STEPS, job_settings, write_subject
-from megarl.config.grid import ranks_needed
-from megarl.config.settings import Config
+from megarl.commands.doctor.tiny_job import LAYOUT, STEPS, job_settings, write_model_and_data
+from megarl.config.process_grid import ranks_needed
+from megarl.config.root_config import Config
 from megarl.errors import RunError, UsageError
 from megarl.roles import POLICY
-from megarl.runtime import cards, device, world
+from megarl.runtime import device, gpu_driver_checks, world
 
 
 def run_trial(config: Config, out: str) -> int:
-    report, started = Path(out).expanduser() / "doctor.json", time.monotonic()
+    report = Path(out).expanduser() / "doctor.json"
+    started = time.monotonic()
     if world.size() % (needed := ranks_needed(config)):
         raise UsageError(f"This layout needs a multiple of {needed} processes, and has {world.size()}. Use torchrun.")
     if world.rank() == 0:
@@ -32,12 +33,13 @@ def run_trial(config: Config, out: str) -> int:
         Findings(layout=layout | {name: getattr(config, name) for name in LAYOUT}).write(report)
     passed = all(_in_a_child(config, report, *start) for start in _starts(config))
     if world.rank() > 0:
-        time.sleep(0 if passed else 10)  # torchrun kills every rank when one fails, so let the one that speaks end
+        time.sleep(0 if passed else 10)  # torchrun kills every rank when one fails, so let the one that prints end
         return int(not passed)
     findings = Findings.read(report)
     if not passed and not findings.problems:
         findings.problems.append("The job failed, with the cause that is printed above.")
-    findings.passed, findings.seconds = not findings.problems, round(time.monotonic() - started, 1)
+    findings.passed = not findings.problems
+    findings.seconds = round(time.monotonic() - started, 1)
     findings.write(report)
     console.say(f"\n{findings.text()}\n")
     for warning in findings.warnings:
@@ -56,11 +58,11 @@ def _scratch(report: Path) -> Path:
 
 
 def _starts(config: Config) -> list[tuple[str, int, bool]]:
-    """Each one's dtype, its last step, and whether it is the first.
+    """Returns each start's dtype, its last step, and whether it is the first.
 
     Flash attention takes only bfloat16, and only float32 shows a small error, so a GPU gets both.
     """
-    has_cards = cards.present() and not cards.hidden()
+    has_cards = gpu_driver_checks.present() and not gpu_driver_checks.hidden()
     dtype: str = config.dtype if config.dtype != "auto" else "bfloat16" if has_cards else "float32"
     starts = [(dtype, STEPS - 1, True), (dtype, STEPS, False)]
     return [*starts, ("float32", STEPS - 1, False)] if has_cards and config.dtype == "auto" else starts
@@ -94,66 +96,55 @@ def _start(config: Config, report: Path, dtype: str, steps: int, is_first: bool)
 
 
 def _run_job(config: Config, report: Path, findings: Findings, dtype: str, steps: int, is_first: bool) -> None:
-    from megarl.commands.doctor import allowances, installation
-    from megarl.runtime import rates
+    from megarl.commands.doctor import installation, memory_overheads
 
-    scratch, probes, context_bytes = _scratch(report), [], 0
+    scratch = _scratch(report)
+    probes = []
+    context_bytes = 0
     device.prepare_environment()
-    if device.has_gpu() and not cards.problems(world.local_size()):
+    if device.has_gpu() and not gpu_driver_checks.problems(world.local_size()):
         device.select(world.local_rank())
         torch.zeros(1, device=device.current())
-        context_bytes = allowances.outside_torch()
+        context_bytes = memory_overheads.outside_torch()
     with console.diverted():
-        world.start(10, 10, name=f"doctor/{dtype}/{steps}")
+        ranks = world.start(10, 10, name=f"doctor/{dtype}/{steps}")
         device.select(world.local_rank())
         if is_first:
-            findings.installation, problems = installation.examine()
-            world.agree(problems)
-            findings.warnings += world.on_first(lambda: write_subject(config, scratch))
-        from megarl.run.launch import launch
+            findings.installation, problems = installation.examine(ranks.size)
+            ranks.raise_problems(problems)
+            findings.warnings += ranks.run_on_first(lambda: write_model_and_data(config, scratch))
+        from megarl.commands.doctor.training_checks import Probes
+        from megarl.startup.train_job import launch
         from megarl.weights.model_files import ModelFiles
 
         arch = ModelFiles.find(str(scratch / "model")).architecture
     if config.dtype == "auto" and dtype == "float32" and device.is_gpu() and not arch.gpu_engine_takes_float32:
         findings.warnings.append("Only bfloat16 was checked, since vLLM cannot run this model in float32 on a GPU.")
-        world.barrier()
+        ranks.barrier()
         return
-    speaks = world.rank() == 0
 
-    def watch(job: Any) -> None:
-        from megarl.commands.doctor.probes import Probes
-
-        probes.append(Probes(job, scratch, findings, lambda: findings.write(report)))
-        findings.job = _describe(job)
-        export = job.store.export
-
-        def measure_and_export() -> Any:
-            """After training, which has opened the job's communicators, and before the links' own are opened."""
-            job.residency.hand_to_engine()
-            findings.memory_gib = allowances.allowances(context_bytes, job.prepared.estimate)
-            job.residency.leave_engine()
-            findings.rates = rates.measure() | rates.measure_links()
-            findings.warnings += rates.warnings(findings.rates)
-            return export()
-
-        if is_first:
-            job.store.export = measure_and_export
+    def make_probes(prepared: Any, generator: Any, trainers: Any) -> Probes:
+        findings.job = _describe(prepared.config, prepared.inputs)
+        measured = context_bytes if is_first else None
+        probes.append(
+            Probes(prepared, generator, trainers, scratch, findings, lambda: findings.write(report), measured)
+        )
+        return probes[0]
 
     console.say(f"{'Resuming' if steps == STEPS else 'Training'} a tiny model in {dtype}.")
-    out = launch(job_settings(config, scratch, dtype, steps, world.size()), watch)
-    if speaks:
+    out = launch(job_settings(config, scratch, dtype, steps, ranks.size), make_probes)
+    if ranks.rank == 0:
         with console.diverted():
             probes[0].check_export(out / "hf")
 
 
-def _describe(job: Any) -> dict[str, Any]:
-    """The family and the features that are being checked."""
-    config, inputs = job.config, job.prepared.inputs
+def _describe(config: Config, inputs: Any) -> dict[str, Any]:
+    """Returns the family and the features that are being checked."""
     features = {
         "LoRA": config.lora_rank,
         "critic": config.has_critic,
         "carried work": config.max_staleness,
-        "images": inputs.eyes,
+        "images": inputs.image_processor,
         "trained vision tower": config.train_vision,
         "routing replay": config.routing_replay,
     }

@@ -14,7 +14,7 @@ from torch import Tensor
 
 
 def _unpack(starts: Tensor, requests: int) -> tuple[Tensor, Tensor]:
-    """For each scheduled token, its request and its offset within it."""
+    """Returns each scheduled token's request, and its offset within it."""
     starts = starts[: requests + 1].long()
     owner = torch.repeat_interleave(starts.diff())
     return owner, torch.arange(len(owner)) - starts[owner]
@@ -53,7 +53,8 @@ def prepare_pos_seq_lens_cpu(state: Tensor, starts: Tensor, computed: Tensor, po
 def combine_sampled_and_draft_tokens_cpu(
     ids: Tensor, state: Tensor, last: Tensor, starts: Tensor, lens: Tensor, prefill_len: Tensor, *_: Any
 ) -> Tensor:
-    row, final = state.long(), starts[1 : len(state) + 1].long() - 1
+    row = state.long()
+    final = starts[1 : len(state) + 1].long() - 1
     decoding = lens[: len(state)] > prefill_len[row]
     ids[final[decoding]] = last.view(-1)[row[decoding]].to(ids.dtype)
     return final
@@ -71,8 +72,10 @@ def post_update_cpu(
     tokens: Tensor,
     totals: Tensor,
 ) -> None:
-    row, has_token = state.long(), sampled_counts > 0
-    token, grown = sampled[has_token, 0], row[has_token]
+    row = state.long()
+    has_token = sampled_counts > 0
+    token = sampled[has_token, 0]
+    grown = row[has_token]
     last.view(-1)[grown] = token.to(last.dtype)
     tokens[grown, totals[grown].long()] = token.to(tokens.dtype)
     totals[grown] += 1
@@ -82,16 +85,17 @@ def post_update_cpu(
 def gumbel_sample_cpu(
     logits: Tensor, state: Tensor, temperatures: Tensor, seeds: Tensor, positions: Tensor, scale: bool, *_: Any
 ) -> Tensor:
-    """Inverse-CDF sampling. A draw depends on the request's seed and position alone, never on the batch."""
-    temperature, logits = temperatures[state.long()], logits.float()
+    """Samples by inverse CDF. The noise depends on the request's seed and position alone, never on the batch."""
+    temperature = temperatures[state.long()]
+    logits = logits.float()
     if not temperature.any():
         return logits.argmax(-1)
     if scale:
         logits = logits / torch.where(temperature > 0, temperature, 1)[:, None]
     keys = (struct.pack("qq", *key) for key in zip(seeds[state.long()].tolist(), positions.tolist(), strict=True))
-    draws = [(int.from_bytes(hashlib.blake2b(key, digest_size=6).digest()) + 1) / 2**48 for key in keys]
+    uniforms = [(int.from_bytes(hashlib.blake2b(key, digest_size=6).digest()) + 1) / 2**48 for key in keys]
     cdf = logits.softmax(-1).cumsum(-1, dtype=torch.float64)
-    picked = torch.searchsorted(cdf, torch.tensor(draws, dtype=torch.float64)[:, None] * cdf[:, -1:])[:, 0]
+    picked = torch.searchsorted(cdf, torch.tensor(uniforms, dtype=torch.float64)[:, None] * cdf[:, -1:])[:, 0]
     picked.clamp_(max=cdf.shape[1] - 1)  # poisoned weights give NaN, which sorts last
     return picked if temperature.all() else torch.where(temperature > 0, picked, logits.argmax(-1))
 

@@ -1,0 +1,91 @@
+"""The whole config. Only the layers from planning/ up see it; those below ask for the sections that they need."""
+
+from typing import Any, Literal, Self
+
+from megarl.config import credentials
+from megarl.config.algorithm import AlgorithmSettings
+from megarl.config.data import DataSettings
+from megarl.config.episodes import EpisodeSettings
+from megarl.config.memory import MemorySettings, ResolvedMemorySettings
+from megarl.config.models import LayoutSettings, ModelSettings
+from megarl.config.optimizer import OptimizerSettings
+from megarl.config.rewards import RewardSettings
+from megarl.config.rollout import EngineLimits, RolloutSettings
+from megarl.config.run import RunSettings
+
+DEFAULT_TIS_CAP = 2.0
+SECTIONS = (
+    ModelSettings,
+    LayoutSettings,
+    DataSettings,
+    RolloutSettings,
+    EpisodeSettings,
+    RewardSettings,
+    AlgorithmSettings,
+    OptimizerSettings,
+    MemorySettings,
+    RunSettings,
+)
+
+
+class Config(
+    RunSettings,
+    MemorySettings,
+    OptimizerSettings,
+    AlgorithmSettings,
+    RewardSettings,
+    EpisodeSettings,
+    RolloutSettings,
+    DataSettings,
+    LayoutSettings,
+    ModelSettings,
+):
+    """All sections under flat names, as the user gave them. Some may still be `auto`."""
+
+    @property
+    def max_tokens(self) -> int:
+        return self.max_prompt_tokens + self.max_new_tokens
+
+    @property
+    def only_distils(self) -> bool:
+        return bool(self.teacher_model) and not self.reward and not self.makes_own_prompts
+
+    @property
+    def has_own_reference(self) -> bool:
+        """Whether a separate reference is loaded. With LoRA it is by default the policy with its adapters off."""
+        return bool(self.kl_coef and (self.reference_model or self.train_vision or not self.lora_rank))
+
+    @property
+    def default_tis_cap(self) -> float:
+        """The cap's default: on wherever engine and trainer differ. It is final once `dtype` is resolved."""
+        return DEFAULT_TIS_CAP if self.max_staleness or self.dtype == "bfloat16" else 0.0
+
+    @property
+    def prompts_are_optional(self) -> bool:
+        return self.makes_own_prompts
+
+    @property
+    def text_is_chat(self) -> bool:
+        return super().text_is_chat or (self.has_episodes and self.chat_template != "none")
+
+    def engine_limits(self, engines: int) -> EngineLimits:
+        samples = max(-(-self.samples_per_step // engines), 64 if self.eval_data else 1)
+        sequences = self.engine_options.get("max_num_seqs", min(self.engine_sequences or 256, samples))
+        tokens = max(sequences, min(8192, sequences * self.max_tokens))
+        return EngineLimits(sequences, self.engine_options.get("max_num_batched_tokens", tokens), self.max_tokens)
+
+    def replace(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+    def plain(self) -> dict[str, Any]:
+        """The settings as they are stored and shown, in YAML's and JSON's types, with no credentials."""
+        return credentials.stored(self.model_dump(warnings=False))
+
+    def resolved(self, **choices: Any) -> "ResolvedConfig":
+        return ResolvedConfig(**dict(self) | choices)
+
+
+class ResolvedConfig(ResolvedMemorySettings, Config):
+    """The config that a job runs with: the planner has replaced every `auto`."""
+
+    dtype: Literal["bfloat16", "float32"]

@@ -1,0 +1,110 @@
+"""Every weight of a model: its blocks', those around them, and LoRA's."""
+
+import math
+from dataclasses import replace
+from functools import cache
+
+import torch
+
+from megarl.families.architecture import Architecture
+from megarl.families.weight_spec import EMBEDDING, HEAD, SCORE, SCORE_BIAS, TOWER, Weight
+
+
+@cache
+def model_weights(arch: Architecture) -> tuple[Weight, ...]:
+    last = arch.layers - 1
+    hidden = arch.hidden
+    body = [Weight("embedding.word_embeddings.weight", EMBEDDING, ((EMBEDDING, arch.vocab),), hidden, "vocab", 0)]
+    for number, block in enumerate(arch.blocks):  # Megatron calls each block a layer
+        body += [replace(weight, name=f"decoder.layers.{number}.{weight.name}") for weight in block.weights()]
+    body += [
+        Weight("decoder.final_norm.weight", "model.norm.weight", (("model.norm.weight", hidden),), 0, "whole", last)
+    ]
+    if not arch.value_head:
+        parts = ((EMBEDDING if arch.tied else HEAD, arch.vocab),)
+        in_engine = "" if arch.tied else HEAD
+        body.append(Weight("output_layer.weight", in_engine, parts, hidden, "vocab", last, is_tied_copy=arch.tied))
+    if arch.names.body != "model.":
+        body = [replace(w, parts=tuple((arch.names.placed(key), rows) for key, rows in w.parts)) for w in body]
+    if arch.lora:
+        adapters = [adapter for weight in body for adapter in _adapters(arch, weight)]
+        body = [replace(weight, trained=False) for weight in body] + adapters
+    if arch.value_head:
+        body.append(Weight("output_layer.weight", "", ((SCORE, 1),), hidden, "whole", last))
+        body.append(Weight("output_layer.bias", "", ((SCORE_BIAS, 1),), 0, "whole", last))
+    return (*body, *_tower(arch))
+
+
+def _tower(arch: Architecture) -> list[Weight]:
+    """Whole on every rank of the first stage."""
+    if not arch.vision:
+        return []
+    with torch.device("meta"):
+        parameters = dict(arch.vision.build(torch.float32).named_parameters())
+    weights = []
+    for name, parameter in parameters.items():
+        *leading, cols = parameter.shape if parameter.dim() > 1 else (parameter.numel(), 0)
+        parts = ((arch.names.stored(f"model.{name}"), math.prod(leading)),)
+        weight = Weight(TOWER + name, TOWER + name, parts, cols, "whole", 0, middle=tuple(leading[1:]))
+        weights.append(replace(weight, trained=arch.vision.trained))
+    return weights
+
+
+def adapter_key(key: str, half: str) -> str:
+    return f"{key.removesuffix('.weight')}.lora_{half}.weight"
+
+
+def _adapters(arch: Architecture, base: Weight) -> list[Weight]:
+    """The half that shares the base's cut dimension is cut like it; the other half is whole on every rank."""
+    assert arch.lora
+    rank = arch.lora.rank
+    module = base.name.removesuffix(".weight")
+    targets = [key for key, _ in base.parts if key.split(".")[-2] in arch.lora.targets]
+    if not targets or not base.cols:
+        return []
+    down = tuple((adapter_key(key, "A"), rank) for key in targets)
+    up = tuple((adapter_key(key, "B") if key in targets else "", rows) for key, rows in base.parts)
+    by_cols = base.cut == "cols"
+    return [
+        Weight(f"{module}.lora.down", "", down, base.cols, "cols" if by_cols else "whole", base.layer),
+        replace(
+            base, name=f"{module}.lora.up", engine_name="", parts=up, cols=rank, cut="whole" if by_cols else base.cut
+        ),
+    ]
+
+
+def shapes(weights: tuple[Weight, ...] | list[Weight]) -> dict[str, tuple[int, ...]]:
+    """Returns the shape of each Hugging Face tensor that these weights are made of."""
+    return {key: w.shape(rows) for w in weights for key, rows in w.parts if key}
+
+
+@cache
+def constants(arch: Architecture) -> dict[str, Weight]:
+    """Returns the weights that are never trained, by their stored names."""
+    return {weight.parts[0][0]: weight for weight in model_weights(arch) if weight.is_constant}
+
+
+def is_passthrough(arch: Architecture, key: str) -> bool:
+    """Whether a tensor reaches checkpoints and exports as it was read, in its own type."""
+    return key in constants(arch) or (arch.names.is_untrained(key) and key not in _trained_keys(arch))
+
+
+@cache
+def _trained_keys(arch: Architecture) -> set[str]:
+    return set(shapes([weight for weight in model_weights(arch) if weight.trained]))
+
+
+def parameter_count(arch: Architecture, trained_only: bool = False) -> int:
+    return sum(map(math.prod, shapes([w for w in model_weights(arch) if w.trained or not trained_only]).values()))
+
+
+def training_flops(arch: Architecture) -> float:
+    """Returns one token's FLOPs in matrix multiplies, forward and backward, without attention or recompute."""
+    flops = 0.0
+    routed_share = {block.layer: block.per_token / block.count for block in arch.expert_blocks}
+    for weight in model_weights(arch)[1:]:  # the embedding is a lookup
+        if weight.in_tower:
+            continue
+        used = 1.0 if weight.expert is None else routed_share[weight.layer]
+        flops += used * (6 if weight.trained else 4) * weight.cols * sum(rows for _, rows in weight.parts)
+    return flops

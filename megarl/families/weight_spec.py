@@ -1,0 +1,43 @@
+"""A weight is described once: which Hugging Face tensors it is made of, and how tensor parallelism cuts it."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+SCORE = "score.weight"
+SCORE_BIAS = "score.bias"
+TOWER = "tower."  # the prefix of a vision tower's parameters, in the trainer and in the engine
+
+Cut = Literal["whole", "rows", "cols", "vocab", "qkv"]
+
+
+@dataclass(frozen=True)
+class Weight:
+    name: str  # Megatron's, with the block counted over the whole model. A block's experts share theirs
+    engine_name: str  # vLLM's, or "" if it has none
+    parts: tuple[tuple[str, int], ...]  # Hugging Face tensors and their rows; an unnamed part is unused
+    cols: int  # 0 for a vector
+    cut: Cut
+    layer: int  # it lives on this layer's stage
+    expert: int | None = None
+    kv_heads: int = 0  # for the qkv cut
+    gated: bool = False  # likewise: each head's queries are followed by as many rows of its gate
+    sections: tuple[int, ...] = ()  # for the rows cut: runs of the first part that are each cut alone
+    middle: tuple[int, ...] = ()  # dimensions between the first and the last, which count as rows
+    trained: bool = True
+    is_constant: bool = False  # never trained, and float32 in every run
+    is_tied_copy: bool = False
+
+    def shape(self, rows: int) -> tuple[int, ...]:
+        """Returns the shape of one of its Hugging Face tensors."""
+        return (rows // math.prod(self.middle), *self.middle, self.cols) if self.cols else (rows,)
+
+    @property
+    def is_adapter(self) -> bool:
+        return ".lora." in self.name
+
+    @property
+    def in_tower(self) -> bool:
+        return self.name.startswith(TOWER)

@@ -1,0 +1,157 @@
+"""The options that megarl gives vLLM, and those that a user may add."""
+
+import dataclasses
+import os
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+from megarl.config.memory import ResolvedMemorySettings
+from megarl.config.rollout import EngineLimits, RolloutSettings
+from megarl.errors import first_line, suggest
+from megarl.families.architecture import Architecture
+from megarl.rollout.vllm_build_patches import language_config, whole_config
+from megarl.runtime import compilers, cpu
+from megarl.weights.model_files import ModelFiles
+
+_OWN_SAMPLING = {
+    **dict.fromkeys(("logprobs", "prompt_logprobs", "flat_logprobs", "detokenize", "output_kind"), "megarl sets it"),
+    "n": "use --samples-per-prompt",
+    "temperature": "use --temperature",
+    "seed": "use --seed",
+    "max_tokens": "use --max-new-tokens",
+    "stop": "use --stop",
+    **dict.fromkeys(("bad_words", "structured_outputs"), "the engine never sees text; use stop_token_ids"),
+}
+_OWN_ENGINE = {
+    **dict.fromkeys(("model", "tokenizer", "dtype", "seed", "load_format", "hf_overrides"), "megarl sets it"),
+    **dict.fromkeys(("distributed_executor_backend", "enable_sleep_mode", "logprobs_mode"), "megarl sets it"),
+    **dict.fromkeys(("skip_tokenizer_init", "generation_config", "override_generation_config"), "megarl sets it"),
+    **dict.fromkeys(("limit_mm_per_prompt", "enable_mm_embeds"), "megarl sets it"),
+    "mm_processor_kwargs": "use --max-pixels",
+    **dict.fromkeys(("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"), "use --rollout-tp"),
+    **dict.fromkeys(
+        ("gpu_memory_utilization", "kv_cache_memory_bytes"), "it is planned; to override, use --kv-cache-gib"
+    ),
+    **dict.fromkeys(
+        (
+            "quantization",
+            "enable_lora",
+            "enable_expert_parallel",
+            "moe_backend",
+            "speculative_config",
+            "cpu_offload_gb",
+        ),
+        "the weight bridge needs vLLM's plain parameters",
+    ),
+    "max_model_len": "use --max-prompt-tokens and --max-new-tokens",
+    "scheduling_policy": "priorities depend on each rank's clock, and an engine's ranks must agree",
+}
+
+
+def option_problems(settings: RolloutSettings, on_gpu: bool = False) -> list[str]:
+    if not settings.engine_options and not settings.sampling_options:
+        return []
+    from vllm import EngineArgs, SamplingParams
+
+    problems = []
+    engine_names = [field.name for field in dataclasses.fields(EngineArgs)]
+    for flag, options, own, known in (
+        ("--engine-options", settings.engine_options, _OWN_ENGINE, engine_names),
+        ("--sampling-options", settings.sampling_options, _OWN_SAMPLING, SamplingParams.__struct_fields__),
+    ):
+        for name in options:
+            if name in own:
+                problems.append(f"{flag} cannot set {name}: {own[name]}.")
+            elif name not in known:
+                problems.append(f"{flag}: vLLM has no option {name}.{suggest(name, known)}")
+            elif own is _OWN_SAMPLING and not on_gpu and name not in cpu.SAMPLING_OPTIONS:
+                problems.append(f"{flag}: {name} needs a GPU. Without one there are {', '.join(cpu.SAMPLING_OPTIONS)}.")
+    if not compilers.has_flashinfer_kernels():
+        problems += [
+            f"--engine-options: {name} asks for FlashInfer, whose kernels are not installed. "
+            "Run `python -m flashinfer download-kernels` or `make install-gpu`, or leave the option out."
+            for name, value in settings.engine_options.items()
+            if name not in _OWN_ENGINE and _names_flashinfer(value)
+        ]
+    if not problems:
+        try:
+            SamplingParams(max_tokens=settings.max_new_tokens, **settings.sampling_options)
+        except Exception as error:
+            problems.append(f"--sampling-options: {first_line(error)}")
+    return problems
+
+
+def dtype_problems(dtype: str, arch: Architecture, on_gpu: bool) -> list[str]:
+    if dtype != "float32" or not on_gpu or arch.gpu_engine_takes_float32:
+        return []
+    return ["On a GPU, vLLM has no float32 kernels for latent attention or DeltaNet. Use --dtype bfloat16."]
+
+
+def _names_flashinfer(value: Any) -> bool:
+    """Whether an option's value, at any depth, is the name of one of FlashInfer's backends."""
+    if isinstance(value, dict):
+        return any(map(_names_flashinfer, value.values()))
+    return isinstance(value, str) and value.lower().startswith("flashinfer")
+
+
+def engine_options(
+    files: ModelFiles,
+    memory: ResolvedMemorySettings,
+    limits: EngineLimits,
+    tp: int,
+    timeout: timedelta,
+    reads_text: bool = False,
+    with_images: bool = False,
+) -> dict[str, Any]:
+    seconds = int(timeout.total_seconds())
+    options: dict[str, Any] = {
+        "model": str(files.folder),
+        "tensor_parallel_size": tp,
+        "distributed_executor_backend": "external_launcher",
+        "distributed_timeout_seconds": seconds,
+        "cpu_distributed_timeout_seconds": seconds,
+        "dtype": memory.dtype,
+        "seed": 0,
+        "disable_log_stats": True,
+        "load_format": "dummy",  # the weights come over the bridge
+        "config_format": "hf",  # some folders also hold a params.json, which vLLM would prefer
+        "hf_overrides": partial(language_config, files.architecture),
+        "skip_tokenizer_init": not reads_text,  # only to find stop texts
+        "tokenizer_mode": "hf",
+        "generation_config": "vllm",  # the model's own must not change the sampling
+        "logprobs_mode": "raw_logprobs",
+        "max_model_len": limits.context,
+        "max_num_seqs": limits.sequences,
+        "max_num_batched_tokens": limits.batched_tokens,
+        "enable_prefix_caching": True,  # a group's prompt is prefilled once
+        "enable_sleep_mode": True,
+        "kv_cache_memory_bytes": int(memory.kv_cache_gib * 2**30),
+        "gpu_memory_utilization": 0.05,  # only checked against free memory, once the bytes are given
+        "gdn_prefill_backend": "triton",  # FlashInfer's is compiled at first use, even with its kernels downloaded
+    }
+    if with_images:  # vLLM then builds no tower of its own
+        options |= {
+            "limit_mm_per_prompt": {"image": 0, "video": 0},
+            "enable_mm_embeds": True,
+            "mm_processor_cache_gb": 0,
+        }
+        options |= {"hf_overrides": partial(whole_config, files.architecture), "skip_tokenizer_init": False}
+    if files.architecture.experts:
+        options["enable_return_routed_experts"] = True
+        options["moe_backend"] = "triton"  # the default kernels rearrange expert weights
+    if os.environ.get("VLLM_ALLREDUCE_USE_FLASHINFER") == "0":
+        # `enable_allreduce_rms_fusion` in vllm/config/vllm.py picks FlashInfer on Hopper whatever that variable says.
+        options["compilation_config"] = {"pass_config": {"fuse_allreduce_rms": False}}
+    return options
+
+
+def overridden(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:
+    """Merges the user's options over megarl's, at every depth, so that one compiler option does not drop the others."""
+    merged = dict(ours)
+    if theirs.get("enable_prefix_caching") is False:  # which vLLM needs to report the experts
+        merged.pop("enable_return_routed_experts", None)
+    for name, value in theirs.items():
+        nested = isinstance(value, dict) and isinstance(ours.get(name), dict)
+        merged[name] = overridden(ours[name], value) if nested else value
+    return merged

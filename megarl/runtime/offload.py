@@ -1,0 +1,161 @@
+"""The one place that decides what is on the GPU. Trainers and the generator declare what they are about to use."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Protocol
+
+import torch
+
+from megarl.roles import POLICY, Role
+from megarl.runtime import device
+from megarl.runtime.phase_timers import Phases
+
+
+class SleepingEngine(Protocol):
+    def sleep(self) -> None: ...
+
+    def wake_weights(self) -> dict[str, torch.Tensor]: ...
+
+    def wake_cache(self) -> None: ...
+
+
+def is_offloaded(weight_offload: str, role: Role) -> bool:
+    """Whether a model waits on the host between its turns."""
+    return weight_offload == "all" or (weight_offload == "frozen" and not role.trains)
+
+
+class Allocation:
+    """Tensors whose memory can be released and restored. Views into them stay valid."""
+
+    def __init__(
+        self, tensors: Sequence[torch.Tensor], keep_contents: bool, before_release: Callable[[], None] = lambda: None
+    ) -> None:
+        self.tensors = [tensor.detach() for tensor in tensors]
+        self.sizes = [tensor.untyped_storage().nbytes() for tensor in tensors]
+        self.before_release = before_release
+        self.present = True
+        self.changed = True  # since the host's copies were made
+        self.copies: list[torch.Tensor] = []
+        if keep_contents and tensors:
+            flat = device.pinned(sum(tensor.numel() for tensor in tensors), tensors[0].dtype)
+            parts = flat.split([tensor.numel() for tensor in tensors])
+            self.copies = [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
+
+    def copy_to_host(self) -> None:
+        if self.copies and self.changed:
+            for copy, tensor in zip(self.copies, self.tensors, strict=True):
+                copy.copy_(tensor, non_blocking=True)
+        device.synchronize()
+        self.changed = False
+
+    def release(self) -> None:
+        if not self.present:
+            return
+        self.before_release()
+        self.copy_to_host()
+        for tensor in self.tensors:
+            tensor.untyped_storage().resize_(0)
+        self.present = False
+
+    def restore(self) -> None:
+        if self.present:
+            return
+        for tensor, size in zip(self.tensors, self.sizes, strict=True):
+            tensor.untyped_storage().resize_(size)
+        for copy, tensor in zip(self.copies, self.tensors, strict=False):
+            tensor.copy_(copy, non_blocking=True)
+        self.present = True
+
+    def host_copy(self, flat: torch.Tensor) -> torch.Tensor:
+        """Returns the same elements in the host's copy, if `flat` is a view into these tensors; otherwise `flat`."""
+        for tensor, host in zip(self.tensors, self.copies, strict=True):
+            if tensor.untyped_storage() is flat.untyped_storage():
+                start = flat.storage_offset() - tensor.storage_offset()
+                return host.view(-1)[start : start + flat.numel()]
+        return flat
+
+
+class OffloadManager:
+    """Moves weights, gradients and the engine on and off the GPU.
+
+    The engine starts asleep. Gradients are on the GPU only while their model trains.
+    """
+
+    def __init__(self, weight_offload: str, phases: Phases) -> None:
+        self.weight_offload = weight_offload
+        self.phases = phases
+        self.offloaded: dict[Role, Allocation] = {}  # weights
+        self.gradients: dict[Role, Allocation] = {}
+        self.awake_engine: SleepingEngine | None = None
+
+    def add(
+        self,
+        role: Role,
+        weights: Sequence[torch.Tensor],
+        gradients: Sequence[torch.Tensor] = (),
+        save_gradients: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Registers a model's weights and gradients. `save_gradients` is called before the gradients are released."""
+        self.gradients[role] = Allocation(gradients, keep_contents=False, before_release=save_gradients)
+        if is_offloaded(self.weight_offload, role):
+            self.offloaded[role] = Allocation(weights, keep_contents=True)
+        self._keep_only(None)
+
+    @contextmanager
+    def using(self, role: Role, training: bool = False, changes_weights: bool = False) -> Iterator[None]:
+        """Gives a model the GPU. What it brought in stays until something else needs the room."""
+        with self.phases.guard(role.phase):
+            self.sleep_engine()
+            self._keep_only(role, training)
+        if role in self.offloaded:
+            self.offloaded[role].changed |= training or changes_weights
+        with self.phases.phase(role.phase):
+            yield
+
+    def bring_weights(self, role: Role) -> None:
+        """Makes a model's weights readable. The engine stays awake if they never left."""
+        if role in self.offloaded:
+            self.sleep_engine()
+            self._keep_only(role)
+
+    def refresh_host_copy(self, role: Role) -> None:
+        if role in self.offloaded:
+            self.offloaded[role].copy_to_host()
+
+    def wake_engine(self, engine: SleepingEngine, write_weights: Callable[[dict[str, torch.Tensor]], None]) -> None:
+        """Gives the engine the GPU, unless it has it. Sleep discards its weights, so waking writes them again."""
+        if self.awake_engine:
+            return
+        with self.phases.guard("sync"), self.phases.timed("sync"):
+            self._keep_only(POLICY)
+            device.release_cache()
+        with self.phases.phase("sync"):
+            write_weights(engine.wake_weights())
+            self.release_models()
+        with self.phases.phase("rollout"):
+            engine.wake_cache()
+        self.awake_engine = engine
+
+    def sleep_engine(self) -> None:
+        if self.awake_engine:
+            self.awake_engine.sleep()
+            self.awake_engine = None
+
+    def release_models(self) -> None:
+        self._keep_only(None)
+        device.release_cache()
+
+    def _keep_only(self, role: Role | None, with_gradients: bool = False) -> None:
+        wanted = []
+        if role in self.offloaded:
+            wanted.append(self.offloaded[role])
+        if role and with_gradients:
+            wanted.append(self.gradients[role])
+        allocations = [*self.gradients.values(), *self.offloaded.values()]
+        if any(one.tensors and one.present != (one in wanted) for one in allocations):
+            for allocation in allocations:
+                if allocation not in wanted:
+                    allocation.release()
+            device.release_cache()  # or the next lasting tensor is cut from a freed block, and keeps all of it
+        for allocation in wanted:
+            allocation.restore()

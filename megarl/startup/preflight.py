@@ -1,0 +1,153 @@
+"""Everything that can be checked before a model loads, reported in one message."""
+
+import math
+import shlex
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from megarl.algorithms.user_functions import UserFunction
+from megarl.checkpoint.run_folder import RunFolder
+from megarl.config.data import GivenRows
+from megarl.config.fields import flag
+from megarl.config.process_grid import ranks_needed
+from megarl.config.root_config import Config
+from megarl.data.chat_template import IGNORES_TOOLS, Schema, Template
+from megarl.data.end_of_turn import end_of_turn
+from megarl.data.multi_turn_tokenizer import MultiTurnTokenizer
+from megarl.data.prompts import DataSet
+from megarl.data.row_checks import DatasetStats
+from megarl.environments import process_pool
+from megarl.errors import UsageError, collecting
+from megarl.reward_types import RewardInfo
+from megarl.rewards import validation as reward_validation
+from megarl.roles import POLICY
+from megarl.rollout.vllm_options import dtype_problems, option_problems
+from megarl.runtime import device, extensions
+from megarl.runtime.ranks import RankGroup
+from megarl.startup.model_specs import Models, check_tokenizers, find_models, open_image_processor
+from megarl.startup.user_functions import load_functions
+from megarl.weights.image_encoding import ImageProcessor
+from megarl.weights.model_files import ModelFiles
+
+
+@dataclass
+class Inputs:
+    models: Models
+    template: Template
+    data: dict[str, tuple[DataSet, DatasetStats]]  # by flag
+    rewards: list[RewardInfo]
+    end_tokens: list[int]  # each ends a response, in training and in the export
+    image_processor: ImageProcessor | None = None  # in a job with images
+    functions: dict[str, UserFunction] = field(default_factory=dict)
+    has_tis_cap: bool = False  # whether the user gave one
+
+
+def world_problems(config: Config, ranks: int, ranks_per_node: int, command: str = "") -> list[str]:
+    needed = ranks_needed(config)
+    if ranks % needed == 0:
+        return []
+    layout = f"--tp {config.tp} --pp {config.pp}"
+    if config.cp > 1:
+        layout += f" --cp {config.cp}"
+    if config.ep > 1:
+        layout += f" --ep {config.ep}"
+    if config.rollout_tp != config.tp:
+        layout += f" --rollout-tp {config.rollout_tp}"
+    problem = f"{layout} needs a multiple of {needed} processes, and this job has {ranks}."
+    if not command:
+        return [problem]
+    per_node = math.gcd(needed, max(ranks_per_node, 8)) if needed > 8 and device.is_gpu() else needed
+    nodes = (
+        f"--nnodes {needed // per_node} --rdzv-backend c10d --rdzv-endpoint FIRST_NODE " if per_node < needed else ""
+    )
+    return [f"{problem} Run: torchrun {nodes}--nproc-per-node {per_node} {command}"]
+
+
+def check(config: Config, problems: list[str], ranks: RankGroup, trains: bool = True) -> Inputs:
+    """Collective. Returns the checked inputs, or raises with every problem.
+
+    `problems` are those found in the settings themselves.
+    """
+    main = sys.modules["__main__"]
+    script = ["-m", "megarl"] if getattr(main.__spec__, "name", "") == "megarl.__main__" else sys.argv[:1]
+    problems += world_problems(config, ranks.size, ranks.local_size, shlex.join([*script, *sys.argv[1:]]))
+    problems += option_problems(config, device.is_gpu())
+    with collecting(problems):
+        for module in extensions.NAMES:
+            extensions.active(module)
+    with collecting(problems):
+        if config.out:
+            _check_out(config, ranks)
+    models = Models()
+    with collecting(problems):
+        if config.model:
+            models = find_models(config, with_images=False)
+            template = Template(config, models.files[POLICY].chat_tokenizer)
+            check_tokenizers(config, models)
+            problems += dtype_problems(config.dtype, models.architectures[POLICY], device.is_gpu())
+
+    descriptions = []
+    data = {}
+    functions = {}
+    with collecting(problems):
+        functions = load_functions(config)
+    problems += reward_validation.kwargs_problems(config)
+    with collecting(problems):
+        specs = reward_validation.reward_specs(config)
+        descriptions = ranks.run_on_first(lambda: reward_validation.inspect_rewards(specs))
+        for index, model in models.rewards.items():
+            descriptions[index] = model.describe(specs[index].name)
+    tools: dict[str | None, list[Schema]] = {None: []}
+    with collecting(problems):
+        if config.has_episodes:
+            tools = ranks.run_on_first(lambda: process_pool.tool_schemas(config))
+    # An environment or an agent may make every prompt itself.
+    blank: list[str | GivenRows] = [GivenRows([{"prompt": ""}] * config.prompts_per_step)]
+    for setting, names, split in (
+        ("--data", config.data or (blank if config.makes_own_prompts and trains else []), config.data_split),
+        ("--eval-data", config.eval_data, config.eval_split),
+    ):
+        with collecting(problems):
+            if names:
+                dataset = DataSet(names, split, setting, config)
+                data[setting] = dataset, ranks.run_on_first(dataset.validate)
+                problems += reward_validation.missing_columns(descriptions, data[setting][1], setting)
+    ranks.raise_problems(problems)
+    template.tools = tools
+    template.image_processor = image_processor = open_image_processor(
+        config, models, [stats for _, stats in data.values()]
+    )
+    inputs = Inputs(
+        models,
+        template,
+        data,
+        descriptions,
+        _end_tokens(config, models.files[POLICY], template),
+        image_processor,
+        functions,
+    )
+    inputs.has_tis_cap = "tis_cap" in config.model_fields_set
+    if any(tools.values()):
+        if not template.shows_tools:
+            raise UsageError(f"The model is to call tools, but {IGNORES_TOOLS}")
+        _ = MultiTurnTokenizer(template, inputs.end_tokens).call_format
+    return inputs
+
+
+def _end_tokens(config: Config, policy: ModelFiles, template: Template) -> list[int]:
+    """Returns the end tokens: those that the model declares, the chat template's, and the user's."""
+    tokens = {*policy.end_tokens, *config.sampling_options.get("stop_token_ids", ())}
+    for next_role in ("user", "tool") if config.has_episodes else ("user",):  # some end a turn by opening the next
+        if (closing := end_of_turn(template, next_role)) is not None and closing < policy.architecture.vocab:
+            tokens.add(closing)
+    return sorted(tokens)
+
+
+def _check_out(config: Config, ranks: RankGroup) -> None:
+    out = Path(config.out).expanduser()
+    if ranks.rank == 0:
+        RunFolder(out).check()
+    for name in ("model", "reference_model", "teacher_model", "resume_from"):
+        if (given := getattr(config, name)) and Path(given).expanduser().resolve().is_relative_to(out.resolve()):
+            raise UsageError(f"{flag(name)} is inside --out {out}, which this run would overwrite. Choose a new --out.")

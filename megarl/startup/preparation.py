@@ -1,0 +1,238 @@
+"""From checked inputs to a job that can start: the memory plan, the run folder, the data and the weights' files."""
+
+import hashlib
+import shutil
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from megarl import console
+from megarl.algorithms.schedules import learning_rates
+from megarl.checkpoint.manifest import Manifest, Progress
+from megarl.checkpoint.run_folder import RunFolder
+from megarl.config.root_config import Config, ResolvedConfig
+from megarl.data.prompts import Prompts
+from megarl.errors import UsageError, collecting
+from megarl.families.model_weights import parameter_count
+from megarl.planning.auto_settings import choose, resolved_config, this_hardware
+from megarl.planning.estimate import Estimate, item_size
+from megarl.planning.layout_search import refusal
+from megarl.roles import CRITIC, POLICY, REFERENCE, TEACHER, Role
+from megarl.run.length import RunLength
+from megarl.runtime.ranks import RankGroup
+from megarl.startup import branch, stored_run_migration
+from megarl.startup.model_specs import warn_of_unsharded_rewards
+from megarl.startup.preflight import Inputs
+from megarl.startup.resume_checks import CONTENTS, check_continues
+from megarl.startup.tis_default import with_tis_cap
+from megarl.weights.sources import Source
+
+
+@dataclass
+class Prepared:
+    config: ResolvedConfig
+    inputs: Inputs
+    estimate: Estimate
+    folder: RunFolder
+    sources: dict[Role, Source]
+    fingerprints: dict[str, str]
+    progress: Progress
+    prompts: Prompts
+    held_out: Prompts | None
+    checkpoint: Path | None = None  # the one that the job begins from
+
+    @property
+    def length(self) -> RunLength:
+        return RunLength(self.config, self.progress, len(self.prompts), self.config.prompts_per_step)
+
+
+def plan_memory(config: Config, inputs: Inputs, ranks: RankGroup) -> Estimate:
+    estimate = choose(config, inputs.models.architectures, this_hardware(ranks))
+    if estimate.shortfalls and config.memory_check:
+        raise UsageError(f"{refusal(config, estimate)} To try it regardless, pass --no-memory-check.")
+    if estimate.warning:
+        console.warn(estimate.warning)
+    if estimate.kv_sequences < 1:
+        return choose(
+            config.replace(kv_cache_gib=2 * estimate.sequence_bytes / 2**30), estimate.models, estimate.hardware
+        )
+    return estimate
+
+
+def prepare(inputs: Inputs, estimate: Estimate, folder: RunFolder, ranks: RankGroup) -> Prepared:
+    """Collective. Finds where the run begins, and readies its data and weights. The folder must be locked."""
+    config = resolved_config(estimate)
+    files = inputs.models.files
+    checkpoint, manifest = ranks.run_on_first(lambda: _open_checkpoint(config, inputs, folder))
+    config = with_tis_cap(config, inputs, manifest)
+    warn_of_unsharded_rewards(config, inputs.models)
+    sources = open_weights(inputs, manifest.fingerprints if manifest else {}, ranks)
+    fingerprints = {"data": inputs.data["--data"][1].fingerprint}
+    fingerprints["model"] = ranks.run_on_first(lambda: files[POLICY].fingerprint(sources[POLICY]))
+    fingerprints["template"] = hashlib.sha256(
+        repr((inputs.template.system, inputs.template.custom)).encode()
+    ).hexdigest()
+    if config.has_critic and config.lora_rank:  # its frozen weights are not in the checkpoint
+        fingerprints["critic"] = ranks.run_on_first(lambda: files[CRITIC].fingerprint(sources[CRITIC]))
+    for role, given in ((REFERENCE, config.reference_model), (TEACHER, config.teacher_model)):
+        fingerprints[role.name] = ranks.run_on_first(partial(files[role].fingerprint, sources[role])) if given else ""
+    progress, changes = ranks.run_on_first(lambda: _resume_point(config, folder, manifest, fingerprints))
+    prompts = tokenized(config, inputs, folder, ranks)
+    prepared = Prepared(
+        config,
+        inputs,
+        estimate,
+        folder,
+        sources,
+        fingerprints,
+        progress,
+        prompts["--data"],
+        prompts.get("--eval-data"),
+        checkpoint,
+    )
+    progress.schedule_steps = config.schedule_steps or progress.schedule_steps or prepared.length.total_steps
+    is_branch = checkpoint and checkpoint.parent != folder.checkpoints
+    if is_branch and changes and prepared.length.finished:
+        raise UsageError(
+            f"This branch would train nothing: it begins after step {progress.step}, where its length is used up. "
+            f"Give --steps above {progress.step}, or more --epochs."
+        )
+    if not prepared.length.finished:
+        _check_schedule(prepared)
+        ranks.run_on_first(lambda: _check_disk(prepared))
+    if changes:
+        console.warn(f"{'Branching' if is_branch else 'Resuming'} with changes to {', '.join(changes)}.")
+    return prepared
+
+
+def _open_checkpoint(config: Config, inputs: Inputs, folder: RunFolder) -> tuple[Path | None, Manifest | None]:
+    """Returns the checkpoint that the job begins from, if any, and its migrated manifest."""
+    checkpoint, manifest = _find_checkpoint(config, folder)
+    if manifest is None:
+        return None, None
+    stored_run_migration.migrate_run_folder(folder)
+    dataset, stats = inputs.data["--data"]
+    manifest = stored_run_migration.migrate_data_fingerprint(manifest, dataset, stats.fingerprint)
+    return checkpoint, stored_run_migration.migrate_manifest(manifest, config)
+
+
+def _find_checkpoint(config: Config, folder: RunFolder) -> tuple[Path | None, Manifest | None]:
+    """Returns the folder's newest checkpoint, or else that of --resume-from."""
+    if manifest := folder.latest():
+        before = manifest.settings.get("resume_from")
+        if config.resume_from and (not before or Path(before).resolve() != Path(config.resume_from).resolve()):
+            raise UsageError(
+                f"{folder.path} holds a run that was not last started with this --resume-from. "
+                "Choose a new --out for the branch, or leave that flag out to carry on."
+            )
+        return folder.checkpoint(folder.steps()[-1]), manifest
+    if config.resume_from and not folder.result:
+        checkpoint = branch.origin(config.resume_from, folder.path)
+        return checkpoint, Manifest.read(checkpoint)
+    return None, None
+
+
+def tokenized(config: Config, inputs: Inputs, folder: RunFolder, ranks: RankGroup) -> dict[str, Prompts]:
+    """Collective. Returns the tokenized prompts of --data and --eval-data, by flag."""
+    prompts = {}
+    vocab = inputs.models.architectures[POLICY].vocab
+    for setting, (dataset, stats) in inputs.data.items():
+        prompts[setting] = dataset.tokenized(stats, inputs.template, vocab, folder.path / "cache", ranks)
+        if count := prompts[setting].overlong:
+            action = "dropped" if config.overlong_prompts == "drop" else "cut to their end"
+            console.warn(
+                f"{count:,} of {stats.rows:,} prompts in {setting} exceed --max-prompt-tokens and were {action}."
+            )
+    return prompts
+
+
+def open_weights(inputs: Inputs, fingerprints: dict[str, str], ranks: RankGroup) -> dict[Role, Source]:
+    models = inputs.models
+    sources = {}
+    problems: list[str] = []
+    with collecting(problems):
+        for files in [*models.files.values(), *(model.files for model in models.rewards.values())]:
+            if ranks.local_rank == 0:
+                files.download_weights(announce=console.say)
+    ranks.raise_problems(problems)
+    with collecting(problems):
+        same = [role for role, files in models.files.items() if role != POLICY and files is models.files[POLICY]]
+        for role, files in models.files.items():
+            if role not in same:
+                stored = fingerprints.get({POLICY: "model", CRITIC: "critic"}.get(role, ""))
+                models.files[role] = stored_run_migration.migrate_model(files, stored)
+        sources = {role: files.weights() for role, files in models.files.items() if role not in same}
+    ranks.raise_problems(problems)
+    return sources | dict.fromkeys(same, sources[POLICY])
+
+
+def _resume_point(
+    config: Config, folder: RunFolder, manifest: Manifest | None, fingerprints: dict[str, str]
+) -> tuple[Progress, list[str]]:
+    """Returns where the run begins, and what has changed since its checkpoint."""
+    if manifest is None:
+        if folder.result:
+            raise UsageError(
+                f"{folder.path} holds a trained model but no checkpoint to carry on from. Choose a new --out; "
+                f"--model {folder.result} starts from that model."
+            )
+        return Progress(), []
+    branches = not folder.steps()
+    progress = Progress(**manifest.progress)
+    changes = check_continues(config, fingerprints, manifest, branches)
+    if CONTENTS["data"] in changes:  # a place in the old data means nothing in the new, nor do the prompts under way
+        progress.position = progress.carried = 0
+        changes[changes.index(CONTENTS["data"])] += " (which is taken from its start)"
+    if branches or (config.keep_best and progress.best.get("metric") != config.keep_best):
+        progress.best = {}
+    return progress, changes
+
+
+def _check_schedule(prepared: Prepared) -> None:
+    """Refuses steps that would train at a rate of 0 because the schedule has ended."""
+    config = prepared.config
+    end = prepared.progress.schedule_steps
+    total = prepared.length.total_steps
+    if not config.lr or learning_rates(config, total, end, config.critic_warmup).policy != 0:
+        return
+    first = max(end, prepared.progress.step) + 1
+    renewed = learning_rates(config, prepared.progress.step + 1, total, config.critic_warmup).policy
+    next_rate = f", from a rate of {renewed:.3g} now" if renewed and prepared.progress.step else ""
+    accept = " --accept-changes" if prepared.folder.steps() else ""
+    ways = [
+        f"--schedule-steps {total} for a schedule over the whole run{next_rate}",
+        f"--lr-schedule constant --lr RATE{accept} for a fixed rate",
+        f"--min-lr-share 0.1{accept} to go on at a tenth of --lr",
+    ]
+    if prepared.folder.result:
+        ways.append(f"--model {prepared.folder.result} and a new --out for a new run with its own schedule")
+    raise UsageError(
+        f"The {config.lr_schedule} schedule ends at step {end}, so steps {first} to {total} would train at a learning "
+        f"rate of 0. Give {'; or '.join(ways)}."
+    )
+
+
+def _check_disk(prepared: Prepared) -> None:
+    """Raises if the disk lacks room for the checkpoints.
+
+    A new checkpoint is published before an old one is pruned, so one more than all that are kept must fit.
+    """
+    config = prepared.config
+    size = prepared.estimate.checkpoint_bytes
+    at_once = 1
+    if config.save_every:
+        at_once += (prepared.length.total_steps - 1) // config.save_every - prepared.progress.step // config.save_every
+    interim = prepared.folder.interim_steps()
+    if config.keep_checkpoints:
+        at_once = min(at_once, max(1, config.keep_checkpoints + 1 - len(prepared.folder.steps()) + len(interim)))
+    at_once += bool(config.keep_best)
+    at_once += bool(config.save_minutes and not interim and prepared.length.total_steps - prepared.progress.step > 1)
+    needed = at_once * size
+    if not config.lora_rank or config.lora_export == "merged":
+        needed += item_size(config) * parameter_count(prepared.estimate.models[POLICY])
+    if (free := shutil.disk_usage(prepared.folder.path).free) < needed:
+        raise UsageError(
+            f"The disk of --out {config.out} has {free / 1e9:.3g} GB free, and this run needs {needed / 1e9:.3g} GB: "
+            f"{at_once} x {size / 1e9:.3g} GB of checkpoints, and the final model. "
+            "Make room, or lower --keep-checkpoints. Saves by time (--save-minutes) take the room of one."
+        )

@@ -1,0 +1,52 @@
+"""Whether a command continues the run that a checkpoint came from."""
+
+from megarl.checkpoint.manifest import Manifest
+from megarl.config import credentials
+from megarl.config.fields import flag
+from megarl.config.root_config import Config
+from megarl.errors import UsageError
+from megarl.roles import CRITIC
+
+CONTENTS = {
+    "data": "the content of --data",
+    "model": "the weights of --model",
+    "critic": "the weights of --critic-model",
+    "reference": "the weights of --reference-model",
+    "teacher": "the weights of --teacher-model",
+    "template": "the text of the system prompt or chat template",
+}
+
+
+def check_continues(
+    config: Config, fingerprints: dict[str, str], manifest: Manifest, branches: bool = False
+) -> list[str]:
+    """Returns the changes that --accept-changes let through. A branch needs no such flag."""
+    now = credentials.comparable(config.plain())
+    before = credentials.comparable(manifest.settings)
+    changed = {
+        name: f"{flag(name)} ({before[name]!r}, now {now[name]!r})"
+        for name in now
+        if Config.on_resume(name) != "free" and before[name] != now[name]
+    }
+    comparable = fingerprints.keys() & manifest.fingerprints.keys()
+    changed |= {
+        name: text
+        for name, text in CONTENTS.items()
+        if name in comparable and manifest.fingerprints[name] != fingerprints[name]
+    }
+    fixed_settings = [name for name in now if Config.on_resume(name) == "fixed"]
+    fixed = [text for name, text in changed.items() if name in (*fixed_settings, "model", "critic")]
+    if config.has_critic != (CRITIC.name in manifest.progress["updates"]):
+        fixed.append("whether there is a critic")
+    if fixed and branches:
+        raise UsageError(f"A branch cannot differ from {config.resume_from} in {', '.join(fixed)}. Restore that.")
+    if fixed:
+        raise UsageError(
+            f"{config.out} holds a run that differs in {', '.join(fixed)}. Restore that, or choose a new --out."
+        )
+    if changed and not config.accept_changes and not branches:
+        raise UsageError(
+            f"{config.out} holds a run that differs in {', '.join(changed.values())}. "
+            "Restore that, choose a new --out, or pass --accept-changes."
+        )
+    return list(changed.values())
