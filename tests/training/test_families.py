@@ -9,7 +9,7 @@ import torch
 
 from tests.support import oracle, tiny
 from tests.support.learn import learn, make_samples
-from tests.training.test_gradients import SAMPLES, compare
+from tests.training.test_gradients import BFLOAT16_NORM, SAMPLES, compare
 
 
 def experts(family, size):
@@ -67,7 +67,9 @@ def test_bfloat16_is_close_to_the_oracle(model):
     shapes["deepseek_v3"] = {"qk_nope_head_dim": 16, "v_head_dim": 16, "first_k_dense_replace": 4}
     for family, shape in shapes.items():
         outcome = learn(1, [SAMPLES], model=model(family, **shape), dtype="bfloat16")
-        compare(outcome, oracle.Oracle(oracle.load(model(family, **shape))), tolerance=0.2)
+        compare(
+            outcome, oracle.Oracle(oracle.load(model(family, **shape))), tolerance=0.2, norm_tolerance=BFLOAT16_NORM
+        )
 
 
 def test_the_kernel_is_called_with_arguments_that_it_has(monkeypatch):

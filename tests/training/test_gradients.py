@@ -14,9 +14,10 @@ from tests.support.ranks import on_ranks
 from tests.support.runs import assert_identical, assert_same_change
 
 SAMPLES = make_samples()
+BFLOAT16_NORM = 0.05
 
 
-def compare(outcome, plain, samples=SAMPLES, tolerance=1e-4):
+def compare(outcome, plain, samples=SAMPLES, tolerance=1e-4, norm_tolerance=1e-3):
     """Logits, values, the first update's gradients and norm. Returns the weights from before."""
     models = {"policy": plain.policy} | ({"critic": plain.critic} if plain.critic else {})
     before = {role: oracle.tensors(model) for role, model in models.items()}
@@ -29,7 +30,7 @@ def compare(outcome, plain, samples=SAMPLES, tolerance=1e-4):
     for role in models:
         oracle.assert_close(outcome[role, "gradient", 0], plain.gradients[role][0], tolerance)
     norms = plain.norms["policy"]
-    assert outcome["metrics"][0]["grad_norm"] == pytest.approx(sum(norms) / len(norms), rel=10 * tolerance)
+    assert outcome["metrics"][0]["grad_norm"] == pytest.approx(sum(norms) / len(norms), rel=norm_tolerance)
     return before
 
 
@@ -193,7 +194,7 @@ def test_bfloat16_is_close_to_the_oracle(model):
     """On a GPU this is the case that runs flash attention."""
     for family in ("mistral", "qwen3"):
         outcome = learn(1, [SAMPLES], model=model(family), dtype="bfloat16")
-        compare(outcome, oracle.Oracle(oracle.load(model(family))), tolerance=0.12)
+        compare(outcome, oracle.Oracle(oracle.load(model(family))), tolerance=0.12, norm_tolerance=BFLOAT16_NORM)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
