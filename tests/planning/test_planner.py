@@ -1,6 +1,4 @@
 import json
-from bisect import bisect_left
-from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -17,6 +15,8 @@ from megarl.roles import POLICY
 from megarl.startup.model_specs import find_models
 from megarl.training.packing import pack
 from megarl.training.train_sequence import SequenceSize
+from tests.planning.allocations import peak_bytes
+from tests.planning.extrapolation import extrapolated
 from tests.support.ranks import CONTEXT, ROOT, on_ranks, rank_group
 from tests.support.runs import Run
 from tests.support.samples import scored
@@ -28,29 +28,19 @@ RECIPES = ROOT / "examples" / "recipes"
 def plan(capsys, recipe, *flags):
     from megarl.cli import main
 
-    if (recipe.parent / "config.json").exists():
-        flags += ("--model", str(recipe.parent))
     code = main(["plan", *plan_flags(recipe), "--json", "--layouts", "0", *flags])
     answer = json.loads(capsys.readouterr().out)
     assert code == (0 if answer["fits"] else 1)
     return answer
 
 
-def with_few_layers(recipe, layers, folder):
-    """Tracing every expert of every layer takes a quarter of an hour."""
-    flags = plan_flags(recipe)
-    shape = json.loads((Path(flags[flags.index("--model") + 1]) / "config.json").read_text())
-    shape |= {"num_hidden_layers": layers, "first_k_dense_replace": 1, "full_attention_interval": 2}
-    (folder / "config.json").write_text(json.dumps(shape))
-    (folder / recipe.name).write_text(recipe.read_text().replace(" --quick", "") + "recompute: on\n")
-    return folder / recipe.name
-
-
 @pytest.mark.parametrize("method", ["formula", pytest.param("traced", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("recipe", gpu_recipes(), ids=lambda path: path.stem)
-def test_every_recipe_fits(capsys, tmp_path, recipe, method):
-    if method == "traced" and (layout := yaml.safe_load(recipe.read_text())).get("ep"):
-        recipe = with_few_layers(recipe, 2 * layout.get("pp", 1), tmp_path)
+def test_every_recipe_fits(capsys, monkeypatch, tmp_path, recipe, method):
+    if method == "traced" and yaml.safe_load(recipe.read_text()).get("ep"):
+        monkeypatch.setattr("megarl.commands.plan._trace_stages", lambda e: extrapolated(e.config, e.grid, e.models))
+        (tmp_path / recipe.name).write_text(recipe.read_text().replace(" --quick", ""))
+        recipe = tmp_path / recipe.name
     answer = plan(capsys, recipe, *["--quick"] * (method == "formula"))
     assert answer["fits"] and not answer["warning"] and answer["kv_sequences"] >= 8, answer
     assert answer["activations"] == method
@@ -103,26 +93,15 @@ def test_the_host_limit_is_the_tightest_cgroup(tmp_path):
     assert host_limit(tmp_path, tmp_path / "membership") == 7000
 
 
-def measure(work):
-    """The peak of torch's real allocations, from the allocator's own events.
+def test_a_measurement_is_exact_whichever_thread_lets_go_of_a_tensor_last():
+    def work():
+        for size in range(1000, 1300):
+            total = torch.ones(size)
+            torch.distributed.all_reduce(total)
+            assert total[-1].item() == 2
+            del total
 
-    The profiler misses what gloo's threads free, so a block also counts as freed once another takes its place.
-    """
-    with torch.profiler.profile(profile_memory=True) as profile:
-        work()
-    nodes, events = list(profile.profiler.kineto_results.experimental_event_tree()), []
-    for node in nodes:
-        nodes.extend(node.children)
-        if node.tag == torch._C._profiler._EventType.Allocation:
-            events.append((node.start_time_ns, node.typed[1].ptr, node.typed[1].alloc_size))
-    starts, sizes, now, peak = [], [], 0, 0
-    for _, start, size in sorted(events):
-        first, last = bisect_left(starts, start), bisect_left(starts, start + max(1, size))
-        first -= bool(first) and starts[first - 1] + sizes[first - 1] > start
-        now += max(0, size) - sum(sizes[first:last])
-        starts[first:last], sizes[first:last] = ([start], [size]) if size > 0 else ([], [])
-        peak = max(peak, now)
-    return peak
+    assert on_ranks(2, lambda: peak_bytes(work)) == [4 * 1299] * 2
 
 
 def rehearsal(model, size, family="qwen2", **settings):
@@ -171,16 +150,28 @@ def test_the_trace_is_within_a_tenth_of_real_allocations(model, size, settings):
 
         world.split(grid, rank_group().timeout)
         cpu.CHUNK_ENTRIES = 1 << 20  # the whole vocabulary at once, as on the GPU that the trace stands for
-        return measure(lambda: run_fullest_steps(config, grid, models, Phases(), rank_group()))
+        return peak_bytes(lambda: run_fullest_steps(config, grid, models, Phases(), rank_group()))
 
     measured, peaks = on_ranks(size, on_rank), traced(config, grid, models)
-    for _ in range(2):  # the threads' timing can add a few percent to a measurement, and never takes any away
-        if any(max(peaks[stage].values()) < 0.9 * measured[stage * grid.stage_size] for stage in peaks):
-            measured = list(map(min, measured, on_ranks(size, on_rank)))
     ratios = [max(peaks[stage].values()) / measured[stage * grid.stage_size] for stage in peaks]
     formula = Estimate(config, grid, models, Hardware(1, size, 0, 1e12)).peak("policy") / max(measured)
     print(f"traced / measured: {ratios}; formula / measured: {formula}")
     assert all(0.9 <= ratio <= 1.1 for ratio in ratios) and 0.8 <= formula <= 1.5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "size", "shape", "settings"),
+    [
+        ("glm4_moe", 4, {"num_hidden_layers": 9}, {"pp": 2}),
+        ("qwen3_moe", 2, {"num_hidden_layers": 7}, {"recompute_layers": 4}),
+    ],
+)
+def test_extrapolating_from_few_layers_gives_the_whole_trace(model, family, size, shape, settings):
+    folder = model(family, hidden_size=256, moe_intermediate_size=512, max_position_embeddings=512, **shape)
+    settings = settings | {"ep": 2, "algo": "gspo", "dtype": "bfloat16", "recompute": "on", "optimizer_offload": "on"}
+    job = rehearsal(lambda *_, **__: folder, size, **settings)
+    assert {stage: peaks.tensors for stage, peaks in extrapolated(*job).items()} == traced(*job)
 
 
 @pytest.mark.parametrize("algo", [pytest.param("grpo", marks=pytest.mark.slow), "ppo"])
@@ -252,7 +243,7 @@ def test_ten_times_the_samples_take_no_more_memory(model):
         group, peaks = trace.fullest_steps, []
         for times in (2, 20):
             trace.fullest_steps = lambda *args, times=times: [[s for _ in range(times) for s in group(*args)[0]]]
-            peaks.append(measure(lambda: trace.run_fullest_steps(config, grid, models, Phases(), rank_group())))
+            peaks.append(peak_bytes(lambda: trace.run_fullest_steps(config, grid, models, Phases(), rank_group())))
         return peaks
 
     ((few, many),) = on_ranks(1, on_rank)
