@@ -1,12 +1,15 @@
 """The work around a run: each command of docs/everyday.md, and what they promise."""
 
 import json
+import math
 import re
 import shlex
 import statistics
+from itertools import batched
 
 import pytest
 import torch
+import transformers
 
 from megarl.checkpoint.manifest import Progress
 from megarl.reporting.eval_metrics import eval_metrics
@@ -24,8 +27,8 @@ def contents(folder):
     return {path: (path.stat().st_mtime_ns, path.read_bytes()) for path in folder.rglob("*") if path.is_file()}
 
 
-def documented(folder, task):
-    """Runs that task's command from the page, in `folder`."""
+def documented(folder, task, *more):
+    """Runs that task's command from the page, in `folder`, with any further words."""
     section = (ROOT / "docs" / "everyday.md").read_text().split(f"## {task}\n")[1]
     program, *words = shlex.split(re.search(r"```sh\n(.*?)\n```", section, re.DOTALL)[1].replace("\\\n", ""))
     assert program == "megarl"
@@ -35,7 +38,7 @@ def documented(folder, task):
 
         os.chdir(folder)
 
-    code, output = command(*words, before=enter)
+    code, output = command(*words, *more, before=enter)
     assert code == 0, output
     return output
 
@@ -44,7 +47,8 @@ def test_the_everyday_commands(job, tmp_path):
     """On a run that stands where the page has it, with carried work and a reference."""
     data = tmp_path / "data" / "sums"
     data.mkdir(parents=True)
-    (data / "test.jsonl").write_text((tmp_path / "train.jsonl").read_text())
+    sums = [row | {"guess": str(row["answer"] + (n >= 3))} for n, row in enumerate(lines(tmp_path / "train.jsonl"))]
+    tiny.write_rows(data / "test.jsonl", sums)
     settings = job("runs/first", steps=3, save_every=1, keep_checkpoints=0, kl_coef=0.1, max_staleness=1, lr=0.01)
     settings |= {"eval_data": str(data / "test.jsonl"), "eval_every": 1, "eval_samples": 2, "pass_reward": 0.5}
     run = Run(1, settings | {"keep_best": "eval/reward/mean"})
@@ -57,7 +61,12 @@ def test_the_everyday_commands(job, tmp_path):
         [r["response"] for r in lines(path)]
         for path in (runs / "scored/eval/step_000000.jsonl", run.path / "eval/step_000003.jsonl")
     ]
-    assert responses[0] == responses[1] and len(responses[0]) == 20 and row["eval/pass@2/stderr"] >= 0
+    assert responses[0] == responses[1] and len(responses[0]) == 20
+    rewards = [sample["reward"] for sample in lines(runs / "scored/eval/step_000000.jsonl")]
+    for name, of_pair in (("pass@2", lambda pair: float(max(pair) >= 0.5)), ("reward/mean", statistics.mean)):
+        by_prompt = [of_pair(pair) for pair in batched(rewards, 2)]
+        assert len(set(by_prompt)) > 1 and row[f"eval/{name}"] == pytest.approx(statistics.mean(by_prompt))
+        assert row[f"eval/{name}/stderr"] == pytest.approx(statistics.stdev(by_prompt) / math.sqrt(len(sums)))
 
     code, output = command("train", "--resume-from", run.path / "checkpoints" / "step_000001", "--out", runs / "same")
     assert code == 0, output
@@ -70,7 +79,10 @@ def test_the_everyday_commands(job, tmp_path):
         key.removeprefix("policy/"): value for key, value in run.stored(step).items() if key.startswith("policy/")
     }
     assert_identical(weights(tmp_path / "models" / "best"), stored)
-    assert "10" in documented(tmp_path, "Try a reward")
+    guessed = [int(row["guess"]) == row["answer"] for row in sums]
+    for more, right in (((), [True] * len(sums)), (("--response-column", "guess"), guessed)):
+        figures = re.search("^math (.*)", documented(tmp_path, "Try a reward", *more), re.MULTILINE)[1].split()
+        assert list(map(float, figures)) == [len(sums), 0, statistics.mean(right), min(right), max(right)]
     assert contents(run.path) == before
 
 
@@ -100,29 +112,57 @@ def test_continuing_branching_comparing_and_exporting(job, tmp_path):
     assert not (run.path / "inner").exists()
 
 
-@slow
-def test_distillation_alone_at_tp2_and_pp2_and_its_evaluation(job, model, tmp_path):
-    settings = job(teacher_model=str(model("qwen3_5")), reward=[], samples_per_prompt=1, prompts_per_step=8, tp=2, pp=2)
-    run = Run(4, settings | {"eval_data": settings["data"], "eval_samples": 2, "lr": 3e-3})
+NOTES = """
+import json
+
+def note(prompts, completion_ids):
+    with open(__file__ + ".jsonl", "a") as file:
+        file.writelines(json.dumps(pair) + "\\n" for pair in zip(prompts, completion_ids))
+    return [0.0] * len(prompts)
+"""
+
+
+@torch.no_grad()
+def divergence(student, teacher, samples):
+    """The mean, over the tokens that the student drew, of its log-prob less the teacher's."""
+    plain = oracle.Oracle(oracle.load(student), teacher=oracle.load(teacher))
+    gaps = [plain.logprobs(plain.policy, s)[0] - plain.logprobs(plain.teacher, s)[0] for s in samples]
+    return pytest.approx(torch.cat(gaps).mean().item(), abs=1e-4)  # float32 log-probs of two implementations
+
+
+@pytest.mark.parametrize(
+    ("student", "teacher", "size", "layout"),
+    [
+        ("gemma3", "glm4_moe", 2, {"tp": 2, "rollout_tp": 1}),
+        pytest.param("llama", "qwen3_5", 4, {"tp": 2, "pp": 2}, marks=slow),
+    ],
+)
+def test_distillation_alone_and_its_evaluation(job, model, tmp_path, student, teacher, size, layout):
+    student, teacher = str(model(student)), str(model(teacher))
+    settings = job(model=student, teacher_model=teacher, reward=[], samples_per_prompt=1, prompts_per_step=8, **layout)
+    run = Run(size, settings | {"eval_data": settings["data"], "eval_samples": 2, "lr": 3e-3})
     run.assert_matches_the_oracle()
     assert "no learning signal" not in run.output and run.metrics[-1]["teacher/kl"] > 0
+    assert run.metrics[1]["teacher/kl"] == divergence(student, teacher, run.rollouts(1))
+    (tmp_path / "notes.py").write_text(NOTES)  # an evaluation saves no ids
 
     def on_rank():
         from megarl.cli import main
 
         words = ["--config", run.path / "config.yaml", "--model", run.path / "checkpoints" / "step_000002"]
-        return main(["eval", *map(str, words), "--out", str(tmp_path / "scored")])
+        words += ["--reward", f"{tmp_path}/notes.py:note", "--out", tmp_path / "scored"]
+        return main(["eval", *map(str, words)])
 
     ranks = Ranks(2, on_rank)
     assert ranks.results() == [0, 0], ranks.output
     (row,) = lines(tmp_path / "scored" / "metrics.jsonl")
     assert row["eval/teacher/kl"] == pytest.approx(run.metrics[-1]["eval/teacher/kl"], abs=1e-4)
-    student, teacher = oracle.load(run.path / "hf"), oracle.load(model("qwen3_5"))
-    ids = torch.arange(4, 40)[None]
-    exact = (
-        student(ids).logits.softmax(-1) * (student(ids).logits.log_softmax(-1) - teacher(ids).logits.log_softmax(-1))
-    ).sum(-1)
-    assert row["eval/teacher/kl"] == pytest.approx(exact.mean().item(), rel=0.5)
+    encode = transformers.AutoTokenizer.from_pretrained(student).apply_chat_template
+    drawn = [
+        {"prompt_ids": encode(prompt, add_generation_prompt=True)["input_ids"], "response_ids": ids}
+        for prompt, ids in lines(tmp_path / "notes.py.jsonl")
+    ]
+    assert len(drawn) == 20 and row["eval/teacher/kl"] == divergence(run.path / "hf", teacher, drawn)
 
 
 def test_a_teacher_with_another_tokenizer_is_refused_by_name(job, tmp_path):
