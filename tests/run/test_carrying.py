@@ -6,10 +6,12 @@ import os
 import shutil
 import signal
 from collections import Counter
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -19,7 +21,7 @@ from megarl.rollout.episode_state import TurnRequest
 from megarl.rollout.sampled_turns import TurnRecord
 from megarl.trajectories import FinishReason, Tokens
 from tests.support import episodes, oracle, tiny
-from tests.support.runs import Run, assert_identical, assert_same_change, start
+from tests.support.runs import Run, assert_identical, assert_same_change, start, weights
 
 GAME = """
 import random
@@ -30,6 +32,18 @@ class Game:
 
     def step(self, reply):
         return str(random.random())[:4], len(reply) % 3, len(reply) % 4 == 0
+"""
+AGENT = """
+import openai
+
+async def run(row, base_url, api_key):
+    client, chat = openai.AsyncOpenAI(base_url=base_url, api_key=api_key, max_retries=0), []
+    for words in (row["question"], "On"):
+        chat.append({"role": "user", "content": words})
+        chat.append((await client.chat.completions.create(model="m", messages=chat)).choices[0].message)
+    if len(chat[1].content) % 2:
+        await client.chat.completions.create(model="m", messages=[{"role": "user", "content": "Anew"}])
+    return len(chat[3].content) / 10
 """
 
 
@@ -145,6 +159,36 @@ def test_dynamic_sampling_refills(carrying):
     assert_matches_each_version(run)
     assert all(row["groups/trained"] == 4 and row["groups/tied"] > 0.3 for row in run.metrics)
     assert all(row["answer"] % 3 == 0 for step in (1, 2, 3) for row in run.rollouts(step))
+
+
+def test_a_glm_policy_is_carried_while_a_sharded_reward_model_screens_its_groups(carrying, tmp_path):
+    """For a one-digit question the reward model sees only an end token with no embedding, so those groups tie at 0."""
+    folder = tiny.save(tmp_path / "scorer", "qwen3", "SequenceClassification", seed=5, num_labels=1, pad_token_id=0)
+    embedding = weights(folder)["model.embed_tokens.weight"].index_fill(0, torch.tensor(2), 0)
+    tiny.add_tensors(folder, {"model.embed_tokens.weight": embedding})
+    tokenizer = tiny.tokenizer("{% for m in messages if messages[0].content[2:] %}[{{ m.content }}]{% endfor %}")
+    tokenizer.save_pretrained(folder)
+    policy = episodes.save(tmp_path / "glm", [], "glm4_moe", ends=5)
+    settings = carrying | {"model": str(policy), "reward": f"model:{folder}", "resample_rounds": 8, "steps": 3}
+    run = Run(2, settings | {"ep": 2, "rollout_tp": 2, "weight_offload": "all", "prompts_per_step": 3})
+    assert "also reward 1" in run.output
+    assert_matches_each_version(run)
+    assert all(row["groups/trained"] == 3 for row in run.metrics) and any(row["groups/tied"] for row in run.metrics)
+    scorer = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+    for row in (row for step in (1, 2, 3) for row in run.rollouts(step)):
+        ids = tokenizer.encode(f"[{row['answer']}?][{row['response']}]", add_special_tokens=False)
+        assert row["answer"] > 9 and row["reward"] == pytest.approx(scorer(torch.tensor([ids])).logits.item(), abs=1e-4)
+
+
+def test_an_agent_is_carried_in_mid_request(carrying, tmp_path):
+    (tmp_path / "agent.py").write_text(AGENT)
+    settings = {"agent": f"{tmp_path}/agent.py:run", "reward": None, "steps": 3, "prompts_per_step": 2}
+    run = Run(1, carrying | settings | {"max_staleness": 1, "kl_coef": 0.1})
+    assert_matches_each_version(run)
+    rows = [row for step in (1, 2, 3) for row in run.rollouts(step)]
+    assert not any("error" in row for row in rows) and any("Anew" in row["prompt"] for row in rows)
+    tokens = [pair for row in rows for pair in pairwise(zip(row["loss_mask"], row["versions"], strict=True))]
+    assert any(drawn and next_drawn and old < new for (drawn, old), (next_drawn, new) in tokens)
 
 
 def test_engines_take_groups_as_they_empty(carrying, tmp_path):
