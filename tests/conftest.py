@@ -6,7 +6,7 @@ import transformers
 from hypothesis import settings
 
 from tests.support import tiny
-from tests.support.runs import REWARDS
+from tests.support.runs import Run, jobs_in
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -28,19 +28,15 @@ def model(tmp_path_factory):
 
 @pytest.fixture
 def job(model, tmp_path):
-    """job(...) is the settings of a small whole run."""
-    rows = [{"question": f"{n} + {n * 7 % 10}?" + "!" * n, "answer": n + n * 7 % 10} for n in range(10)]
-    data = tiny.write_rows(tmp_path / "train.jsonl", rows)
+    return jobs_in(tmp_path, model())
 
-    def settings(out="run", **changes):
-        base = {"model": str(model()), "data": str(data), "reward": [f"{REWARDS}:varies"], "out": str(tmp_path / out)}
-        base |= {
-            "steps": 2,
-            "prompts_per_step": 3,
-            "samples_per_prompt": 4,
-            "max_prompt_tokens": 40,
-            "dtype": "float32",
-        }
-        return base | {"max_new_tokens": 12, "lr": 1e-3, "save_rollouts": True} | changes
 
-    return settings
+@pytest.fixture(scope="session")
+def _finished(model, tmp_path_factory):
+    return Run(1, jobs_in(tmp_path_factory.mktemp("finished"), model())(save_every=1))
+
+
+@pytest.fixture
+def finished(_finished, tmp_path):
+    """The test's own copy of a run of two steps, with a checkpoint of each."""
+    return _finished.copy(tmp_path / "run")

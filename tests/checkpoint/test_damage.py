@@ -65,26 +65,25 @@ def test_zeroed_bytes_are_found_in_a_checkpoint_without_checksums(tmp_path):
     assert code == 2 and ".distcp is damaged" in output and not (tmp_path / "bad").exists()
 
 
-def test_no_command_runs_code_from_a_checkpoint(job, tmp_path):
+def test_no_command_runs_code_from_a_checkpoint(job, finished, tmp_path):
     class Trap:
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
 
-    run = Run(1, job(steps=1))
-    checkpoint = run.path / "checkpoints" / "step_000001"
+    checkpoint = finished.path / "checkpoints" / "step_000002"
     index = checkpoint / ".metadata"
     index.write_bytes(pickle.dumps(Trap()).ljust(index.stat().st_size))
     (checkpoint / "checksums").unlink()
     for name in ("import", "export"):
         code, output = command(name, checkpoint, tmp_path / "new")
         assert code == 2 and "No code was run" in output
-    for settings in (job(steps=2), job("other", model=str(checkpoint))):
+    for settings in (finished.settings | {"steps": 3}, job("other", model=str(checkpoint))):
         assert "No code was run" in str(Run(1, settings, refused=True).error)
     assert not (tmp_path / "ran").exists()
 
 
-def test_the_advice_works_when_followed(job, tmp_path):
-    run = Run(1, job(save_every=1))
+def test_the_advice_works_when_followed(job, finished):
+    run = finished
     wanted, newest = weights(run.path / "hf"), run.path / "checkpoints" / "step_000002"
     for _ in range(2):  # the second time, the first name is taken
         flip(newest / "megarl.json", 0.5)

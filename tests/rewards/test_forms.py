@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 
 from tests.support import tiny
 from tests.support.commands import command
-from tests.support.runs import Run, weights
+from tests.support.runs import Run, refusal, weights
 from tests.support.servers import completion, serving
 
 VERL = """
@@ -160,31 +160,12 @@ def test_bad_rewards_are_refused_together(job, model, tmp_path):
     (tmp_path / "mine.py").write_text("def odd(x, y): ...\ndef needs(completions, level): ...")
     (tmp_path / "broken.py").write_text("import not_installed")
     rewards = [f"{tmp_path}/{name}" for name in ("mine.py:odd", "mine.py:need", "broken.py:f", "gone.py:f")]
-    error = str(Run(1, job(reward=[*rewards, f"model:{model()}"]), refused=True).error)
+    error = refusal(job(reward=[*rewards, f"model:{model()}"]))
     for text in ("--reward-form", "Did you mean needs?", "not_installed", "there is no file", "has no score head"):
         assert text in error
     data = tiny.write_rows(tmp_path / "bare.jsonl", [{"prompt": "a", "answer": 1}, {"prompt": "b", "levels": 1}])
-    error = str(Run(1, job(data=str(data), reward=["math", f"{tmp_path}/mine.py:needs"]), refused=True).error)
+    error = refusal(job(data=str(data), reward=["math", f"{tmp_path}/mine.py:needs"]))
     assert "bare.jsonl, line 2 has none" in error and "Did you mean levels?" in error
-
-
-@pytest.mark.parametrize(
-    ("labels", "label", "settings"),
-    [(1, "", {"tp": 2, "pp": 2}), (3, "LABEL_1", {"pp": 2, "cp": 2, "weight_offload": "frozen"})],
-)
-def test_a_sharded_reward_model_scores_as_transformers_does(job, model, tmp_path, labels, label, settings):
-    folder = tiny.save(
-        tmp_path / "scorer", "qwen3", "SequenceClassification", seed=5, num_labels=labels, pad_token_id=2
-    )
-    tokenizer = tiny.tokenizer("{% for m in messages %}[{{ m.content }}]</s>{% endfor %}")
-    tokenizer.save_pretrained(folder)
-    run = Run(4, job(reward=f"model:{folder}", reward_label=label, eval_data=job()["data"], **settings))
-    plain = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
-    own = transformers.AutoTokenizer.from_pretrained(folder)
-    for sample in run.rollouts(2):
-        text = f"[{sample['prompt'].removeprefix('<s>u:').removesuffix('|a:')}]</s>[{sample['response']}]</s>"
-        ids = torch.tensor([own.encode(text, add_special_tokens=False)])
-        assert sample["reward"] == pytest.approx(plain(ids).logits[0, labels // 2].item(), abs=1e-4)
 
 
 def test_any_other_classifier_sees_the_response_cut_to_its_limit(job, tmp_path):

@@ -21,7 +21,7 @@ from megarl.rollout.episode_state import TurnRequest
 from megarl.rollout.sampled_turns import TurnRecord
 from megarl.trajectories import FinishReason, Tokens
 from tests.support import episodes, oracle, tiny
-from tests.support.runs import Run, assert_identical, assert_same_change, start, weights
+from tests.support.runs import Run, assert_identical, assert_same_advantage, assert_same_change, start, weights
 
 GAME = """
 import random
@@ -75,7 +75,8 @@ def assert_matches_each_version(run):
                 torch.testing.assert_close(
                     logprobs[drawn_by == version], wanted[drawn_by == version], atol=2e-3, rtol=0
                 )
-        plain.step(rows)
+        for sample in plain.step(rows):
+            assert_same_advantage(sample, critic)
         assert metrics["grad_norm"] == pytest.approx(plain.norms["policy"][-1], rel=2e-3)
         assert metrics["logprob_gap/max"] < 1e-3 and metrics["staleness/max"] == max(mine)
         assert metrics["staleness/mean"] == pytest.approx(sum(age * n for age, n in mine.items()) / mine.total())
@@ -122,10 +123,11 @@ def test_only_its_owner_stores_a_restored_episode(carrying, tmp_path):
     assert any(first[position] != second[position] for position in first.keys() & second.keys()) and again == second
 
 
-def test_episodes_are_carried_in_mid_turn_and_resumed_in_another_layout(carrying, tmp_path):
+def test_episodes_are_carried_in_mid_turn_under_context_parallelism_and_resumed_in_another_layout(carrying, tmp_path):
     (tmp_path / "game.py").write_text(GAME)
     settings = carrying | {"environment": f"{tmp_path}/game.py:Game", "reward": None, "algo": "ppo", "max_turns": 3}
-    Run(2, settings | {"steps": 2})
+    first = Run(2, settings | {"steps": 2, "cp": 2})
+    assert any(0 in row["loss_mask"] for row in first.rollouts(1))
     run = Run(2, settings | {"steps": 4, "tp": 2})
     assert_matches_each_version(run)
     assert any(min(row["versions"]) < 2 <= max(row["versions"]) for step in (3, 4) for row in run.rollouts(step))

@@ -10,7 +10,7 @@ import transformers
 from tests.support import episodes, tiny
 from tests.support.episodes import call
 from tests.support.ranks import ROOT
-from tests.support.runs import Run, assert_identical
+from tests.support.runs import Run, assert_identical, refusal
 
 CALLS = (
     [call("add", a=a, b=1) for a in range(6)] + [call("look", key=key) for key in "xyz"] + [call("no"), "<tool_call>"]
@@ -222,12 +222,6 @@ def test_ppo_with_step_rewards_at_tp2_pp2(settings, tmp_path):
     assert [file.read_text() for file in (tmp_path / "log").iterdir()] == ["closed"] * 24
 
 
-def test_episodes_under_context_parallelism(settings, tmp_path):
-    run = Run(2, settings | {"environment": f"{tmp_path}/game.py:Game", "algo": "ppo", "cp": 2, "max_turns": 3})
-    run.assert_matches_the_oracle()
-    assert any(0 in row["loss_mask"] for row in run.rollouts(1))
-
-
 def test_a_trl_environment_with_no_data_lora_and_a_resume(settings, tmp_path):
     settings |= {"environment": f"{tmp_path}/counter.py:Counter", "reward": f"{tmp_path}/rewards.py:by_environment"}
     settings |= {"data": None, "lora_rank": 4, "save_every": 1}
@@ -287,7 +281,7 @@ def test_what_cannot_work_is_refused_before_loading(settings, tmp_path, model):
         ({"tools": f"{tmp_path}/bare.py:add"}, "docstring"),
         ({"tools": None, "agent": f"{tmp_path}/bare.py:add"}, "run(row, base_url, api_key)"),
     ):
-        assert told in str(Run(1, settings | changes, refused=True).error)
+        assert told in refusal(settings | changes)
 
 
 @pytest.mark.slow

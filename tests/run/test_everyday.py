@@ -17,7 +17,7 @@ from megarl.run import best_checkpoint
 from tests.support import oracle, tiny
 from tests.support.commands import command
 from tests.support.ranks import ROOT, Ranks
-from tests.support.runs import Run, assert_identical, lines, weights
+from tests.support.runs import Run, assert_identical, lines, refusal, weights
 from tests.support.samples import scored
 
 slow = pytest.mark.slow
@@ -171,8 +171,8 @@ def test_a_teacher_with_another_tokenizer_is_refused_by_name(job, tmp_path):
     vocab = stored["model"]["vocab"]
     vocab["a"], vocab["b"] = vocab["b"], vocab["a"]
     (teacher / "tokenizer.json").write_text(json.dumps(stored))
-    error = Run(1, job(teacher_model=str(teacher)), refused=True).error
-    assert f"--teacher-model {teacher} has another tokenizer" in str(error) and "'b' there, and 'a' here" in str(error)
+    error = refusal(job(teacher_model=str(teacher)))
+    assert f"--teacher-model {teacher} has another tokenizer" in error and "'b' there, and 'a' here" in error
 
 
 def test_the_standard_error_is_over_prompts():

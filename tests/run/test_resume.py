@@ -12,9 +12,16 @@ import pytest
 
 from tests.support import oracle
 from tests.support.ranks import ROOT
-from tests.support.runs import REWARDS, Run, assert_identical, assert_same_change, start, weights
+from tests.support.runs import REWARDS, Run, assert_identical, assert_same_change, jobs_in, start, weights
 
 SCHEDULE = {"warmup_steps": 3, "kl_coef": 0.1, "kl_target": 0.01, "kl_horizon": 20}
+SAVING = {"pp": 2, "steps": 15, "save_every": 1, "max_new_tokens": 4, **SCHEDULE}
+
+
+@pytest.fixture(scope="module")
+def unbroken(model, tmp_path_factory):
+    """A run with every step's checkpoint. Its rate is constant after the warm-up, so a shorter run is its beginning."""
+    return Run(2, jobs_in(tmp_path_factory.mktemp("unbroken"), model())(keep_checkpoints=0, **SAVING))
 
 
 def assert_same_run(got, wanted, steps):
@@ -22,16 +29,17 @@ def assert_same_run(got, wanted, steps):
     for step in range(1, steps + 1):
         assert got.rollouts(step) == wanted.rollouts(step)
     assert_identical(got.stored(steps), wanted.stored(steps))
-    assert_identical(weights(got.path / "hf"), weights(wanted.path / "hf"))
+    policy = {k.removeprefix("policy/"): v for k, v in wanted.stored(steps).items() if k.startswith("policy/")}
+    assert_identical(weights(got.path / "hf"), weights(wanted.path / "hf") if len(wanted.metrics) == steps else policy)
 
 
 @pytest.mark.parametrize("algo", ["grpo", "ppo"])
-def test_six_steps_are_two_and_two_and_two(job, algo):
+def test_six_steps_are_two_and_two_and_two(job, unbroken, algo):
     """Ten prompts, three a step: the fourth step crosses into a new epoch."""
-    unbroken = Run(2, job("unbroken", algo=algo, pp=2, steps=6, **SCHEDULE))
+    settings = SAVING | {"algo": algo, "save_every": 0}
     for steps in (2, 4, 6):
-        resumed = Run(2, job(algo=algo, pp=2, steps=steps, **SCHEDULE))
-    assert_same_run(resumed, unbroken, 6)
+        resumed = Run(2, job(**settings | {"steps": steps}))
+    assert_same_run(resumed, unbroken if algo == "grpo" else Run(2, job("whole", **settings | {"steps": 6})), 6)
     assert len({row["kl_coef"] for row in resumed.metrics}) > 2
     assert sorted(path.name for path in (resumed.path / "checkpoints").iterdir()) == ["step_000004", "step_000006"]
 
@@ -104,8 +112,8 @@ def test_what_changed_is_named(job, model, tmp_path):
     assert "Resuming with changes" in Run(1, settings | {"steps": 2, "accept_changes": True}).output
 
 
-def test_a_truncated_file_is_named_and_the_checkpoint_before_offered(job):
-    run = Run(1, job(save_every=1))
+def test_a_truncated_file_is_named_and_the_checkpoint_before_offered(finished):
+    run = finished
     wanted, newest = weights(run.path / "hf"), run.path / "checkpoints" / "step_000002"
     os.truncate(newest / "__0_0.distcp", 1000)
     message = str(Run(1, run.settings, refused=True).error)
@@ -137,13 +145,11 @@ def wait_for(condition, seconds=120):
         time.sleep(0.001)
 
 
-def test_sigkill_at_random_moments(job, tmp_path):
-    kills = 3
-    steps, rng, out = 3 * kills + 6, random.Random(kills), tmp_path / "run"
-    common = {"pp": 2, "steps": steps, "save_every": 1, "max_new_tokens": 4, **SCHEDULE}
-    unbroken, during_saves = Run(2, job("unbroken", **common)), 0
+def test_sigkill_at_random_moments(job, unbroken, tmp_path):
+    kills, during_saves = 3, 0
+    rng, out = random.Random(kills), tmp_path / "run"
     for number in range(kills):
-        ranks, victim = start(2, job(**common)), rng.randrange(2)
+        ranks, victim = start(2, job(**SAVING)), rng.randrange(2)
         wait_for(lambda ranks=ranks: ("step " if number % 5 else "Output") in ranks.output.partition("Memory")[2])  # noqa: B023
         if number % 2:
             wait_for(lambda: list(out.glob("checkpoints/.*[0-9].partial")))
@@ -153,10 +159,10 @@ def test_sigkill_at_random_moments(job, tmp_path):
         assert (out / "status").read_text() == "running\n"
         during_saves += bool(list(out.glob("checkpoints/.*.partial")))
     assert during_saves
-    assert_same_run(Run(2, job(**common)), unbroken, steps)
+    assert_same_run(Run(2, job(**SAVING)), unbroken, SAVING["steps"])
 
 
-def test_a_disk_that_fills_during_a_save(job, tmp_path):
+def test_a_disk_that_fills_during_a_save(job, unbroken, tmp_path):
     """On a small file system of its own where mounting is allowed; otherwise the write itself reports it."""
     disk = tmp_path / "disk"
     disk.mkdir()
@@ -179,14 +185,14 @@ def test_a_disk_that_fills_during_a_save(job, tmp_path):
         _StreamingWriter.write_data = filling
 
     try:
-        common = {"pp": 2, "steps": 3, "save_every": 1}
+        common = SAVING | {"steps": 3}
         ranks = start(2, job("disk/run", **common), fill_during_the_second_save)
         assert all(ranks.wait()) and "No space left" in ranks.output, ranks.output
         assert os.listdir(disk / "run" / "checkpoints") == ["step_000001"]
         if mounted:
             assert "GB free" in str(Run(2, job("disk/run", **common), refused=True).error)
             (disk / "filler").unlink()
-        assert_same_run(Run(2, job("disk/run", **common)), Run(2, job("unbroken", **common)), 3)
+        assert_same_run(Run(2, job("disk/run", **common)), unbroken, 3)
     finally:
         if mounted:
             subprocess.run(["umount", "-l", disk], check=True)

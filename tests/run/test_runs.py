@@ -8,10 +8,11 @@ import statistics
 import peft
 import pytest
 import torch
+import transformers
 import yaml
 
 from tests.support import oracle, tiny
-from tests.support.runs import REWARDS, Run, assert_identical, lines, weights
+from tests.support.runs import REWARDS, Run, assert_identical, jobs_in, lines, weights
 
 
 @pytest.mark.parametrize(
@@ -21,14 +22,36 @@ from tests.support.runs import REWARDS, Run, assert_identical, lines, weights
         ("mistral", 2, {"rollout_tp": 2, "temperature": 1.3, "sampling_options": {"top_p": 0.8, "top_k": 20}}),
         ("qwen2", 2, {"tp": 2, "rollout_tp": 1, "algo": "ppo", "updates_per_step": 2, "kl_coef": 0.1}),
         ("qwen3", 1, {"engine_options": {"max_num_batched_tokens": 16, "max_num_seqs": 4}}),
-        ("granite", 4, {"tp": 2, "pp": 2, "temperature": 0.8, "recompute": "on"}),
         ("qwen3_moe", 4, {"tp": 2, "ep": 2}),
         ("mixtral", 4, {"pp": 2, "ep": 2}),
-        ("qwen2", 4, {"cp": 2, "pp": 2, "rollout_tp": 2, "algo": "gspo", "kl_coef": 0.1, "updates_per_step": 2}),
     ],
 )
 def test_a_run_is_the_oracles(job, model, family, size, settings):
     Run(size, job(model=str(model(family)), **settings)).assert_matches_the_oracle()
+
+
+GSPO = {"algo": "gspo", "kl_coef": 0.1, "updates_per_step": 2}
+
+
+@pytest.mark.parametrize(
+    ("family", "labels", "label", "settings"),
+    [
+        ("granite", 1, "", {"tp": 2, "pp": 2, "temperature": 0.8, "recompute": "on"}),
+        ("qwen2", 3, "LABEL_1", {"cp": 2, "pp": 2, "rollout_tp": 2, "weight_offload": "frozen", **GSPO}),
+    ],
+)
+def test_a_run_with_a_sharded_reward_model_is_the_oracles(job, model, tmp_path, family, labels, label, settings):
+    folder = tiny.save(tmp_path / "rm", "qwen3", "SequenceClassification", seed=5, num_labels=labels, pad_token_id=2)
+    tiny.tokenizer("{% for m in messages %}[{{ m.content }}]</s>{% endfor %}").save_pretrained(folder)
+    settings = job(model=str(model(family)), reward=f"model:{folder}", reward_label=label, **settings)
+    run = Run(4, settings | {"eval_data": settings["data"]})
+    run.assert_matches_the_oracle()
+    plain = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+    own = transformers.AutoTokenizer.from_pretrained(folder)
+    for sample in run.rollouts(2):
+        text = f"[{sample['prompt'].removeprefix('<s>u:').removesuffix('|a:')}]</s>[{sample['response']}]</s>"
+        ids = torch.tensor([own.encode(text, add_special_tokens=False)])
+        assert sample["reward"] == pytest.approx(plain(ids).logits[0, labels // 2].item(), abs=1e-4)
 
 
 @pytest.mark.slow
@@ -86,15 +109,36 @@ def test_every_end_token_stops_and_samples_do_not_depend_on_the_layout(job):
     }
 
 
-def test_generation_shows_progress_before_any_sample_ends(job):
-    def speak_at_every_chance():
+@pytest.fixture(scope="module")
+def watched(model, tmp_path_factory):
+    """A step of PPO that shows its progress at every chance, and notes how many elements it reads of the model."""
+    folder = tmp_path_factory.mktemp("watched")
+
+    def watch():
         from megarl import console
+        from megarl.weights.sources import Fresh
 
-        console.LOG_LINE_SECONDS = 0
+        read = Fresh.read
 
-    run = Run(1, job(steps=1, sampling_options={"ignore_eos": True}), speak_at_every_chance)
-    counts = [int(count) for count in re.findall(r"generating tokens: (\d+) of 144", run.output)]
+        def counting(source, box):
+            with (folder / "read").open("a") as file:
+                print(box.size * (box.key in source.base.tensors), file=file)
+            return read(source, box)
+
+        Fresh.read, console.LOG_LINE_SECONDS = counting, 0
+
+    settings = {"algo": "ppo", "kl_coef": 0.1, "weight_offload": "all", "sampling_options": {"ignore_eos": True}}
+    return Run(1, jobs_in(folder, model())(steps=1, **settings), watch)
+
+
+def test_generation_shows_progress_before_any_sample_ends(watched):
+    counts = [int(count) for count in re.findall(r"generating tokens: (\d+) of 144", watched.output)]
     assert sorted(set(counts)) == list(range(12, 144, 12))
+
+
+def test_policy_critic_and_reference_read_each_weight_once(watched, model):
+    elements = (watched.path.parent / "read").read_text().split()
+    assert sum(map(int, elements)) == oracle.load(model()).num_parameters()
 
 
 def test_the_engine_prefills_a_groups_prompt_once(job, tmp_path):
@@ -104,23 +148,6 @@ def test_the_engine_prefills_a_groups_prompt_once(job, tmp_path):
     sizes = {"prompts_per_step": 2, "max_prompt_tokens": 129, "max_new_tokens": 1}
     (metrics,) = Run(1, job(model=str(folder), data=str(data), steps=1, **sizes)).metrics
     assert metrics["rollout/cached_share"] == 3 * 128 / (4 * 129)
-
-
-def test_policy_critic_and_reference_read_each_weight_once(job, model, tmp_path):
-    def count_elements():
-        from megarl.weights.sources import Fresh
-
-        read = Fresh.read
-
-        def counting(source, box):
-            with (tmp_path / "read").open("a") as file:
-                print(box.size * (box.key in source.base.tensors), file=file)
-            return read(source, box)
-
-        Fresh.read = counting
-
-    Run(1, job(model=str(model()), algo="ppo", kl_coef=0.1, weight_offload="all", steps=1), count_elements)
-    assert sum(map(int, (tmp_path / "read").read_text().split())) == oracle.load(model()).num_parameters()
 
 
 def test_by_default_a_run_is_one_pass(job):

@@ -1,16 +1,43 @@
 """Whole training jobs, with real vLLM, on forked ranks."""
 
+import copy
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support import oracle
+from tests.support import oracle, tiny
 from tests.support.ranks import Ranks
 
 REWARDS = Path(__file__).with_name("rewards.py")
+
+
+def jobs_in(folder, model):
+    """Returns job(...), which gives the settings of a small whole run in this folder."""
+    rows = [{"question": f"{n} + {n * 7 % 10}?" + "!" * n, "answer": n + n * 7 % 10} for n in range(10)]
+    data = tiny.write_rows(folder / "train.jsonl", rows)
+
+    def job(out="run", **changes):
+        base = {"model": str(model), "data": str(data), "reward": [f"{REWARDS}:varies"], "out": str(folder / out)}
+        base |= {"steps": 2, "prompts_per_step": 3, "samples_per_prompt": 4, "max_prompt_tokens": 40}
+        return base | {"dtype": "float32", "max_new_tokens": 12, "lr": 1e-3, "save_rollouts": True} | changes
+
+    return job
+
+
+def refusal(settings):
+    """What the checks that begin a job say against it. They need no ranks."""
+    from megarl import UsageError
+    from megarl.config.loading import load_config
+    from megarl.runtime.ranks import RankGroup
+    from megarl.startup import preflight
+
+    with pytest.raises(UsageError) as caught:
+        preflight.check(*load_config(settings), RankGroup())
+    return str(caught.value)
 
 
 def start(size, settings, before=None):
@@ -35,6 +62,11 @@ class Run:
             pytest.skip(str(self.error))
         assert refused is None or bool(self.error) == refused, self.error or self.output
         self.settings = settings
+
+    def copy(self, path):
+        other = copy.copy(self)
+        other.path, other.settings = shutil.copytree(self.path, path), self.settings | {"out": str(path)}
+        return other
 
     @property
     def metrics(self):
@@ -62,15 +94,19 @@ class Run:
             plain.norms["policy"].clear()
             for sample in plain.step(self.rollouts(row["step"])):
                 torch.testing.assert_close(oracle.chosen(sample, sample["logprobs"]), sample["old"], atol=1e-3, rtol=0)
-                if critic and sample["reward"] is not None:
-                    advantage = oracle.chosen(sample, sample["advantage"])
-                    torch.testing.assert_close(advantage, sample["A"], atol=1e-3, rtol=0)
-                elif not critic:
-                    assert abs(sample["advantage"] - sample["A"]) < 1e-3
+                assert_same_advantage(sample, critic)
             norm = sum(plain.norms["policy"]) / len(plain.norms["policy"])
             assert norm > 0 and abs(row["grad_norm"] / norm - 1) < 1e-3
             assert row["logprob_gap/max"] < 1e-3
         assert_same_change(before, oracle.tensors(oracle.load(self.path / "hf")), oracle.tensors(plain.policy))
+
+
+def assert_same_advantage(sample, critic):
+    """The saved one against the oracle's, in a sample that `Oracle.step` returned."""
+    if critic and sample["reward"] is not None:
+        torch.testing.assert_close(oracle.chosen(sample, sample["advantage"]), sample["A"], atol=1e-3, rtol=0)
+    elif not critic:
+        assert abs(sample["advantage"] - sample["A"]) < 1e-3
 
 
 def assert_same_change(before, got, wanted, tolerance=0.02):
