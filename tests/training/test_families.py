@@ -62,7 +62,10 @@ def test_lora_matches_peft(model, family):
 
 
 def test_bfloat16_is_close_to_the_oracle(model):
-    """On a GPU this is the case that runs flash-linear-attention, and flash attention with padded values."""
+    """On a GPU this is the case that runs flash-linear-attention, and flash attention with padded values.
+
+    On the CPU the worst tensor is off by 9.7%.
+    """
     shapes = {"qwen3_5": {"linear_key_head_dim": 32, "linear_value_head_dim": 32}}
     shapes["deepseek_v3"] = {"qk_nope_head_dim": 16, "v_head_dim": 16, "first_k_dense_replace": 4}
     for family, shape in shapes.items():

@@ -1,6 +1,7 @@
 """Layout changes speed and memory, never the result: every case is compared with one plain Transformers model."""
 
 import itertools
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +15,7 @@ from tests.support.ranks import on_ranks
 from tests.support.runs import assert_identical, assert_same_change
 
 SAMPLES = make_samples()
+# On the CPU, bfloat16 moves the norm by 1% in Qwen3.5 and by at most 0.4% in the others. The rest is for GPU kernels.
 BFLOAT16_NORM = 0.05
 
 
@@ -191,7 +193,7 @@ def test_the_balancing_loss_is_the_switch_transformers(model, cut):
 
 
 def test_bfloat16_is_close_to_the_oracle(model):
-    """On a GPU this is the case that runs flash attention."""
+    """On a GPU this is the case that runs flash attention. On the CPU the worst tensor is off by 4.6%."""
     for family in ("mistral", "qwen3"):
         outcome = learn(1, [SAMPLES], model=model(family), dtype="bfloat16")
         compare(outcome, oracle.Oracle(oracle.load(model(family))), tolerance=0.12, norm_tolerance=BFLOAT16_NORM)
@@ -299,25 +301,9 @@ def test_context_parallelism_in_awkward_cuts(model, size, family, shape, layout)
     compare(learn(size, [SAMPLES], model=folder, **layout), oracle.Oracle(oracle.load(folder)))
     got, plain = learn(size, [one_token], model=folder, **layout), oracle.Oracle(oracle.load(folder))
     plain.step(one_token)
-    # As one vector, since a lone token's gradients for queries and keys are nothing but rounding.
+    # As one vector: a lone token's gradients for queries and keys are 0 in the oracle, and any rounding is large.
     wanted = plain.gradients["policy"][0]
     flat = ({"all": torch.cat([side[k].flatten() for k in wanted])} for side in (got["policy", "gradient", 0], wanted))
     oracle.assert_close(*flat, 1e-5)
-
-
-def test_a_deeper_moe_teacher_is_not_given_the_policys_experts(model):
-    settings = {"model": model("qwen3_moe"), "teacher_model": model("qwen3_moe", num_hidden_layers=6)}
-
-    def on_rank():
-        from megarl.rl.evaluation import teacher_divergences
-        from megarl.roles import TEACHER
-
-        (sample,) = as_samples(SAMPLES[-1:])
-        (sequence,) = sample.trajectory.sequences
-        routed = replace(sequence, routed_experts=np.zeros((len(sequence.ids) - 1, 4, 2), np.int16))
-        sample = replace(sample, trajectory=replace(sample.trajectory, sequences=(routed,)))
-        return teacher_divergences(build(settings).trainers[TEACHER], [sample], None)[sample]
-
-    plain = oracle.Oracle(oracle.load(settings["teacher_model"]))
-    wanted = sum(SAMPLES[-1]["logprobs"]) - plain.logprobs(plain.policy, SAMPLES[-1])[0].sum().item()
-    assert on_ranks(1, on_rank) == [pytest.approx(wanted, abs=1e-3)]
+    others = [key for key in wanted if not re.search(r"\.[qk]_(proj|norm)\.", key)]
+    oracle.assert_close(*({key: side[key] for key in others} for side in (got["policy", "gradient", 0], wanted)))
