@@ -12,6 +12,7 @@ from megarl.planning.auto_settings import choose
 from megarl.planning.estimate import GIB, Estimate, Hardware
 from megarl.roles import POLICY
 from megarl.startup.model_specs import find_models
+from megarl.training.logprobs import CHUNK_LOGITS, KEPT_LOGITS
 from tests.support.ranks import ROOT
 
 SHAPE = ROOT / "tests" / "fixtures" / "shapes" / "Qwen2.5-7B"
@@ -95,9 +96,12 @@ def test_activations_follow_tokens_keys_and_micro_batches_in_flight():
     def kept(stage=0, **settings):
         return estimate(4, **{"recompute": "off", "lora_rank": 1} | settings).activations(POLICY, stage)
 
-    assert kept(micro_batch_tokens=8192) == pytest.approx(2 * kept(), rel=0.04)  # the logits do not grow
-    assert kept(recompute="on") < kept() / 7
-    assert 0.9 * kept() < kept(pp=4) < kept()  # as many layers in flight, but no head
+    # Of 23.6 GiB, the head's logits take 1.5, whatever the tokens and the recompute, and only on the last stage.
+    logits = 10 * CHUNK_LOGITS + 4 * KEPT_LOGITS
+    layers = kept() - logits
+    assert kept(micro_batch_tokens=8192) - logits == pytest.approx(2 * layers, rel=0.02)
+    assert kept(recompute="on") - logits < layers / 8
+    assert kept(pp=4) == pytest.approx(layers, rel=0.03)  # as many layers are in flight
     assert kept(2, pp=4) < 0.6 * kept(pp=4)
     copies = (8 - 3) * 4096 * 28 * 2 * 4 * 128 * 2
     assert kept() - kept(samples_per_prompt=2) == pytest.approx(copies, rel=0.1)
