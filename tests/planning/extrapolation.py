@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from megarl.planning.estimate import Traced, fullest_stages, item_size
-from megarl.planning.shard_sizes import engine_elements
 from megarl.planning.trace import trace
 from megarl.roles import POLICY
+from megarl.weights.sync_plan import make_plan
 from tests.support.ranks import CONTEXT
 
 
@@ -29,18 +29,23 @@ def _of_stage(config, grid, arch, stage):
     with CONTEXT.Pool(2, maxtasksperchild=1) as pool:
         traces = pool.starmap(trace, jobs, chunksize=1)
 
-    def engine(phase, of):  # it has the other stages' layers too, so it is counted apart
-        return item_size(config) * engine_elements(of, grid.rollout_tp) * (phase in ("sync", "rollout"))
-
+    whole, *shallow = (_for_the_engine(*job) for job in [(config, grid, {POLICY: arch}, stage), *jobs])
     tensors, held = {}, {}
     for phase in traces[0].tensors:
-        base, *deeper = (
-            one.tensors[phase] - engine(phase, job[2][POLICY]) for one, job in zip(traces, jobs, strict=True)
-        )
+        base, *deeper = (one.tensors[phase] - apart(phase) for one, apart in zip(traces, shallow, strict=True))
         added = sum((peak - base) * (len(alike) - 1) for peak, alike in zip(deeper, repeated, strict=True))
-        tensors[phase] = base + added + engine(phase, arch)
+        tensors[phase] = base + added + whole(phase)
         held[phase] = tensors[phase] + max(one.held[phase] - one.tensors[phase] for one in traces)
     return Traced(tensors, held)
+
+
+def _for_the_engine(config, grid, models, stage):
+    """A phase's bytes of the engine's weights and the bridge's buffers. They depend on the other stages' layers too."""
+    size, arch = item_size(config), models[POLICY]
+    plan = make_plan(arch, grid, stage * grid.stage_size, int(config.bucket_mib * 2**20) // size)
+    links = [*plan.sends.values(), *plan.receives.values()]
+    buffers = 2 * sum(max(sum(transfer.box.size for transfer in bucket) for bucket in link) for link in links)
+    return lambda phase: size * (buffers + plan.target.elements * (phase in ("sync", "rollout")))
 
 
 def _with_only(chosen, recomputed, config, grid, arch, stage):

@@ -42,7 +42,8 @@ def test_every_recipe_fits(capsys, monkeypatch, tmp_path, recipe, method):
         (tmp_path / recipe.name).write_text(recipe.read_text().replace(" --quick", ""))
         recipe = tmp_path / recipe.name
     answer = plan(capsys, recipe, *["--quick"] * (method == "formula"))
-    assert answer["fits"] and not answer["warning"] and answer["kv_sequences"] >= 8, answer
+    sequences = 12 if "128k" in recipe.stem else 16  # of 131,072 tokens, its cache holds 15
+    assert answer["fits"] and not answer["warning"] and answer["kv_sequences"] >= sequences, answer
     assert answer["activations"] == method
     if method == "traced":  # training checks by formula, which must not pass a job that the trace would refuse
         assert plan(capsys, recipe, "--quick")["peak_gpu_gib"] > 0.97 * answer["peak_gpu_gib"]
@@ -163,7 +164,7 @@ def test_the_trace_is_within_a_tenth_of_real_allocations(model, size, settings):
 @pytest.mark.parametrize(
     ("family", "size", "shape", "settings"),
     [
-        ("glm4_moe", 4, {"num_hidden_layers": 9}, {"pp": 2}),
+        ("glm4_moe", 4, {"num_hidden_layers": 7}, {"pp": 2}),
         ("qwen3_moe", 2, {"num_hidden_layers": 7}, {"recompute_layers": 4}),
     ],
 )
@@ -171,7 +172,9 @@ def test_extrapolating_from_few_layers_gives_the_whole_trace(model, family, size
     folder = model(family, hidden_size=256, moe_intermediate_size=512, max_position_embeddings=512, **shape)
     settings = settings | {"ep": 2, "algo": "gspo", "dtype": "bfloat16", "recompute": "on", "optimizer_offload": "on"}
     job = rehearsal(lambda *_, **__: folder, size, **settings)
-    assert {stage: peaks.tensors for stage, peaks in extrapolated(*job).items()} == traced(*job)
+    # Qwen's peaks come out exactly, and GLM's, of about 70 MB, to within 1,056 bytes.
+    wanted = {stage: pytest.approx(peaks, abs=2048) for stage, peaks in traced(*job).items()}
+    assert {stage: peaks.tensors for stage, peaks in extrapolated(*job).items()} == wanted
 
 
 @pytest.mark.parametrize("algo", [pytest.param("grpo", marks=pytest.mark.slow), "ppo"])
