@@ -3,6 +3,7 @@
 import gc
 import importlib
 import importlib.util
+import logging
 import os
 
 os.environ.update(OMP_NUM_THREADS="1", MEGARL_THREADS="1", GLOO_SOCKET_IFNAME="lo")
@@ -37,5 +38,10 @@ if importlib.util.find_spec("vllm"):
 for name in modules:
     importlib.import_module(name)
 importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")  # fills a cache
+# Each rank of a run times a few kernels for its predictions, ten times over. Once will do, and saves 0.4 s.
+importlib.import_module("megarl.runtime.microbenchmarks")._seconds.__defaults__ = 1, 1
+# An engine sets its 385 loggers to the level that they have, and each time Python visits every logger: 0.3 s in all.
+set_level = logging.Logger.setLevel
+logging.Logger.setLevel = lambda logger, level: None if level == logger.level else set_level(logger, level)
 gc.freeze()  # vLLM collects often, and walking all of this would copy it into each fork
 gc.unfreeze = lambda: None  # as an engine closes it would undo that, just before the rank exits
