@@ -35,8 +35,15 @@ def refusal(settings):
     from megarl.runtime.ranks import RankGroup
     from megarl.startup import preflight
 
+    class Alone(RankGroup):
+        def run_on_first(self, function):
+            return function()
+
+        def all_gather(self, value, after_io=True):
+            return [value]
+
     with pytest.raises(UsageError) as caught:
-        preflight.check(*load_config(settings), RankGroup())
+        preflight.check(*load_config(settings), Alone())
     return str(caught.value)
 
 
