@@ -307,3 +307,21 @@ def test_context_parallelism_in_awkward_cuts(model, size, family, shape, layout)
     oracle.assert_close(*flat, 1e-5)
     others = [key for key in wanted if not re.search(r"\.[qk]_(proj|norm)\.", key)]
     oracle.assert_close(*({key: side[key] for key in others} for side in (got["policy", "gradient", 0], wanted)))
+
+
+def test_a_deeper_moe_teacher_is_not_given_the_policys_experts(model):
+    settings = {"model": model("qwen3_moe"), "teacher_model": model("qwen3_moe", num_hidden_layers=6)}
+
+    def on_rank():
+        from megarl.rl.evaluation import teacher_divergences
+        from megarl.roles import TEACHER
+
+        (sample,) = as_samples(SAMPLES[-1:])
+        (sequence,) = sample.trajectory.sequences
+        routed = replace(sequence, routed_experts=np.zeros((len(sequence.ids) - 1, 4, 2), np.int16))
+        sample = replace(sample, trajectory=replace(sample.trajectory, sequences=(routed,)))
+        return teacher_divergences(build(settings).trainers[TEACHER], [sample], None)[sample]
+
+    plain = oracle.Oracle(oracle.load(settings["teacher_model"]))
+    wanted = sum(SAMPLES[-1]["logprobs"]) - plain.logprobs(plain.policy, SAMPLES[-1])[0].sum().item()
+    assert on_ranks(1, on_rank) == [pytest.approx(wanted, abs=1e-3)]
