@@ -1,6 +1,7 @@
 """Layout changes speed and memory, never the result: every case is compared with one plain Transformers model."""
 
 import itertools
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -14,9 +15,11 @@ from tests.support.ranks import on_ranks
 from tests.support.runs import assert_identical, assert_same_change
 
 SAMPLES = make_samples()
+# On the CPU, bfloat16 moves the norm by 1% in Qwen3.5 and by at most 0.4% in the others. The rest is for GPU kernels.
+BFLOAT16_NORM = 0.05
 
 
-def compare(outcome, plain, samples=SAMPLES, tolerance=1e-4):
+def compare(outcome, plain, samples=SAMPLES, tolerance=1e-4, norm_tolerance=1e-3):
     """Logits, values, the first update's gradients and norm. Returns the weights from before."""
     models = {"policy": plain.policy} | ({"critic": plain.critic} if plain.critic else {})
     before = {role: oracle.tensors(model) for role, model in models.items()}
@@ -29,7 +32,7 @@ def compare(outcome, plain, samples=SAMPLES, tolerance=1e-4):
     for role in models:
         oracle.assert_close(outcome[role, "gradient", 0], plain.gradients[role][0], tolerance)
     norms = plain.norms["policy"]
-    assert outcome["metrics"][0]["grad_norm"] == pytest.approx(sum(norms) / len(norms), rel=10 * tolerance)
+    assert outcome["metrics"][0]["grad_norm"] == pytest.approx(sum(norms) / len(norms), rel=norm_tolerance)
     return before
 
 
@@ -190,10 +193,10 @@ def test_the_balancing_loss_is_the_switch_transformers(model, cut):
 
 
 def test_bfloat16_is_close_to_the_oracle(model):
-    """On a GPU this is the case that runs flash attention."""
+    """On a GPU this is the case that runs flash attention. On the CPU the worst tensor is off by 4.6%."""
     for family in ("mistral", "qwen3"):
         outcome = learn(1, [SAMPLES], model=model(family), dtype="bfloat16")
-        compare(outcome, oracle.Oracle(oracle.load(model(family))), tolerance=0.12)
+        compare(outcome, oracle.Oracle(oracle.load(model(family))), tolerance=0.12, norm_tolerance=BFLOAT16_NORM)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -298,10 +301,12 @@ def test_context_parallelism_in_awkward_cuts(model, size, family, shape, layout)
     compare(learn(size, [SAMPLES], model=folder, **layout), oracle.Oracle(oracle.load(folder)))
     got, plain = learn(size, [one_token], model=folder, **layout), oracle.Oracle(oracle.load(folder))
     plain.step(one_token)
-    # As one vector, since a lone token's gradients for queries and keys are nothing but rounding.
+    # As one vector: a lone token's gradients for queries and keys are 0 in the oracle, and any rounding is large.
     wanted = plain.gradients["policy"][0]
     flat = ({"all": torch.cat([side[k].flatten() for k in wanted])} for side in (got["policy", "gradient", 0], wanted))
     oracle.assert_close(*flat, 1e-5)
+    others = [key for key in wanted if not re.search(r"\.[qk]_(proj|norm)\.", key)]
+    oracle.assert_close(*({key: side[key] for key in others} for side in (got["policy", "gradient", 0], wanted)))
 
 
 def test_a_deeper_moe_teacher_is_not_given_the_policys_experts(model):
