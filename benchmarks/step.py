@@ -175,12 +175,16 @@ def host_optimizer(folder: Path) -> dict[str, Any]:
     from megarl.runtime import device
 
     device.select()
+    from megarl.config.optimizer import OptimizerSettings
     from megarl.training.adam import HostAdam, Shard
 
     torch.set_num_threads(1)
     weights: Any = torch.randn(1 << 27).bfloat16()
     weights.main_grad = torch.randn(len(weights))
-    adam, seconds = HostAdam([], [Shard("", weights, 0, len(weights))], weights.dtype, 0), time_calls(HostAdam, "step")
+    adam, seconds = (
+        HostAdam([], [Shard("", weights, 0, len(weights))], weights.dtype, OptimizerSettings()),
+        time_calls(HostAdam, "step"),
+    )
     for count in range(1, 7):
         adam.step(1e-6, count)
     return {"rate": [len(weights) / 1e6 / each for each in seconds]}

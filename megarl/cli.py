@@ -12,17 +12,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from megarl import console
 from megarl.config import credentials
 from megarl.config.flags import Parser, parse_settings
 from megarl.config.loading import load_config
+from megarl.config.methods import COMMAND_OF
 from megarl.data.row_checks import RawDataset
 from megarl.errors import RunError, UsageError, suggest
 from megarl.roles import CRITIC, POLICY
 
 COMMANDS = {
-    "train": ("megarl.cli:train", "Train a model. Start it with torchrun to use several processes."),
+    "train": ("megarl.cli:train", "Train by reinforcement learning. Start it with torchrun to use several processes."),
+    "sft": ("megarl.cli:sft", "Train on conversations, completions or plain text."),
+    "dpo": ("megarl.cli:dpo", "Train on preference pairs, with DPO."),
+    "rm": ("megarl.cli:reward_model", "Train a reward model on preference pairs."),
     "eval": ("megarl.cli:evaluate", "Score a model, an export or a checkpoint on --eval-data, without training."),
     "plan": ("megarl.commands.plan:main", "Predict whether a job fits its GPUs and hosts."),
     "import": ("megarl.cli:import_model", "Convert a Hugging Face model to a Megatron checkpoint."),
@@ -71,7 +76,7 @@ def main(argv: list[str] | None = None) -> int:
         console.complain(f"Error: {error.filename}: {error.strerror}. Correct that, and run the same command.")
         return 1
     except KeyboardInterrupt:
-        again = " The same command resumes from the last checkpoint." if command == "train" else ""
+        again = " The same command resumes from the last checkpoint." if command in COMMAND_OF.values() else ""
         console.warn(f"Interrupted.{again}")
         return 130
 
@@ -112,7 +117,30 @@ def _interrupted_once() -> Iterator[None]:
 
 
 def train(argv: list[str]) -> int:
-    given = parse_settings(Parser("train", COMMANDS["train"][1]), argv)
+    """Follows a recipe's method, or --method, so that one launcher script serves them all."""
+    return _launch(parse_settings(Parser("train", COMMANDS["train"][1]), argv, "rl"))
+
+
+def sft(argv: list[str]) -> int:
+    return _launch_method("sft", argv)
+
+
+def dpo(argv: list[str]) -> int:
+    return _launch_method("dpo", argv)
+
+
+def reward_model(argv: list[str]) -> int:
+    return _launch_method("rm", argv)
+
+
+def _launch_method(method: str, argv: list[str]) -> int:
+    given = parse_settings(Parser(method, COMMANDS[method][1]), argv, method)
+    if given.setdefault("method", method) != method:
+        raise UsageError(f"--method {given['method']} contradicts megarl {method}. Leave it out.")
+    return _launch(given)
+
+
+def _launch(given: dict[str, Any]) -> int:
     if os.environ.get("RANK", "0") == "0":  # before the slow imports
         config = load_config(given)[0]
         RawDataset([*config.data, *config.eval_data], "", "--data", config).check_limits()

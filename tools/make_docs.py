@@ -10,12 +10,25 @@ import sys
 from pathlib import Path
 
 import yaml
+from pydantic.fields import FieldInfo
 
 from megarl.config.fields import flag
 from megarl.config.flags import explain
+from megarl.config.methods import METHODS, methods_taking
 from megarl.config.root_config import SECTIONS
 
 ROOT = Path(__file__).parents[1]
+
+
+def setting_row(name: str, field: FieldInfo) -> str:
+    """Returns a setting's line, with its meaning or default for each method where they differ."""
+    methods = methods_taking(name)
+    by_text: dict[str, list[str]] = {}
+    for method in methods:
+        by_text.setdefault(explain(name, field, method), []).append(method)
+    first, *others = by_text
+    meaning = first + "".join(f" **{', '.join(by_text[text])}:** {text}" for text in others)
+    return f"| `{flag(name)}` | {'all' if methods == METHODS else ', '.join(methods)} | {meaning} |"
 
 
 def settings_page() -> str:
@@ -27,8 +40,8 @@ def settings_page() -> str:
         "read, so `out: 1.10` is a folder's name and `steps: 010` is ten.",
     ]
     for section in SECTIONS:
-        lines += [f"\n## {section.__doc__}\n", "| Flag | Meaning |", "|---|---|"]
-        lines += [f"| `{flag(name)}` | {explain(field)} |" for name, field in section.model_fields.items()]
+        lines += [f"\n## {section.__doc__}\n", "| Flag | Methods | Meaning |", "|---|---|---|"]
+        lines += [setting_row(name, field) for name, field in section.model_fields.items()]
     return "\n".join(lines) + "\n"
 
 

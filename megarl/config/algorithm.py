@@ -9,6 +9,7 @@ from pydantic_core import PydanticCustomError
 from megarl.config.fields import Amount, Count, Section, Share, Whole, setting
 from megarl.config.rewards import callable_name
 
+DPO_LOSSES = ("sigmoid", "ipo", "sigmoid_norm")
 BUILT_IN = {"advantage": ("group_norm", "group_mean", "leave_one_out", "batch_norm", "gae"), "loss": ("clipped",)}
 
 
@@ -77,7 +78,10 @@ class AlgorithmSettings(Section):
     @classmethod
     def _built_in_or_a_function(cls, value: Any, info: ValidationInfo) -> Any:
         names = BUILT_IN[str(info.field_name)]
-        if isinstance(value, str) and value not in names and ":" not in value:
+        if info.field_name == "loss" and info.data.get("method") == "dpo":
+            if value not in DPO_LOSSES:
+                raise PydanticCustomError("loss", f"Input should be one of {', '.join(DPO_LOSSES)}")
+        elif isinstance(value, str) and value not in names and ":" not in value:
             raise PydanticCustomError("function", f"Input should be {', '.join(names)}, or file.py:name")
         return value
 
@@ -87,7 +91,7 @@ class AlgorithmSettings(Section):
 
     def is_users(self, name: str) -> bool:
         """Whether `advantage` or `loss` is the user's own function."""
-        return getattr(self, name) not in BUILT_IN[name]
+        return getattr(self, name) not in (*BUILT_IN[name], *DPO_LOSSES)
 
     @property
     def has_critic(self) -> bool:

@@ -7,6 +7,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from megarl.config.fields import flag
+from megarl.config.methods import DEFAULTS, methods_taking, own_help
 from megarl.config.root_config import SECTIONS
 from megarl.config.yaml_recipe import recipe_text
 from megarl.errors import UsageError
@@ -20,17 +21,21 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(f"{message[0].upper()}{message[1:]}. See --help.")
 
 
-def explain(field: FieldInfo) -> str:
+def explain(name: str, field: FieldInfo, method: str = "rl") -> str:
     kind: Any = field.annotation
     kind = get_args(kind)[0] if get_origin(kind) is list else kind
     choices = f" One of: {', '.join(get_args(kind))}." if get_origin(kind) is Literal else ""
-    text = field.description or ""
-    shown = "Default" not in text and field.default not in ("", [], {})
-    return text + choices + (f" Default: {str(field.default).lower()}." if shown else "")
+    text = own_help(method, name) or field.description or ""
+    default = DEFAULTS[method].get(name, field.default)
+    shown = "Default" not in text and default not in ("", [], {})
+    return text + choices + (f" Default: {str(default).lower()}." if shown else "")
 
 
-def parse_settings(parser: Parser, argv: list[str]) -> dict[str, Any]:
-    """Returns the flags that were given, still as text. Unknown ones are kept, for `load_config` to report."""
+def parse_settings(parser: Parser, argv: list[str], method: str | None = None) -> dict[str, Any]:
+    """Returns the flags that were given, still as text. Unknown ones are kept, for `load_config` to report.
+
+    With a `method`, the help shows only its settings.
+    """
     parser.usage = "%(prog)s [--config RECIPE] [--SETTING VALUE ...]"
     absent = argparse.SUPPRESS
     parser.add_argument("--config", default=absent, help="A YAML recipe with these names as keys. Flags override it.")
@@ -42,7 +47,9 @@ def parse_settings(parser: Parser, argv: list[str]) -> dict[str, Any]:
                 options |= {"nargs": "+", "action": "extend"}
             if field.annotation is bool:
                 options = {"action": argparse.BooleanOptionalAction}
-            group.add_argument(flag(name), default=absent, help=explain(field).replace("%", "%%"), **options)
+            text = explain(name, field, method or "rl").replace("%", "%%")
+            is_shown = method is None or method in methods_taking(name)
+            group.add_argument(flag(name), default=absent, help=text if is_shown else absent, **options)
     known, rest = parser.parse_known_args([_with_dashes(word) for word in argv])
     if rest and not rest[0].startswith("-"):
         parser.error(f"{rest[0]!r} belongs to no flag")

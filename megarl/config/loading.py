@@ -11,6 +11,7 @@ from megarl.config.credentials import placeholder_problems
 from megarl.config.data import data_sources
 from megarl.config.fields import flag
 from megarl.config.input_size_limits import MAX_SETTING_DEPTH, TOO_MANY_DIGITS, limit_violation, too_deep
+from megarl.config.methods import COMMAND_OF, DEFAULTS, METHODS, methods_taking
 from megarl.config.presets import PRESETS
 from megarl.config.root_config import Config
 from megarl.config.yaml_recipe import read_recipe, setting_name
@@ -28,23 +29,37 @@ IMPLIED = {
     "dtype": ("tis_cap",),
     "loss": ("tis_cap",),
 }
+# What a user who gave a setting of another method probably wants.
+INSTEAD = {"prompts_per_step": "--batch-size", "save_rollouts": "--save-batches"}
+INSTEAD |= dict.fromkeys(("max_prompt_tokens", "max_new_tokens"), "--max-tokens")
+RL_INSTEAD = {"batch_size": "--prompts-per-step and --samples-per-prompt", "save_batches": "--save-rollouts"}
+RL_INSTEAD |= {"max_tokens": "--max-prompt-tokens and --max-new-tokens", "beta": "--kl-coef"}
 
 
 def load_config(given: dict[str, Any], required: tuple[str, ...] = (), trains: bool = True) -> tuple[Config, list[str]]:
-    """Returns the config and its problems. A bad value gets its default, so that later checks still run."""
+    """Returns the config and its problems. A bad value gets its default, so that later checks still run.
+
+    Of the `required` settings, only those that the method takes are.
+    """
     problems: list[str] = []
     given = {setting_name(name): value for name, value in given.items()}
     if recipe := given.pop("config", None):
         with collecting(problems):
-            given = _without_outdated(recipe if isinstance(recipe, dict) else read_recipe(Path(recipe)), given) | given
+            recipe = recipe if isinstance(recipe, dict) else read_recipe(Path(recipe))
+            _check_same_method(recipe, given)
+            given = _without_outdated(recipe, given) | given
+    method = given["method"] if given.get("method") in METHODS else "rl"
+    required = tuple(name for name in required if method in methods_taking(name))
     values = {}
     for name, value in given.items():
         if name not in Config.model_fields:
             known = suggest(flag(name), map(flag, Config.model_fields))
             problems.append(f"There is no setting {flag(name)}.{known or ' --help lists them.'}")
+        elif value is not None and method not in methods_taking(name):
+            problems.append(_of_other_methods(name, method))
         elif value is not None:
             with collecting(problems):
-                values[name] = _validated(name, value)
+                values[name] = _validated(name, value, method)
     if not _is_blank(given.get("environment")) or not _is_blank(given.get("agent")):
         optional = ("reward", "data") if given.get("steps") else ("reward",)
         required = tuple(name for name in required if name not in optional)
@@ -57,11 +72,28 @@ def load_config(given: dict[str, Any], required: tuple[str, ...] = (), trains: b
     return config, problems + placeholder_problems(values) + _contradictions(config)
 
 
+def _check_same_method(recipe: dict[str, Any], flags: dict[str, Any]) -> None:
+    theirs = recipe.get("method")
+    ours = flags.get("method")
+    if theirs in METHODS and ours in METHODS and theirs != ours:
+        raise UsageError(
+            f"The recipe's method is {theirs}, and the command's is {ours}. "
+            f"Run it with megarl {COMMAND_OF[theirs]}, or give another recipe."
+        )
+
+
+def _of_other_methods(name: str, method: str) -> str:
+    commands = " and ".join(f"megarl {COMMAND_OF[other]}" for other in methods_taking(name))
+    instead = INSTEAD.get(name) if method != "rl" else RL_INSTEAD.get(name)
+    advice = f"Use {instead}." if instead else "Leave it out."
+    return f"{flag(name)} is a setting of {commands}, and not of megarl {COMMAND_OF[method]}. {advice}"
+
+
 def _without_outdated(recipe: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
     """A run's config.yaml spells out what other settings imply. When a flag changes one of those, the rest follow."""
-    if not recipe.keys() >= set(IMPLIED["algo"]):
+    if not any(recipe.keys() >= set(names) for names in (IMPLIED["algo"], ("batch_size", "save_batches", "deadline"))):
         return recipe
-    implied = load_config({name: recipe.get(name) for name in IMPLIED})[0]
+    implied = load_config({name: recipe.get(name) for name in ("method", *IMPLIED)})[0]
     # A cap of 0 in a run with no staleness says nothing about stale tokens, whatever the dtype.
     adds_staleness = "max_staleness" in flags and not implied.max_staleness and not recipe.get("tis_cap")
     implied = implied.replace(tis_cap=0.0 if adds_staleness else implied.default_tis_cap)
@@ -73,7 +105,7 @@ def _is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, str | list | tuple) and not value)
 
 
-def _validated(name: str, value: Any) -> Any:
+def _validated(name: str, value: Any, method: str) -> Any:
     kind = Config.model_fields[name].annotation
     if name in ("data", "eval_data"):
         value = data_sources(value, flag(name))
@@ -90,7 +122,7 @@ def _validated(name: str, value: Any) -> Any:
     elif isinstance(value, bool) and kind is not bool:
         raise UsageError(f"{flag(name)} needs a value, not {str(value).lower()}.")
     try:
-        return getattr(Config(**{name: _path_as_text(value)}), name)
+        return getattr(Config(**{"method": method, name: _path_as_text(value)}), name)
     except ValidationError as error:
         raise UsageError(f"{flag(name)} {_shown(value)}: {error.errors()[0]['msg']}.") from None
 
@@ -117,7 +149,7 @@ def _path_as_text(value: Any) -> Any:
 
 
 def _with_defaults(values: dict[str, Any]) -> Config:
-    config = Config(**PRESETS[values.get("algo", "grpo")] | values)
+    config = Config(**DEFAULTS[values.get("method", "rl")] | PRESETS[values.get("algo", "grpo")] | values)
     return config.replace(
         critic_model=config.critic_model or (config.model if config.has_critic else ""),
         rollout_tp=config.rollout_tp or config.tp,
@@ -170,7 +202,14 @@ def _contradictions(config: Config) -> list[str]:
             "--tools and --agent need a chat template. Leave out --chat-template none, or use an --environment.",
         ),
         (config.kl_target and not config.kl_coef, "--kl-target adapts --kl-coef, so give that a starting value."),
-        (config.reference_model and not config.kl_coef, "--reference-model needs --kl-coef, which is 0."),
+        (
+            config.reference_model and not config.kl_coef and not config.is_offline,
+            "--reference-model needs --kl-coef, which is 0.",
+        ),
+        (
+            config.batch_size > MAX_SAMPLES_PER_STEP,
+            f"A step may have up to {MAX_SAMPLES_PER_STEP:,} examples. Lower --batch-size.",
+        ),
         (config.teacher_coef != 1 and not config.teacher_model, "--teacher-coef needs --teacher-model."),
         (
             config.only_distils and (config.has_critic or config.resample_rounds),

@@ -1,14 +1,20 @@
 """Settings of AdamW and its learning rate."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from megarl.config.fields import Amount, Section, Share, Whole, setting
+from pydantic import Field
+
+from megarl.config.fields import Amount, Positive, Section, Share, Whole, setting
 
 
 class OptimizerSettings(Section):
     """Optimizer"""
 
-    lr: Amount = setting(1e-6, "AdamW's learning rate. Betas are 0.9 and 0.999, epsilon 1e-8.")
+    lr: Amount = setting(1e-6, "AdamW's learning rate.")
+    adam_betas: Annotated[list[Annotated[float, Field(ge=0, lt=1)]], Field(min_length=2, max_length=2)] = setting(
+        [0.9, 0.999], "AdamW's two betas. Default: 0.9 0.999."
+    )
+    adam_eps: Positive = setting(1e-8, "AdamW's epsilon.")
     critic_lr: Amount = setting(1e-5, "The critic's learning rate.")
     weight_decay: Amount = setting(0.0, "Decoupled weight decay, on matrices and not on norms or biases.")
     grad_clip: Amount = setting(1.0, "The largest gradient norm. 0 is off.")

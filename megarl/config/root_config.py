@@ -7,7 +7,9 @@ from megarl.config.algorithm import AlgorithmSettings
 from megarl.config.data import DataSettings
 from megarl.config.episodes import EpisodeSettings
 from megarl.config.memory import MemorySettings, ResolvedMemorySettings
+from megarl.config.methods import MethodSettings, methods_taking
 from megarl.config.models import LayoutSettings, ModelSettings
+from megarl.config.offline import OfflineSettings
 from megarl.config.optimizer import OptimizerSettings
 from megarl.config.rewards import RewardSettings
 from megarl.config.rollout import EngineLimits, RolloutSettings
@@ -15,6 +17,7 @@ from megarl.config.run import RunSettings
 
 DEFAULT_TIS_CAP = 2.0
 SECTIONS = (
+    MethodSettings,
     ModelSettings,
     LayoutSettings,
     DataSettings,
@@ -22,6 +25,7 @@ SECTIONS = (
     EpisodeSettings,
     RewardSettings,
     AlgorithmSettings,
+    OfflineSettings,
     OptimizerSettings,
     MemorySettings,
     RunSettings,
@@ -32,6 +36,7 @@ class Config(
     RunSettings,
     MemorySettings,
     OptimizerSettings,
+    OfflineSettings,
     AlgorithmSettings,
     RewardSettings,
     EpisodeSettings,
@@ -39,12 +44,14 @@ class Config(
     DataSettings,
     LayoutSettings,
     ModelSettings,
+    MethodSettings,
 ):
     """All sections under flat names, as the user gave them. Some may still be `auto`."""
 
     @property
-    def max_tokens(self) -> int:
-        return self.max_prompt_tokens + self.max_new_tokens
+    def sequence_tokens(self) -> int:
+        """The longest sequence, with its prompt."""
+        return self.max_tokens if self.is_offline else self.max_prompt_tokens + self.max_new_tokens
 
     @property
     def only_distils(self) -> bool:
@@ -53,7 +60,8 @@ class Config(
     @property
     def has_own_reference(self) -> bool:
         """Whether a separate reference is loaded. With LoRA it is by default the policy with its adapters off."""
-        return bool(self.kl_coef and (self.reference_model or self.train_vision or not self.lora_rank))
+        needs_one = self.kl_coef or self.method == "dpo"
+        return bool(needs_one and (self.reference_model or self.train_vision or not self.lora_rank))
 
     @property
     def default_tis_cap(self) -> float:
@@ -71,15 +79,16 @@ class Config(
     def engine_limits(self, engines: int) -> EngineLimits:
         samples = max(-(-self.samples_per_step // engines), 64 if self.eval_data else 1)
         sequences = self.engine_options.get("max_num_seqs", min(self.engine_sequences or 256, samples))
-        tokens = max(sequences, min(8192, sequences * self.max_tokens))
-        return EngineLimits(sequences, self.engine_options.get("max_num_batched_tokens", tokens), self.max_tokens)
+        tokens = max(sequences, min(8192, sequences * self.sequence_tokens))
+        return EngineLimits(sequences, self.engine_options.get("max_num_batched_tokens", tokens), self.sequence_tokens)
 
     def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
 
     def plain(self) -> dict[str, Any]:
-        """The settings as they are stored and shown, in YAML's and JSON's types, with no credentials."""
-        return credentials.stored(self.model_dump(warnings=False))
+        """The method's settings as they are stored and shown, in YAML's and JSON's types, with no credentials."""
+        own = {name for name in Config.model_fields if self.method in methods_taking(name)}
+        return credentials.stored(self.model_dump(include=own, warnings=False))
 
     def resolved(self, **choices: Any) -> "ResolvedConfig":
         return ResolvedConfig(**dict(self) | choices)

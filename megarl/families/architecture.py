@@ -41,6 +41,7 @@ class Architecture:
     logit_divisor: float = 1.0
     vision: Vision | None = None  # None also where a job shows the model no images
     value_head: bool = False
+    scores_sequences: bool = False  # the value head is a reward model's that trains, which has no bias
     lora: Lora | None = None
 
     def __hash__(self) -> int:
@@ -73,6 +74,9 @@ class Architecture:
 
     def with_value_head(self) -> "Architecture":
         return replace(self, value_head=True, tied=False)
+
+    def with_score_head(self) -> "Architecture":
+        return replace(self.with_value_head(), scores_sequences=True)
 
     def text_only(self) -> "Architecture":
         return replace(self, vision=None)

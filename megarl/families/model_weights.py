@@ -31,6 +31,7 @@ def model_weights(arch: Architecture) -> tuple[Weight, ...]:
         body = [replace(weight, trained=False) for weight in body] + adapters
     if arch.value_head:
         body.append(Weight("output_layer.weight", "", ((SCORE, 1),), hidden, "whole", last))
+    if arch.value_head and not arch.scores_sequences:
         body.append(Weight("output_layer.bias", "", ((SCORE_BIAS, 1),), 0, "whole", last))
     return (*body, *_tower(arch))
 

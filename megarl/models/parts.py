@@ -39,13 +39,13 @@ def _offset_norm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Ten
 
 
 class ValueHead(torch.nn.Module):
-    def __init__(self, config: TransformerConfig) -> None:
+    def __init__(self, config: TransformerConfig, has_bias: bool) -> None:
         super().__init__()
         self.weight = sum_over_tp(new_parameter(config.params_dtype, 1, config.hidden_size))
-        self.bias = sum_over_tp(new_parameter(config.params_dtype, 1))
+        self.bias = sum_over_tp(new_parameter(config.params_dtype, 1)) if has_bias else None
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        return F.linear(hidden.float(), self.weight.float(), self.bias.float())
+        return F.linear(hidden.float(), self.weight.float(), None if self.bias is None else self.bias.float())
 
 
 def new_parameter(dtype: torch.dtype, *shape: int) -> torch.nn.Parameter:

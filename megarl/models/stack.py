@@ -122,7 +122,7 @@ def build_chunks(arch: Architecture, grid: ProcessGrid, stage: int, config: Tran
             vp_stage=virtual if grid.virtual_stages > 1 else None,
         )
         if arch.value_head and chunk.post_process:
-            chunk.output_layer = ValueHead(config)
+            chunk.output_layer = ValueHead(config, has_bias=not arch.scores_sequences)
         if arch.tied and chunk.pre_process:  # the head returns no gradient that DDP would have to add (logprobs.py)
             chunk.embedding.word_embeddings.weight.zero_out_wgrad = False
         if arch.embedding_scale != 1 and chunk.pre_process:

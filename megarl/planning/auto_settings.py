@@ -105,7 +105,7 @@ def _dtype(config: Config, on_gpu: bool) -> str:
 
 def _budgets(config: Config, on_gpu: bool) -> list[int]:
     """Returns the values of --micro-batch-tokens to try, largest first."""
-    wanted = (max(config.cp * tokens, config.max_tokens) for tokens in ((8192, 4096, 2048) if on_gpu else (1536,)))
+    wanted = (max(config.cp * tokens, config.sequence_tokens) for tokens in ((8192, 4096, 2048) if on_gpu else (1536,)))
     return [config.micro_batch_tokens] if config.micro_batch_tokens else list(dict.fromkeys(wanted))
 
 

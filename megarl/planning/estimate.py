@@ -70,7 +70,7 @@ def pass_tokens(config: ResolvedConfig) -> int:
     whole_step = prompts * config.max_prompt_tokens + config.samples_per_step * config.max_new_tokens
     if config.agent:  # which may begin any number of sequences
         whole_step = config.micro_batch_tokens
-    return max(config.max_tokens, min(config.micro_batch_tokens, whole_step))
+    return max(config.sequence_tokens, min(config.micro_batch_tokens, whole_step))
 
 
 def pass_keys(config: ResolvedConfig, tokens: int) -> int:
@@ -139,7 +139,7 @@ class Estimate:
     def sequence_bytes(self) -> int:
         arch = self.models[POLICY]
         size = item_size(self.config)
-        return sequence_cache_bytes(arch, self.grid.rollout_tp, size, self.block_tokens, self.config.max_tokens)
+        return sequence_cache_bytes(arch, self.grid.rollout_tp, size, self.block_tokens, self.config.sequence_tokens)
 
     @property
     def kv_bytes(self) -> float:

@@ -134,7 +134,7 @@ class Timing:
         samples = math.ceil(work.samples / self.grid.engines)
         lengths = work.lengths
         context = work.prompt_tokens + float((lengths**2).mean()) / 2 / work.new_tokens  # of a token, on average
-        held = estimate.kv_bytes / estimate.sequence_bytes * self.config.max_tokens / context
+        held = estimate.kv_bytes / estimate.sequence_bytes * self.config.sequence_tokens / context
         batch = max(1.0, min(samples, self.config.engine_limits(self.grid.engines).sequences, held))
 
         def steps_of(running: np.ndarray, contexts: np.ndarray | float) -> np.ndarray:

@@ -123,7 +123,7 @@ def run_fullest_steps(
         lambda role, model: None,
         memory=config,
         optimizer=config,
-        max_tokens=config.max_tokens,
+        max_tokens=config.sequence_tokens,
         temperature=config.temperature,
         balance_coef=config.moe_balance_coef,
         routing_replay=config.routing_replay,

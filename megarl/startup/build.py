@@ -113,7 +113,7 @@ def build_trainers(
             load,
             memory=config,
             optimizer=config,
-            max_tokens=max(config.max_tokens, config.micro_batch_tokens),
+            max_tokens=max(config.sequence_tokens, config.micro_batch_tokens),
             temperature=config.temperature,
             balance_coef=config.moe_balance_coef,
             routing_replay=config.routing_replay,

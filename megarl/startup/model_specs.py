@@ -44,7 +44,7 @@ def find_models(config: Config, with_images: bool = True) -> Models:
         elif config.train_vision and role.trains:
             arch = arch.with_trained_tower()
         problems.extend(layout_problems(arch, config, files.name, policy=role == POLICY))
-        if config.max_tokens > arch.context and role.reward_index is None:
+        if config.sequence_tokens > arch.context and role.reward_index is None:
             problems.append(
                 f"--max-prompt-tokens {config.max_prompt_tokens} and --max-new-tokens {config.max_new_tokens} add up "
                 f"to more than {files.name}'s context of {arch.context}. Lower them."

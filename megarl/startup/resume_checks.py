@@ -3,6 +3,7 @@
 from megarl.checkpoint.manifest import Manifest
 from megarl.config import credentials
 from megarl.config.fields import flag
+from megarl.config.methods import COMMAND_OF
 from megarl.config.root_config import Config
 from megarl.errors import UsageError
 from megarl.roles import CRITIC
@@ -21,6 +22,12 @@ def check_continues(
     config: Config, fingerprints: dict[str, str], manifest: Manifest, branches: bool = False
 ) -> list[str]:
     """Returns the changes that --accept-changes let through. A branch needs no such flag."""
+    if (method := manifest.settings["method"]) != config.method:
+        run = config.resume_from if branches else config.out
+        raise UsageError(
+            f"{run} holds a run of megarl {COMMAND_OF[method]}, which megarl {COMMAND_OF[config.method]} cannot carry "
+            f"on. To start from its model, give --model {run} and a new --out."
+        )
     now = credentials.comparable(config.plain())
     before = credentials.comparable(manifest.settings)
     changed = {

@@ -32,10 +32,11 @@ def migrate_manifest(manifest: Manifest, config: Config) -> Manifest:
 
     A missing setting had its default. A run from before --failure-reward may resume with any value of it.
     """
+    defaults = Config(method=manifest.settings.get("method", "rl"), failure_reward=config.failure_reward)
     return replace(
         manifest,
         progress={name: value for name, value in manifest.progress.items() if name != "slowest_step_seconds"},
-        settings=Config(failure_reward=config.failure_reward).plain() | manifest.settings,
+        settings=defaults.plain() | manifest.settings,
         fingerprints={"reference": "", "teacher": ""} | manifest.fingerprints,
     )
 

@@ -7,9 +7,9 @@ import torch
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch.optim.adamw import adamw
 
+from megarl.config.optimizer import OptimizerSettings
 from megarl.runtime import device
 
-BETAS, EPSILON = (0.9, 0.999), 1e-8
 STAGING_ELEMENTS = 1 << 24
 
 
@@ -33,14 +33,16 @@ class Shard:
 
 
 class DeviceAdam:
-    def __init__(self, wrapped: list[Any], shards: list[Shard], dtype: torch.dtype, weight_decay: float) -> None:
+    def __init__(
+        self, wrapped: list[Any], shards: list[Shard], dtype: torch.dtype, settings: OptimizerSettings
+    ) -> None:
         config = OptimizerConfig(
             lr=0.0,
             min_lr=0.0,
-            weight_decay=weight_decay,
-            adam_beta1=BETAS[0],
-            adam_beta2=BETAS[1],
-            adam_eps=EPSILON,
+            weight_decay=settings.weight_decay,
+            adam_beta1=settings.adam_betas[0],
+            adam_beta2=settings.adam_betas[1],
+            adam_eps=settings.adam_eps,
             bf16=dtype == torch.bfloat16,
             params_dtype=dtype,
             use_distributed_optimizer=True,
@@ -57,7 +59,7 @@ class DeviceAdam:
                 moments = {"exp_avg": torch.zeros_like(master), "exp_avg_sq": torch.zeros_like(master)}
                 part.optimizer.state[master].update(moments)
                 shard.state = moments | {"master": master}
-        self.weight_decay = weight_decay
+        self.weight_decay = settings.weight_decay
 
     def step(self, lr: float, count: int) -> None:
         """`count` is this update's number, from 1."""
@@ -78,8 +80,11 @@ class HostAdam:
     """Masters and moments stay in host memory. Gradients come down and weights go up in slices,
     through two pinned slots each, while the slice between them is stepped on all of this rank's cores."""
 
-    def __init__(self, wrapped: list[Any], shards: list[Shard], dtype: torch.dtype, weight_decay: float) -> None:
-        self.wrapped, self.weight_decay = wrapped, weight_decay
+    def __init__(
+        self, wrapped: list[Any], shards: list[Shard], dtype: torch.dtype, settings: OptimizerSettings
+    ) -> None:
+        self.wrapped = wrapped
+        self.settings = settings
         for shard in shards:
             master = torch.empty(shard.stop - shard.start).copy_(shard.weights)
             shard.state = {
@@ -121,11 +126,11 @@ class HostAdam:
                 [torch.tensor(count - 1.0)],
                 fused=True,
                 amsgrad=False,
-                beta1=BETAS[0],
-                beta2=BETAS[1],
+                beta1=self.settings.adam_betas[0],
+                beta2=self.settings.adam_betas[1],
                 lr=lr,
-                weight_decay=self.weight_decay if shard.parameter.dim() > 1 else 0.0,
-                eps=EPSILON,
+                weight_decay=self.settings.weight_decay if shard.parameter.dim() > 1 else 0.0,
+                eps=self.settings.adam_eps,
                 maximize=False,
             )
             shard.weights[part].copy_(self.weights[slot].copy_(master), non_blocking=True)

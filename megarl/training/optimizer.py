@@ -45,7 +45,7 @@ class ShardedOptimizer:
         self.buffers = [buffer for chunk in self.wrapped for buffer in chunk.buffers + chunk.expert_parallel_buffers]
         self.shards = list(self._shards())
         device.release_cache()  # DDP has moved the weights into its buffers
-        self.adam = (HostAdam if on_host else DeviceAdam)(self.wrapped, self.shards, model.dtype, settings.weight_decay)
+        self.adam = (HostAdam if on_host else DeviceAdam)(self.wrapped, self.shards, model.dtype, settings)
 
     def _shards(self) -> Iterator[Shard]:
         """Reducing a bucket leaves each data-parallel rank with one equal run of it."""

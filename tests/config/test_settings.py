@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -75,7 +76,9 @@ def test_help_loads_no_heavy_library(tool):
     assert (
         "usage: megarl" in result.stdout and " torch\n" not in result.stderr and " transformers\n" not in result.stderr
     )
-    assert tool.stem != "train_rl" or all(flag(name) in result.stdout for name in Config.model_fields)
+    if tool.stem.startswith("train_"):
+        shown = {name for name in Config.model_fields if re.search(rf"^  {flag(name)}[ ,]", result.stdout, re.M)}
+        assert shown == Config(method=tool.stem.removeprefix("train_")).plain().keys()
 
 
 def test_repeating_a_list_flag_adds_to_it():

@@ -16,12 +16,6 @@ from tests.support.runs import Run, assert_identical, weights
 slow = pytest.mark.slow
 
 
-def set_epsilon(epsilon):
-    from megarl.training import adam
-
-    adam.EPSILON = epsilon
-
-
 @pytest.mark.parametrize(
     ("family", "layout"),
     [
@@ -36,8 +30,8 @@ def test_a_run_matches_the_oracle(job, model, family, layout):
     # At Adam's usual epsilon, rounding decides the whole step of a weight whose gradient is nearly zero. In the tiny
     # Qwen3.5 one such weight can move a log-prob by twenty times the learning rate, and the oracle then drifts away.
     epsilon = 1e-4 if family.startswith("qwen3_5") else 1e-8
-    run = Run(2, job(model=str(model(family)), **layout), lambda: set_epsilon(epsilon))
-    run.assert_matches_the_oracle(epsilon=epsilon)
+    run = Run(2, job(model=str(model(family)), adam_eps=epsilon, **layout))
+    run.assert_matches_the_oracle()
     if "moe/max_load" in run.metrics[0]:
         assert max(row["moe/routing_mismatch"] for row in run.metrics) < 0.01
     before, after = weights(model(family)), weights(run.path / "hf")

@@ -39,7 +39,7 @@ def resumed(fingerprints=None, **flags):
 
 def test_a_manifest_gets_every_setting_and_keeps_its_own():
     stored, manifest = Manifest.read(CHECKPOINT), resumed()
-    assert manifest.settings.keys() == Config.model_fields.keys() > stored.settings.keys()
+    assert manifest.settings.keys() == Config().plain().keys() > stored.settings.keys()
     assert all(manifest.settings[name] == value for name, value in stored.settings.items())
     progress = Progress(**manifest.progress)
     assert (progress.step, progress.position, progress.updates) == (1, 3, {"policy": 1, "critic": 1})

@@ -92,7 +92,8 @@ class Oracle:
         defaults = {"algo": "grpo", "temperature": 1.0, "kl_coef": 0.0, "entropy_coef": 0.0, "tis_cap": 0.0}
         defaults |= {"lr": 1e-6, "critic_lr": 1e-5, "weight_decay": 0.0, "grad_clip": 1.0, "gamma": 1.0}
         defaults |= {"gae_lambda": 0.95, "value_clip": 0.2, "updates_per_step": 1, "passes_per_step": 1}
-        defaults |= {"teacher_coef": 1.0, "teacher": teacher, "epsilon": 1e-8, "failure_reward": "lowest"}
+        defaults |= {"adam_betas": (0.9, 0.999), "adam_eps": 1e-8}
+        defaults |= {"teacher_coef": 1.0, "teacher": teacher, "failure_reward": "lowest"}
         vars(self).update(defaults | settings)
         self.kl_in = settings.get("kl_in", "reward" if self.algo in ("ppo", "rloo", "reinforce_pp") else "loss")
         by_paper = {"gspo": "sequence_mean", "rloo": "sequence_sum", "dr_grpo": "constant"}
@@ -107,7 +108,7 @@ class Oracle:
         trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         matrices, vectors = ([p for p in trained.values() if (p.dim() > 1) == kind] for kind in (True, False))
         groups = [{"params": matrices, "weight_decay": self.weight_decay}, {"params": vectors, "weight_decay": 0.0}]
-        return torch.optim.AdamW(groups, lr=lr, betas=(0.9, 0.999), eps=self.epsilon)
+        return torch.optim.AdamW(groups, lr=lr, betas=tuple(self.adam_betas), eps=self.adam_eps)
 
     def logprobs(self, model, sample):
         everything = (logits(model, sample) / self.temperature).log_softmax(-1)
