@@ -46,8 +46,8 @@ def with_megarl(folder: Path, model: str, data: str, steps: int, prompts: int, t
 
     device.prepare_environment()
     device.select()
-    from megarl.rl.callbacks import Callbacks
     from megarl.roles import POLICY
+    from megarl.run.callbacks import Callbacks
     from megarl.run.checkpointer import Checkpointer
     from megarl.startup.train_job import launch
 

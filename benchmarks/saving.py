@@ -27,7 +27,7 @@ def measure(folder: Path, data: str, pairs: int, waiting: bool) -> dict[str, Any
 
     device.prepare_environment()
     device.select()
-    from megarl.rl.callbacks import Callbacks
+    from megarl.run.callbacks import Callbacks
     from megarl.run.checkpointer import Checkpointer
     from megarl.startup.train_job import launch
 

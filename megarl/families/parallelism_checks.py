@@ -15,7 +15,9 @@ def cp_sizes(arch: Architecture, tp: int) -> list[int]:
     return [cp for cp in range(1, MAX_TP + 1) if all(block.splits_tokens_over(tp, cp) for block in arch.blocks)]
 
 
-def layout_problems(arch: Architecture, layout: LayoutSettings, name: str, policy: bool = True) -> list[str]:
+def layout_problems(
+    arch: Architecture, layout: LayoutSettings, name: str, policy: bool = True, generates: bool = True
+) -> list[str]:
     shape = f"{name}'s " + " and ".join(dict.fromkeys(block.shape for block in arch.blocks))
     chunks = layout.pp * layout.virtual_stages
     problems = []
@@ -26,7 +28,7 @@ def layout_problems(arch: Architecture, layout: LayoutSettings, name: str, polic
             f"--cp {layout.cp} does not divide the heads that --tp {layout.tp} leaves a rank, of {shape}. "
             f"Sizes that do: {_listed(sizes)}."
         )
-    if policy and layout.rollout_tp not in (sizes := tp_sizes(arch, engine=True)) and not problems:
+    if policy and generates and layout.rollout_tp not in (sizes := tp_sizes(arch, engine=True)) and not problems:
         problems.append(
             f"--rollout-tp {layout.rollout_tp} does not divide {shape}, with its vocabulary padded to "
             f"{arch.engine_vocab}. Sizes that do: {_listed(sizes)}."

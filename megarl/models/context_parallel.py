@@ -45,8 +45,11 @@ def to_tokens(x: torch.Tensor) -> torch.Tensor:
 
 
 def joined(outputs: tuple[torch.Tensor, ...], places: torch.Tensor, count: int) -> list[torch.Tensor]:
-    """Returns each output for all `count` tokens, from what every rank has for its own `places`."""
-    if group().size() == 1:
+    """Returns each output for all `count` tokens, from what every rank has for its own `places`.
+
+    A token that no rank has gets 0.
+    """
+    if group().size() == 1 and len(places) == count:
         return list(outputs)
     places = device.upload(places)
     return [_Joined.apply(values, places, count) for values in outputs]
@@ -63,7 +66,8 @@ class _Joined(torch.autograd.Function):
         ctx.places = places
         whole = values.new_zeros(count, *values.shape[1:]).index_copy_(0, places, values)
         ctx.set_materialize_grads(False)
-        dist.all_reduce(whole, group=group())
+        if group().size() > 1:  # NCCL would open a communicator even for one rank
+            dist.all_reduce(whole, group=group())
         return whole
 
     @staticmethod

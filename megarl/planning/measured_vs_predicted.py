@@ -1,8 +1,10 @@
 """A finished step's time, memory and traffic, beside what the plan predicted for them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from megarl.families.model_weights import training_flops
+from megarl.offline.batch import ExampleBatch
 from megarl.planning.estimate import GIB, Estimate
 from megarl.planning.gpu_specs import Speeds
 from megarl.planning.timing import Timing
@@ -12,6 +14,13 @@ from megarl.runtime import device
 from megarl.runtime.phase_timers import Phases
 from megarl.runtime.ranks import RankGroup
 from megarl.trajectories import ScoredTrajectory, groups_of
+
+
+def offline_step_costs(
+    estimate: Estimate, phases: Phases, ranks: RankGroup
+) -> Callable[[ExampleBatch, dict[str, float]], dict[str, float]]:
+    """Collective, as is the function that it returns, which gives a step's metrics."""
+    return lambda batch, metrics: phases.collect(ranks)
 
 
 @dataclass(frozen=True)

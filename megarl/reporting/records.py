@@ -12,6 +12,8 @@ from typing import Any
 from megarl.checkpoint.run_folder import write_atomically
 from megarl.errors import writing
 
+STEP_FOLDERS = ("rollouts", "eval", "batches")  # each has a file for a step
+
 
 def to_lines(records: Iterable[dict[str, Any]]) -> str:
     """Returns the records as lines of strict JSON, in which a number that is not finite is null."""
@@ -53,7 +55,7 @@ def read(path: Path) -> list[dict[str, Any]]:
 
 
 def by_step(folder: Path) -> dict[int, Path]:
-    """Returns the files of rollouts/ or eval/, in order."""
+    """Returns the files of one of `STEP_FOLDERS`, in order."""
     names = ((path.stem.removeprefix("step_"), path) for path in folder.glob("step_*.jsonl"))
     return dict(sorted((int(number), path) for number, path in names if number.isdecimal()))
 
@@ -69,7 +71,7 @@ def set_aside(folder: Path, first_step: int) -> Path | None:
     """
     logs = [path for name in ("metrics", "samples", "errors") if (path := folder / f"{name}.jsonl").exists()]
     later = {path: [record for record in read(path) if record["step"] >= first_step] for path in logs}
-    files = [path for name in ("rollouts", "eval") for n, path in by_step(folder / name).items() if n >= first_step]
+    files = [path for name in STEP_FOLDERS for n, path in by_step(folder / name).items() if n >= first_step]
     if not files and not any(later.values()):
         return None
     aside = next(path for n in itertools.count(1) if not (path := folder / "superseded" / str(n)).exists())

@@ -1,7 +1,6 @@
-"""What a run writes and prints at each step."""
+"""What reinforcement learning writes and prints at each step: the metrics, and the samples."""
 
 import math
-from collections import deque
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,32 +12,16 @@ from megarl.config.run import RunSettings
 from megarl.reporting import records
 from megarl.reporting.errors import error_records
 from megarl.reporting.metrics import why_no_signal
+from megarl.reporting.metrics_log import MetricsLog
 from megarl.reporting.sample_records import Record, SampleRecords
-from megarl.reporting.trackers import Trackers
 from megarl.runtime.ranks import RankGroup
 from megarl.trajectories import ScoredTrajectory, Trajectory, groups_of, rewards_differ
 
 KEPT_GROUPS = 2
 SILENT_STEPS = 3
-COLUMNS = {
-    "reward/mean": "reward {:.3f}",
-    "reward/failures": "({:.0f} failed)",
-    "length/mean": "length {:.0f}",
-    "turns/mean": "turns {:.1f}",
-    "entropy": "entropy {:.2f}",
-    "kl": "kl {:.4f}",
-    "teacher/kl": "teacher kl {:.4f}",
-    "critic/explained_variance": "explained {:.2f}",
-    "grad_norm": "grad {:.2f}",
-    "logprob_gap/mean": "gap {:.0e}",
-    "eval/reward/mean": "held-out {:.3f}",
-    "eval/reward/failures": "({:.0f} held-out failed)",
-    "eval/teacher/kl": "held-out teacher kl {:.4f}",
-    "time/step": "{:.1f} s",
-}
 
 
-class Reporter:
+class Reporter(MetricsLog):
     def __init__(
         self,
         folder: Path,
@@ -51,49 +34,21 @@ class Reporter:
         recorded: dict[str, Any],
         has_teacher: bool = False,
     ) -> None:
-        """`recorded` is every setting, as trackers may store it."""
-        self.folder = folder
-        self.ranks = ranks
+        super().__init__(folder, step, ranks, run=run, recorded=recorded)
         self.run = run
         self.rewards = rewards
         self.sample_records = SampleRecords(decode, rewards.reward_special_tokens)
         self.has_teacher = has_teacher
-        self.recent_seconds: deque[float] = deque(maxlen=10)
         self.silent_steps = 0
         self.next_warning = SILENT_STEPS
         self.saw_unlike_starts = False
-        if self.ranks.rank == 0:
-            self._forget_after(step if step else -1)
-            self.trackers = Trackers(run, recorded, step)
 
-    def _forget_after(self, step: int) -> None:
-        """Deletes the records of later steps, which will run again and must appear once."""
-        for path in (self.folder / "metrics.jsonl", self.folder / "samples.jsonl", self.folder / "errors.jsonl"):
-            write_atomically(path, records.to_lines(record for record in records.read(path) if record["step"] <= step))
-        for name in ("rollouts", "eval"):
-            for number, path in records.by_step(self.folder / name).items():
-                if number > step:
-                    path.unlink()
-
-    def log_metrics(self, step: int, total_steps: int, metrics: dict[str, float]) -> None:
-        if self.ranks.rank != 0:
-            return
-        records.append(self.folder / "metrics.jsonl", [{"step": step} | dict(sorted(metrics.items()))])
-        self.trackers.log(step, metrics)
-        hidden: tuple[str, ...] = ("turns/mean",) if metrics.get("turns/mean") == 1 else ()
+    def _hidden_columns(self, metrics: dict[str, float]) -> tuple[str, ...]:
+        hidden: tuple[str, ...] = ("loss", "turns/mean") if metrics.get("turns/mean") == 1 else ("loss",)
         hidden += tuple(name for name in ("reward/failures", "eval/reward/failures") if not metrics.get(name))
         if self.has_teacher and not self.rewards.reward:
             hidden += tuple(name for name in ("reward/mean", "eval/reward/mean") if math.isnan(metrics.get(name, 0)))
-        cells = [text.format(metrics[name]) for name, text in COLUMNS.items() if name in metrics and name not in hidden]
-        if 0 < step < total_steps:
-            self.recent_seconds.append(metrics["time/step"])
-            left = sum(self.recent_seconds) / len(self.recent_seconds) * (total_steps - step)
-            cells.append(f"({console.duration(left)} left)")
-        console.say("  ".join([f"step {step:{len(str(total_steps))}}/{total_steps}", *cells]))
-        if metrics.get("skipped_updates") or not math.isfinite(metrics.get("critic/grad_norm", 0)):
-            console.warn(
-                "A gradient was not finite, so its update was skipped. If this repeats, lower the learning rate."
-            )
+        return hidden
 
     def log_samples(
         self, step: int, samples: list[ScoredTrajectory], advantages: Mapping[int, Any], tied_share: float
@@ -160,10 +115,6 @@ class Reporter:
         mine = {number: describe(one, one.trajectory) for number, one in enumerate(samples) if one.trajectory}
         merged = {number: described for part in self.ranks.gather(mine) for number, described in part.items()}
         return [record for number in sorted(merged) for record in merged[number]]
-
-    def close(self) -> None:
-        if self.ranks.rank == 0:
-            self.trackers.close()
 
 
 def _rank(sample: ScoredTrajectory) -> tuple[float, bool]:

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from megarl.checkpoint.manifest import Progress
 from megarl.reporting.reporter import Reporter
 from megarl.rl.buffer import RolloutBuffer
-from megarl.rl.callbacks import Callbacks
 from megarl.rl.update import Updater
 from megarl.rollout.generator import Generator
 from megarl.run.bookkeeping import Bookkeeper
+from megarl.run.callbacks import Callbacks
 from megarl.runtime.phase_timers import Phases
 from megarl.trajectories import ScoredTrajectory
 

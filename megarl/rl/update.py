@@ -15,13 +15,14 @@ from megarl.config.algorithm import AlgorithmSettings
 from megarl.config.optimizer import OptimizerSettings
 from megarl.errors import RunError
 from megarl.rl.advantages import Advantages, BySequence, by_group, compute_advantages, is_by_group
-from megarl.rl.callbacks import Callbacks
 from megarl.rl.loss_inputs import ForwardOutputs, LossInputs
 from megarl.rl.train_batch import TrainBatch, pack_samples
 from megarl.roles import CRITIC, POLICY, REFERENCE, TEACHER, Role
+from megarl.run.callbacks import Callbacks
 from megarl.runtime.ranks import RankGroup
 from megarl.training import pipeline
 from megarl.training.expert_load import expert_load
+from megarl.training.metric_sums import MetricSums
 from megarl.training.micro_batch import MicroBatch
 from megarl.training.trainer import Trainer
 from megarl.trajectories import ScoredTrajectory
@@ -210,27 +211,3 @@ class Updater:
                 "so the two hold different weights or compute different things. The policy was not updated on this. "
                 "Remove any --engine-options and run `megarl doctor --train`; if the gap is expected, raise the limit."
             )
-
-
-class MetricSums:
-    """Running totals, over all ranks, of what a loss records for each micro-batch."""
-
-    def __init__(self, names: tuple[str, ...], ranks: RankGroup, reports: bool) -> None:
-        self.totals = dict.fromkeys(names, 0.0)
-        self.ranks = ranks
-        self.reports = reports
-
-    def add(self, records: list[dict[str, torch.Tensor]]) -> None:
-        mine = torch.zeros(len(self.totals), dtype=torch.float64)
-        if self.reports:
-            nothing = records[0]["loss"].new_zeros(())
-            by_name = [sum(record.get(name, nothing).double() for record in records) for name in self.totals]
-            mine += torch.stack(by_name).cpu()  # type: ignore[arg-type]
-        for name, value in zip(self.totals, self.ranks.all_reduce(mine).tolist(), strict=True):
-            self.totals[name] += value
-
-    def __getitem__(self, name: str) -> float:
-        return self.totals[name]
-
-    def per_token(self, name: str, of: str = "tokens") -> float:
-        return self.totals[name] / max(self.totals[of], 1)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from megarl.config.run import RunSettings
 from megarl.errors import RunError
-from megarl.reporting.reporter import Reporter
+from megarl.reporting.metrics_log import MetricsLog
 from megarl.run import best_checkpoint
 from megarl.run.async_saver import AsyncSaver
 from megarl.run.deadline import Deadline
@@ -26,7 +26,7 @@ class Bookkeeper:
     length: RunLength
     trainers: list[Trainer]  # those that train
     evaluate: Callable[[], Metrics] | None
-    reporter: Reporter
+    reporter: MetricsLog
     saver: AsyncSaver
     deadline: Deadline
     stop: Stop
@@ -92,11 +92,8 @@ class Bookkeeper:
         self.stop.allow()
         if finished or self.out_of_time or not self.saver.in_background:
             self.saver.wait()
-        if (
-            watched
-            and not progress.best
-            and ("eval/length/mean" in metrics or not best_checkpoint.is_held_out(watched))
-        ):
+        was_evaluated = any(name.startswith("eval/") for name in metrics)
+        if watched and not progress.best and (was_evaluated or not best_checkpoint.is_held_out(watched)):
             best_checkpoint.check_is_known(watched, metrics)
 
     def _why_not_learning(self) -> str:

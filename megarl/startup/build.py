@@ -23,6 +23,7 @@ from megarl.rollout.episode_state import EpisodeConfig
 from megarl.rollout.generator import Generator
 from megarl.runtime import device, world
 from megarl.runtime.offload import OffloadManager
+from megarl.runtime.phase_timers import Phases
 from megarl.runtime.ranks import RankGroup
 from megarl.startup.preflight import Inputs
 from megarl.training import trainer_factory
@@ -59,6 +60,12 @@ def build_generator(
         replays_routing=config.routing_replay,
     )
     return Generator(engine, episodes, config.temperature, config.seed, grid, offload, ranks)
+
+
+def make_groups(grid: ProcessGrid, phases: Phases, ranks: RankGroup) -> None:
+    """Makes Megatron's process groups. Call it once, after the generator is built and before any trainer."""
+    with phases.guard("loading"):
+        world.split(grid, ranks.timeout)
 
 
 def build_trainers(
@@ -100,11 +107,10 @@ def build_trainers(
 
     def origin(role: Role) -> ModelOrigin:
         assets = (config.dtype, inputs.template.custom, inputs.end_tokens, config.max_pixels)
-        return ModelOrigin(files[role], sources[role], *assets, config.plain(), fingerprints)
+        return ModelOrigin(files[role], sources[role], *assets, config.plain(), fingerprints, inputs.score_config)
 
     models = {role: arch for role, arch in inputs.models.architectures.items() if role not in without}
     with offload.phases.guard("loading"):
-        world.split(grid, ranks.timeout)
         return trainer_factory.build_trainers(
             models,
             grid,
@@ -117,6 +123,7 @@ def build_trainers(
             temperature=config.temperature,
             balance_coef=config.moe_balance_coef,
             routing_replay=config.routing_replay,
+            with_bridge=not config.is_offline,
             origins={role: origin(role) for role in models},
         )
 
@@ -125,7 +132,8 @@ def initial_weights(role: Role, inputs: Inputs, source: Source, seed: int, witho
     """Returns the model's weights with the adapters and the head that a first start adds."""
     every = shapes(model_weights(inputs.models.architectures[role]))
     label = -1 if role.reward_index is None else inputs.models.rewards[role.reward_index].label
-    return Fresh(source, {key: shape for key, shape in every.items() if key not in without}, seed, label)
+    wanted = {key: shape for key, shape in every.items() if key not in without}
+    return Fresh(source, wanted, seed, label, random_head=inputs.models.architectures[role].scores_sequences)
 
 
 def build_scorer(config: ResolvedConfig, inputs: Inputs, grid: ProcessGrid, ranks: RankGroup) -> Scorer:

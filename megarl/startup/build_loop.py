@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
+from megarl.data.prompts import Prompts
 from megarl.planning.estimate import item_size
 from megarl.planning.gpu_specs import of_this_job
 from megarl.planning.measured_vs_predicted import StepCosts
@@ -11,29 +13,26 @@ from megarl.planning.shard_sizes import elements
 from megarl.reporting.reporter import Reporter
 from megarl.reward_types import RewardContext
 from megarl.rl.buffer import RolloutBuffer
-from megarl.rl.callbacks import Callbacks
 from megarl.rl.evaluation import Evaluator
 from megarl.rl.loop import TrainingLoop
 from megarl.rl.update import Updater
 from megarl.roles import POLICY, TEACHER, Role
 from megarl.rollout.generator import Generator
-from megarl.run.async_saver import AsyncSaver
-from megarl.run.bookkeeping import Bookkeeper
-from megarl.run.checkpointer import Checkpointer
-from megarl.run.deadline import Deadline, allocation_end
+from megarl.run.callbacks import Callbacks
 from megarl.runtime.offload import OffloadManager
 from megarl.runtime.phase_timers import Phases
 from megarl.runtime.ranks import RankGroup
 from megarl.runtime.stopping import Stop
 from megarl.startup import build
+from megarl.startup.build_bookkeeper import build_bookkeeper, restored_checkpointer
 from megarl.startup.preparation import Prepared
 from megarl.training.trainer import Trainer
 
-MakeCallbacks = Callable[[Prepared, Generator, dict[Role, Trainer]], Callbacks]
+MakeCallbacks = Callable[[Prepared[Any], Generator | None, dict[Role, Trainer]], Callbacks]
 
 
 def build_loop(
-    prepared: Prepared, stop: Stop, ranks: RankGroup, cleanup: ExitStack, make_callbacks: MakeCallbacks | None
+    prepared: Prepared[Prompts], stop: Stop, ranks: RankGroup, cleanup: ExitStack, make_callbacks: MakeCallbacks | None
 ) -> TrainingLoop:
     """Collective. Returns the training loop. `cleanup` closes the parts afterwards."""
     config = prepared.config
@@ -47,6 +46,7 @@ def build_loop(
     generator = build.build_generator(config, inputs, estimate.grid, offload, ranks)
     with phases.guard("loading"):
         speeds = of_this_job(ranks, item_size(config) * elements(estimate.models[POLICY], estimate.grid, 0)[0])
+    build.make_groups(estimate.grid, phases, ranks)
     trainers = build.build_trainers(
         config,
         inputs,
@@ -58,10 +58,7 @@ def build_loop(
         checkpoint=prepared.checkpoint,
     )
     build.attach_reward_models(scorer, trainers, inputs)
-    trained = [trainer for role, trainer in trainers.items() if role.trains]
-    checkpointer = Checkpointer(prepared.folder, trained, config.keep_checkpoints)
-    if prepared.checkpoint:
-        checkpointer.restore_optimizers(prepared.checkpoint, progress)
+    checkpointer = restored_checkpointer(prepared, [trainer for role, trainer in trainers.items() if role.trains])
     reporter = Reporter(
         prepared.folder.path,
         progress.step,
@@ -79,7 +76,7 @@ def build_loop(
     buffer = RolloutBuffer(
         generator,
         scorer,
-        prepared.prompts,
+        prepared.train_data,
         prepared.length,
         partial(_reward_context, prepared, "--data"),
         reporter,
@@ -106,29 +103,17 @@ def build_loop(
         context = partial(_reward_context, prepared, "--eval-data")
         parts = (generator, scorer, trainers.get(TEACHER), context, reporter, phases)
         evaluate = Evaluator(prepared.held_out, *parts, run=config, rewards=config).evaluate
-    saver = AsyncSaver(
-        checkpointer,
-        progress,
-        buffer.snapshot,
-        phases,
-        stop,
-        ranks,
-        save_minutes=config.save_minutes,
-        in_background=config.optimizer_offload == "on",
+    bookkeeper = build_bookkeeper(
+        prepared, checkpointer, buffer.snapshot, evaluate, reporter, phases, stop, ranks, cleanup
     )
-    cleanup.callback(saver.close)
-    deadline = Deadline(
-        config.deadline or ranks.run_on_first(allocation_end), progress, estimate.checkpoint_bytes, ranks
-    )
-    bookkeeper = Bookkeeper(config, prepared.length, trained, evaluate, reporter, saver, deadline, stop, phases, ranks)
     bridge = trainers[POLICY].bridge
     costs = StepCosts(estimate, speeds, bridge.bytes_received if bridge else 0, phases, ranks)
     return TrainingLoop(generator, buffer, updater, reporter, bookkeeper, progress, phases, costs, callbacks)
 
 
-def _reward_context(prepared: Prepared, data: str) -> RewardContext:
+def _reward_context(prepared: Prepared[Prompts], data: str) -> RewardContext:
     """Returns the run's state as rewards see it. `data` is --data or --eval-data."""
     progress = prepared.progress
     columns = tuple(sorted(prepared.inputs.data[data][1].columns))
-    epoch = progress.position / len(prepared.prompts)
+    epoch = progress.position / len(prepared.train_data)
     return RewardContext(progress.step, prepared.length.total_steps, epoch, prepared.config.max_new_tokens, columns)

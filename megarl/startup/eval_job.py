@@ -50,6 +50,11 @@ _ONE_STAGE: dict[str, Any] = {"pp": 1, "cp": 1, "ep": 1, "virtual_stages": 1, "s
 
 
 def launch_eval(given: dict[str, Any]) -> Path:
+    if (method := load_config(given)[0].method) != "rl":
+        raise UsageError(
+            f"megarl eval generates and scores responses, and this recipe is for megarl {method}. Give --model, "
+            "--eval-data and --reward without it. A run's own --eval-data gives its held-out loss."
+        )
     config, problems = load_config(
         _ONE_STAGE | given | _NO_TRAINING, required=("model", "eval_data", "reward", "out"), trains=False
     )
@@ -100,6 +105,7 @@ def _evaluate(
     reporter = Reporter(folder.path, 0, scorer.texts.decode, ranks, run=config, rewards=config, recorded={})
     for part in (generator, reporter, scorer):
         cleanup.callback(part.close)
+    build.make_groups(grid, offload.phases, ranks)
     trainers = build.build_trainers(config, inputs, sources, grid, offload, ranks, fingerprints={}, without=[POLICY])
     build.attach_reward_models(scorer, trainers, inputs)
     policy = inputs.models.architectures[POLICY]

@@ -1,6 +1,6 @@
 """A job's models, by role: finding each, and checking that they suit the layout and each other."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,17 +39,33 @@ def find_models(config: Config, with_images: bool = True) -> Models:
 
     def add(role: Role, files: ModelFiles) -> None:
         arch = files.architecture.with_value_head() if role.gives_values else files.architecture
+        if config.method == "rm":
+            arch = arch.with_score_head()
         if not with_images or role.reward_index is not None or not models.architectures.get(POLICY, arch).vision:
             arch = arch.text_only()
         elif config.train_vision and role.trains:
             arch = arch.with_trained_tower()
-        problems.extend(layout_problems(arch, config, files.name, policy=role == POLICY))
-        if config.sequence_tokens > arch.context and role.reward_index is None:
+        problems.extend(layout_problems(arch, config, files.name, role == POLICY, not config.is_offline))
+        if config.is_offline and within_context(config, [arch]).max_tokens > arch.context:
+            problems.append(
+                f"--max-tokens {config.max_tokens} is more than {files.name}'s context of {arch.context}. Lower it."
+            )
+        elif not config.is_offline and config.sequence_tokens > arch.context and role.reward_index is None:
             problems.append(
                 f"--max-prompt-tokens {config.max_prompt_tokens} and --max-new-tokens {config.max_new_tokens} add up "
                 f"to more than {files.name}'s context of {arch.context}. Lower them."
             )
-        if files.is_classifier and not role.gives_values and (role == POLICY or files is not models.files[POLICY]):
+        if (
+            config.method == "rm"
+            and files.is_classifier
+            and not files.is_openrlhf_reward
+            and files.config.num_labels > 1
+        ):
+            problems.append(
+                f"--model {files.name} has {files.config.num_labels} labels, and a reward model has one. "
+                "Give a language model, or a classifier with one label."
+            )
+        if files.is_classifier and not arch.value_head and (role == POLICY or files is not models.files[POLICY]):
             setting = "--model" if role == POLICY else f"--{role}-model"
             problems.append(f"{setting} {files.name} is a classifier. The {role} must be a language model.")
         models.files[role] = files
@@ -88,6 +104,13 @@ def find_models(config: Config, with_images: bool = True) -> Models:
     if problems:
         raise UsageError(*dict.fromkeys(problems))
     return models
+
+
+def within_context(config: Config, architectures: Iterable[Architecture]) -> Config:
+    """Returns the config with the default of --max-tokens lowered to the models' context, if that is shorter."""
+    if not config.is_offline or config.max_tokens != Config.model_fields["max_tokens"].default:
+        return config
+    return config.replace(max_tokens=min([config.max_tokens, *(arch.context for arch in architectures)]))
 
 
 def warn_of_unsharded_rewards(config: Config, models: Models) -> None:

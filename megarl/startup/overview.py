@@ -1,5 +1,6 @@
 """The summary of a job that is printed at its start."""
 
+from megarl.data.example_display import marked
 from megarl.families.model_weights import parameter_count
 from megarl.planning.estimate import GIB
 from megarl.roles import POLICY
@@ -22,14 +23,8 @@ def _turns(prepared: Prepared) -> str:
     return "; ".join(parts)
 
 
-def overview(prepared: Prepared) -> str:
+def _rl_rows(prepared: Prepared) -> dict[str, str]:
     config = prepared.config
-    estimate = prepared.estimate
-    grid = prepared.estimate.grid
-    policy = estimate.models[POLICY]
-    on_gpu = bool(estimate.hardware.gpu_bytes)
-    others = [role.name for role in estimate.models if role != POLICY]
-    lora = f", {parameter_count(policy, True) / 1e6:,.1f} M trained with LoRA" if policy.lora else ""
     updates = config.updates_per_step
     passes = config.passes_per_step
     rewards = zip(prepared.inputs.rewards, config.reward_weights, strict=True)
@@ -38,6 +33,49 @@ def overview(prepared: Prepared) -> str:
         terms.append("the agent's own" if config.agent else "the environment's own")
     if config.teacher_model:
         terms.append(f"{config.teacher_coef:g} x the log-probs of {config.teacher_model}")
+    return {
+        "Step": f"{_count(config.prompts_per_step, 'prompt')} x {config.samples_per_prompt} = "
+        f"{_count(config.samples_per_step, 'sample')} of up to {config.max_new_tokens} tokens, for "
+        f"{_count(updates * passes, f'{config.algo} update')} of {config.samples_per_step / updates:g} samples",
+        "Turns": _turns(prepared),
+        "Reward": " + ".join(terms)
+        + "".join(
+            f"; {reward.name} sees {reward.input_description}"
+            for reward in prepared.inputs.rewards
+            if reward.input_description
+        ),
+    }
+
+
+def _offline_rows(prepared: Prepared) -> dict[str, str]:
+    config = prepared.config
+    losses = {
+        "sft": "the mean over an update's target tokens",
+        "dpo": f"DPO's {config.loss}, with beta {config.beta:g}, against {config.reference_model or 'the starting model'}"
+        + (f"; plus {config.sft_coef:g} x the chosen side's supervised loss" if config.sft_coef else ""),
+        "rm": "Bradley-Terry"
+        + (f"; plus {config.center_coef:g} x the squared sum of a pair's scores" if config.center_coef else ""),
+    }
+    return {
+        "Step": f"one update on {_count(config.batch_size, _unit(prepared))} of up to {config.max_tokens:,} tokens",
+        "Loss": losses[config.method],
+    }
+
+
+def _unit(prepared: Prepared) -> str:
+    return {"rl": "prompt", "sft": "example"}.get(prepared.config.method, "pair")
+
+
+def overview(prepared: Prepared) -> str:
+    config = prepared.config
+    estimate = prepared.estimate
+    grid = prepared.estimate.grid
+    policy = estimate.models[POLICY]
+    on_gpu = bool(estimate.hardware.gpu_bytes)
+    others = [] if config.is_offline else [role.name for role in estimate.models if role != POLICY]
+    lora = f", {parameter_count(policy, True) / 1e6:,.1f} M trained with LoRA" if policy.lora else ""
+    engines = f"; {_count(grid.engines, 'vLLM engine')} of {_count(grid.rollout_tp, 'rank')}"
+    cache = "" if config.is_offline else f", {estimate.kv_bytes / GIB:.3g} GiB of KV cache"
     offloads = []
     if config.optimizer_offload == "on":
         offloads.append("optimizer on the host")
@@ -54,22 +92,16 @@ def overview(prepared: Prepared) -> str:
         + f"tensor {grid.tp} x pipeline {grid.pp} x data {grid.dp}"
         + (f" x context {grid.cp}" if grid.cp > 1 else "")
         + (f" (expert {grid.ep})" if grid.ep > 1 else "")
-        + f"; {_count(grid.engines, 'vLLM engine')} of {_count(grid.rollout_tp, 'rank')}",
-        "Step": f"{_count(config.prompts_per_step, 'prompt')} x {config.samples_per_prompt} = "
-        f"{_count(config.samples_per_step, 'sample')} of up to {config.max_new_tokens} tokens, for "
-        f"{_count(updates * passes, f'{config.algo} update')} of {config.samples_per_step / updates:g} samples",
-        "Turns": _turns(prepared),
-        "Reward": " + ".join(terms)
-        + "".join(
-            f"; {reward.name} sees {reward.input_description}"
-            for reward in prepared.inputs.rewards
-            if reward.input_description
-        ),
-        "Run": f"{_count(prepared.length.total_steps, 'step')} over {_count(len(prepared.prompts), 'prompt')}"
+        + ("" if config.is_offline else engines),
+        **(_offline_rows if config.is_offline else _rl_rows)(prepared),
+        "Run": f"{_count(prepared.length.total_steps, 'step')} over {_count(len(prepared.train_data), _unit(prepared))}"
         + (f", with {len(prepared.held_out):,} held out" if prepared.held_out else "")
         + (f"; resuming after step {prepared.progress.step}" if prepared.progress.step else ""),
-        "Memory": f"about {estimate.peak() / GIB:.1f} GiB a rank, {estimate.kv_bytes / GIB:.3g} GiB of KV cache; "
+        "Memory": f"about {estimate.peak() / GIB:.1f} GiB a rank{cache}; "
         + ", ".join([f"{config.micro_batch_tokens:,} tokens a pass", *offloads]),
         "Output": f"{config.out}, with the libraries' messages in logs/",
     }
-    return "\n".join(f"{name:7}{text}" for name, text in rows.items() if text)
+    lines = [f"{name:7}{text}" for name, text in rows.items() if text]
+    if config.is_offline:
+        lines.append(marked(prepared.train_data[0], prepared.inputs.template.tokenizer))
+    return "\n".join(lines)

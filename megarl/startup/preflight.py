@@ -3,8 +3,10 @@
 import math
 import shlex
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from megarl.algorithms.user_functions import UserFunction
 from megarl.checkpoint.run_folder import RunFolder
@@ -14,6 +16,7 @@ from megarl.config.process_grid import ranks_needed
 from megarl.config.root_config import Config
 from megarl.data.chat_template import IGNORES_TOOLS, Schema, Template
 from megarl.data.end_of_turn import end_of_turn
+from megarl.data.example_set import ExampleSet
 from megarl.data.multi_turn_tokenizer import MultiTurnTokenizer
 from megarl.data.prompts import DataSet
 from megarl.data.row_checks import DatasetStats
@@ -25,7 +28,7 @@ from megarl.roles import POLICY
 from megarl.rollout.vllm_options import dtype_problems, option_problems
 from megarl.runtime import device, extensions
 from megarl.runtime.ranks import RankGroup
-from megarl.startup.model_specs import Models, check_tokenizers, find_models, open_image_processor
+from megarl.startup.model_specs import Models, check_tokenizers, find_models, open_image_processor, within_context
 from megarl.startup.user_functions import load_functions
 from megarl.weights.image_encoding import ImageProcessor
 from megarl.weights.model_files import ModelFiles
@@ -35,12 +38,13 @@ from megarl.weights.model_files import ModelFiles
 class Inputs:
     models: Models
     template: Template
-    data: dict[str, tuple[DataSet, DatasetStats]]  # by flag
+    data: dict[str, tuple[Any, DatasetStats]]  # by flag: a `DataSet` of prompts, or an `ExampleSet`
     rewards: list[RewardInfo]
     end_tokens: list[int]  # each ends a response, in training and in the export
     image_processor: ImageProcessor | None = None  # in a job with images
     functions: dict[str, UserFunction] = field(default_factory=dict)
     has_tis_cap: bool = False  # whether the user gave one
+    score_config: dict[str, Any] = field(default_factory=dict)  # for the config of a reward model that trains
 
 
 def world_problems(config: Config, ranks: int, ranks_per_node: int, command: str = "") -> list[str]:
@@ -85,8 +89,10 @@ def check(config: Config, problems: list[str], ranks: RankGroup, trains: bool = 
             models = find_models(config, with_images=False)
             template = Template(config, models.files[POLICY].chat_tokenizer)
             check_tokenizers(config, models)
-            problems += dtype_problems(config.dtype, models.architectures[POLICY], device.is_gpu())
+            if not config.is_offline:
+                problems += dtype_problems(config.dtype, models.architectures[POLICY], device.is_gpu())
 
+    config = within_context(config, models.architectures.values())
     descriptions = []
     data = {}
     functions = {}
@@ -110,7 +116,7 @@ def check(config: Config, problems: list[str], ranks: RankGroup, trains: bool = 
     ):
         with collecting(problems):
             if names:
-                dataset = DataSet(names, split, setting, config)
+                dataset = open_data(config, names, split, setting)
                 data[setting] = dataset, ranks.run_on_first(dataset.validate)
                 problems += reward_validation.missing_columns(descriptions, data[setting][1], setting)
     ranks.raise_problems(problems)
@@ -133,6 +139,12 @@ def check(config: Config, problems: list[str], ranks: RankGroup, trains: bool = 
             raise UsageError(f"The model is to call tools, but {IGNORES_TOOLS}")
         _ = MultiTurnTokenizer(template, inputs.end_tokens).call_format
     return inputs
+
+
+def open_data(config: Config, names: Sequence[str | GivenRows], split: str, setting: str) -> DataSet | ExampleSet:
+    if config.method == "rl":
+        return DataSet(names, split, setting, config)
+    return ExampleSet(names, split, setting, config, config.method, config.max_tokens)
 
 
 def _end_tokens(config: Config, policy: ModelFiles, template: Template) -> list[int]:

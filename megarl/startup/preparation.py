@@ -2,15 +2,18 @@
 
 import hashlib
 import shutil
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from megarl import console
 from megarl.algorithms.schedules import learning_rates
 from megarl.checkpoint.manifest import Manifest, Progress
 from megarl.checkpoint.run_folder import RunFolder
 from megarl.config.root_config import Config, ResolvedConfig
+from megarl.data.example_set import Examples
 from megarl.data.prompts import Prompts
 from megarl.errors import UsageError, collecting
 from megarl.families.model_weights import parameter_count
@@ -23,13 +26,14 @@ from megarl.runtime.ranks import RankGroup
 from megarl.startup import branch, stored_run_migration
 from megarl.startup.model_specs import warn_of_unsharded_rewards
 from megarl.startup.preflight import Inputs
-from megarl.startup.resume_checks import CONTENTS, check_continues
+from megarl.startup.resume_checks import CONTENTS, check_continues, check_same_method
 from megarl.startup.tis_default import with_tis_cap
+from megarl.weights.assets import REWARD_FORMAT
 from megarl.weights.sources import Source
 
 
 @dataclass
-class Prepared:
+class Prepared[Data: (Prompts, Examples)]:
     config: ResolvedConfig
     inputs: Inputs
     estimate: Estimate
@@ -37,13 +41,15 @@ class Prepared:
     sources: dict[Role, Source]
     fingerprints: dict[str, str]
     progress: Progress
-    prompts: Prompts
-    held_out: Prompts | None
+    train_data: Data
+    held_out: Data | None
     checkpoint: Path | None = None  # the one that the job begins from
 
     @property
     def length(self) -> RunLength:
-        return RunLength(self.config, self.progress, len(self.prompts), self.config.prompts_per_step)
+        config = self.config
+        per_step = config.batch_size if config.is_offline else config.prompts_per_step
+        return RunLength(config, self.progress, len(self.train_data), per_step)
 
 
 def plan_memory(config: Config, inputs: Inputs, ranks: RankGroup) -> Estimate:
@@ -52,19 +58,20 @@ def plan_memory(config: Config, inputs: Inputs, ranks: RankGroup) -> Estimate:
         raise UsageError(f"{refusal(config, estimate)} To try it regardless, pass --no-memory-check.")
     if estimate.warning:
         console.warn(estimate.warning)
-    if estimate.kv_sequences < 1:
+    if not config.is_offline and estimate.kv_sequences < 1:
         return choose(
             config.replace(kv_cache_gib=2 * estimate.sequence_bytes / 2**30), estimate.models, estimate.hardware
         )
     return estimate
 
 
-def prepare(inputs: Inputs, estimate: Estimate, folder: RunFolder, ranks: RankGroup) -> Prepared:
+def prepare(inputs: Inputs, estimate: Estimate, folder: RunFolder, ranks: RankGroup) -> Prepared[Any]:
     """Collective. Finds where the run begins, and readies its data and weights. The folder must be locked."""
     config = resolved_config(estimate)
     files = inputs.models.files
     checkpoint, manifest = ranks.run_on_first(lambda: _open_checkpoint(config, inputs, folder))
-    config = with_tis_cap(config, inputs, manifest)
+    if not config.is_offline:
+        config = with_tis_cap(config, inputs, manifest)
     warn_of_unsharded_rewards(config, inputs.models)
     sources = open_weights(inputs, manifest.fingerprints if manifest else {}, ranks)
     fingerprints = {"data": inputs.data["--data"][1].fingerprint}
@@ -77,7 +84,7 @@ def prepare(inputs: Inputs, estimate: Estimate, folder: RunFolder, ranks: RankGr
     for role, given in ((REFERENCE, config.reference_model), (TEACHER, config.teacher_model)):
         fingerprints[role.name] = ranks.run_on_first(partial(files[role].fingerprint, sources[role])) if given else ""
     progress, changes = ranks.run_on_first(lambda: _resume_point(config, folder, manifest, fingerprints))
-    prompts = tokenized(config, inputs, folder, ranks)
+    data: Mapping[str, Any] = (tokenized_examples if config.is_offline else tokenized)(config, inputs, folder, ranks)
     prepared = Prepared(
         config,
         inputs,
@@ -86,8 +93,8 @@ def prepare(inputs: Inputs, estimate: Estimate, folder: RunFolder, ranks: RankGr
         sources,
         fingerprints,
         progress,
-        prompts["--data"],
-        prompts.get("--eval-data"),
+        data["--data"],
+        data.get("--eval-data"),
         checkpoint,
     )
     progress.schedule_steps = config.schedule_steps or progress.schedule_steps or prepared.length.total_steps
@@ -110,6 +117,7 @@ def _open_checkpoint(config: Config, inputs: Inputs, folder: RunFolder) -> tuple
     checkpoint, manifest = _find_checkpoint(config, folder)
     if manifest is None:
         return None, None
+    check_same_method(config, manifest, branches=not folder.steps())
     stored_run_migration.migrate_run_folder(folder)
     dataset, stats = inputs.data["--data"]
     manifest = stored_run_migration.migrate_data_fingerprint(manifest, dataset, stats.fingerprint)
@@ -144,6 +152,30 @@ def tokenized(config: Config, inputs: Inputs, folder: RunFolder, ranks: RankGrou
                 f"{count:,} of {stats.rows:,} prompts in {setting} exceed --max-prompt-tokens and were {action}."
             )
     return prompts
+
+
+def tokenized_examples(config: Config, inputs: Inputs, folder: RunFolder, ranks: RankGroup) -> dict[str, Examples]:
+    """Collective. Returns the tokenized examples of --data and --eval-data, by flag."""
+    examples = {}
+    vocab = inputs.models.architectures[POLICY].vocab
+    tokenizer = inputs.template.tokenizer
+    declared = (tokenizer.pad_token_id, tokenizer.eos_token_id)
+    pad_token = next((token for token in declared if token is not None and token < vocab), None)
+    for setting, (dataset, stats) in inputs.data.items():
+        examples[setting] = dataset.tokenized(
+            stats,
+            inputs.template,
+            vocab,
+            folder.path / "cache",
+            ranks,
+            end_tokens=inputs.end_tokens,
+            pad_token=pad_token,
+        )
+        for reason, count in examples[setting].dropped.items():
+            console.warn(f"{count:,} of {stats.rows:,} rows in {setting} were left out: {reason}.")
+    if config.method == "rm":
+        inputs.score_config = {"pad_token_id": pad_token, REWARD_FORMAT: examples["--data"].reward_format}
+    return examples
 
 
 def open_weights(inputs: Inputs, fingerprints: dict[str, str], ranks: RankGroup) -> dict[Role, Source]:

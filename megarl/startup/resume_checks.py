@@ -18,16 +18,19 @@ CONTENTS = {
 }
 
 
-def check_continues(
-    config: Config, fingerprints: dict[str, str], manifest: Manifest, branches: bool = False
-) -> list[str]:
-    """Returns the changes that --accept-changes let through. A branch needs no such flag."""
-    if (method := manifest.settings["method"]) != config.method:
+def check_same_method(config: Config, manifest: Manifest, branches: bool) -> None:
+    if (method := manifest.settings.get("method", "rl")) != config.method:
         run = config.resume_from if branches else config.out
         raise UsageError(
             f"{run} holds a run of megarl {COMMAND_OF[method]}, which megarl {COMMAND_OF[config.method]} cannot carry "
             f"on. To start from its model, give --model {run} and a new --out."
         )
+
+
+def check_continues(
+    config: Config, fingerprints: dict[str, str], manifest: Manifest, branches: bool = False
+) -> list[str]:
+    """Returns the changes that --accept-changes let through. A branch needs no such flag."""
     now = credentials.comparable(config.plain())
     before = credentials.comparable(manifest.settings)
     changed = {

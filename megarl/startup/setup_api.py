@@ -43,6 +43,8 @@ _open: list[RankGroup] = []  # of the `setup` whose block is running
 def setup(given: dict[str, Any]) -> Iterator[tuple["Trainer", "Generator"]]:
     if _open:
         raise UsageError("megarl.setup was called inside another's block. A process holds one trainer and generator.")
+    if (method := load_config(given)[0].method) != "rl":
+        raise UsageError(f"megarl.setup has no method, since the script is the loop. Give {method} to megarl.train.")
     unused = [name for name in _MISLEADING if getattr(load_config(given)[0], name)]
     config, problems = load_config(given | dict.fromkeys(LOOP_SETTINGS), required=("model",), trains=False)
     with job_process(config) as (ranks, cleanup, log_in):
@@ -71,6 +73,7 @@ def setup(given: dict[str, Any]) -> Iterator[tuple["Trainer", "Generator"]]:
             offload = OffloadManager(resolved.weight_offload, Phases())
             generator = build.build_generator(resolved, inputs, estimate.grid, offload, ranks)
             cleanup.callback(generator.close)
+            build.make_groups(estimate.grid, offload.phases, ranks)
             trainers = build.build_trainers(
                 resolved, inputs, sources, estimate.grid, offload, ranks, fingerprints=fingerprints
             )

@@ -15,12 +15,15 @@ from megarl.runtime.ranks import RankGroup
 from megarl.runtime.stopping import Stop
 from megarl.startup import branch, preflight
 from megarl.startup.config_warnings import config_warnings
+from megarl.startup.model_specs import within_context
 from megarl.startup.overview import overview
 from megarl.startup.preparation import Prepared, plan_memory, prepare
 from megarl.startup.process_setup import job_process
 
 if TYPE_CHECKING:
     from megarl.startup.build_loop import MakeCallbacks
+
+HELD_OUT = {"reward": "eval/reward/mean", "loss": "eval/loss", "accuracy": "eval/accuracy"}
 
 
 def launch(given: dict[str, Any], make_callbacks: "MakeCallbacks | None" = None) -> Path:
@@ -29,6 +32,7 @@ def launch(given: dict[str, Any], make_callbacks: "MakeCallbacks | None" = None)
     folder = RunFolder(Path(config.out).expanduser())
     with job_process(config) as (ranks, cleanup, log_in):
         inputs = preflight.check(config, problems, ranks)
+        config = within_context(config, inputs.models.architectures.values())
         estimate = plan_memory(config, inputs, ranks)
         if config.resume_from and not folder.steps():  # before --out is made, which might be inside the other run
             ranks.run_on_first(lambda: branch.origin(config.resume_from, folder.path))
@@ -87,13 +91,21 @@ def _announce(prepared: Prepared, warnings: list[str], ranks: RankGroup) -> None
 def _train(
     prepared: Prepared, stop: Stop, ranks: RankGroup, cleanup: ExitStack, make_callbacks: "MakeCallbacks | None"
 ) -> None:
-    from megarl.startup.build_loop import build_loop  # it imports Megatron's layers, which need the device first
+    from megarl.startup.build_loop import build_loop  # these import Megatron's layers, which need the device first
+    from megarl.startup.build_offline_loop import build_offline_loop
 
     folder = prepared.folder
     progress = prepared.progress
     first_step = progress.step
     with folder.explaining_damage():
-        loop = build_loop(prepared, stop, ranks, cleanup, make_callbacks)
+        build = build_offline_loop if prepared.config.is_offline else build_loop
+        loop = build(prepared, stop, ranks, cleanup, make_callbacks)
+    if loop is None:
+        ranks.run_on_first(lambda: folder.set_status("paused"))
+        console.say(
+            "Kept the reference log-probs so far, and stopped before the deadline. The same command carries on."
+        )
+        return
     loop.run()
     # Exporting takes time too.
     if not prepared.length.finished or (progress.step > first_step and loop.bookkeeper.deadline.is_near()):
@@ -105,13 +117,10 @@ def _train(
     written = loop.bookkeeper.saver.checkpointer.export(merge_lora=prepared.config.lora_export == "merged")
     stop.defer()
     ranks.run_on_first(lambda: folder.set_status("finished"))
-    scores = [
-        row["eval/reward/mean"]
-        for row in records.read(folder.path / "metrics.jsonl")
-        if row.get("eval/reward/mean") is not None
-    ]
-    if len(scores) > 1:
-        console.say(f"Held-out reward: {scores[0]:.3f} before, {scores[-1]:.3f} after.")
+    rows = records.read(folder.path / "metrics.jsonl")
+    for name, metric in HELD_OUT.items():
+        if len(scores := [row[metric] for row in rows if row.get(metric) is not None]) > 1:
+            console.say(f"Held-out {name}: {scores[0]:.3f} before, {scores[-1]:.3f} after.")
     if best := progress.best:
         console.say(f"The best {best['metric']}, {best['value']:.4g}, is in {folder.checkpoint(best['step'])}.")
     console.say(f"Finished. The model is in {' and '.join(map(str, written))}.")

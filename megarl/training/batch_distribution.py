@@ -25,6 +25,7 @@ def distribute(
     replays_routing: bool,
     replicated: bool,
     whole_groups: bool,
+    targets_only: bool,
 ) -> list[MicroBatch]:
     """Collective. Returns this rank's micro-batches. `Trainer.pack` explains the arguments."""
     grid = model.grid
@@ -53,6 +54,6 @@ def distribute(
         received = ranks.all_to_all([wanted_by(grid.dp_rank(rank), grid.stage(rank)) for rank in range(ranks.size)])
     mine = {sequence.index: sequence for theirs in received for sequence in theirs}
     return [
-        MicroBatch([[mine[size.index] for size in shared.sequences] for shared in batch])
+        MicroBatch([[mine[size.index] for size in shared.sequences] for shared in batch], targets_only)
         for batch in packed[grid.dp_rank(ranks.rank)]
     ]

@@ -2,6 +2,7 @@
 
 from itertools import accumulate
 
+import numpy as np
 import torch
 
 from megarl.models import context_parallel
@@ -15,10 +16,11 @@ PADDING_RUN = 128
 
 
 class MicroBatch:
-    """A response's last token is predicted but never fed in."""
+    """A response's last token is predicted but never fed in. With `targets_only`, the others' outputs are 0."""
 
-    def __init__(self, by_prompt: list[list[TrainSequence]]) -> None:
+    def __init__(self, by_prompt: list[list[TrainSequence]], targets_only: bool = False) -> None:
         self.by_prompt = by_prompt
+        self.targets_only = targets_only
         self.sequences = [sequence for shared in by_prompt for sequence in shared]
         self.lengths = [sequence.length for sequence in self.sequences]
         self.query_lengths: list[int] = []
@@ -62,13 +64,16 @@ class MicroBatch:
 
     def scored_in(self, run: slice) -> torch.Tensor:
         """Which response tokens are predicted from these rows."""
-        places, at = [torch.zeros(0, dtype=torch.long)], 0
+        places, at = [np.zeros(0, np.int64)], 0
         for first, stop in self._scored_runs:
             low, high = max(first, run.start), min(stop, run.stop)
             if low < high:
-                places.append(torch.arange(at + low - first, at + high - first))
+                places.append(np.arange(at + low - first, at + high - first))
             at += stop - first
-        return torch.cat(places)
+        found = np.concatenate(places)
+        if self.targets_only and self.sequences:
+            found = found[np.concatenate([sequence.loss_mask for sequence in self.sequences])[found]]
+        return torch.from_numpy(found)
 
     def split(self, values: torch.Tensor) -> dict[int, torch.Tensor]:
         """Cuts [response tokens] into each sequence's part, by its number."""

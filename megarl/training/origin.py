@@ -1,13 +1,13 @@
 """Where a trained model came from: all that its checkpoints and exports need beside its trained weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from megarl.errors import UsageError
 from megarl.families.architecture import Architecture
 from megarl.runtime.ranks import RankGroup
-from megarl.weights.assets import write_assets
+from megarl.weights.assets import declare_reward_model, write_assets
 from megarl.weights.layouts import Box, whole
 from megarl.weights.model_files import ModelFiles
 from megarl.weights.sources import Source, Stored
@@ -23,6 +23,7 @@ class ModelOrigin:
     max_pixels: int
     settings: dict[str, Any]  # these two are recorded in a checkpoint
     fingerprints: dict[str, str]
+    score_config: dict[str, Any] = field(default_factory=dict)  # how a trained reward model reads its text
 
     def check_is_outside(self, target: Path) -> None:
         """Raises `UsageError` if replacing `target` would delete the model's own files."""
@@ -32,6 +33,8 @@ class ModelOrigin:
 
     def write_assets(self, arch: Architecture, folder: Path) -> None:
         write_assets(self.files, arch, self.dtype, self.chat_template, self.end_tokens, folder, self.max_pixels)
+        if arch.scores_sequences:
+            declare_reward_model(folder, self.files, self.score_config)
 
 
 def own_share(tensors: dict[str, Stored], ranks: RankGroup) -> list[Box]:

@@ -172,11 +172,13 @@ class Trainer:
         groups: Mapping[int, Hashable] = {},
         replicated: bool = False,
         whole_groups: bool = False,
+        targets_only: bool = False,
     ) -> list[MicroBatch]:
         """Returns this rank's micro-batches. The policy's suit every trainer of the job.
 
         Each rank gives the data that it owns, under numbers that are unique across ranks; if `replicated`, all give
         all. Data share a prompt only within one of the `groups`. With `whole_groups`, each stays in one micro-batch.
+        With `targets_only`, the head skips the tokens off the mask, whose outputs are then 0.
         """
         if self.routing == "own":  # the engine's experts are the policy's, whose layers may be others
             data = {index: replace(datum, routed_experts=None) for index, datum in data.items()}
@@ -189,6 +191,7 @@ class Trainer:
             replays_routing=self.routing == "replayed",
             replicated=replicated,
             whole_groups=whole_groups,
+            targets_only=targets_only,
         )
 
     def forward_packed(

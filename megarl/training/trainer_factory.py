@@ -31,6 +31,7 @@ def build_trainers(
     temperature: float,
     balance_coef: float,
     routing_replay: bool,
+    with_bridge: bool = True,
     origins: Mapping[Role, ModelOrigin] = {},
 ) -> dict[Role, Trainer]:
     """Collective. `load` sets a model's weights."""
@@ -62,7 +63,7 @@ def build_trainers(
             routing="own" if role != POLICY else "replayed" if routing_replay else "compared",
             origin=origins.get(role),
         )
-    if policy := trainers.get(POLICY):
+    if with_bridge and (policy := trainers.get(POLICY)):
         constants = origins[POLICY].weights if origins else None
         policy.bridge = Bridge(policy.model.arch, grid, ranks.rank, dtype, int(memory.bucket_mib * 2**20), constants)
     return trainers

@@ -13,6 +13,8 @@ from megarl.families.family import fp8_block
 from megarl.weights.hf_filenames import ASSETS, CONFIGS, PROCESSOR
 from megarl.weights.model_files import ModelFiles
 
+REWARD_FORMAT = "megarl_reward_format"  # in a config: the text that megarl trained this reward model on
+
 
 def copy_assets(files: ModelFiles, destination: Path) -> None:
     for pattern in ASSETS:
@@ -46,7 +48,7 @@ def write_assets(
     if arch.value_head:
         labels = {"id2label": {"0": "value"}, "label2id": {"value": 0}, "classifier_dropout": 0.0}
         config |= {"architectures": [f"{arch.class_prefix}ForTokenClassification"], **labels}
-        for name in ("num_labels", "value_head_prefix"):
+        for name in ("num_labels", "value_head_prefix", REWARD_FORMAT):
             config.pop(name, None)
     else:
         _declare_end_tokens(destination / "generation_config.json", config, end_tokens)
@@ -54,6 +56,16 @@ def write_assets(
     if template:
         set_chat_template(destination, template)
     set_max_pixels(files, destination, max_pixels)
+
+
+def declare_reward_model(folder: Path, files: ModelFiles, fields: dict[str, Any]) -> None:
+    """Makes a value model's config that of a sequence classifier with one label, and adds the `fields`."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES as CLASSES
+
+    name = CLASSES.get(files.config.model_type, f"{files.architecture.class_prefix}ForSequenceClassification")
+    with _editing(folder / "config.json") as config:
+        config |= {"architectures": [name], "id2label": {"0": "reward"}, "label2id": {"reward": 0}} | fields
+        config.get("text_config", {}).update(pad_token_id=fields["pad_token_id"])
 
 
 def set_chat_template(folder: Path, template: str) -> None:
@@ -103,7 +115,7 @@ def adapter_config(files: ModelFiles, arch: Architecture) -> dict[str, Any]:
     assert arch.lora
     return {
         "peft_type": "LORA",
-        "task_type": "TOKEN_CLS" if arch.value_head else "CAUSAL_LM",
+        "task_type": "SEQ_CLS" if arch.scores_sequences else "TOKEN_CLS" if arch.value_head else "CAUSAL_LM",
         "base_model_name_or_path": files.lasting_name,
         "revision": files.snapshot.commit if files.snapshot else None,
         "r": arch.lora.rank,

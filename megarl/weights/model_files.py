@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from megarl.checkpoint.manifest import Manifest, is_checkpoint
+from megarl.checkpoint.run_folder import RunFolder
 from megarl.errors import UsageError, first_line
 from megarl.families.architecture import Architecture
 from megarl.families.family import fp8_block
@@ -43,6 +44,8 @@ class ModelFiles:
         if is_checkpoint(path):
             Manifest.read(path)
             return cls(name, path / role.name if (path / role.name).exists() else path / POLICY.name, path)
+        if (run := RunFolder(path)).is_run:
+            return cls.find(str(_trained_model(run, f"{setting} {name}")), setting, role)
         snapshot = None
         if not path.exists():
             if name.startswith((".", "/", "~")) or name.count("/") > 1:
@@ -227,3 +230,12 @@ class ModelFiles:
         if isinstance(source, adapters.Adapted):  # a few of the merged tensors might miss what it changes
             return fingerprint_of(source.files, list(source.files.tensors)) + fingerprint_of(source)
         return fingerprint_of(source)
+
+
+def _trained_model(run: RunFolder, given: str) -> Path:
+    """Returns a finished run's export. That of a run which has gone on since is out of date."""
+    if run.result and run.status == "finished":
+        return run.result
+    steps = run.steps()
+    instead = f", or give its checkpoint {run.checkpoint(steps[-1])}" if steps else ""
+    raise UsageError(f"{given} is a run with no finished model. Let it finish{instead}.")

@@ -63,7 +63,15 @@ def passthrough(arch: Architecture, source: Source) -> dict[str, Stored]:
 class Fresh:
     """A source plus what a first start adds: adapters and a value head, the same under every layout."""
 
-    def __init__(self, base: Source, shapes: dict[str, tuple[int, ...]], seed: int = 0, label: int = -1) -> None:
+    def __init__(
+        self,
+        base: Source,
+        shapes: dict[str, tuple[int, ...]],
+        seed: int = 0,
+        label: int = -1,
+        random_head: bool = False,
+    ) -> None:
+        self.random_head = random_head
         self.base = base
         self.seed = seed
         self.label = label
@@ -76,9 +84,11 @@ class Fresh:
             return self.base.read(box)
         shape = self.tensors[box.key].shape
         values = torch.zeros(shape)
+        generator = torch.Generator().manual_seed(zlib.crc32(f"{self.seed} {box.key}".encode()))
         if ".lora_A." in box.key:  # PEFT's default; B starts at zero
-            generator = torch.Generator().manual_seed(zlib.crc32(f"{self.seed} {box.key}".encode()))
             values.uniform_(-(shape[1] ** -0.5), shape[1] ** -0.5, generator=generator)
+        elif box.key == SCORE and self.random_head:  # as in Stiennon et al. (2020). Zeros would pass no gradient down
+            values.normal_(std=(shape[1] + 1) ** -0.5, generator=generator)
         return matrix(values)[box.within(whole(box.key, shape))]
 
 

@@ -101,7 +101,7 @@ def test_the_advice_works_when_followed(job, finished):
 @pytest.mark.parametrize(("steps", "first_bad", "kept"), [(2, 1, []), (20, 3, [2, 3, 4, 5, 6])])
 def test_a_run_of_nan_gradients_stops_and_keeps_its_last_good_checkpoint(job, steps, first_bad, kept):
     def poison():
-        from megarl.rl.callbacks import Callbacks
+        from megarl.run.callbacks import Callbacks
 
         calls = []
 

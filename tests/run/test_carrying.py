@@ -93,7 +93,7 @@ def test_a_carried_run_is_its_replay_and_survives_a_kill(carrying, tmp_path):
     assert trained == dict.fromkeys(range(24), 4)
 
     def die_in_step_four():
-        from megarl.rl.callbacks import Callbacks
+        from megarl.run.callbacks import Callbacks
 
         Callbacks.before_update = lambda _, samples, step: step == 4 and os.kill(os.getpid(), signal.SIGKILL)
 

@@ -118,7 +118,7 @@ def test_a_block_scaled_fp8_checkpoint_is_read_into_bfloat16(job, model, tmp_pat
 
 def watch_the_routers(folder):
     """Notes, by the tokens that lead to each position, the experts of vLLM's routers and of Megatron's."""
-    from megarl.rl.callbacks import Callbacks
+    from megarl.run.callbacks import Callbacks
     from megarl.runtime import world
     from megarl.training import pipeline
 

@@ -14,10 +14,10 @@ from megarl.commands.doctor.hf_reference import HfModel, Response, Tensors
 from megarl.commands.doctor.memory_overheads import allowances
 from megarl.errors import RunError
 from megarl.families.model_weights import model_weights, shapes
-from megarl.rl.callbacks import Callbacks
 from megarl.roles import CRITIC, POLICY, Role
 from megarl.rollout.engine import EngineRequest
 from megarl.rollout.generator import Generator
+from megarl.run.callbacks import Callbacks
 from megarl.runtime import microbenchmarks
 from megarl.startup.build import initial_weights
 from megarl.startup.preparation import Prepared

@@ -10,6 +10,9 @@ class Callbacks:
     def before_update(self, samples: list[ScoredTrajectory], step: int) -> None:
         """A step's samples are about to be trained on."""
 
+    def before_batch(self, numbers: list[int], step: int) -> None:
+        """The examples with these numbers are about to be trained on, by a method with no generator."""
+
     def before_optim_step(self, trainer: Trainer) -> None:
         """The trainer's weights and its finished gradient are on the device."""
 
