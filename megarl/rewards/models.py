@@ -134,14 +134,15 @@ class CpuRewardModel:
     """A reward model that goes through Transformers, on the CPU, in a worker."""
 
     def __init__(self, spec: RewardSpec) -> None:
-        from transformers import AutoModel, AutoModelForSequenceClassification
+        from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoModel, AutoModelForSequenceClassification
 
         torch.set_grad_enabled(False)
         self.reward = RewardModel.find(spec)
         self.info = self.reward.describe(spec.name)
         files = self.reward.files
         files.download_weights()
-        self.head = read_whole(files.weights(), SCORE).float() if files.is_openrlhf_reward else None
+        has_class = type(files.config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING and not files.is_openrlhf_reward
+        self.head = None if has_class else read_whole(files.weights(), SCORE).float()
         kind = AutoModelForSequenceClassification if self.head is None else AutoModel
         self.model, found = kind.from_pretrained(
             files.folder, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
@@ -153,5 +154,5 @@ class CpuRewardModel:
         return [self.reward.as_score(self._outputs(item)[self.reward.label]) for item in items]
 
     def _outputs(self, item: RewardInput) -> torch.Tensor:
-        result = self.model(input_ids=torch.tensor([self.reward.ids(item)]))
+        result = self.model(input_ids=torch.tensor([self.reward.ids(item) if self.head is None else self.reward.scored_ids(item)]))
         return result.logits[0] if self.head is None else self.head @ result.last_hidden_state[0, -1]

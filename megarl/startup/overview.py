@@ -49,9 +49,10 @@ def _rl_rows(prepared: Prepared) -> dict[str, str]:
 
 def _offline_rows(prepared: Prepared) -> dict[str, str]:
     config = prepared.config
+    reference = config.reference_model or "the starting model"
     losses = {
         "sft": "the mean over an update's target tokens",
-        "dpo": f"DPO's {config.loss}, with beta {config.beta:g}, against {config.reference_model or 'the starting model'}"
+        "dpo": f"DPO's {config.loss}, with beta {config.beta:g}, against {reference}"
         + (f"; plus {config.sft_coef:g} x the chosen side's supervised loss" if config.sft_coef else ""),
         "rm": "Bradley-Terry"
         + (f"; plus {config.center_coef:g} x the squared sum of a pair's scores" if config.center_coef else ""),
