@@ -189,6 +189,11 @@ class Template:
 
         `variables` override those in the row's `columns`, which override those of --chat-template-kwargs.
         """
+        variables = self.variables_for(content, columns, **variables)
+        return content if isinstance(content, str) else self._apply(content, variables)
+
+    def variables_for(self, content: Content, columns: dict[str, Any] | None, **variables: Any) -> dict[str, Any]:
+        """Returns the template's variables for a row, with its tools among them."""
         variables = self.variables | row_variables(columns or {}) | variables
         if columns is not None and "tools" not in variables and (tools := self.tools_for(columns)):
             variables["tools"] = tools
@@ -196,7 +201,7 @@ class Template:
             raise UsageError("has tools, but its prompt is plain text. Write the prompt as a list of messages.")
         if variables.get("tools") and not self.shows_tools:
             raise UsageError(f"has tools, but {IGNORES_TOOLS}")
-        return content if isinstance(content, str) else self._apply(content, variables)
+        return variables
 
     def _apply(self, content: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         if self.plain:
@@ -204,6 +209,16 @@ class Template:
                 self.tokenizer.convert_ids_to_tokens(self.image_processor.token) if self.image_processor else ""
             )
             return "\n\n".join(images.with_marks(message["content"], placeholder) for message in content)
+        content, variables = self.prepared(content, variables)
+        continues = content[-1]["role"] == "assistant"
+        return self.render_prepared(
+            content, variables, add_generation_prompt=not continues, continue_final_message=continues
+        )
+
+    def prepared(
+        self, content: list[dict[str, Any]], variables: dict[str, Any]
+    ) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+        """Returns the messages and variables in the form that the template takes, with control tokens marked."""
         if self.needs_parts:
             content = [
                 m | {"content": [{"type": "text", "text": m["content"]}]} if isinstance(m.get("content"), str) else m
@@ -216,15 +231,13 @@ class Template:
         content = self.controls.mark_messages(content)
         if variables.get("tools"):
             variables = variables | {"tools": mark(variables["tools"], self.controls.in_prompt)}
-        continues = content[-1]["role"] == "assistant"
+        return content, variables
+
+    def render_prepared(self, content: list[dict[str, Any]], variables: dict[str, Any], **options: bool) -> str:
+        """Runs the template on what `prepared` returned. `options` are those of `apply_chat_template`."""
         try:
             return self.tokenizer.apply_chat_template(
-                content,
-                chat_template=self.custom,
-                tokenize=False,
-                add_generation_prompt=not continues,
-                continue_final_message=continues,
-                **variables,
+                content, chat_template=self.custom, tokenize=False, **options, **variables
             )
         except Exception as error:  # a template can raise anything
             raise UsageError(f"is refused by the chat template: {first_line(error)}") from None

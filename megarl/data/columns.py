@@ -18,6 +18,8 @@ def plain_name(column: str) -> str:
 class Columns:
     """Those to look for, in order."""
 
+    verbatim: tuple[str, ...] = ()  # those in which even a leading space of a CSV cell is part of the text
+
     def __init__(self, settings: DataSettings) -> None:
         self.prompts = (plain_name(settings.prompt_column),) if settings.prompt_column else PROMPT_COLUMNS
         self.answers = (

@@ -53,10 +53,20 @@ def mark(value: Any, controls: re.Pattern[str]) -> Any:
     return marked(value)
 
 
-def has_marks(text: str) -> bool:
+def unmarked(text: str) -> str:
     from transformers.utils.chat_template_utils import mark_control_tokens
 
-    return bool(mark_control_tokens(text, _NOTHING) != text)
+    return str(mark_control_tokens(text, _NOTHING))
+
+
+def any_unmarked(texts: Iterable[str]) -> re.Pattern[str]:
+    """Returns a pattern for these control tokens, wherever they are not marked as text."""
+    opening_mark = mark("a", re.compile("a")).partition("a")[0]
+    return re.compile(f"(?<!{opening_mark})(?:{any_of(texts).pattern})")
+
+
+def has_marks(text: str) -> bool:
+    return unmarked(text) != text
 
 
 def encode_marked(tokenizer: Any, text: str) -> list[int]:

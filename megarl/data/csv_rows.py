@@ -24,14 +24,17 @@ def csv_rows(chunks: Iterator[str], name: str, columns: Columns) -> Rows:
     if not "".join(top).strip():
         return
     skipped, separator = _find_header(top, name, columns)
-    records = _records(chain(top[skipped:], lines), name, separator, skipped)
+    # A header with spaces after its separators shows that such spaces are no part of the cells.
+    skips_spaces = not columns.verbatim or f"{separator} " in top[skipped]
+    records = _records(chain(top[skipped:], lines), name, separator, skipped, skips_spaces)
     names = [cell.strip() for cell in next(records)[1]]
     if len(names) > MAX_COLUMNS:
         raise PastLimit(f"{name} {TOO_MANY_COLUMNS}")
     if twice := [column for column, count in Counter(names).items() if column and count > 1]:
         raise UsageError(f"{name} has two columns named {twice[0]}. Rename one.")
     prompts = {column for column in names if plain_name(column) in columns.prompts}
-    answers = [column for column in names if plain_name(column) in ANSWER_COLUMNS and column not in prompts]
+    texts = prompts | {column for column in names if plain_name(column) in columns.verbatim}
+    answers = [column for column in names if plain_name(column) in ANSWER_COLUMNS and column not in texts]
     for place, cells in records:
         if not "".join(cells).strip("` \t") or [cell.strip() for cell in cells] == names:
             continue  # an empty row, the fence of a code block, or the header of a file that was joined on
@@ -41,7 +44,7 @@ def csv_rows(chunks: Iterator[str], name: str, columns: Columns) -> Rows:
                 f"Put text that holds {separator!r} in double quotes."
             )
         row = {
-            column: (cell if column in prompts else cell.strip()).replace("\r\n", "\n")
+            column: (cell if column in texts else cell.strip()).replace("\r\n", "\n")
             for column, cell in zip(names, cells, strict=False)
             if column
         }
@@ -56,7 +59,9 @@ def csv_rows(chunks: Iterator[str], name: str, columns: Columns) -> Rows:
         yield place, row
 
 
-def _records(lines: Iterable[str], name: str, separator: str, skipped: int) -> Iterator[tuple[RowLocation, list[str]]]:
+def _records(
+    lines: Iterable[str], name: str, separator: str, skipped: int, skips_spaces: bool
+) -> Iterator[tuple[RowLocation, list[str]]]:
     """Yields each record's cells, with the line that it starts on."""
     place = RowLocation(name, "line", skipped + 1)
     length = 0
@@ -68,7 +73,7 @@ def _records(lines: Iterable[str], name: str, separator: str, skipped: int) -> I
                 raise PastLimit(f"{place} {ROW_TOO_LONG} A quote that is never closed has this effect too.")
             yield line
 
-    reader = csv.reader(measured(), delimiter=separator, skipinitialspace=True, strict=True)
+    reader = csv.reader(measured(), delimiter=separator, skipinitialspace=skips_spaces, strict=True)
     try:
         for cells in reader:
             yield place, cells

@@ -15,10 +15,8 @@ _CALL = '{"type": "function", "function": {"name": "add", "arguments": {"a": 1}}
 
 
 def read_messages(column: str, value: Any) -> list[Message]:
-    """Returns a column's messages, normalised. An error is to follow the row's location."""
-    if not isinstance(value, list) or not value or not all(map(_is_message, value)):
-        raise UsageError(f'has a {column} that is neither text nor a list of {{"role": ..., "content": "text"}}.')
-    messages = [_message(column, message) for message in value]
+    """Returns a column's messages as a prompt. An error is to follow the row's location."""
+    messages = normalized_messages(column, value)
     if column == "messages" and messages[1:] and messages[-1]["role"] == "assistant":
         messages.pop()  # the reference reply, which ms-swift drops too
     empty = [message for message in messages if not with_marks(message["content"]).strip()]
@@ -26,6 +24,13 @@ def read_messages(column: str, value: Any) -> list[Message]:
         if len(empty) == len(messages) or not _may_be_empty(message, last=message is messages[-1]):
             raise UsageError(f"has an empty {message['role']:.40} message in its {column}. Fill it in or remove it.")
     return messages
+
+
+def normalized_messages(column: str, value: Any) -> list[Message]:
+    """Returns all of a column's messages, in the one form."""
+    if not isinstance(value, list) or not value or not all(map(_is_message, value)):
+        raise UsageError(f'has a {column} that is neither text nor a list of {{"role": ..., "content": "text"}}.')
+    return [_message(column, message) for message in value]
 
 
 def _is_message(message: Any) -> bool:

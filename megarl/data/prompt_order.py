@@ -1,5 +1,6 @@
 """The order of the prompts: an endless stream. A place in it is one number, which is all that a checkpoint needs."""
 
+import hashlib
 import math
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
@@ -31,6 +32,31 @@ class Epochs:
         return self.numbers[self.orders[seed, epoch][at]]
 
 
+class ComputedEpochs(Epochs):
+    """Epochs whose shuffled order is computed for each place, so that it takes no memory however many rows there are.
+
+    The order is a Feistel network over the next power of four, applied again until its result is in range.
+    """
+
+    ROUNDS = 8
+
+    def at(self, position: int, seed: int) -> int:
+        epoch, at = divmod(position, len(self.numbers))
+        if not self.shuffle:
+            return self.numbers[at]
+        bits = max(2, (len(self.numbers).bit_length() + 1) // 2)
+        while True:
+            left, right = divmod(at, 1 << bits)
+            for round_number in range(self.ROUNDS):
+                digest = hashlib.blake2b(f"{seed} {epoch} {self.salt} {round_number} {right}".encode(), digest_size=8)
+                mixed = (left + int.from_bytes(digest.digest())) % (1 << bits)
+                left = right
+                right = mixed
+            at = left << bits | right
+            if at < len(self.numbers):
+                return self.numbers[at]
+
+
 class Mixture:
     """Sources that take turns by their weights, each through its own epochs.
 
@@ -38,10 +64,12 @@ class Mixture:
     stretch of it holds each source's share, and any place is found without going through those before it.
     """
 
-    def __init__(self, sources: Sequence[range], weights: Sequence[float], shuffle: bool) -> None:
+    def __init__(
+        self, sources: Sequence[range], weights: Sequence[float], shuffle: bool, epochs: type[Epochs] = Epochs
+    ) -> None:
         exact = {number: Fraction(str(weight)) for number, weight in enumerate(weights) if weight}
         self.shares = [weight / sum(exact.values()) for weight in exact.values()]
-        self.sources = [Epochs(sources[number], shuffle, salt=(number + 1,)) for number in exact]
+        self.sources = [epochs(sources[number], shuffle, salt=(number + 1,)) for number in exact]
 
     def take(self, position: int, count: int, seed: int) -> list[int]:
         time = max(0, position - len(self.shares))  # no more than `position` prompts are due by then

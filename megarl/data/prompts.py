@@ -1,25 +1,21 @@
 """A data set, tokenized once across the ranks into a cache that each rank reads on demand."""
 
-import hashlib
 import io
-import json
 import pickle
-import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
 from itertools import batched, islice, pairwise
 from pathlib import Path
 
 import numpy as np
 
-from megarl.config.data import DataSettings, GivenRows
 from megarl.console import progress
 from megarl.data.chat_template import Content, Template
 from megarl.data.prompt_order import Epochs, Mixture
-from megarl.data.row_checks import DatasetStats, RawDataset
+from megarl.data.row_checks import DatasetStats
 from megarl.data.row_location import RowLocation
 from megarl.data.row_schemas import Row
-from megarl.errors import UsageError, collecting, first_line
+from megarl.data.token_cache import MAX_CHARACTERS_PER_TOKEN, CachedDataset, writing_cache
+from megarl.errors import UsageError
 from megarl.images import MARK, ImageInput
 from megarl.runtime.ranks import RankGroup
 from megarl.trajectories import Prompt
@@ -27,23 +23,20 @@ from megarl.trajectories import Prompt
 # Raise this whenever the same rows and settings would give other prompts, so that an older cache is not used.
 CACHE_FORMAT = 4
 BATCH_ROWS = 256
-# No tokenizer averages this many characters a token, so a longer prompt is overlong without being tokenized whole.
-MAX_CHARACTERS_PER_TOKEN = 256
 
 
-class DataSet(RawDataset):
+class DataSet(CachedDataset):
     def tokenized(
         self, stats: DatasetStats, template: Template, vocab: int, cache: Path, ranks: RankGroup
     ) -> "Prompts":
         """Collective. Returns the prompts, tokenizing them into `cache` unless they are there."""
-        folder = cache / self.setting.lstrip("-") / self._cache_key(stats, template)
-        if ranks.run_on_first(lambda: _begin(folder)):
-            self._check_ranks_agree(ranks)
-            problems: list[str] = []
-            with collecting(problems):
-                self._write_part(folder, template, vocab, stats.rows, ranks)
-            ranks.raise_problems(problems)
-            ranks.run_on_first(lambda: _join_indexes(folder, ranks.size))
+        folder = self._cache_folder(cache, stats, template, CACHE_FORMAT)
+        self._fill_cache(
+            folder / "index.npy",
+            ranks,
+            write_part=lambda: self._write_part(folder, template, vocab, stats.rows, ranks),
+            join_parts=lambda: _join_indexes(folder, ranks.size),
+        )
         weights = self.settings.data_weights if self.setting == "--data" else []
         prompts = Prompts(folder, self.settings.shuffle, stats.ends, weights)
         if not len(prompts):
@@ -53,37 +46,11 @@ class DataSet(RawDataset):
                 raise self._all_overlong(f"{self.setting} {name}")
         return prompts
 
-    def _cache_key(self, stats: DatasetStats, template: Template) -> str:
-        tokenizer = template.tokenizer
-        texts = [template.system, template.custom, tokenizer.chat_template, tokenizer.get_vocab()]
-        texts += [list(template.tools.items()), self.reader.text_is_chat]
-        texts += [template.image_processor and template.image_processor.recipe, stats.image_files]
-        settings = {name: getattr(self.settings, name) for name in DataSettings.model_fields if "data" not in name}
-        recipe = json.dumps([CACHE_FORMAT, stats.fingerprint, *texts, settings], sort_keys=True, default=str)
-        return hashlib.sha256(recipe.encode()).hexdigest()[:16]
-
     def _all_overlong(self, what: str) -> UsageError:
         return UsageError(
             f"Every prompt in {what} is longer than --max-prompt-tokens {self.settings.max_prompt_tokens}, "
             "template and images included. Raise it, or for images lower --max-pixels."
         )
-
-    def _check_ranks_agree(self, ranks: RankGroup) -> None:
-        """Collective. Each rank tokenizes a share of its own copy of the rows that were given from Python."""
-        if ranks.size == 1 or not any(isinstance(name, GivenRows) for name in self.names):
-            return
-        fingerprints: list[str] = []
-        problems: list[str] = []
-        with collecting(problems):
-            for name, source in zip(self.names, self.files(), strict=True):
-                if isinstance(name, GivenRows):
-                    fingerprints += [part.fingerprint() for part in source.parts.values()]
-        ranks.raise_problems(problems)
-        if any(theirs != fingerprints for theirs in ranks.all_gather(fingerprints)):
-            raise UsageError(
-                f"The ranks were given different rows as {self.setting}. "
-                "Give each the whole data set in the same order, with a seed for any shuffle."
-            )
 
     def _write_part(self, folder: Path, template: Template, vocab: int, rows: int, ranks: RankGroup) -> None:
         """Index rows are (row, part, offset or -1 if dropped, overlong)."""
@@ -92,7 +59,7 @@ class DataSet(RawDataset):
         index = []
         everything = enumerate(found for source in self.files() for found in source.rows())
         path = folder / f"{rank}.pickle"
-        with _writing(path), path.open("wb") as part, progress("tokenizing", rows) as advance:
+        with writing_cache(path), path.open("wb") as part, progress("tokenizing", rows) as advance:
             for batch in batched(islice(everything, rank, None, ranks.size), BATCH_ROWS):
                 parsed = []
                 contents = []
@@ -166,45 +133,16 @@ def _cut_at(excess: int, images: tuple[ImageInput, ...]) -> int:
     return next((image.stop for image in images if image.start < excess < image.stop), max(0, excess))
 
 
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UsageError(
-            f"Cannot write the tokenized prompts to {path}: {error.strerror or first_line(error)}. "
-            "Make room there and allow writing, or choose another --out; then run the same command."
-        ) from None
-
-
 def _save(path: Path, index: np.ndarray) -> None:
     content = io.BytesIO()  # numpy's own writes to a file can fail with no error
     np.save(content, index)
-    with _writing(path):
+    with writing_cache(path):
         path.write_bytes(content.getbuffer())
 
 
-def _begin(folder: Path) -> bool:
-    """Whether the cache has to be written. If so, this makes an empty folder for it, in place of any other."""
-    with _writing(folder):
-        with suppress(FileNotFoundError):
-            if (folder / "stamp").read_bytes() == _stamp(folder):
-                return False
-        shutil.rmtree(folder.parent, ignore_errors=True)
-        folder.mkdir(parents=True)
-    return True
-
-
 def _join_indexes(folder: Path, parts: int) -> None:
-    with _writing(folder / "index.npy"):
-        index = np.concatenate([np.load(folder / f"{rank}.npy") for rank in range(parts)])
-        _save(folder / "index.npy", index[index[:, 0].argsort()])
-        (folder / "stamp").write_bytes(_stamp(folder))
-
-
-def _stamp(folder: Path) -> bytes:
-    """Loading a pickle can run code, so a cache that came with a download is made anew. No copy keeps this time."""
-    return str((folder / "index.npy").stat().st_ctime_ns).encode()
+    index = np.concatenate([np.load(folder / f"{rank}.npy") for rank in range(parts)])
+    _save(folder / "index.npy", index[index[:, 0].argsort()])
 
 
 class Prompts:

@@ -50,8 +50,8 @@ class RowReader:
         self.text_is_chat = settings.text_is_chat
         self.aliases: dict[tuple[str, ...], list[tuple[str, str]]] = {}  # by the names of a row's columns
 
-    def read(self, row: Any) -> Row:
-        """Returns a row's prompt, answer and images. An error is to follow the row's location."""
+    def _normalize(self, row: Any) -> tuple[str, ...]:
+        """Decodes and checks, in place, the columns that all forms share. Returns the names that the row came with."""
         if not isinstance(row, dict):
             raise UsageError(f"is not an object with a column such as {self.columns.prompts[0]}.")
         names = tuple(row)
@@ -66,6 +66,11 @@ class RowReader:
         self._refuse_unsupported(row)
         row_variables(row)
         row_tools(row)
+        return names
+
+    def read(self, row: Any) -> Row:
+        """Returns a row's prompt, answer and images. An error is to follow the row's location."""
+        names = self._normalize(row)
         content: Content = [{"role": "user", "content": ""}]
         column = ""
         images = next(filter(None, (sources_in(row.get(name)) for name in self.columns.images)), list[Source]())

@@ -1,0 +1,113 @@
+"""Whole conversations in a cell, in OpenAI's or ShareGPT's form, with their thinking and the messages to leave out.
+
+A problem is raised as the rest of a sentence that starts with the row's place.
+"""
+
+import re
+from typing import Any
+
+from megarl.config.input_size_limits import MAX_ROW_DEPTH, limit_violation
+from megarl.data.cell_decoding import decode_cell
+from megarl.data.messages import Message, normalized_messages
+from megarl.errors import PastLimit, UsageError
+
+THINKING = "reasoning_content"
+THINKING_KEYS = (THINKING, "thinking", "reasoning")
+LEFT_OUT = "left_out"  # the key of a message that is context only
+_CALL_ROLES = ("function_call", "tool_call")
+_RESULT_ROLES = ("observation", "tool_response", "function_response", "function")
+_ROLE_KEYS = ("role", "from")
+_MESSAGE_KEYS = "|".join((*_ROLE_KEYS, "content", "value", "weight", "loss", "name", "tool_calls", *THINKING_KEYS))
+_STARTS_MESSAGES = re.compile(rf"""\s*\[\s*\{{\s*["']({_MESSAGE_KEYS})["']\s*:""")
+_NAMES_A_ROLE = re.compile(r"""["'](role|from)["']\s*:\s*["'](user|human|assistant|gpt|system)["']""", re.IGNORECASE)
+_SWITCHES = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
+
+
+def holds_messages(value: Any) -> bool:
+    """Whether a cell is meant as messages: a list, one message, or the text of a list of them."""
+    if isinstance(value, str):
+        return bool(_STARTS_MESSAGES.match(value) and _NAMES_A_ROLE.search(value))
+    return isinstance(value, list | dict)
+
+
+def read_conversation(column: str, value: Any) -> list[Message]:
+    """Returns a cell's messages, normalised. Thinking is under `THINKING`, and `LEFT_OUT` replaces a weight of 0."""
+    if isinstance(value, str):
+        value = decode_cell(value)
+        if isinstance(value, str):
+            raise UsageError(
+                f'has a {column} that is text, and not valid JSON. Write it as [{{"role": "user", "content": ...}}].'
+            )
+        if broken := limit_violation(value, MAX_ROW_DEPTH):
+            raise PastLimit(broken)
+    if isinstance(value, dict):
+        value = [value]
+    if isinstance(value, list) and all(isinstance(message, dict) for message in value):
+        value = _with_calls_joined([_in_openai_form(column, message) for message in value])
+    return normalized_messages(column, value)
+
+
+def _in_openai_form(column: str, given: Message) -> Message:
+    message = {key: value for key, value in given.items() if value is not None}
+    if "role" not in message and "from" in message:
+        message["role"] = message.pop("from")
+    if "content" not in message and "value" in message:
+        message["content"] = message.pop("value")
+    if "function_call" in message and not message.get("tool_calls") and (call := message.pop("function_call")):
+        message["tool_calls"] = [call]
+    if thinking := _pop_thinking(column, message):
+        message[THINKING] = thinking
+        message.setdefault("content", "")
+    switches = [_is_on(column, name, message.pop(name)) for name in ("weight", "loss") if name in message]
+    if not all(switches):
+        message[LEFT_OUT] = True
+    return message
+
+
+def _pop_thinking(column: str, message: Message) -> str:
+    """Removes a message's thinking, from a key or from parts of its content, and returns it."""
+    found = [message.pop(key) for key in THINKING_KEYS if key in message]
+    if isinstance(parts := message.get("content"), list):
+        thoughts = [part for part in parts if isinstance(part, dict) and part.get("type") == "thinking"]
+        found += [part.get("thinking") or part.get("text") or "" for part in thoughts]
+        message["content"] = [part for part in parts if part not in thoughts]
+    if not all(isinstance(text, str) for text in found):
+        raise UsageError(f"has thinking that is not text in its {column}. Give {THINKING} as text.")
+    return "\n\n".join(dict.fromkeys(text for text in found if text.strip()))
+
+
+def _is_on(column: str, name: str, value: Any) -> bool:
+    text = str(value).strip().lower()
+    if text in ("", "nan"):  # a table's empty cell
+        return True
+    if text not in _SWITCHES:
+        raise UsageError(
+            f"has a message with {name} {value!r:.40} in its {column}. A message is trained whole or not at all: "
+            "give weight 0 or 1, or loss false or true."
+        )
+    return _SWITCHES[text]
+
+
+def _with_calls_joined(given: list[Message]) -> list[Message]:
+    """Makes calls that are messages of their own part of the assistant's message, and gives them and results ids."""
+    messages: list[Message] = []
+    unanswered: list[dict[str, Any]] = []
+    for message in given:
+        role = str(message.get("role")).strip().lower()
+        if role in _CALL_ROLES:
+            calls = decode_cell(text) if isinstance(text := message.get("content"), str) else text
+            if not messages or str(messages[-1].get("role")).lower() not in ("assistant", "gpt"):
+                messages.append(message | {"role": "assistant", "content": ""})
+                unanswered = []
+            elif message.get(LEFT_OUT):
+                messages[-1][LEFT_OUT] = True
+            for call in calls if isinstance(calls, list) else [calls]:
+                unanswered.append({"id": f"call{len(messages):03}{len(unanswered):02}"})
+                unanswered[-1] |= call if isinstance(call, dict) else {}
+                messages[-1]["tool_calls"] = [*(messages[-1].get("tool_calls") or ()), unanswered[-1]]
+        elif role in _RESULT_ROLES:
+            answered = {"tool_call_id": unanswered.pop(0)["id"]} if unanswered else {}
+            messages.append(answered | message | {"role": "tool"})
+        else:
+            messages.append(message)
+    return messages
