@@ -10,11 +10,13 @@ from megarl.families.architecture import Architecture
 from megarl.roles import Role
 
 
-def communicators(grid: ProcessGrid, models: dict[Role, Architecture], balances_experts: bool) -> dict[str, int]:
+def communicators(
+    grid: ProcessGrid, models: dict[Role, Architecture], balances_experts: bool, with_engine: bool = True
+) -> dict[str, int]:
     """Returns the number of communicators by purpose, on the rank that has the most."""
     learners = [arch for role, arch in models.items() if role.trains]
     counts = {
-        "weight sync": grid.size > 1,
+        "weight sync" if with_engine else "all ranks": grid.size > 1,
         "tensor": grid.tp > 1,
         "context": grid.cp > 1,
         "expert": grid.ep > 1,
@@ -23,6 +25,6 @@ def communicators(grid: ProcessGrid, models: dict[Role, Architecture], balances_
         "load balancing": balances_experts and grid.tp > 1 and grid.cp > 1,
         "pipeline": 2 * (grid.pp > 1),  # to each neighbour, or with two stages one each way
         "tied embeddings": grid.pp > 1 and any(arch.tied for arch in models.values()),
-        "engine": grid.rollout_tp > 1,
+        "engine": with_engine and grid.rollout_tp > 1,
     }
     return {name: int(count) for name, count in counts.items() if count}

@@ -8,6 +8,7 @@ from megarl.config.process_grid import ProcessGrid
 from megarl.config.root_config import ResolvedConfig
 from megarl.families.architecture import Architecture
 from megarl.families.model_weights import parameter_count
+from megarl.planning import offline_sizes
 from megarl.planning.communicators import communicators
 from megarl.planning.shard_sizes import (
     GPU_BLOCK_TOKENS,
@@ -37,6 +38,7 @@ IMBALANCE = 1.5  # the tokens that the busiest expert-parallel rank gets, over i
 HOST_PROCESS = 4 * GIB  # Python, the libraries, staging buffers and reward workers, for each rank
 CPU_PROCESS = 0.9 * GIB  # the same without CUDA
 
+Models = dict[Role, Architecture]
 Parts = dict[str, float]
 
 
@@ -66,6 +68,8 @@ def item_size(config: ResolvedConfig) -> int:
 
 def pass_tokens(config: ResolvedConfig) -> int:
     """Returns the most tokens in a micro-batch: the budget, unless a sample is larger or the whole step is smaller."""
+    if config.is_offline:
+        return offline_sizes.pass_tokens(config)
     prompts = config.samples_per_step if config.makes_own_prompts else config.prompts_per_step
     whole_step = prompts * config.max_prompt_tokens + config.samples_per_step * config.max_new_tokens
     if config.agent:  # which may begin any number of sequences
@@ -75,6 +79,8 @@ def pass_tokens(config: ResolvedConfig) -> int:
 
 def pass_keys(config: ResolvedConfig, tokens: int) -> int:
     """Returns the most keys that attention gathers for a micro-batch, in which each answer copies its prompt's."""
+    if config.is_offline:
+        return offline_sizes.pass_keys(config, tokens)
     if config.agent:
         return KEYS_PER_BUDGET_TOKEN * tokens
     prompt_copies = min(config.samples_per_prompt * tokens, config.samples_per_step * config.max_prompt_tokens)
@@ -91,6 +97,8 @@ def fullest_stages(grid: ProcessGrid) -> list[int]:
 
 @dataclass
 class Estimate:
+    """The memory of a job whose trainers take turns with an engine. `OfflineEstimate` is that of one without."""
+
     config: ResolvedConfig
     grid: ProcessGrid
     models: dict[Role, Architecture]
@@ -122,11 +130,17 @@ class Estimate:
 
     @cached_property
     def communicators(self) -> dict[str, int]:
-        return communicators(self.grid, self.models, bool(self.config.moe_balance_coef))
+        balances_experts = bool(self.config.moe_balance_coef)
+        return communicators(self.grid, self.models, balances_experts, with_engine=not self.config.is_offline)
 
     @property
     def nccl_bytes(self) -> float:
         return COMMUNICATOR * sum(self.communicators.values())
+
+    @property
+    def runtime_parts(self) -> Parts:
+        """What a card holds outside torch's allocator."""
+        return {"CUDA, NCCL, graphs": CUDA_CONTEXT + CUDA_GRAPHS + self.nccl_bytes}
 
     @property
     def block_tokens(self) -> int:
@@ -171,7 +185,7 @@ class Estimate:
         on_gpu = bool(self.hardware.gpu_bytes)
         by_stage = []
         for stage in range(self.grid.pp):
-            total = HOST_PROCESS if on_gpu else CPU_PROCESS + max(self.peak(), self.peak("rollout") + self.kv_bytes)
+            total = HOST_PROCESS if on_gpu else max(map(self.expected, self.stages[0]))
             for role, arch in self.sharded.items():
                 weights, _, kept = elements(arch, self.grid, stage)
                 if is_offloaded(config.weight_offload, role):
@@ -197,17 +211,23 @@ class Estimate:
             found.append(
                 f"the {phase} phase needs {self.peak() / GIB:.1f} GiB of a {hardware.gpu_bytes / GIB:.1f} GiB GPU"
             )
-        elif hardware.gpu_bytes and self.peak("rollout") + self.kv_bytes > hardware.gpu_bytes + 2**20:
-            found.append(
-                f"a {self.kv_bytes / GIB:.1f} GiB KV cache does not fit beside {self.peak('rollout') / GIB:.1f} GiB"
-            )
-        elif self.kv_sequences < 1:
-            found.append(f"the KV cache cannot hold one full sequence of {self.sequence_bytes / GIB:.3g} GiB")
+        else:
+            found += self._cache_shortfalls()
         if self.host_bytes > hardware.host_bytes:
             found.append(
                 f"a node needs {self.host_bytes / GIB:.1f} GiB of host memory and has {hardware.host_bytes / GIB:.0f}"
             )
         return found
+
+    def _cache_shortfalls(self) -> list[str]:
+        card = self.hardware.gpu_bytes
+        if card and self.peak("rollout") + self.kv_bytes > card + 2**20:
+            return [
+                f"a {self.kv_bytes / GIB:.1f} GiB KV cache does not fit beside {self.peak('rollout') / GIB:.1f} GiB"
+            ]
+        if self.kv_sequences < 1:
+            return [f"the KV cache cannot hold one full sequence of {self.sequence_bytes / GIB:.3g} GiB"]
+        return []
 
     @property
     def warning(self) -> str | None:
@@ -218,8 +238,12 @@ class Estimate:
         offload = "--optimizer-offload on, " * (self.config.optimizer_offload != "on")
         return (
             f"The plan leaves only {spare / GIB:.1f} GiB of the {card / GIB:.1f} GiB card, and its allowances are "
-            f"estimates. For more room, try {offload}a lower --micro-batch-tokens or another layout."
+            f"estimates. For more room, try {offload}a lower {self._pass_size_flag} or another layout."
         )
+
+    @property
+    def _pass_size_flag(self) -> str:
+        return "--micro-batch-tokens"
 
     def _phases(self, stage: int) -> dict[str, Parts]:
         size = item_size(self.config)
@@ -232,18 +256,22 @@ class Estimate:
         for phase, parts in phases.items():
             if self.grid.size > 1:
                 parts["bridge buffers"] = 4 * min(self.config.bucket_mib * 2**20, engine["engine weights"])
-            if self.traced:
-                parts.pop("activations", None)
-                parts["activations"] = max(0, self.traced[stage].tensors[phase] - sum(parts.values()))
-            if tower := self._tower_activations(phase, stage):  # a trace shows no images
-                parts["tower activations"] = tower
-            if phase == "rollout":
-                parts["engine workspace"] = self._engine_workspace()
-            if self.hardware.gpu_bytes:
-                stuck = self.traced[stage].held[phase] - self.traced[stage].tensors[phase] if self.traced else 0
-                parts["fragmentation"] = max(FRAGMENTATION * sum(parts.values()), stuck)
-                parts["CUDA, NCCL, graphs"] = CUDA_CONTEXT + CUDA_GRAPHS + self.nccl_bytes
+            self._complete(parts, phase, stage)
         return phases
+
+    def _complete(self, parts: Parts, phase: str, stage: int) -> None:
+        """Replaces the activations with the trace's, if there is one, and adds what no trace shows."""
+        if self.traced:
+            parts.pop("activations", None)
+            parts["activations"] = max(0, self.traced[stage].tensors[phase] - sum(parts.values()))
+        if tower := self._tower_activations(phase, stage):
+            parts["tower activations"] = tower
+        if phase == "rollout":
+            parts["engine workspace"] = self._engine_workspace()
+        if self.hardware.gpu_bytes:
+            stuck = self.traced[stage].held[phase] - self.traced[stage].tensors[phase] if self.traced else 0
+            parts["fragmentation"] = max(FRAGMENTATION * sum(parts.values()), stuck)
+            parts |= self.runtime_parts
 
     def _stored(self, stage: int, turn: Role | None = None, training: bool = False) -> Parts:
         config = self.config
@@ -254,10 +282,15 @@ class Estimate:
             if role == turn or not is_offloaded(config.weight_offload, role):
                 parts[f"{role} weights"] = float(weights * size)
             if role.trains and config.optimizer_offload == "off":
-                parts[f"{role} optimizer"] = kept * (12 if size == 2 else 8)
+                parts[f"{role} optimizer"] = kept * self._optimizer_bytes
             if role == turn and training:
                 parts["gradients"] = 4.0 * trained
         return parts
+
+    @property
+    def _optimizer_bytes(self) -> int:
+        """On the device, for a parameter: two moments, and a master weight unless the weight is float32 itself."""
+        return 12 if item_size(self.config) == 2 else 8
 
     def activations(self, role: Role, stage: int) -> float:
         arch = self.models[role]
@@ -299,23 +332,24 @@ class Estimate:
         return max(widest * size, vocabulary) / self.grid.tp
 
     def _tower_activations(self, phase: str, stage: int) -> float:
-        """Returns the bytes of the vision tower's activations.
-
-        At worst a prompt is one image, and a micro-batch that trains the tower is nothing but images.
-        """
+        """Returns the bytes of the vision tower's activations."""
         role = POLICY if phase == "rollout" else next((role for role in self.models if role.phase == phase), None)
         if role is None or not (vision := self.models[role].vision) or (stage and phase != "rollout"):
             return 0.0
         inputs, layer = vision.activations
         size = item_size(self.config)
-        working = size * layer * self.config.max_prompt_tokens
+        in_an_image, in_a_pass = self._image_tokens()
+        working = size * layer * in_an_image
         if phase == "rollout" or not vision.trained:
             return working
         kept = vision.depth * (inputs if self.config.recomputed(1) else layer)
-        prompts = min(pass_tokens(self.config), self.config.prompts_per_step * self.config.max_prompt_tokens)
-        return working + size * kept * self.grid.pp * (
-            pass_tokens(self.config) if self.config.has_episodes else prompts
-        )
+        return working + size * kept * self.grid.pp * in_a_pass
+
+    def _image_tokens(self) -> tuple[int, int]:
+        """Returns the most tokens of one image, and of a micro-batch's images. At worst a prompt is one image."""
+        config = self.config
+        prompts = min(pass_tokens(config), config.prompts_per_step * config.max_prompt_tokens)
+        return config.max_prompt_tokens, pass_tokens(config) if config.has_episodes else prompts
 
     def _engine_workspace(self) -> float:
         """Returns the bytes of one layer's activations in a full engine step, and of the sampler's float32 logits."""

@@ -6,13 +6,14 @@ from itertools import product
 
 from megarl.config.fields import flag
 from megarl.config.memory import MemorySettings
-from megarl.config.process_grid import ProcessGrid, ranks_needed
+from megarl.config.methods import methods_taking
+from megarl.config.process_grid import ranks_needed
 from megarl.config.root_config import Config
 from megarl.families.parallelism_checks import cp_sizes, tp_sizes
-from megarl.planning.auto_settings import Models, choose, could_fit, resolved_config
-from megarl.planning.estimate import Estimate, Hardware
+from megarl.planning.auto_settings import choose, could_fit, resolved_config
+from megarl.planning.estimate import Estimate, Hardware, Models
 from megarl.planning.gpu_specs import Speeds
-from megarl.planning.timing import Timing
+from megarl.planning.offline_timing import timing_of
 from megarl.planning.workload import Workload
 from megarl.roles import POLICY, REFERENCE
 
@@ -35,7 +36,8 @@ def candidates(config: Config, models: Models, hardware: Hardware) -> Iterator[C
     experts = [ep for ep in range(1, max(1, models[POLICY].experts) + 1) if all(a.experts % ep == 0 for a in archs)]
     for tp in sorted(set.intersection(*(set(tp_sizes(arch)) for arch in archs))):
         cuts = sorted(set(range(MAX_CP + 1)).intersection(*(cp_sizes(arch, tp) for arch in archs)))
-        for sizes in product([tp], stages, cuts, experts, engines) if per_node % tp == 0 else ():
+        engine_sizes = [tp] if config.is_offline else engines
+        for sizes in product([tp], stages, cuts, experts, engine_sizes) if per_node % tp == 0 else ():
             layout = config.replace(**dict(zip(SIZES, sizes, strict=True)), virtual_stages=1, stage_layers=[])
             if ranks % ranks_needed(layout) == 0:
                 yield layout
@@ -47,13 +49,18 @@ def ranked(
     """Returns the layouts that fit, with the seconds of a step, fastest first. Memory settings that were given stay."""
     possible = (layout for layout in candidates(config, models, hardware) if could_fit(layout, models, hardware))
     fitting = (estimate for layout in possible if not (estimate := choose(layout, models, hardware)).shortfalls)
-    return sorted(((Timing(each, speeds, work).phases()["step"], each) for each in fitting), key=lambda pair: pair[0])
+    timed = ((timing_of(each, speeds, work).phases()["step"], each) for each in fitting)
+    return sorted(timed, key=lambda pair: pair[0])
 
 
-def _flags(grid: ProcessGrid) -> str:
-    return " ".join(
-        f"{flag(name)} {getattr(grid, name)}" for name in SIZES if name not in ("cp", "ep") or getattr(grid, name) > 1
-    )
+def sizes_of(estimate: Estimate) -> dict[str, int]:
+    """Returns the layout's sizes that its method takes as settings."""
+    return {name: getattr(estimate.grid, name) for name in SIZES if estimate.config.method in methods_taking(name)}
+
+
+def _flags(estimate: Estimate) -> str:
+    sizes = sizes_of(estimate).items()
+    return " ".join(f"{flag(name)} {size}" for name, size in sizes if name not in ("cp", "ep") or size > 1)
 
 
 def _nearest(config: Config, models: Models, hardware: Hardware) -> Iterator[Estimate]:
@@ -78,7 +85,7 @@ def pasted(given: Config, found: Estimate) -> str:
     """Returns the layout's flags, with those that undo the user's own layout settings."""
     undone = [f"{flag(name)} 1" for name in ("cp", "ep") if getattr(given, name) > 1 == getattr(found.grid, name)]
     undone += ["--virtual-stages 1"] * (given.virtual_stages > 1) + ["and no --stage-layers"] * bool(given.stage_layers)
-    return " ".join([_flags(found.grid), *undone])
+    return " ".join([_flags(found), *undone])
 
 
 def remedies(config: Config, models: Models, hardware: Hardware) -> list[str]:

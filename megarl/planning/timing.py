@@ -161,7 +161,7 @@ class Timing:
         tokens = share * work.tokens
         scored = share * work.samples * work.new_tokens
         cut = grid.tp * grid.cp
-        count = max(1, math.ceil(tokens / pass_tokens(config)))
+        count = max(1, math.ceil(tokens / self._batch_tokens(pass_tokens(config))))
         if grid.pp > 1:
             count = max(count, min(2 * grid.pp, math.floor(share * work.prompts)))
         layers = max(grid.chunk_layers(arch.layers))
@@ -191,6 +191,10 @@ class Timing:
         head = logits * (2 * arch.hidden * (products - again + twice) / speeds.matmul)
         head += logits * (1 + training) * HEAD_PASSES * 4 / speeds.memory
         return updates * (body * (1 + (grid.pp - 1) / grid.virtual_stages / count) + head)
+
+    def _batch_tokens(self, most: int) -> float:
+        """Returns the tokens of a full micro-batch, given the `most` that one can have."""
+        return most
 
     def _exchanges(self, block: Block, tokens: float) -> float:
         """Returns the seconds of one block's collectives in a forward pass with so many tokens on this rank."""

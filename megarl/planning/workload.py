@@ -11,6 +11,14 @@ QUANTILES = 128
 SPREAD = 0.8  # the standard deviation of the logarithm of a response's length
 
 
+def log_normal_lengths(mean: float, limit: float) -> np.ndarray:
+    """Returns the quantiles of lengths that have this mean once they are cut at the limit."""
+    shape = np.exp([SPREAD * NormalDist().inv_cdf((at + 0.5) / QUANTILES) for at in range(QUANTILES)])
+    scales = np.geomspace(0.1, 10 * limit, 2000)
+    scale = np.interp(mean, np.clip(scales[:, None] * shape, 1, limit).mean(1), scales)
+    return np.clip(scale * shape, 1, limit)
+
+
 @dataclass(frozen=True)
 class Workload:
     prompts: int
@@ -22,13 +30,9 @@ class Workload:
     @classmethod
     def expected(cls, config: Config, prompt_tokens: float = 0, new_tokens: float = 0) -> "Workload":
         """Log-normal lengths, cut at the limit. Both means default to half of their limits."""
-        limit = config.max_new_tokens
-        mean = new_tokens or config.max_new_tokens / 2
-        shape = np.exp([SPREAD * NormalDist().inv_cdf((at + 0.5) / QUANTILES) for at in range(QUANTILES)])
-        scales = np.geomspace(0.1, 10 * limit, 2000)
-        scale = np.interp(mean, np.clip(scales[:, None] * shape, 1, limit).mean(1), scales)
+        lengths = log_normal_lengths(new_tokens or config.max_new_tokens / 2, config.max_new_tokens)
         prompt_tokens = prompt_tokens or config.max_prompt_tokens / 2
-        return cls(config.prompts_per_step, prompt_tokens, np.clip(scale * shape, 1, limit), config.samples_per_step)
+        return cls(config.prompts_per_step, prompt_tokens, lengths, config.samples_per_step)
 
     @classmethod
     def seen(cls, prompts: list[int], lengths: list[int], trained_tokens: float) -> "Workload":

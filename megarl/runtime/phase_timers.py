@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
@@ -14,16 +14,23 @@ from megarl.runtime.ranks import RankGroup
 # The parts of a step in which different things are on the GPU.
 MEMORY_PHASES = ("rollout", "reward", "reference", "critic", "policy", "sync")
 
-_PASS = "lower --micro-batch-tokens, or use --recompute on, --optimizer-offload on or --weight-offload all"
 REMEDIES = {
     "loading": "use --optimizer-offload on, --weight-offload all, a lower --kv-cache-gib, or a larger --tp or --pp",
     "rollout": "lower --kv-cache-gib, or use --weight-offload all or a larger --rollout-tp",
     "sync": "use --weight-offload all, --optimizer-offload on, a lower --bucket-mib or a larger --rollout-tp",
+    "policy": "lower --micro-batch-tokens, or use --recompute on, --optimizer-offload on or --weight-offload all",
+}
+# For supervised training, DPO and reward models. An example above --micro-batch-tokens has a pass of its own.
+OFFLINE_REMEDIES = {
+    "loading": "use --optimizer-offload on, or a larger --tp or --pp",
+    "reference": "lower --micro-batch-tokens and --max-tokens, or use a larger --tp or --pp",
+    "policy": "lower --micro-batch-tokens and --max-tokens, or use --recompute on or --optimizer-offload on",
 }
 
 
 class Phases:
-    def __init__(self) -> None:
+    def __init__(self, remedies: Mapping[str, str] = REMEDIES) -> None:
+        self.remedies = remedies  # by phase. One that has none gets the policy's
         self.seconds: dict[str, float] = defaultdict(float)
         self.peaks: dict[str, int] = defaultdict(int)
 
@@ -59,8 +66,9 @@ class Phases:
                 or "out of memory" in text
                 or "allocate memory" in text
             ):
+                remedy = self.remedies.get(name, self.remedies["policy"])
                 raise RunError(
-                    f"Out of memory in the {name} phase. To make room, {REMEDIES.get(name, _PASS)}. "
+                    f"Out of memory in the {name} phase. To make room, {remedy}. "
                     f"`megarl plan` shows what fits. ({first_line(error)[:200]})"
                 ) from error
             raise
