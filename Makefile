@@ -12,7 +12,7 @@ NEWER_CUBLAS := $(PIP) --quiet --no-deps nvidia-cublas==13.4.1.1
 APEX := git+https://github.com/NVIDIA/apex.git@10417aceddd7d5d05d7cbf7b0fc2daad1105f8b4
 SITE = $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 
-.PHONY: install install-gpu demo lint test test-rehearsal test-slow test-gpu bench bench-gpu docs lock
+.PHONY: install install-gpu demo demo-rlhf lint test test-rehearsal test-slow test-gpu bench bench-gpu docs lock
 
 install: $(READY)
 
@@ -40,6 +40,13 @@ demo: $(READY)
 	@[ "$$(nvidia-smi -L 2>/dev/null | wc -l)" -ge 2 ] || export CUDA_VISIBLE_DEVICES=; \
 		OMP_NUM_THREADS=1 $(BIN)/torchrun --nproc-per-node 2 tools/train_rl.py --config examples/recipes/demo.yaml
 	@$(BIN)/python tools/report.py runs/demo
+
+demo-rlhf: $(READY)
+	@$(BIN)/python tools/prepare_data.py complaints data/complaints
+	$(BIN)/python tools/train_sft.py --config examples/rlhf/sft.yaml
+	$(BIN)/python tools/train_rm.py --config examples/rlhf/rm.yaml
+	$(BIN)/python tools/train_rl.py --config examples/rlhf/ppo.yaml
+	$(BIN)/python tools/train_dpo.py --config examples/rlhf/dpo.yaml
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""Write GSM8K or MATH as JSONL, from the hub or from a local copy, or generate puzzles, sums or images."""
+"""Write GSM8K or MATH as JSONL, from the hub or from a local copy, or generate puzzles, sums, images or chats."""
 
 import json
 import random
@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from megarl.commands.complaints_dataset import make_splits
 from megarl.commands.shapes_dataset import make_task
 from megarl.config.data import DataSettings
 from megarl.config.flags import Parser
@@ -21,8 +22,8 @@ MAX_ROWS = 10**7
 
 def main(argv: list[str]) -> int:
     parser = Parser("prepare", __doc__)
-    parser.add_argument("task", choices=["gsm8k", "math", "countdown", "sums", "shapes"])
-    parser.add_argument("destination", type=Path, help="A folder for train.jsonl and test.jsonl.")
+    parser.add_argument("task", choices=["gsm8k", "math", "countdown", "sums", "shapes", "complaints"])
+    parser.add_argument("destination", type=Path, help="A folder for the files, such as train.jsonl and test.jsonl.")
     parser.add_argument("--source", help="A file, a folder or a hub id. A file becomes train.jsonl alone.")
     parser.add_argument("--tags", action="store_true", help="Ask for think and answer tags, for --reward format.")
     parser.add_argument("--rows", type=int, help="Countdown puzzles or images to train on. Default: 10000, or 1000.")
@@ -37,6 +38,8 @@ def main(argv: list[str]) -> int:
         source = args.source or HUB[args.task]
         names = ["train"] if file_format(source) or Path(source).is_file() else ["train", "test"]
         splits = {name: list(_converted(args.task, source, name, TAGS if args.tags else BOXED)) for name in names}
+    elif args.task == "complaints":
+        splits = make_splits(random.Random(args.seed))
     else:
         rng = random.Random(args.seed)
         held_out = 64 if args.task == "sums" else min(512, args.rows // 10 + 1)
