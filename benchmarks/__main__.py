@@ -12,6 +12,7 @@ from typing import Any
 
 import transformers
 
+from benchmarks.offline import write_rows
 from benchmarks.prediction import WORKLOADS
 from benchmarks.running import child, median, spread, write
 from benchmarks.step import GROUP
@@ -37,6 +38,9 @@ PARTS = (
     "launches",
     "plan",
     "images",
+    "sft",
+    "dpo",
+    "rm",
 )
 
 
@@ -75,6 +79,23 @@ def tail(scratch: Path, data: str, steps: int) -> None:
         thousands, length = sum(run["tokens"]) / 1000, statistics.mean(run["tokens"]) / PROMPTS / GROUP
         seconds = " | ".join(f"{sum(run[phase]) / thousands:.1f}" for phase in ("step", "rollout"))
         print(f"| {label} | {more['steps']} | {length:.0f} | {seconds} |", flush=True)
+
+
+def offline(scratch: Path, method: str, steps: int) -> None:
+    """TRL runs at several sizes of a pass. The ratios are to its fastest."""
+    job = {"method": method, "data": write_rows(scratch / f"{method}.jsonl", method, steps), "steps": steps}
+    runs = {"megarl": child(scratch, ["benchmarks.offline", "with_megarl"], json.dumps(job))}
+    for size in (1, 2, 4):
+        runs[f"TRL, {size} a pass"] = child(
+            scratch, ["benchmarks.offline", "with_trl"], json.dumps(job | {"micro_batch": size})
+        )
+    print(f"\n| {method} | step, s | peak memory, GiB |\n|---|---|---|")
+    for label, run in runs.items():
+        print(f"| {label} | {spread(run['step'])} | {run['peak_bytes'] / 2**30:.2f} |")
+    ours = runs.pop("megarl")
+    best = min(runs.values(), key=lambda run: median(run["step"]))
+    ratios = median(ours["step"]) / median(best["step"]), ours["peak_bytes"] / best["peak_bytes"]
+    print("| ratio | {:.2f} | {:.2f} |".format(*ratios), flush=True)
 
 
 def predictions(scratch: Path, data: dict[str, str], steps: int) -> None:
@@ -156,6 +177,9 @@ def main() -> None:
             )
         if "long" in args.only:
             against_trl(scratch, "Long answers", args.trl_micro_batch, **long)
+        for method in ("sft", "dpo", "rm"):
+            if method in args.only:
+                offline(scratch, method, args.steps + 1)
         if "tail" in args.only:
             tail(scratch, long["data"], args.steps)
         if "plan" in args.only:

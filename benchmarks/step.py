@@ -138,6 +138,13 @@ def trl_config(
 
 
 def timed_trl(trainer: Any) -> dict[str, Any]:
+    rollouts = time_calls(trainer, "_generate")
+    seconds = step_seconds(trainer)
+    return {"step": seconds, "rollout": rollouts, "train": [s - r for s, r in zip(seconds, rollouts, strict=True)]}
+
+
+def step_seconds(trainer: Any) -> list[float]:
+    """Runs one of TRL's trainers, and returns the time of each step."""
     import transformers
 
     marks: list[float] = []
@@ -149,10 +156,8 @@ def timed_trl(trainer: Any) -> dict[str, Any]:
         on_step_end = on_train_begin
 
     trainer.add_callback(Clock())
-    rollouts = time_calls(trainer, "_generate")
     trainer.train()
-    seconds = [after - before for before, after in pairwise(marks)]
-    return {"step": seconds, "rollout": rollouts, "train": [s - r for s, r in zip(seconds, rollouts, strict=True)]}
+    return [after - before for before, after in pairwise(marks)]
 
 
 def time_calls(owner: Any, name: str) -> list[float]:
