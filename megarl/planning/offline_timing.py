@@ -2,15 +2,18 @@
 
 import math
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from megarl.config.root_config import Config
-from megarl.offline.batch import ExampleHeader
 from megarl.planning.estimate import Estimate
 from megarl.planning.gpu_specs import Speeds
 from megarl.planning.offline_sizes import sides
 from megarl.planning.timing import Timing
 from megarl.planning.workload import Workload, log_normal_lengths
 from megarl.roles import POLICY, REFERENCE
+
+if TYPE_CHECKING:  # it imports Megatron's layers, which need the device first
+    from megarl.offline.batch import ExampleHeader
 
 
 class OfflineTiming(Timing):
@@ -50,7 +53,7 @@ def expected_workload(config: Config, prompt_tokens: float = 0, new_tokens: floa
     return Workload(config.batch_size, prompt_tokens, lengths, sides(config) * config.batch_size)
 
 
-def seen_workload(headers: list[ExampleHeader], are_pairs: bool) -> Workload:
+def seen_workload(headers: list["ExampleHeader"], are_pairs: bool) -> Workload:
     """Returns a batch's lengths. All of a conversation that is no target counts as prompt, since the head skips it."""
     if are_pairs:
         prompts = [header.prompt_tokens for header in headers]
