@@ -5,6 +5,7 @@ from statistics import fmean
 from typing import Any
 
 WINDOW = 5
+RISE = 1.05  # of the held-out loss over its lowest, above which it is not noise
 
 
 def series(rows: list[dict[str, Any]], name: str) -> list[tuple[float, float]]:
@@ -70,4 +71,26 @@ def findings(rows: list[dict[str, Any]]) -> list[str]:
             f"{sum(values('skipped_updates')):g} updates were skipped for gradients that were not finite.",
         ),
     ]
-    return [message for found, message in rules if found]
+    return _offline_findings(rows) + [message for found, message in rules if found]
+
+
+def _offline_findings(rows: list[dict[str, Any]]) -> list[str]:
+    """Returns what the held-out figures of supervised training, DPO or a reward model show. Other runs have none."""
+    found = []
+    if losses := series(rows, "eval/loss"):
+        best_step, best = min(losses, key=lambda point: point[1])
+        last = losses[-1][1]
+        if last > RISE * best and best_step == losses[0][0]:
+            found.append(f"Held-out loss rose from {best:.3f} to {last:.3f}. Lower --lr, or train on fewer --epochs.")
+        elif last > RISE * best:
+            found.append(
+                f"Overfitting: held-out loss was {best:.3f} at step {best_step}, and is {last:.3f} now. "
+                "Stop sooner, or give more data."
+            )
+    accuracies = series(rows, "eval/accuracy")
+    if accuracies and accuracies[-1][0] >= WINDOW and accuracies[-1][1] <= 0.5:
+        found.append(
+            f"No better than chance: {accuracies[-1][1]:.0%} of the held-out pairs are ranked correctly. "
+            "Check which side is the chosen one, and try another --lr."
+        )
+    return found

@@ -48,6 +48,23 @@ CHARTS = {
     "Time by phase, seconds": r"time/((?:predicted/)?(?:step|rollout|scoring|reference|teacher|critic|policy|sync))",
     "Peak memory, GiB: measured and predicted": r"memory/((?:predicted/)?\w+)_gib",
 }
+# For supervised training, DPO and reward models.
+OFFLINE_CHARTS = {
+    "Loss": CHARTS["Loss"],
+    "Held-out loss": r"eval/(loss)",
+    "Share of pairs ranked correctly": r"(accuracy)|(eval)/accuracy",
+    "Margin of the chosen side": r"(margin)|(eval)/margin",
+    "Reward of each side": r"(chosen|rejected)_reward",
+    **{title: CHARTS[title] for title in ("Learning rate", "Gradient norm", "Expert load over the mean")},
+    "Tokens a second on each device": r"speed/(tokens)_per_device_second",
+    **{title: CHARTS[title] for title in ("Time by phase, seconds", "Peak memory, GiB: measured and predicted")},
+}
+# The last columns of the opening table, by method, and the metric of each.
+FIGURES = {
+    "rl": {"Reward": "reward/mean", "Held-out": "eval/reward/mean"},
+    "sft": {"Loss": "loss", "Held-out loss": "eval/loss"},
+}
+PAIR_FIGURES = FIGURES["sft"] | {"Held-out accuracy": "eval/accuracy"}
 
 
 @dataclass
@@ -76,6 +93,14 @@ class Run:
             summarized(records.read(folder / "errors.jsonl")),
         )
 
+    @property
+    def method(self) -> str:
+        return str(self.settings.get("method", "rl"))
+
+    @property
+    def figures(self) -> dict[str, str]:
+        return {title: self.course(name) for title, name in FIGURES.get(self.method, PAIR_FIGURES).items()}
+
     def course(self, name: str) -> str:
         points = series(self.rows, name)
         return f"{points[0][1]:.3f} → {points[-1][1]:.3f}" if points else ""
@@ -97,13 +122,19 @@ def page(runs: list[Run]) -> str:
     names = list(dict.fromkeys(name for run in runs for name in run.settings))
     if len(runs) > 1:
         names = [name for name in names if name != "out" and len({repr(run.settings.get(name)) for run in runs}) > 1]
+    charts = {title: pattern for run in runs for title, pattern in _charts_of(run).items()}
     return templates.get_template("report.html").render(
         runs=runs,
+        figure_titles=list(dict.fromkeys(title for run in runs for title in run.figures)),
         notes=[(run, note) for run in runs for note in findings(run.rows)],
-        charts=[Chart(title, lines) for title, pattern in CHARTS.items() if (lines := _lines(runs, pattern))],
+        charts=[Chart(title, lines) for title, pattern in charts.items() if (lines := _lines(runs, pattern))],
         setting_names=names,
         shown_changes=SHOWN_CHANGES,
     )
+
+
+def _charts_of(run: Run) -> dict[str, str]:
+    return CHARTS if run.method == "rl" else OFFLINE_CHARTS
 
 
 def _setting(value: Any) -> str:

@@ -64,6 +64,49 @@ def test_comparing_runs(tmp_path):
     assert main(["report", str(tmp_path)]) == 2
 
 
+def pair_run(folder, held_out, accuracy=0.7):
+    folder.mkdir()
+    trained = {"loss": 0.6, "accuracy": 0.7, "margin": 0.2, "chosen_reward": 0.1, "rejected_reward": -0.1}
+    trained |= {"grad_norm": 1, "speed/tokens_per_device_second": 900, "memory/policy_gib": 3}
+    rows = [
+        {"step": 10 * n, "eval/loss": loss, "eval/accuracy": accuracy if n else 0} | (trained if n else {})
+        for n, loss in enumerate(held_out)
+    ]
+    tiny.write_rows(folder / "metrics.jsonl", rows)
+    (folder / "config.yaml").write_text("method: dpo\nmodel: m\nbeta: 0.1")
+    return str(folder)
+
+
+def test_a_run_on_pairs_has_its_own_figures_and_none_of_rl(tmp_path):
+    assert main(["report", pair_run(tmp_path / "a", [0.69, 0.6, 0.61])]) == 0
+    page = Page((tmp_path / "a" / "report.html").read_text())
+    titles = ["Loss", "Held-out loss", "Share of pairs ranked correctly", "Margin of the chosen side", "Gradient norm"]
+    assert all(f"\n{title}\n" in page.text for title in [*titles, "Tokens a second on each device", "dpo"])
+    assert page.tags.count("svg") == 8 and "0.690 → 0.610" in page.text and "Nothing looks wrong" in page.text
+    assert "\nReward\n" not in page.text and "group" not in page.text and "None yet" not in page.text
+
+
+@pytest.mark.parametrize(
+    ("held_out", "accuracy", "finding"),
+    [
+        ([0.69, 0.5, 0.6], 0.7, "Overfitting: held-out loss was 0.500 at step 10"),
+        ([0.69, 0.9], 0.7, "Held-out loss rose from 0.690 to 0.900"),
+        ([0.69, 0.69], 0.48, "No better than chance: 48%"),
+    ],
+)
+def test_findings_on_held_out_pairs(tmp_path, held_out, accuracy, finding):
+    assert main(["report", pair_run(tmp_path / "a", held_out, accuracy)]) == 0
+    page = Page((tmp_path / "a" / "report.html").read_text())
+    assert finding in page.text and page.tags.count("li") == 1
+
+
+def test_comparing_runs_of_two_methods(tmp_path):
+    assert main(["report", run_folder(tmp_path / "a"), pair_run(tmp_path / "b", [0.69, 0.6])]) == 0
+    page = Page((tmp_path / "a" / "report.html").read_text())
+    assert page.tags.count("svg") == 4 + 8 and "0.100 → 1.200" in page.text and "0.690 → 0.600" in page.text
+    assert "None yet" not in page.text
+
+
 def test_settings_that_differ_are_written_as_in_a_recipe(tmp_path):
     folders = run_folder(tmp_path / "a"), run_folder(tmp_path / "b")
     with (tmp_path / "b/config.yaml").open("a") as file:
