@@ -34,6 +34,11 @@ def main(argv: list[str]) -> int:
     column = given.pop("response_column")
     as_json = given.pop("json")
     config, problems = load_config(given, required=("data", "reward"))
+    if config.is_offline:
+        raise UsageError(
+            f"megarl score tries the rewards of megarl train, and the method {config.method} has none. "
+            "To try a trained reward model, leave out the recipe and give --data and --reward model:FOLDER."
+        )
     with (
         hiding_credentials(dict(config)),
         console.diverted(to_stderr=True),

@@ -183,3 +183,10 @@ def test_a_judges_failures_cost_only_their_samples(score, tmp_path, monkeypatch)
 )
 def test_a_verdict(reply, number):
     assert verdict(reply) == number
+
+
+def test_a_recipe_with_no_rewards_is_refused(tmp_path, capsys):
+    data = tiny.write_rows(tmp_path / "rows.jsonl", ROWS)
+    (tmp_path / "recipe.yaml").write_text(f"method: sft\ndata: {data}")
+    assert main(["score", "--config", str(tmp_path / "recipe.yaml")]) == 2
+    assert "the method sft has none" in capsys.readouterr().err
