@@ -59,10 +59,10 @@ class ReferenceLogprobs:
         missing = self._missing(batches())
         with console.progress("reference log-probs", self.count_missing(batches)) as advance:
             while numbers := self.ranks.run_on_first(lambda: next(missing, [])):
-                if out_of_time():
-                    return False
                 self._keep(numbers, self._computed(numbers, trainer, without_adapters))
                 advance(len(numbers))
+                if out_of_time():  # after a batch, so that every start gets further
+                    return False
         return True
 
     def _computed(self, numbers: list[int], trainer: Trainer, without_adapters: bool) -> np.ndarray:

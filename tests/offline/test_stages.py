@@ -63,7 +63,9 @@ def test_a_run_resumes_in_another_layout(tmp_path, model, method):
 def test_dpo_stops_for_the_deadline_while_it_computes_the_reference(tmp_path, model):
     settings = offline_job(tmp_path, "dpo", model(), reference_model=str(model("qwen2")))
     paused = Run(1, settings | {"deadline": time.time()})
-    assert (paused.path / "status").read_text() == "paused\n" and not paused.metrics
+    assert (paused.path / "status").read_text() == "paused\n" and not (paused.path / "metrics.jsonl").exists()
+    (kept,) = paused.path.glob("reference/data/*")
+    assert any(kept.read_bytes())
     assert_matches_the_oracle(Run(2, settings | {"tp": 2}))
 
 

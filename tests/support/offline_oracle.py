@@ -21,9 +21,18 @@ def load_reward_model(folder):
     return model
 
 
+def outputs(model, sequence):
+    """`pixels` is the processor's output for the sequence's images."""
+    ids, pixels = torch.tensor([sequence["ids"]]), sequence.get("pixels", {})
+    if "image_grid_thw" in pixels:
+        pixels = pixels | {"mm_token_type_ids": (ids == model.config.image_token_id).int()}
+    model.base_model.rope_deltas = None  # or a row without images would take the last row's
+    return model(input_ids=ids, **pixels).logits[0]
+
+
 def target_logprobs(model, sequence):
     ids = torch.tensor(sequence["ids"])
-    logprobs = model(input_ids=ids[None], **sequence.get("pixels", {})).logits[0, :-1].log_softmax(-1)
+    logprobs = outputs(model, sequence)[:-1].log_softmax(-1)
     return logprobs.gather(1, ids[1:, None])[:, 0][torch.tensor(sequence["loss_mask"][1:], dtype=torch.bool)]
 
 
@@ -62,7 +71,7 @@ class OfflineOracle:
 
     def _bradley_terry(self, chosen, rejected):
         won, lost = (
-            torch.cat([self.policy(input_ids=torch.tensor([one["ids"]])).logits[0] for one in side])
+            torch.cat([outputs(self.policy, one) for one in side])
             for side in (chosen, rejected)
         )
         wanted = torch.tensor([one.get("margin", 0.0) for one in chosen])
