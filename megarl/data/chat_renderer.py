@@ -1,5 +1,6 @@
-"""Rendering whole conversations, with their thinking and calls in the form that the chat template reads."""
+"""Rendering whole conversations, with their thinking in the form that the chat template reads."""
 
+import re
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +14,7 @@ OPEN_THINKING = "<think>"
 CLOSE_THINKING = "</think>"
 THINKING_ON = {"enable_thinking": True, "thinking": True}  # the names under which templates have this switch
 _AS_PART = "part"
+_PRINTED_PART = re.compile(r"""["']thinking["']:""")  # some templates write out a part that they do not know
 _QUESTION = {"role": "user", "content": "a"}
 
 
@@ -60,8 +62,6 @@ class ChatRenderer:
         if thinking and self._thinking_key and (THINKING in message or not self._reads_thinking_tags):
             message.pop(THINKING, None)
             message |= _with_thinking(self._thinking_key, thinking, rest)
-        if message.get("tool_calls") and not message["content"] and self._needs_null_content:
-            message["content"] = None
         return message
 
     def _probe(self, reply: Message) -> str:
@@ -77,7 +77,7 @@ class ChatRenderer:
         """The key from which the template reads a reply's thinking, `_AS_PART`, or "" if it reads none."""
         for key in (*THINKING_KEYS, _AS_PART):
             text = self._probe(_with_thinking(key, PROBE, "b"))
-            if PROBE in text and "'type'" not in text:  # some print a list of parts as Python does
+            if PROBE in text and not _PRINTED_PART.search(text):
                 return key
         return ""
 
@@ -86,19 +86,6 @@ class ChatRenderer:
         """Whether thinking between tags in a reply's text is rendered like thinking under its key."""
         tagged = self._probe({"content": f"{OPEN_THINKING}\n{PROBE}\n{CLOSE_THINKING}\n\nb"})
         return tagged == self._probe(_with_thinking(self._thinking_key, PROBE, "b"))
-
-    @cached_property
-    def _needs_null_content(self) -> bool:
-        """Whether the template writes a reply's calls only if its content is None."""
-        return PROBE not in self._call_probe("") and PROBE in self._call_probe(None)
-
-    def _call_probe(self, content: str | None) -> str:
-        texts = []
-        for arguments in ({}, "{}"):
-            call = {"id": "call00000", "type": "function", "function": {"name": PROBE, "arguments": arguments}}
-            reply = {"role": "assistant", "content": content, "tool_calls": [call]}
-            texts.append(self.template.render_finished([_QUESTION, reply]))
-        return "".join(texts)
 
 
 def _with_thinking(key: str, thinking: str, content: Any) -> Message:

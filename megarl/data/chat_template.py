@@ -112,9 +112,12 @@ class Template:
             self.custom = read_text(Path(settings.chat_template), "--chat-template", MAX_TEXT_BYTES)
 
     def with_system(self, content: Content) -> Content:
-        if isinstance(content, str) or not self.system or content[0]["role"] == "system":
-            return content
-        return [{"role": "system", "content": self.system}, *content]
+        return content if isinstance(content, str) else self.chat_with_system(content)
+
+    def chat_with_system(self, chat: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        if not self.system or chat[0]["role"] == "system":
+            return chat
+        return [{"role": "system", "content": self.system}, *chat]
 
     @property
     def source(self) -> str:

@@ -18,6 +18,8 @@ def plain_name(column: str) -> str:
 class Columns:
     """Those to look for, in order."""
 
+    prompts: tuple[str, ...]
+    answers: tuple[str, ...]
     verbatim: tuple[str, ...] = ()  # those in which even a leading space of a CSV cell is part of the text
 
     def __init__(self, settings: DataSettings) -> None:

@@ -16,18 +16,28 @@ THINKING_KEYS = (THINKING, "thinking", "reasoning")
 LEFT_OUT = "left_out"  # the key of a message that is context only
 _CALL_ROLES = ("function_call", "tool_call")
 _RESULT_ROLES = ("observation", "tool_response", "function_response", "function")
-_ROLE_KEYS = ("role", "from")
-_MESSAGE_KEYS = "|".join((*_ROLE_KEYS, "content", "value", "weight", "loss", "name", "tool_calls", *THINKING_KEYS))
-_STARTS_MESSAGES = re.compile(rf"""\s*\[\s*\{{\s*["']({_MESSAGE_KEYS})["']\s*:""")
+_STARTS_AN_OBJECT = re.compile(r"""\s*\[?\s*\{\s*["']""")
+_STARTS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 _NAMES_A_ROLE = re.compile(r"""["'](role|from)["']\s*:\s*["'](user|human|assistant|gpt|system)["']""", re.IGNORECASE)
 _SWITCHES = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
 
 
 def holds_messages(value: Any) -> bool:
-    """Whether a cell is meant as messages: a list, one message, or the text of a list of them."""
-    if isinstance(value, str):
-        return bool(_STARTS_MESSAGES.match(value) and _NAMES_A_ROLE.search(value))
-    return isinstance(value, list | dict)
+    """Whether a cell is meant as messages: a list, one message, or their JSON. Other JSON is a text to train on."""
+    if not isinstance(value, str):
+        return isinstance(value, list | dict)
+    if not _STARTS_AN_OBJECT.match(value) or not _NAMES_A_ROLE.search(value):
+        return False
+    decoded = decode_cell(value)
+    if isinstance(decoded, str):
+        return bool(_STARTS_MESSAGES.match(value))
+    return all(map(_is_message, decoded if isinstance(decoded, list) else [decoded]))
+
+
+def _is_message(value: Any) -> bool:
+    if not isinstance(value, dict):
+        return False
+    return ("role" in value and ("content" in value or "tool_calls" in value)) or ("from" in value and "value" in value)
 
 
 def read_conversation(column: str, value: Any) -> list[Message]:
@@ -36,7 +46,7 @@ def read_conversation(column: str, value: Any) -> list[Message]:
         value = decode_cell(value)
         if isinstance(value, str):
             raise UsageError(
-                f'has a {column} that is text, and not valid JSON. Write it as [{{"role": "user", "content": ...}}].'
+                f'has text that is not valid JSON in its {column}. Write it as [{{"role": "user", "content": ...}}].'
             )
         if broken := limit_violation(value, MAX_ROW_DEPTH):
             raise PastLimit(broken)
@@ -44,6 +54,11 @@ def read_conversation(column: str, value: Any) -> list[Message]:
         value = [value]
     if isinstance(value, list) and all(isinstance(message, dict) for message in value):
         value = _with_calls_joined([_in_openai_form(column, message) for message in value])
+        for number, message in enumerate(value, 1):
+            if not isinstance(message.get("role"), str):
+                raise UsageError(f'has no role in message {number} of its {column}. Give it one, such as "user".')
+            if not isinstance(message.get("content"), str | list) and not message.get("tool_calls"):
+                raise UsageError(f"has no text as the content of message {number} of its {column}. Give it some.")
     return normalized_messages(column, value)
 
 

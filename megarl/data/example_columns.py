@@ -52,7 +52,8 @@ class ExampleColumns(Columns):
             return (
                 f"has no column {self.prompts[0]}; {found}{suggest(self.prompts[0], listed)} Correct --prompt-column."
             )
-        near = next(filter(None, (suggest(column, listed) for column in self.starters)), "")
+        unknown = [name for name in listed if plain_name(name) not in self.verbatim]
+        near = next(filter(None, (suggest(column, unknown) for column in self.starters)), "")
         return (
             f"has no column messages, conversations, prompt, question, instruction or text; {found}{near} "
             "Name yours with --prompt-column and --answer-column."

@@ -96,7 +96,7 @@ class ExampleReader(RowReader):
             if (prompt := self._prompt_of(row, as_chat)) is not None:
                 return _joined(prompt, (completion,))
         if self.finds_prompt and self.finds_answer and _first(row, ("text",)):
-            if holds_messages(row["text"]):
+            if isinstance(row["text"], list):
                 return Chats((read_conversation("text", row["text"]),), 0)
             return Texts("", (_text(row, "text"),))
         for wanted in (self.columns.prompts, self.columns.answers, ("text",)):
@@ -118,6 +118,8 @@ class ExampleReader(RowReader):
                 if name in row and not _first(row, (name,)):
                     raise UsageError(f"has an empty {name}. Fill it in or remove the row.")
             raise UsageError(self.columns.no_prompt(names))
+        if _is_filled(row, "rejected_images"):
+            raise UsageError("has rejected_images, and a pair's sides share one column of images. Remove the row.")
         chosen = _completion(row, chosen_column)
         rejected = _completion(row, rejected_column)
         if _is_whole(chosen) and not _is_whole(rejected) and isinstance(chosen, list):
@@ -142,6 +144,8 @@ class ExampleReader(RowReader):
                 return Chats((chosen, rejected), shared)
             return _joined(prompt, (chosen, rejected))
         if (prompt := self._prompt_of(row, as_chat)) is not None:
+            if prompt[1:] and prompt[-1] == _message("assistant", chosen):  # the column has the chosen conversation
+                prompt = prompt[:-1]
             return _joined(prompt, (chosen, rejected))
         if not self.finds_prompt:
             raise UsageError(f"has no {self.columns.prompts[0]}, which --prompt-column names. Fill it in.")
@@ -152,6 +156,8 @@ class ExampleReader(RowReader):
         shared = common_length(chosen, rejected)
         if shared == min(len(chosen), len(rejected)) or chosen[:shared].endswith(" "):  # as TRL divides them
             shared = max(0, shared - 1)
+        if not shared and (empty := [name for name in self.columns.prompts if name in row]):
+            raise UsageError(f"has an empty {empty[0]}. Fill it in or remove the row.")
         return Texts(chosen[:shared], (chosen[shared:], rejected[shared:]))
 
     def _prompt_of(self, row: dict[str, Any], as_chat: bool) -> str | list[Message] | None:
@@ -168,7 +174,7 @@ class ExampleReader(RowReader):
         return text if column == "prompt" and not as_chat and not history else [*history, _message("user", text)]
 
 
-def _message(role: str, text: str) -> Message:
+def _message(role: str, text: Any) -> Message:
     return {"role": role, "content": text}
 
 

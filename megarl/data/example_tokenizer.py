@@ -3,10 +3,10 @@
 A problem is raised as the rest of a sentence that starts with the row's place.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -97,16 +97,16 @@ class ExampleTokenizer:
 
     def _chats(self, example: Chats, row: Row) -> list[_Tokens]:
         variables = self.template.variables_for(example.sides[0], row.columns)
-        sides: list[Any] = [self.template.with_system(side) for side in example.sides]
+        sides = [self.template.chat_with_system(side) for side in example.sides]
         count = _count_images(sides[0])
-        images = [row.images[:count], row.images[count:]]
+        images: list[Sequence[Source]] = [row.images[:count], row.images[count:]]
         if self.method == "rm":
             texts = [scored_text(self.turns.renderer, side, variables) for side in sides]
             return [
                 replace(self._scored(ids), images=own) for ids, own in zip(self._encode(texts), images, strict=False)
             ]
         first = example.prompt_messages + len(sides[0]) - len(example.sides[0])
-        tokenize: Callable[..., list[_Tokens]] = self._supervised if self.method == "sft" else self._preferred
+        tokenize = self._supervised if self.method == "sft" else self._preferred
         try:
             return tokenize([self.turns.conversation(side, variables) for side in sides], first, images)
         except ThinkingRefused:

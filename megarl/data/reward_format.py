@@ -4,13 +4,13 @@ from typing import Any, Literal
 
 from megarl.config.data import DataSettings
 from megarl.data.chat_renderer import ChatRenderer
-from megarl.data.chat_template import Content, Template
+from megarl.data.chat_template import TOOLS_COLUMN, Content, Template
+from megarl.data.conversations import read_conversation
 from megarl.data.messages import Message
 from megarl.data.transcripts import as_transcript
 from megarl.data.turns import end_text
 from megarl.images import with_marks
 
-CONFIG_KEY = "megarl_reward_format"
 Form = Literal["chat", "text", "transcript"]
 
 
@@ -59,8 +59,10 @@ class TrainedFormat:
         """Returns the ids in the prompt's own form if that was trained, and otherwise in one that was."""
         chat = [*([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt), *replies]
         if "chat" in self.forms and (not isinstance(prompt, str) or self.forms == ["chat"]):
-            with_system: Any = self.template.with_system(chat)
-            text = scored_text(self.renderer, with_system, self.template.variables_for(chat, columns))
+            chat = self.template.chat_with_system(read_conversation("prompt", chat))
+            if columns.get(TOOLS_COLUMN) and not self.template.shows_tools:  # then no pair had any either
+                columns = columns | {TOOLS_COLUMN: None}
+            text = scored_text(self.renderer, chat, self.template.variables_for(chat, columns))
             return self.template.encode([chat], [text])[0]
         if isinstance(prompt, str):
             text = prompt + "".join(with_marks(message["content"]) for message in replies)

@@ -13,7 +13,7 @@ from megarl.data.chat_renderer import CLOSE_THINKING, OPEN_THINKING, PROBE, Chat
 from megarl.data.chat_template import Template
 from megarl.data.control_tokens import any_unmarked, mark, unmarked
 from megarl.data.conversations import THINKING
-from megarl.data.end_of_turn import end_of_turn
+from megarl.data.end_of_turn import end_of_turn, turn_separator
 from megarl.data.messages import Message
 from megarl.errors import UsageError
 from megarl.images import with_marks
@@ -46,7 +46,7 @@ class TurnFinder:
         tokens = {*end_tokens, tokenizer.eos_token_id, end_of_turn(template, "user"), end_of_turn(template, "tool")}
         self.end_texts = [tokenizer.convert_ids_to_tokens(token) for token in tokens if token is not None]
         self.ends = any_unmarked(self.end_texts)
-        self._last_ends = re.compile(rf"({self.ends.pattern})(?:\s|{self.ends.pattern})*\Z")
+        self._final_end = re.compile(rf"({self.ends.pattern})\s*\Z")
 
     def conversation(self, messages: list[Message], variables: dict[str, Any]) -> Conversation:
         return Conversation(messages, variables, *self.renderer.prepared(messages, variables))
@@ -61,10 +61,14 @@ class TurnFinder:
         finished = self.renderer.render(chat.prepared[: at + 1], chat.prepared_variables, generation_prompt=False)
         opening, reply = ("", finished[len(context) :]) if finished.startswith(context) else self.rest(chat, at, at + 1)
         thinking, _ = split_thinking(chat.messages[at])
-        if opening.rstrip().endswith(OPEN_THINKING) and CLOSE_THINKING not in reply:
-            # The generation prompt opens the thinking, and the template writes none for a finished turn.
+        if opening.rstrip().endswith(OPEN_THINKING):
+            # The generation prompt opens the thinking, so the model must write and close it, even if the template
+            # leaves it out of a finished turn.
             thought = mark(thinking, self.template.controls.by_role["assistant"])
-            reply = f"{thought}\n{CLOSE_THINKING}\n\n{reply.lstrip()}"
+            if CLOSE_THINKING not in reply:
+                reply = f"{thought}\n{CLOSE_THINKING}\n\n{reply.lstrip()}"
+            elif reply.startswith(CLOSE_THINKING):
+                reply = thought + reply
         elif opening.strip() and thinking.strip():
             raise ThinkingRefused(
                 f"has thinking in message {at + 1}, but the chat template's generation prompt leaves no room for it. "
@@ -112,7 +116,7 @@ class TurnFinder:
 
     def _ended(self, reply: str, chat: Conversation, at: int) -> str:
         """Returns the reply up to its end token. If the template writes none, one is added."""
-        if found := self._last_ends.search(reply.removesuffix(self._after_end)):
+        if found := self._final_end.search(reply.removesuffix(self._after_end)):
             return reply[: found.end(1)]
         following = chat.messages[at + 1]["role"] if at + 1 < len(chat.messages) else ""
         is_call = bool(chat.messages[at].get("tool_calls")) and following != "user"
@@ -123,8 +127,14 @@ class TurnFinder:
     def _after_end(self) -> str:
         """What the template writes after the end token of a conversation's last reply."""
         chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": PROBE}]
-        closing = self.renderer.text_of(chat, self.template.variables).rpartition(PROBE)[2]
-        return closing[found.end() :] if (found := self.ends.search(closing)) else ""
+        try:
+            closing = self.renderer.text_of(chat, self.template.variables).rpartition(PROBE)[2]
+        except UsageError:  # it needs more than these two messages
+            return ""
+        # Several tokens may end every turn, and one more the whole conversation.
+        between = turn_separator(self.template)
+        stops = [found.end() for found in self.ends.finditer(closing)] or [len(closing)]
+        return closing[max(stop for stop in stops if stop == stops[0] or between.startswith(closing[:stop])) :]
 
     @cached_property
     def _openers(self) -> dict[str, str]:
@@ -152,7 +162,7 @@ def _parts(message: Message) -> Iterator[tuple[str, str, Message]]:
     calls = message.get("tool_calls", [])
     for at, call in enumerate(calls):
         function = call["function"]
-        changes = [("a tool call", function["name"], {"name": PROBE})]
+        changes: list[tuple[str, str, Message]] = [("a tool call", function["name"], {"name": PROBE})]
         changes += [("an argument", str(name), {"arguments": {PROBE: 1}}) for name in function["arguments"]]
         for name, text, change in changes:
             probed = [*calls[:at], call | {"function": function | change}, *calls[at + 1 :]]

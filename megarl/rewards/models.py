@@ -7,11 +7,13 @@ from typing import Literal
 import torch
 
 from megarl.data.control_tokens import ControlTokens, encode_marked, has_marks
+from megarl.data.reward_format import TrainedFormat
 from megarl.errors import UsageError
 from megarl.families.weight_spec import SCORE
 from megarl.reward_types import RewardContext, RewardInfo, RewardInput, RewardSpec, Score
 from megarl.rewards.kwargs_checks import RewardOptions, read_options
 from megarl.rewards.return_values import as_score
+from megarl.weights.assets import REWARD_FORMAT
 from megarl.weights.model_files import ModelFiles
 from megarl.weights.sources import read_whole
 
@@ -20,6 +22,7 @@ TEXT_DESCRIPTIONS = {
     "full": "the prompt and then the response, as plain text",
     "raw": "the prompt and the response in the policy's template",
     "response": "the response alone",
+    "trained": "the prompt and the response, in the form that it was trained on",
 }
 
 
@@ -55,6 +58,8 @@ class RewardModel:
     def text(self) -> str:
         if self.text_option:
             return self.text_option
+        if getattr(self.files.config, REWARD_FORMAT, None):
+            return "trained"
         if self.files.tokenizer.chat_template:
             return "chat"
         if self.files.is_openrlhf_reward:
@@ -75,6 +80,13 @@ class RewardModel:
         config = self.files.config
         text = self.text
         limit = min(tokenizer.model_max_length, getattr(config.get_text_config(), "max_position_embeddings", 1 << 20))
+        if text == "trained":
+            replies = [
+                *item.before_response[len(item.chat) :],
+                {"role": "assistant", "content": item.response_with_tags},
+            ]
+            prompt = item.prompt if isinstance(item.prompt, str) else item.chat
+            return self._trained_format.ids(prompt, replies, item.columns)[-limit:]
         templated = text in ("chat", "raw")
         tokenizer.truncation_side = "right" if text == "response" else "left"
         input_text = self._input_text(item)
@@ -84,6 +96,10 @@ class RewardModel:
             return encode_marked(tokenizer, input_text)[-limit:]
         ids = tokenizer(input_text, add_special_tokens=not templated, truncation=True, max_length=limit)["input_ids"]
         return ids or [tokenizer.eos_token_id or 0]
+
+    @cached_property
+    def _trained_format(self) -> TrainedFormat:
+        return TrainedFormat(getattr(self.files.config, REWARD_FORMAT), self.files.chat_tokenizer)
 
     @cached_property
     def _controls(self) -> ControlTokens:
@@ -134,7 +150,11 @@ class CpuRewardModel:
     """A reward model that goes through Transformers, on the CPU, in a worker."""
 
     def __init__(self, spec: RewardSpec) -> None:
-        from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoModel, AutoModelForSequenceClassification
+        from transformers import (
+            MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+            AutoModel,
+            AutoModelForSequenceClassification,
+        )
 
         torch.set_grad_enabled(False)
         self.reward = RewardModel.find(spec)
@@ -154,5 +174,7 @@ class CpuRewardModel:
         return [self.reward.as_score(self._outputs(item)[self.reward.label]) for item in items]
 
     def _outputs(self, item: RewardInput) -> torch.Tensor:
-        result = self.model(input_ids=torch.tensor([self.reward.ids(item) if self.head is None else self.reward.scored_ids(item)]))
+        result = self.model(
+            input_ids=torch.tensor([self.reward.ids(item) if self.head is None else self.reward.scored_ids(item)])
+        )
         return result.logits[0] if self.head is None else self.head @ result.last_hidden_state[0, -1]
