@@ -15,13 +15,15 @@ from megarl.data.row_location import RowLocation, Rows
 from megarl.errors import PastLimit, UsageError, first_line
 
 BATCH_ROWS = 1024
+# By default a row group is read whole, and kept until the file is closed.
+_STREAMING = {"pre_buffer": False, "buffer_size": 1 << 20}
 
 
 def parquet_rows(path: Path, name: str) -> Rows:
     try:
-        with pyarrow.parquet.ParquetFile(path, arrow_extensions_enabled=True) as file:
+        with pyarrow.parquet.ParquetFile(path, arrow_extensions_enabled=True, **_STREAMING) as file:
             _check_columns(file.schema_arrow.names, name)
-            yield from arrow_rows(file.iter_batches(BATCH_ROWS), name)
+            yield from arrow_rows(file.iter_batches(BATCH_ROWS, use_threads=False), name)
     except (pyarrow.ArrowException, OSError) as error:
         raise UsageError(f"{name} is not a whole Parquet file: {first_line(error)}") from None
 

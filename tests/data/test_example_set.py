@@ -6,9 +6,11 @@ import sys
 import tracemalloc
 from collections import Counter
 
+import pyarrow.parquet
 import pytest
 
 from megarl.data import example_store
+from megarl.data.arrow_rows import parquet_rows
 from megarl.data.example_display import marked
 from megarl.data.example_tokenizer import ExampleTokenizer
 from megarl.data.prompt_order import ComputedEpochs
@@ -98,3 +100,11 @@ from megarl.config.data import DataSettings
 ExampleSet([{str(deep)!r}], "", "--data", DataSettings(), "dpo", 9).check_limits()
 """
     assert "deep.jsonl, line 1" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+
+
+def test_a_parquet_file_is_not_held_in_memory(tmp_path):
+    draw = random.Random(0)
+    path = tmp_path / "rows.parquet"
+    pyarrow.parquet.write_table(pyarrow.table({"text": [draw.randbytes(400).hex() for _ in range(40_000)]}), path)
+    before = pyarrow.total_allocated_bytes()
+    assert max(pyarrow.total_allocated_bytes() for _ in parquet_rows(path, "")) - before < path.stat().st_size / 2
