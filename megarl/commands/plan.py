@@ -15,6 +15,7 @@ from typing import Any
 from megarl.config.fields import flag
 from megarl.config.flags import Parser, parse_settings
 from megarl.config.loading import load_config
+from megarl.config.root_config import Config
 from megarl.errors import UsageError, collecting
 
 HARDWARE = {
@@ -37,8 +38,9 @@ def _parser() -> Parser:
         add(flag(name), type=kind, required=name != "gpu_memory_gib", default=None, help=text, metavar="N")
     add("--gpu", default="", metavar="NAME", help="A100, H100, H200, B200, L40S or RTX 4090. Default: by its memory.")
     add("--rates", default=None, type=Path, metavar="FILE", help="The doctor.json of `doctor --train`, for its rates.")
+    default = "Default: half of its limit, or a quarter of --max-tokens."
     for name, text in MEANS.items():
-        add(flag(name), type=float, default=0.0, metavar="N", help=f"{text} Default: half of its limit.")
+        add(flag(name), type=float, default=0.0, metavar="N", help=f"{text} {default}")
     add("--layouts", type=int, default=5, metavar="N", help="How many of the fastest to print. 0 skips the search.")
     add("--json", action="store_true", help="Print one JSON object.")
     add("--quick", action="store_true", help="Estimate activations by formula, as training does.")
@@ -56,17 +58,15 @@ def main(argv: list[str]) -> int:
     if nodes * gpus > MAX_RANKS:
         raise UsageError(f"A plan can have at most {MAX_RANKS:,} GPUs.")
     config, problems = load_config(given, required=("model",))
-    for name, mean, limit in zip(MEANS, means, (config.max_prompt_tokens, config.max_new_tokens), strict=True):
-        if mean and not 1 <= mean <= limit:
-            problems.append(f"{flag(name)} must be from 1 to {flag(name.replace('mean', 'max'))}, which is {limit}.")
 
     from megarl.planning import gpu_specs, layout_search
     from megarl.planning.auto_settings import choose
     from megarl.planning.estimate import GIB, Hardware
+    from megarl.planning.offline_timing import expected_workload
     from megarl.planning.summary import memory_summary, ranking_summary, text, time_summary
     from megarl.planning.workload import Workload
     from megarl.rollout.vllm_options import option_problems
-    from megarl.startup.model_specs import find_models
+    from megarl.startup.model_specs import find_models, within_context
     from megarl.startup.preflight import world_problems
 
     problems += world_problems(config, nodes * gpus, gpus) + option_problems(config, on_gpu=True)
@@ -75,11 +75,13 @@ def main(argv: list[str]) -> int:
         speeds = gpu_specs.from_file(rates) if rates else gpu_specs.from_table(card)
     with collecting(problems):
         models = find_models(config).architectures if config.model else {}
+        config = within_context(config, models.values())
+    problems += (_example_length_problems if config.is_offline else _sample_length_problems)(config, means)
     if problems:
         raise UsageError(*problems)
     hardware = Hardware(nodes, gpus, (gpu_gib or gpu_specs.CARDS[card].gib) * GIB, host_gib * GIB)
     estimate = choose(config, models, hardware)
-    work = Workload.expected(config, *means)
+    work = (expected_workload if config.is_offline else Workload.expected)(config, *means)
     if not quick and not estimate.shortfalls:  # a job that training would refuse needs no trace
         if sys.stderr.isatty():
             print("Tracing a step; a large model takes some minutes.", file=sys.stderr)
@@ -91,6 +93,23 @@ def main(argv: list[str]) -> int:
     )
     print(json.dumps(answer) if as_json else text(answer, shown))
     return 0 if answer["fits"] else 1
+
+
+def _sample_length_problems(config: Config, means: list[float]) -> list[str]:
+    return [
+        f"{flag(name)} must be from 1 to {flag(name.replace('mean', 'max'))}, which is {limit}."
+        for name, mean, limit in zip(MEANS, means, (config.max_prompt_tokens, config.max_new_tokens), strict=True)
+        if mean and not 1 <= mean <= limit
+    ]
+
+
+def _example_length_problems(config: Config, means: list[float]) -> list[str]:
+    if all(mean >= 1 for mean in means if mean) and sum(mean or 1 for mean in means) <= max(2, config.max_tokens):
+        return []
+    return [
+        "--mean-prompt-tokens and --mean-new-tokens must each be 1 or more, and together at most --max-tokens, "
+        f"which is {config.max_tokens}."
+    ]
 
 
 def _silence() -> None:

@@ -6,8 +6,9 @@ from megarl.config.fields import flag
 from megarl.config.root_config import Config
 from megarl.planning.estimate import GIB, IMBALANCE, Estimate
 from megarl.planning.gpu_specs import Speeds
-from megarl.planning.layout_search import SIZES, pasted
-from megarl.planning.timing import HIGH, LOW, Timing
+from megarl.planning.layout_search import pasted, sizes_of
+from megarl.planning.offline_timing import OfflineTiming, timing_of
+from megarl.planning.timing import HIGH, LOW
 from megarl.planning.workload import Workload
 
 PLANNED_SETTINGS = (
@@ -21,27 +22,29 @@ PLANNED_SETTINGS = (
 DEFAULT_STEPS = 100  # a plan does not read the data, so it cannot count an epoch
 
 
-def memory_summary(estimate: Estimate) -> dict[str, Any]:
-    def gib(size: float) -> float:
-        return round(size / 2**30, 3)
+def gib(size: float) -> float:
+    return round(size / GIB, 3)
 
+
+def memory_summary(estimate: Estimate) -> dict[str, Any]:
+    config = estimate.config
+    planned = [name for name in PLANNED_SETTINGS if not config.is_offline or name != "weight_offload"]
     phases = {}
     for phase in next(iter(estimate.stages.values())):
         fullest = max((stage[phase] for stage in estimate.stages.values()), key=lambda parts: sum(parts.values()))
         phases[phase] = {part: gib(size) for part, size in fullest.items()}
     return {
+        "method": config.method,
         "fits": not estimate.shortfalls,
         "peak_gpu_gib": gib(estimate.peak()),
         "host_gib_per_node": gib(estimate.host_bytes),
-        "kv_cache_gib": gib(estimate.kv_bytes),
-        "kv_sequences": estimate.kv_sequences,
-        "kv_block_tokens": estimate.block_tokens,
+        **({} if config.is_offline else _cache_summary(estimate)),
         "communicators": estimate.communicators,
         "checkpoint_gib": gib(estimate.checkpoint_bytes),
         "activations": "traced" if estimate.traced else "formula",
         "expert_imbalance": IMBALANCE if estimate.grid.ep > 1 else None,
         "warning": estimate.warning,
-        "settings": {name: value for name in PLANNED_SETTINGS if (value := getattr(estimate.config, name))},
+        "settings": {name: value for name in planned if (value := getattr(config, name))},
         "phases": phases,
         "stage_peaks_gib": {
             s: gib(max(sum(p.values()) for p in by_phase.values())) for s, by_phase in estimate.stages.items()
@@ -49,16 +52,27 @@ def memory_summary(estimate: Estimate) -> dict[str, Any]:
     }
 
 
+def _cache_summary(estimate: Estimate) -> dict[str, Any]:
+    return {
+        "kv_cache_gib": gib(estimate.kv_bytes),
+        "kv_sequences": estimate.kv_sequences,
+        "kv_block_tokens": estimate.block_tokens,
+    }
+
+
 def time_summary(estimate: Estimate, speeds: Speeds, work: Workload) -> dict[str, Any]:
-    phases = Timing(estimate, speeds, work).phases()
+    timing = timing_of(estimate, speeds, work)
+    phases = timing.phases()
+    reference = timing.reference_seconds() if isinstance(timing, OfflineTiming) else 0.0
     steps = estimate.config.steps or DEFAULT_STEPS
     step = phases.pop("step")
     return {
         "step_seconds": step,
         "step_seconds_range": [LOW * step, HIGH * step],
         "phase_seconds": phases,
+        **({"reference_seconds": reference} if reference else {}),
         "steps": steps,
-        "gpu_hours": steps * step * estimate.grid.size / 3600,
+        "gpu_hours": steps * (step + reference) * estimate.grid.size / 3600,
         "time_rests_on": f"{speeds.source}, and means of {work.prompt_tokens:,.0f} prompt and "
         f"{work.new_tokens:,.0f} response tokens",
     }
@@ -66,8 +80,8 @@ def time_summary(estimate: Estimate, speeds: Speeds, work: Workload) -> dict[str
 
 def ranking_summary(given: Config, ranking: list[tuple[float, Estimate]]) -> list[dict[str, Any]]:
     return [
-        {name: getattr(estimate.grid, name) for name in SIZES}
-        | {"peak_gpu_gib": round(estimate.peak() / GIB, 3), "step_seconds": seconds}
+        sizes_of(estimate)
+        | {"peak_gpu_gib": gib(estimate.peak()), "step_seconds": seconds}
         | {"flags": pasted(given, estimate), "is_tight": bool(estimate.warning)}
         for seconds, estimate in ranking
     ]
@@ -85,12 +99,16 @@ def _time(answer: dict[str, Any]) -> str:
     low, high = answer["step_seconds_range"]
     hours = answer["gpu_hours"]
     phases = ", ".join(f"{name} {_figure(seconds)}" for name, seconds in answer["phase_seconds"].items())
-    return (
-        f"A step:      about {_figure(answer['step_seconds'])} s ({_figure(low)} to {_figure(high)}): {phases}\n"
+    step = f"A step:      about {_figure(answer['step_seconds'])} s ({_figure(low)} to {_figure(high)})"
+    lines = [f"{step}: {phases}" if len(answer["phase_seconds"]) > 1 else step]
+    if reference := answer.get("reference_seconds"):
+        lines.append(f"Reference:   about {_figure(reference)} s for each batch of the first epoch, before training")
+    left_out = "evaluation, saving, rewards and tools" if answer["method"] == "rl" else "evaluation and saving"
+    lines.append(
         f"The run:     {_figure(hours)} GPU hours ({_figure(LOW * hours)} to {_figure(HIGH * hours)}) "
-        f"for {answer['steps']:,} steps, without evaluation, saving, rewards and tools\n"
-        f"Computed from {answer['time_rests_on']}."
+        f"for {answer['steps']:,} steps, without {left_out}"
     )
+    return "\n".join([*lines, f"Computed from {answer['time_rests_on']}."])
 
 
 def _ranking(answer: dict[str, Any], count: int) -> str:
@@ -103,6 +121,13 @@ def _ranking(answer: dict[str, Any], count: int) -> str:
     return "\n".join([f" Step, s Peak, GiB  The fastest of {len(layouts)} layouts that fit", *rows]) if rows else ""
 
 
+def _cache(answer: dict[str, Any]) -> str:
+    return (
+        f"KV cache:    {answer['kv_cache_gib']:.1f} GiB more in rollout, "
+        f"for {answer['kv_sequences']} full-length sequences an engine"
+    )
+
+
 def _memory(answer: dict[str, Any]) -> str:
     phases = answer["phases"]
     last = [
@@ -113,6 +138,7 @@ def _memory(answer: dict[str, Any]) -> str:
         "bridge buffers",
         "fragmentation",
         "CUDA, NCCL, graphs",
+        "CUDA, NCCL",
     ]
     names = sorted(
         {part for parts in phases.values() for part in parts}, key=lambda n: (last.index(n) if n in last else -1, n)
@@ -129,8 +155,7 @@ def _memory(answer: dict[str, Any]) -> str:
             *(row[0].ljust(23) + "".join(cell.rjust(10) for cell in row[1:]) for row in rows),
             "",
             f"Settings:    {settings}",
-            f"KV cache:    {answer['kv_cache_gib']:.1f} GiB more in rollout, "
-            f"for {answer['kv_sequences']} full-length sequences an engine",
+            *([_cache(answer)] if "kv_cache_gib" in answer else []),
             f"Host memory: {answer['host_gib_per_node']:.0f} GiB a node",
             f"Checkpoint:  {answer['checkpoint_gib']:.1f} GiB",
             answer["refusal"] or f"It fits, with a peak of {answer['peak_gpu_gib']:.1f} GiB (activations {method}).",

@@ -14,6 +14,7 @@ from megarl.families.architecture import Architecture
 from megarl.planning.delta_rule import stand_in_for_the_kernel
 from megarl.planning.estimate import Traced, pass_keys, pass_tokens
 from megarl.planning.memory_tracker import MemoryTracker
+from megarl.planning.offline_trace import run_fullest_batches
 from megarl.planning.routing import assume_imbalance
 from megarl.roles import POLICY, Role
 from megarl.runtime import device, world
@@ -145,6 +146,7 @@ def trace(config: ResolvedConfig, grid: ProcessGrid, models: dict[Role, Architec
     stand_in_for_the_kernel()
     tracker = MemoryTracker()
     tracker.watch_torch()
+    run = run_fullest_batches if config.is_offline else run_fullest_steps
     with FakeTensorMode(allow_non_fake_inputs=True), tracker:
-        run_fullest_steps(config, grid, models, tracker, ranks)
+        run(config, grid, models, tracker, ranks)
     return Traced(dict(tracker.peaks), dict(tracker.held))
