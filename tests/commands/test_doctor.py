@@ -17,6 +17,7 @@ from tests.support import tiny, vision
 from tests.support.ranks import ROOT, Ranks, own_network
 from tools.make_docs import gpu_recipes, plan_flags
 
+slow = pytest.mark.slow
 FAULTS = {
     "bridge": (
         """
@@ -142,6 +143,97 @@ def test_it_checks_the_jobs_own_family_and_features(model, tmp_path, name, famil
     assert found["job"] == {"family": family, "features": features}
 
 
+OFFLINE_FAULTS = {
+    "gradient": (
+        """
+from megarl.algorithms import offline_losses
+terms = offline_losses.reward_model_terms
+def without_the_rejected_sides_gradient(sides, center_coef):
+    outputs = sides.outputs.clone()
+    outputs[:, 1] = outputs[:, 1].detach()
+    return terms(sides._replace(outputs=outputs), center_coef)
+offline_losses.reward_model_terms = without_the_rejected_sides_gradient
+""",
+        "rm",
+        "at step 1: The gradient of the policy's",
+    ),
+    "loss": (
+        """
+from megarl.offline.update import OfflineUpdater
+means = OfflineUpdater._means
+OfflineUpdater._means = lambda *args: {"loss": 1.01 * means(*args)["loss"]}
+""",
+        "sft",
+        "at step 1: The loss is",
+    ),
+    "reference": (
+        """
+from megarl.offline.reference import ReferenceLogprobs
+read = ReferenceLogprobs.__call__
+ReferenceLogprobs.__call__ = lambda self, numbers: read(self, numbers[::-1])
+""",
+        "dpo",
+        "at step 1: The gradient",
+    ),
+    "head": (
+        """
+import torch
+from safetensors.torch import load_file, save_file
+from megarl.training import export
+write = export.write_export
+def with_another_head(target, *args):
+    write(target, *args)
+    weights = {key: one.clone() for key, one in load_file(target / "model.safetensors").items()}
+    save_file(weights | {"score.weight": -weights["score.weight"]}, target / "model.safetensors")
+export.write_export = with_another_head
+""",
+        "rm",
+        "The export's score.weight is not the trained one",
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "fault", ["gradient", *(pytest.param(one, marks=slow) for one in ("loss", "reference", "head"))]
+)
+def test_a_planted_fault_is_named_without_an_engine(tmp_path, fault):
+    planted, method, named = OFFLINE_FAULTS[fault]
+    code, output = in_a_fork(tmp_path, "--train", "--method", method, fault=planted)
+    problem = json.loads((tmp_path / "doctor.json").read_text())["problems"][0]
+    assert code == 1 and named in problem and problem in output, output
+
+
+@pytest.mark.parametrize(
+    ("name", "method", "flags", "features"),
+    [
+        ("Qwen2.5-72B", "dpo", "--config RECIPES/qwen2.5-72b-dpo.yaml --tp 1 --pp 1", []),
+        *(
+            pytest.param(*case, marks=slow)
+            for case in [
+                ("Qwen2.5-VL-7B", "sft", "--train-vision", ["images", "trained vision tower"]),
+                ("Qwen3.5-35B-A3B", "sft", "--dtype bfloat16", []),
+                ("idefics3", "dpo", "--lora-rank 2 --loss ipo --sft-coef 0.5", ["LoRA", "images"]),
+                ("mixtral", "dpo", "--loss sigmoid_norm --reference-model other", ["separate reference"]),
+                ("gemma3", "dpo", "--dtype bfloat16", []),
+                ("Qwen3-32B", "rm", "--center-coef 0.1 --dtype bfloat16", []),
+                ("GLM-4.5-Air", "rm", "--lora-rank 2", ["LoRA"]),
+                ("qwen3_vl", "rm", "", ["images"]),
+            ]
+        ),
+    ],
+)
+def test_it_checks_the_methods_without_an_engine(model, tmp_path, name, method, flags, features):
+    given = [word.replace("RECIPES", str(ROOT / "examples/recipes")) for word in flags.split()]
+    given += [] if "--config" in flags else ["--method", method]
+    code, output = in_a_fork(tmp_path, "--train", "--model", str(subject(model, tmp_path, name)), *given)
+    found = json.loads((tmp_path / "doctor.json").read_text())
+    assert code == 0 and not found["warnings"] and "resuming after step 2" in output, output
+    assert found["job"]["features"] == [f"--method {method}", *features] and "rollout_tp" not in found["layout"]
+    (errors,) = found["errors"].values()
+    print(errors)
+    assert errors.keys() == {"loss", "gradient scale", "gradient", "update", "export"} and errors["gradient"]["worst"]
+
+
 @pytest.mark.parametrize("recipe", gpu_recipes(), ids=lambda path: path.stem)
 def test_every_recipes_tiny_model_suits_its_layout(recipe):
     flags = plan_flags(recipe)
@@ -157,7 +249,13 @@ def test_every_recipes_tiny_model_suits_its_layout(recipe):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "fault"),
-    [("--tp 2 --pp 2 --algo ppo", None), ("--tp 2 --cp 2 --ep 2 --dtype bfloat16", None), ("--tp 2 --pp 2", "scale")],
+    [
+        ("--tp 2 --pp 2 --algo ppo", None),
+        ("--tp 2 --cp 2 --ep 2 --dtype bfloat16", None),
+        ("--tp 2 --pp 2", "scale"),
+        ("--tp 2 --pp 2 --method dpo", None),
+        ("--tp 2 --cp 2 --ep 2 --method rm", None),
+    ],
 )
 def test_under_torchrun(tmp_path, flags, fault):
     (tmp_path / "doctor.py").write_text(SCRIPT.format(FAULTS[fault][0] if fault else ""))

@@ -15,6 +15,12 @@ from megarl.families.weight_spec import SCORE, SCORE_BIAS
 Tensors = dict[str, torch.Tensor]  # by Hugging Face name, with one for each expert
 
 
+class Continuation(NamedTuple):
+    prompt: list[int]
+    images: list[Any]
+    ids: list[int]
+
+
 class Response(NamedTuple):
     group: int
     prompt: list[int]
@@ -84,7 +90,7 @@ class HfModel:
         for parameter in (*self.model.parameters(), *self.added.values()):
             parameter.grad = torch.zeros_like(parameter)
 
-    def _inputs(self, response: Response) -> dict[str, Any]:
+    def _inputs(self, response: Response | Continuation) -> dict[str, Any]:
         ids = torch.tensor([response.prompt + response.ids[:-1]])
         self.model.base_model.rope_deltas = None  # or a row without images would take the last row's
         if not response.images:
@@ -93,13 +99,13 @@ class HfModel:
         is_image = (ids == self.model.config.image_token_id).int()
         return {"input_ids": ids, **pixels} | ({"mm_token_type_ids": is_image} if "image_grid_thw" in pixels else {})
 
-    def logprobs(self, response: Response) -> torch.Tensor:
+    def logprobs(self, response: Response | Continuation) -> torch.Tensor:
         logits = self.model(**self._inputs(response)).logits[0, len(response.prompt) - 1 :]
         return (logits / self.temperature).log_softmax(-1)[range(len(logits)), response.ids]
 
-    def values(self, response: Response) -> torch.Tensor:
+    def values(self, response: Response | Continuation) -> torch.Tensor:
         hidden = self.model.base_model(**self._inputs(response)).last_hidden_state[0, len(response.prompt) - 1 :]
-        return F.linear(hidden, self.added[SCORE], self.added[SCORE_BIAS])[:, 0]
+        return F.linear(hidden, self.added[SCORE], self.added.get(SCORE_BIAS))[:, 0]
 
 
 def group_advantages(responses: list[Response]) -> list[torch.Tensor]:

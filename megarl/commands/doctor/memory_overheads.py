@@ -24,9 +24,9 @@ def allowances(context_bytes: int, plan: estimate.Estimate, ranks: RankGroup) ->
     resident = psutil.Process().memory_info().rss
     pairs = {"host process": (estimate.HOST_PROCESS if device.is_gpu() else estimate.CPU_PROCESS, resident)}
     if device.is_gpu():
-        planned = estimate.CUDA_GRAPHS + plan.nccl_bytes
+        planned = sum(plan.runtime_parts.values()) - estimate.CUDA_CONTEXT
         pairs["CUDA context"] = estimate.CUDA_CONTEXT, context_bytes
-        pairs["NCCL and CUDA graphs"] = planned, outside_torch() - context_bytes
+        pairs["NCCL" if plan.config.is_offline else "NCCL and CUDA graphs"] = planned, outside_torch() - context_bytes
     return {
         name: {"planned": planned / estimate.GIB, "measured": ranks.all_reduce_max(measured)[0] / estimate.GIB}
         for name, (planned, measured) in pairs.items()

@@ -8,28 +8,24 @@ from typing import Any
 
 import torch
 
-from megarl.commands.doctor import hf_reference
 from megarl.commands.doctor.findings import Findings
-from megarl.commands.doctor.hf_reference import HfModel, Response, Tensors
+from megarl.commands.doctor.hf_reference import HfModel, Tensors
 from megarl.commands.doctor.memory_overheads import allowances
 from megarl.errors import RunError
 from megarl.families.model_weights import model_weights, shapes
-from megarl.roles import CRITIC, POLICY, Role
-from megarl.rollout.engine import EngineRequest
-from megarl.rollout.generator import Generator
+from megarl.roles import POLICY, Role
 from megarl.run.callbacks import Callbacks
 from megarl.runtime import microbenchmarks
 from megarl.startup.build import initial_weights
 from megarl.startup.preparation import Prepared
 from megarl.training.trainer import Trainer
-from megarl.trajectories import ScoredTrajectory, TokenSequence
 from megarl.weights.layouts import Box, matrix, whole
 from megarl.weights.sources import Slab, read_whole
 
 # The log-probs' is a mean difference in nats. The others are relative to the norm of what is wanted.
 LIMITS = {
-    "float32": {"engine log-probs": 1e-3, "gradient scale": 1e-3, "gradient": 2e-3, "update": 2e-3},
-    "bfloat16": {"engine log-probs": 0.05, "gradient scale": 0.05, "gradient": 0.25, "update": 2e-3},
+    "float32": {"engine log-probs": 1e-3, "loss": 1e-3, "gradient scale": 1e-3, "gradient": 2e-3, "update": 2e-3},
+    "bfloat16": {"engine log-probs": 0.05, "loss": 0.05, "gradient scale": 0.05, "gradient": 0.25, "update": 2e-3},
 }
 
 
@@ -50,11 +46,12 @@ class ExpectedState:
             self.adam.load_state_dict(state)
 
 
-class Probes(Callbacks):
+class TrainingProbes(Callbacks):
+    """Checks the weights, the gradient, the update and the export. A subclass has its method's loss."""
+
     def __init__(
         self,
         prepared: Prepared,
-        generator: Generator,
         trainers: dict[Role, Trainer],
         scratch: Path,
         findings: Findings,
@@ -65,16 +62,12 @@ class Probes(Callbacks):
         self.config = config = prepared.config
         self.estimate = prepared.estimate
         self.step = prepared.progress.step + 1
-        self.generator = generator
-        self.ranks = generator.ranks
         self.policy = trainers[POLICY]
+        self.ranks = self.policy.ranks
         self.findings = findings
         self.keep = keep
         self.context_bytes = context_bytes
         self.dtype = getattr(torch, config.dtype)
-        self.responses: list[Response] = []
-        self.advantages: list[torch.Tensor] = []
-        self.synced: Tensors = {}  # what the engine should hold
         self.replicas: dict[Role, ExpectedState] = {}
         trained = {role: trainer for role, trainer in trainers.items() if role.trains}
         if self.ranks.rank == 0:
@@ -90,88 +83,24 @@ class Probes(Callbacks):
         weights = self._gathered(POLICY, _own_slabs(self.policy))
         self._on_first(lambda: self._check_weights(POLICY, weights))
 
-    def after_weight_update(self) -> None:
-        self.check_sync()
-        self.check_cache()
-
     def before_export(self) -> None:
         """Measures after training has opened the job's communicators, and before the links' own are opened."""
         if self.context_bytes is None:
             return
-        self.generator.update_weights(self.policy)  # torch counts a sleeping engine's memory
-        self.findings.memory_gib = allowances(self.context_bytes, self.estimate, self.ranks)
-        self.policy.offload.sleep_engine()
+        self.findings.memory_gib = self._overheads(self.context_bytes)
         self.findings.rates = microbenchmarks.measure(self.ranks) | microbenchmarks.measure_links(self.ranks)
         self.findings.warnings += microbenchmarks.warnings(self.findings.rates)
 
-    def check_sync(self) -> None:
-        assert self.policy.bridge
-        parameters = self.generator.engine.parameters()
-        pieces = self.policy.bridge.plan.target.pieces
-        engines = self.ranks.gather(
-            [(p.box, matrix(parameters[p.parameter].data)[p.slices(p.box)].cpu()) for p in pieces]
-        )
+    def _overheads(self, context_bytes: int) -> dict[str, dict[str, float]]:
+        return allowances(context_bytes, self.estimate, self.ranks)
 
-        def compare() -> None:
-            replica = self.replicas[POLICY]
-            self.synced = replica.model.merged(
-                {key: one.to(self.dtype).float() for key, one in replica.masters.items()}
-            )
-            for rank, slabs in enumerate(engines):
-                for box, values in slabs:
-                    if not self._is_same(values, self.synced[box.key][_place(box, self.synced)]):
-                        raise RunError(f"The weight bridge missed {box.key}: rank {rank}'s engine holds other values.")
-            self._note("weight sync", 0.0)
-
-        self._on_first(compare)
-
-    def check_cache(self) -> None:
-        """Checks that a sync reset the prefix cache.
-
-        The same prompt goes in twice after every sync. It must find its keys from this sync, and no older ones.
-        """
-        stale, fresh = (self.ranks.all_reduce_max(self._cached_tokens())[0] for _ in range(2))
-
-        def compare() -> None:
-            if stale:
-                raise RunError(
-                    f"The engine's prefix cache was not reset after a sync: it reused {stale:g} tokens that older "
-                    "weights had computed."
-                )
-            self._note("stale cache", stale)
-            unused = "The engine did not reuse a repeated prompt, so each of a group's samples computes its own."
-            if not fresh and unused not in self.findings.warnings:
-                self.findings.warnings.append(unused)
-
-        self._on_first(compare)
-
-    def _cached_tokens(self) -> int:
-        engine = self.generator.engine
-        replies = []
-        ids = [60 - at % 59 for at in range(engine.block_tokens + 2)]
-        engine.submit(EngineRequest(number=1 << 40, prompt_ids=ids, seed=0, max_tokens=1))
-        while engine.busy:
-            replies += engine.step()
-        return replies[0].cached
-
-    def before_update(self, samples: list[ScoredTrajectory], step: int) -> None:
-        def response(sample: ScoredTrajectory, sequence: TokenSequence) -> Response:
-            tokens = sequence.response
-            images = [image.read() for image in sequence.prompt.images]
-            per_token = (torch.tensor(tokens.logprobs), torch.tensor(tokens.versions == step - 1))
-            return Response(
-                sample.key.group, sequence.prompt.ids, images, tokens.ids.tolist(), sample.reward, *per_token
-            )
-
-        self.step = step
-        mine = [response(sample, sample.trajectory.sequences[0]) for sample in samples if sample.trajectory]
-        self.responses = [one for theirs in self.ranks.gather(mine) for one in theirs]
-        self.advantages = hf_reference.group_advantages(self.responses)  # unless there is a critic
+    def _backward(self, role: Role, model: HfModel) -> None:
+        """Adds the gradient of this step's loss to the plain model."""
+        raise NotImplementedError
 
     def before_optim_step(self, trainer: Trainer) -> None:
-        """Checks the weights, the engine's log-probs and the gradient."""
+        """Checks the weights and the gradient."""
         role = trainer.role
-        config = self.config
         weights = self._gathered(role, _own_slabs(trainer))
         gradient = self._gathered(role, trainer.optimizer.slabs("gradient", owned_only=True))
 
@@ -180,13 +109,7 @@ class Probes(Callbacks):
             self._check_weights(role, weights)
             replica.model.load(weights)
             replica.gradient = gradient
-            if role == CRITIC:
-                self.advantages = hf_reference.critic_backward(replica.model, self.responses, config.gae_lambda)
-            else:
-                self._check_logprobs(replica.model)
-                hf_reference.policy_backward(
-                    replica.model, self.reference, self.responses, self.advantages, config.kl_coef, config.tis_cap
-                )
+            self._backward(role, replica.model)
             self._compare_gradients(role, replica)
 
         self._on_first(compare)
@@ -196,16 +119,6 @@ class Probes(Callbacks):
         if wrong := [key for key in masters if not torch.equal(weights[key], masters[key].to(self.dtype).float())]:
             source = "the checkpoint or the last update" if self.step > 1 else "the model's files"
             raise RunError(f"The {role}'s {wrong[0]} is not what {source} should have left, after offload.")
-
-    @torch.no_grad()
-    def _check_logprobs(self, policy: HfModel) -> None:
-        gaps = torch.cat([(policy.logprobs(r) - r.engine_logprobs)[r.is_fresh] for r in self.responses]).abs()
-        if len(gaps) and not self._note("engine log-probs", gaps.mean().item()):
-            raise RunError(
-                f"vLLM has the right weights, but its log-probs differ from plain Transformers' by "
-                f"{gaps.mean():.2g}. Its kernels or graphs are at fault; try --engine-options "
-                """'{"enforce_eager": true}'."""
-            )
 
     def _compare_gradients(self, role: Role, replica: ExpectedState) -> None:
         wanted = replica.model.tensors("grad")
@@ -252,12 +165,21 @@ class Probes(Callbacks):
 
         self._on_first(compare)
 
-    def check_export(self, folder: Path) -> None:
+    def check_run_folder(self, folder: Path) -> None:
         """Checks that the export holds the trained weights. Rank 0 calls it after the job."""
-        exported = HfModel(folder, self.base_arch).tensors()
-        if wrong := [key for key, one in exported.items() if not self._is_same(matrix(one), self.synced[key])]:
+        exported = self._exported(folder / "hf")
+        trained = self._trained_weights()
+        if wrong := [key for key, one in exported.items() if not self._is_same(matrix(one), trained[key])]:
             self.findings.problems.append(f"The export's {wrong[0]} is not the trained one.")
         self._note("export", float(len(wrong)))
+
+    def _exported(self, folder: Path) -> Tensors:
+        return HfModel(folder, self.base_arch).tensors()
+
+    def _trained_weights(self) -> Tensors:
+        """Returns what an engine or an export should hold of the policy."""
+        replica = self.replicas[POLICY]
+        return replica.model.merged({key: one.to(self.dtype).float() for key, one in replica.masters.items()})
 
     def _is_same(self, got: torch.Tensor, wanted: torch.Tensor) -> bool:
         """Returns whether the two are equal.
@@ -272,7 +194,7 @@ class Probes(Callbacks):
         parts = self.ranks.gather([(box, values.detach().to("cpu", torch.float32, copy=True)) for box, values in slabs])
         found = {key: torch.full_like(m, math.nan) for key, m in self.replicas[role].masters.items()} if parts else {}
         for box, values in (slab for theirs in parts for slab in theirs):
-            found[box.key][_place(box, found)] = values
+            found[box.key][place(box, found)] = values
         return found
 
     def _note(self, check: str, error: float) -> bool:
@@ -302,7 +224,7 @@ def _own_slabs(trainer: Trainer) -> Iterable[Slab]:
     return map(trainer.model.slab, trainer.model.owned_pieces())
 
 
-def _place(box: Box, tensors: Tensors) -> tuple[slice, slice]:
+def place(box: Box, tensors: Tensors) -> tuple[slice, slice]:
     return box.within(whole(box.key, tensors[box.key].shape))
 
 

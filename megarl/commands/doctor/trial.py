@@ -13,7 +13,7 @@ import torch  # imported once for all children, which is safe to fork while CUDA
 
 from megarl import console
 from megarl.commands.doctor.findings import Findings
-from megarl.commands.doctor.tiny_job import LAYOUT, STEPS, job_settings, write_model_and_data
+from megarl.commands.doctor.tiny_job import LAYOUT, STEPS, job_settings, taken, write_model_and_data
 from megarl.config.process_grid import ranks_needed
 from megarl.config.root_config import Config
 from megarl.errors import RunError, UsageError
@@ -30,7 +30,7 @@ def run_trial(config: Config, out: str) -> int:
         shutil.rmtree(_scratch(report), ignore_errors=True)
         report.parent.mkdir(parents=True, exist_ok=True)
         layout = {"ranks": world.size(), "nodes": world.size() // world.local_size()}
-        Findings(layout=layout | {name: getattr(config, name) for name in LAYOUT}).write(report)
+        Findings(layout=layout | taken(config, LAYOUT)).write(report)
     passed = all(_in_a_child(config, report, *start) for start in _starts(config))
     if world.rank() > 0:
         time.sleep(0 if passed else 10)  # torchrun kills every rank when one fails, so let the one that prints end
@@ -99,7 +99,6 @@ def _run_job(config: Config, report: Path, findings: Findings, dtype: str, steps
     from megarl.commands.doctor import installation, memory_overheads
 
     scratch = _scratch(report)
-    probes = []
     context_bytes = 0
     device.prepare_environment()
     if device.has_gpu() and not gpu_driver_checks.problems(world.local_size()):
@@ -113,36 +112,42 @@ def _run_job(config: Config, report: Path, findings: Findings, dtype: str, steps
             findings.installation, problems = installation.examine(ranks.size)
             ranks.raise_problems(problems)
             findings.warnings += ranks.run_on_first(lambda: write_model_and_data(config, scratch))
-        from megarl.commands.doctor.training_checks import Probes
+        from megarl.commands.doctor.offline_checks import OfflineProbes
+        from megarl.commands.doctor.rl_checks import RLProbes
+        from megarl.commands.doctor.training_checks import TrainingProbes
         from megarl.startup.train_job import launch
         from megarl.weights.model_files import ModelFiles
 
         arch = ModelFiles.find(str(scratch / "model")).architecture
-    if config.dtype == "auto" and dtype == "float32" and device.is_gpu() and not arch.gpu_engine_takes_float32:
+    takes_float32 = config.is_offline or arch.gpu_engine_takes_float32
+    if config.dtype == "auto" and dtype == "float32" and device.is_gpu() and not takes_float32:
         findings.warnings.append("Only bfloat16 was checked, since vLLM cannot run this model in float32 on a GPU.")
         ranks.barrier()
         return
 
-    def make_probes(prepared: Any, generator: Any, trainers: Any) -> Probes:
+    probes: list[TrainingProbes] = []
+
+    def make_probes(prepared: Any, generator: Any, trainers: Any) -> TrainingProbes:
         findings.job = _describe(prepared.config, prepared.inputs)
         measured = context_bytes if is_first else None
-        probes.append(
-            Probes(prepared, generator, trainers, scratch, findings, lambda: findings.write(report), measured)
-        )
+        shared = (prepared, trainers, scratch, findings, lambda: findings.write(report), measured)
+        probes.append(OfflineProbes(*shared) if config.is_offline else RLProbes(generator, *shared))
         return probes[0]
 
     console.say(f"{'Resuming' if steps == STEPS else 'Training'} a tiny model in {dtype}.")
     out = launch(job_settings(config, scratch, dtype, steps, ranks.size), make_probes)
     if ranks.rank == 0:
         with console.diverted():
-            probes[0].check_export(out / "hf")
+            probes[0].check_run_folder(out)
 
 
 def _describe(config: Config, inputs: Any) -> dict[str, Any]:
     """Returns the family and the features that are being checked."""
     features = {
+        f"--method {config.method}": config.is_offline,
         "LoRA": config.lora_rank,
         "critic": config.has_critic,
+        "separate reference": config.reference_model,
         "carried work": config.max_staleness,
         "images": inputs.image_processor,
         "trained vision tower": config.train_vision,

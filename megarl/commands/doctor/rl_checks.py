@@ -1,0 +1,114 @@
+"""The doctor's checks of reinforcement learning: the weight sync, the engine's cache and log-probs, and the losses."""
+
+from typing import Any
+
+import torch
+
+from megarl.commands.doctor import hf_reference
+from megarl.commands.doctor.hf_reference import HfModel, Response
+from megarl.commands.doctor.training_checks import TrainingProbes, place
+from megarl.errors import RunError
+from megarl.roles import CRITIC, Role
+from megarl.rollout.engine import EngineRequest
+from megarl.rollout.generator import Generator
+from megarl.trajectories import ScoredTrajectory, TokenSequence
+from megarl.weights.layouts import matrix
+
+
+class RLProbes(TrainingProbes):
+    def __init__(self, generator: Generator, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.generator = generator
+        self.responses: list[Response] = []
+        self.advantages: list[torch.Tensor] = []
+
+    def after_weight_update(self) -> None:
+        self.check_sync()
+        self.check_cache()
+
+    def _overheads(self, context_bytes: int) -> dict[str, dict[str, float]]:
+        self.generator.update_weights(self.policy)  # torch counts a sleeping engine's memory
+        found = super()._overheads(context_bytes)
+        self.policy.offload.sleep_engine()
+        return found
+
+    def check_sync(self) -> None:
+        assert self.policy.bridge
+        parameters = self.generator.engine.parameters()
+        pieces = self.policy.bridge.plan.target.pieces
+        engines = self.ranks.gather(
+            [(p.box, matrix(parameters[p.parameter].data)[p.slices(p.box)].cpu()) for p in pieces]
+        )
+
+        def compare() -> None:
+            synced = self._trained_weights()
+            for rank, slabs in enumerate(engines):
+                for box, values in slabs:
+                    if not self._is_same(values, synced[box.key][place(box, synced)]):
+                        raise RunError(f"The weight bridge missed {box.key}: rank {rank}'s engine holds other values.")
+            self._note("weight sync", 0.0)
+
+        self._on_first(compare)
+
+    def check_cache(self) -> None:
+        """Checks that a sync reset the prefix cache.
+
+        The same prompt goes in twice after every sync. It must find its keys from this sync, and no older ones.
+        """
+        stale, fresh = (self.ranks.all_reduce_max(self._cached_tokens())[0] for _ in range(2))
+
+        def compare() -> None:
+            if stale:
+                raise RunError(
+                    f"The engine's prefix cache was not reset after a sync: it reused {stale:g} tokens that older "
+                    "weights had computed."
+                )
+            self._note("stale cache", stale)
+            unused = "The engine did not reuse a repeated prompt, so each of a group's samples computes its own."
+            if not fresh and unused not in self.findings.warnings:
+                self.findings.warnings.append(unused)
+
+        self._on_first(compare)
+
+    def _cached_tokens(self) -> int:
+        engine = self.generator.engine
+        replies = []
+        ids = [60 - at % 59 for at in range(engine.block_tokens + 2)]
+        engine.submit(EngineRequest(number=1 << 40, prompt_ids=ids, seed=0, max_tokens=1))
+        while engine.busy:
+            replies += engine.step()
+        return replies[0].cached
+
+    def before_update(self, samples: list[ScoredTrajectory], step: int) -> None:
+        def response(sample: ScoredTrajectory, sequence: TokenSequence) -> Response:
+            tokens = sequence.response
+            images = [image.read() for image in sequence.prompt.images]
+            per_token = (torch.tensor(tokens.logprobs), torch.tensor(tokens.versions == step - 1))
+            return Response(
+                sample.key.group, sequence.prompt.ids, images, tokens.ids.tolist(), sample.reward, *per_token
+            )
+
+        self.step = step
+        mine = [response(sample, sample.trajectory.sequences[0]) for sample in samples if sample.trajectory]
+        self.responses = [one for theirs in self.ranks.gather(mine) for one in theirs]
+        self.advantages = hf_reference.group_advantages(self.responses)  # unless there is a critic
+
+    def _backward(self, role: Role, model: HfModel) -> None:
+        config = self.config
+        if role == CRITIC:
+            self.advantages = hf_reference.critic_backward(model, self.responses, config.gae_lambda)
+        else:
+            self._check_logprobs(model)
+            hf_reference.policy_backward(
+                model, self.reference, self.responses, self.advantages, config.kl_coef, config.tis_cap
+            )
+
+    @torch.no_grad()
+    def _check_logprobs(self, policy: HfModel) -> None:
+        gaps = torch.cat([(policy.logprobs(r) - r.engine_logprobs)[r.is_fresh] for r in self.responses]).abs()
+        if len(gaps) and not self._note("engine log-probs", gaps.mean().item()):
+            raise RunError(
+                f"vLLM has the right weights, but its log-probs differ from plain Transformers' by "
+                f"{gaps.mean():.2g}. Its kernels or graphs are at fault; try --engine-options "
+                """'{"enforce_eager": true}'."""
+            )
