@@ -56,8 +56,8 @@ def main(argv: list[str]) -> int:
         raise UsageError(f"{others[0]} exists and holds other rows. Choose another folder, or remove it.")
     for path, text in ({args.destination / name: content for name, content in images.items()} | files).items():
         _write(path, text)
-    written = (f"{len(rows):,} rows to {path}" for path, rows in zip(files, splits.values(), strict=True))
-    print(f"Wrote {' and '.join(written)}.")
+    *first, last = (f"{len(rows):,} rows to {path}" for path, rows in zip(files, splits.values(), strict=True))
+    print(f"Wrote {', '.join(first)}{' and ' * bool(first)}{last}.")
     return 0
 
 

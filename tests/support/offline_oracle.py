@@ -70,10 +70,7 @@ class OfflineOracle:
         return losses[self.loss].mean() + self.sft_coef * supervised, self.beta * sums
 
     def _bradley_terry(self, chosen, rejected):
-        won, lost = (
-            torch.cat([outputs(self.policy, one) for one in side])
-            for side in (chosen, rejected)
-        )
+        won, lost = (torch.cat([outputs(self.policy, one) for one in side]) for side in (chosen, rejected))
         wanted = torch.tensor([one.get("margin", 0.0) for one in chosen])
         return -F.logsigmoid(won - lost - wanted).mean() + self.center_coef * ((won + lost) ** 2).mean(), won - lost
 
