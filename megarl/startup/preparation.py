@@ -174,6 +174,8 @@ def tokenized_examples(config: Config, inputs: Inputs, folder: RunFolder, ranks:
         for reason, count in examples[setting].dropped.items():
             console.warn(f"{count:,} of {stats.rows:,} rows in {setting} were left out: {reason}.")
     if config.method == "rm":
+        if inputs.image_processor:
+            console.warn("This reward model is trained with images, and --reward model: will show it only the text.")
         inputs.score_config = {"pad_token_id": pad_token, REWARD_FORMAT: examples["--data"].reward_format}
     return examples
 
