@@ -41,6 +41,7 @@ PARTS = (
     "sft",
     "dpo",
     "rm",
+    "rows",
 )
 
 
@@ -180,6 +181,12 @@ def main() -> None:
         for method in ("sft", "dpo", "rm"):
             if method in args.only:
                 offline(scratch, method, args.steps + 1)
+        if "rows" in args.only:
+            print("\n| SFT's data | checking, s | tokenizing, s | peak memory of a rank, MB |\n|---|---|---|---|")
+            found = child(scratch, ["benchmarks.examples"], "5000")
+            for run in (found["small"], found["large"]):
+                seconds = f"{run['check_seconds']:.3g} | {run['tokenize_seconds']:.3g}"
+                print(f"| {run['rows']:,} rows | {seconds} | {run['peak_bytes'] / 1e6:.0f} |", flush=True)
         if "tail" in args.only:
             tail(scratch, long["data"], args.steps)
         if "plan" in args.only:
