@@ -23,6 +23,7 @@ class Prompt:
     source: str = ""
     columns: dict[str, Any] = field(default_factory=dict)
     images: tuple[ImageInput, ...] = ()
+    teacher: "Prompt | None" = None  # what the teacher reads in its place, with --teacher-prompt-column
 
 
 class SampleKey(NamedTuple):

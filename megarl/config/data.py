@@ -87,7 +87,17 @@ class DataSettings(Section):
     overlong_prompts: Literal["drop", "truncate", "refuse"] = setting(
         "drop", "What to do with longer prompts. truncate keeps their end."
     )
+    teacher_prompt_column: str = setting(
+        "", "The teacher reads this column in place of the prompt. With no --teacher-model it is the starting model."
+    )
+    max_teacher_prompt_tokens: Whole = setting(
+        0, "The longest prompt of the teacher, measured after the template. Default: --max-prompt-tokens."
+    )
     shuffle: bool = setting(True, "Go through the data in a new seeded order in each epoch.")
+
+    @property
+    def teacher_prompt_limit(self) -> int:
+        return self.max_teacher_prompt_tokens or self.max_prompt_tokens
 
     @property
     def prompts_are_optional(self) -> bool:

@@ -63,7 +63,7 @@ def load_config(given: dict[str, Any], required: tuple[str, ...] = (), trains: b
     if not _is_blank(given.get("environment")) or not _is_blank(given.get("agent")):
         optional = ("reward", "data") if given.get("steps") else ("reward",)
         required = tuple(name for name in required if name not in optional)
-    if not _is_blank(given.get("teacher_model")):
+    if not _is_blank(given.get("teacher_model")) or not _is_blank(given.get("teacher_prompt_column")):
         required = tuple(name for name in required if name != "reward")
     problems += [f"{flag(name)} is required." for name in required if _is_blank(given.get(name))]
     if not trains:  # its samples are not compared, whatever the recipe's were
@@ -210,7 +210,19 @@ def _contradictions(config: Config) -> list[str]:
             config.batch_size > MAX_SAMPLES_PER_STEP,
             f"A step may have up to {MAX_SAMPLES_PER_STEP:,} examples. Lower --batch-size.",
         ),
-        (config.teacher_coef != 1 and not config.teacher_model, "--teacher-coef needs --teacher-model."),
+        (
+            config.teacher_coef != 1 and not config.teacher_role,
+            "--teacher-coef needs --teacher-model or --teacher-prompt-column.",
+        ),
+        (
+            config.max_teacher_prompt_tokens and not config.teacher_prompt_column,
+            "--max-teacher-prompt-tokens needs --teacher-prompt-column.",
+        ),
+        (
+            config.teacher_prompt_column and config.agent,
+            "--teacher-prompt-column stands in for a row's prompt, and an --agent writes its own prompts. "
+            "Use --tools or an --environment, or a --teacher-model that reads the agent's prompts.",
+        ),
         (
             config.only_distils and (config.has_critic or config.resample_rounds),
             f"--algo {config.algo} needs a --reward for its critic or its dynamic sampling. Give one, or use grpo.",

@@ -18,6 +18,7 @@ _ONLY_RL = (
     *(name for section in _RL_SECTIONS for name in section.model_fields if name != "seed"),
     *("critic_model", "critic_lr", "teacher_model", "teacher_prompt_column", "rollout_tp"),
     *("max_prompt_tokens", "overlong_prompts", "kv_cache_gib", "engine_sequences", "bucket_mib"),
+    "max_teacher_prompt_tokens",
     *("eval_samples", "pass_reward", "save_rollouts"),
 )
 _TAKEN_BY: dict[str, tuple[Method, ...]] = {

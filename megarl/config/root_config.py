@@ -14,6 +14,7 @@ from megarl.config.optimizer import OptimizerSettings
 from megarl.config.rewards import RewardSettings
 from megarl.config.rollout import EngineLimits, RolloutSettings
 from megarl.config.run import RunSettings
+from megarl.roles import POLICY, REFERENCE, TEACHER, Role
 
 DEFAULT_TIS_CAP = 2.0
 SECTIONS = (
@@ -55,7 +56,33 @@ class Config(
 
     @property
     def only_distils(self) -> bool:
-        return bool(self.teacher_model) and not self.reward and not self.makes_own_prompts
+        return bool(self.teacher_role) and not self.reward and not self.makes_own_prompts
+
+    @property
+    def teacher_role(self) -> Role | None:
+        """The role whose model gives the teacher's log-probs, if there is a teacher.
+
+        The starting model is not loaded again where the reference is that model, or the policy with its adapters off.
+        """
+        if self.teacher_model:
+            return TEACHER
+        if not self.teacher_prompt_column:
+            return None
+        if self.lora_rank and not self.train_vision:
+            return POLICY
+        return REFERENCE if self.has_own_reference and self.reference_model in ("", self.model) else TEACHER
+
+    def for_teacher_prompts(self) -> Self:
+        """Returns the config with the sizes of the teacher's one pass over its own prompts.
+
+        Its micro-batches grow with its prompts, so that as many responses can share one as in the policy's.
+        """
+        extra = max(0, self.teacher_prompt_limit - self.max_prompt_tokens)
+        return self.replace(
+            max_prompt_tokens=self.teacher_prompt_limit,
+            micro_batch_tokens=self.micro_batch_tokens + extra,
+            updates_per_step=1,
+        )
 
     @property
     def has_own_reference(self) -> bool:

@@ -25,6 +25,7 @@ class Columns:
         )
         images = (plain_name(settings.image_column),) if settings.image_column else IMAGE_COLUMNS
         self.images = tuple(name for name in images if name not in (*self.prompts, *self.answers))
+        self.teacher_prompt = plain_name(settings.teacher_prompt_column)
         self.prompt_is_optional = settings.prompts_are_optional and not settings.prompt_column
         # A row with any of these has a prompt. Alpaca's is its instruction, followed by its input.
         self.starters = self.prompts if settings.prompt_column else (*self.prompts, "instruction")

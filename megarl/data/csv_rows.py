@@ -31,6 +31,7 @@ def csv_rows(chunks: Iterator[str], name: str, columns: Columns) -> Rows:
     if twice := [column for column, count in Counter(names).items() if column and count > 1]:
         raise UsageError(f"{name} has two columns named {twice[0]}. Rename one.")
     prompts = {column for column in names if plain_name(column) in columns.prompts}
+    unstripped = prompts | {column for column in names if plain_name(column) == columns.teacher_prompt}
     answers = [column for column in names if plain_name(column) in ANSWER_COLUMNS and column not in prompts]
     for place, cells in records:
         if not "".join(cells).strip("` \t") or [cell.strip() for cell in cells] == names:
@@ -41,7 +42,7 @@ def csv_rows(chunks: Iterator[str], name: str, columns: Columns) -> Rows:
                 f"Put text that holds {separator!r} in double quotes."
             )
         row = {
-            column: (cell if column in prompts else cell.strip()).replace("\r\n", "\n")
+            column: (cell if column in unstripped else cell.strip()).replace("\r\n", "\n")
             for column, cell in zip(names, cells, strict=False)
             if column
         }

@@ -103,6 +103,12 @@ def placed(messages: list[Message], given: list[Source]) -> tuple[list[Message],
     return result, [source or next(rest) for source in slots]
 
 
+def embeds_images(messages: list[Message]) -> bool:
+    """Whether a part holds an image or its path, and does not only mark the place of one."""
+    parts = (part for message in messages if isinstance(message["content"], list) for part in message["content"])
+    return any(source_of(part) for part in parts if is_image_part(part))
+
+
 def _parts(content: str | list[Any], with_marks: bool) -> list[Any]:
     if isinstance(content, list):
         return list(content)

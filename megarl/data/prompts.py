@@ -7,8 +7,10 @@ import pickle
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from itertools import batched, islice, pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +19,6 @@ from megarl.console import progress
 from megarl.data.chat_template import Content, Template
 from megarl.data.prompt_order import Epochs, Mixture
 from megarl.data.row_checks import DatasetStats, RawDataset
-from megarl.data.row_location import RowLocation
 from megarl.data.row_schemas import Row
 from megarl.errors import UsageError, collecting, first_line
 from megarl.images import MARK, ImageInput
@@ -25,10 +26,20 @@ from megarl.runtime.ranks import RankGroup
 from megarl.trajectories import Prompt
 
 # Raise this whenever the same rows and settings would give other prompts, so that an older cache is not used.
-CACHE_FORMAT = 4
+CACHE_FORMAT = 5
 BATCH_ROWS = 256
 # No tokenizer averages this many characters a token, so a longer prompt is overlong without being tokenized whole.
 MAX_CHARACTERS_PER_TOKEN = 256
+
+PlacedRows = dict[int, tuple[str, Row]]  # by number, each with its place for messages
+
+
+class Limit(NamedTuple):
+    flag: str
+    tokens: int
+
+    def __str__(self) -> str:
+        return f"{self.flag} {self.tokens}"
 
 
 class DataSet(RawDataset):
@@ -63,8 +74,9 @@ class DataSet(RawDataset):
         return hashlib.sha256(recipe.encode()).hexdigest()[:16]
 
     def _all_overlong(self, what: str) -> UsageError:
+        teachers = f"or the teacher's than {self._teacher_limit}, " if self.settings.teacher_prompt_column else ""
         return UsageError(
-            f"Every prompt in {what} is longer than --max-prompt-tokens {self.settings.max_prompt_tokens}, "
+            f"Every prompt in {what} is longer than {self._limit}, {teachers}"
             "template and images included. Raise it, or for images lower --max-pixels."
         )
 
@@ -86,43 +98,79 @@ class DataSet(RawDataset):
             )
 
     def _write_part(self, folder: Path, template: Template, vocab: int, rows: int, ranks: RankGroup) -> None:
-        """Index rows are (row, part, offset or -1 if dropped, overlong)."""
+        """Index rows are (row, part, offset or -1 if dropped, overlong, overlong for the teacher)."""
         rank = ranks.rank
-        limit = self.settings.max_prompt_tokens
         index = []
         everything = enumerate(found for source in self.files() for found in source.rows())
         path = folder / f"{rank}.pickle"
         with _writing(path), path.open("wb") as part, progress("tokenizing", rows) as advance:
             for batch in batched(islice(everything, rank, None, ranks.size), BATCH_ROWS):
-                parsed = []
-                contents = []
-                texts = []
-                entries = []
-                for _, (place, raw) in batch:
+                parsed = {}
+                for row, (place, raw) in batch:
                     try:
-                        parsed.append(self.read(place, raw))
-                        contents.append(template.with_system(parsed[-1].content))
-                        text = template.render(contents[-1], parsed[-1].columns)
+                        parsed[row] = (str(place), self.read(place, raw))
                     except UsageError as error:
                         raise UsageError(f"{place} {error}") from None
-                    texts.append(text if parsed[-1].images else text[-MAX_CHARACTERS_PER_TOKEN * (limit + 1) :])
-                encoded = _encoded(template, contents, texts, [place for _, (place, _) in batch])
-                for (row, (place, _)), one, content, ids in zip(batch, parsed, contents, encoded, strict=True):
-                    ids, images = self._with_images(template, ids, one, place)
-                    self._check_ids(ids, vocab, place)
-                    cut = _cut_at(len(ids) - limit, images)
-                    dropped = cut == len(ids) or (cut > 0 and self.settings.overlong_prompts == "drop")
-                    entries.append((row, rank, -1 if dropped else part.tell(), len(ids) > limit))
-                    if not dropped:
-                        kept = tuple(image.moved(-cut) for image in images if image.start >= cut)
-                        pickle.dump((row, ids[cut:], content, one.answer, one.source, one.columns, kept), part)
+                prompts, overlong = self._prompts(parsed, template, vocab, self._limit)
+                for_teacher = self._as_read_by_teacher(parsed)
+                teachers, overlong_for_teacher = self._prompts(for_teacher, template, vocab, self._teacher_limit)
+                entries = []
+                for row in parsed:
+                    kept = row in prompts and (row in teachers or row not in for_teacher)
+                    entries.append(
+                        (row, rank, part.tell() if kept else -1, row in overlong, row in overlong_for_teacher)
+                    )
+                    if kept:
+                        pickle.dump(replace(prompts[row], teacher=teachers.get(row)), part)
                 index.append(np.array(entries, dtype=np.int64))
                 advance(len(batch) * ranks.size)
-        _save(folder / f"{rank}.npy", np.concatenate([np.zeros((0, 4), dtype=np.int64), *index]))
+        _save(folder / f"{rank}.npy", np.concatenate([np.zeros((0, 5), dtype=np.int64), *index]))
+
+    @property
+    def _limit(self) -> Limit:
+        return Limit("--max-prompt-tokens", self.settings.max_prompt_tokens)
+
+    @property
+    def _teacher_limit(self) -> Limit:
+        return Limit("--max-teacher-prompt-tokens", self.settings.teacher_prompt_limit)
+
+    def _as_read_by_teacher(self, rows: PlacedRows) -> PlacedRows:
+        """Returns the rows that have a prompt for the teacher, with that in place of their own."""
+        return {
+            number: (f"{place}, column {self.settings.teacher_prompt_column},", row._replace(content=content))
+            for number, (place, row) in rows.items()
+            if (content := row.teacher_content) is not None
+        }
+
+    def _prompts(
+        self, rows: PlacedRows, template: Template, vocab: int, limit: Limit
+    ) -> tuple[dict[int, Prompt], set[int]]:
+        """Returns the prompts that --overlong-prompts keeps, by row, and the rows that were above the limit."""
+        contents = []
+        texts = []
+        for place, row in rows.values():
+            try:
+                contents.append(template.with_system(row.content))
+                text = template.render(contents[-1], row.columns)
+            except UsageError as error:
+                raise UsageError(f"{place} {error}") from None
+            texts.append(text if row.images else text[-MAX_CHARACTERS_PER_TOKEN * (limit.tokens + 1) :])
+        encoded = _encoded(template, contents, texts, [place for place, _ in rows.values()])
+        prompts = {}
+        overlong = set()
+        for (number, (place, row)), content, ids in zip(rows.items(), contents, encoded, strict=True):
+            ids, images = self._with_images(template, ids, row, place)
+            self._check_ids(ids, vocab, place, limit)
+            if cut := _cut_at(len(ids) - limit.tokens, images):
+                overlong.add(number)
+            if not cut or (cut < len(ids) and self.settings.overlong_prompts != "drop"):
+                kept = tuple(image.moved(-cut) for image in images if image.start >= cut)
+                prompts[number] = Prompt(number, ids[cut:], content, row.answer, row.source, row.columns, kept)
+        return prompts, overlong
 
     @staticmethod
     def _with_images(
-        template: Template, ids: list[int], row: Row, place: RowLocation
+        template: Template, ids: list[int], row: Row, place: str
     ) -> tuple[list[int], tuple[ImageInput, ...]]:
         try:
             if template.image_processor and not row.images and not isinstance(row.content, str):
@@ -133,12 +181,10 @@ class DataSet(RawDataset):
         except UsageError as error:
             raise UsageError(f"{place} {error}") from None
 
-    def _check_ids(self, ids: list[int], vocab: int, place: RowLocation) -> None:
-        limit = self.settings.max_prompt_tokens
-        if len(ids) > limit and self.settings.overlong_prompts == "refuse":
+    def _check_ids(self, ids: list[int], vocab: int, place: str, limit: Limit) -> None:
+        if len(ids) > limit.tokens and self.settings.overlong_prompts == "refuse":
             raise UsageError(
-                f"{place} has {len(ids)} tokens, above --max-prompt-tokens {limit}. "
-                "Raise that, or use --overlong-prompts drop or truncate."
+                f"{place} has {len(ids)} tokens, above {limit}. Raise that, or use --overlong-prompts drop or truncate."
             )
         if not ids or max(ids) >= vocab:
             raise UsageError(
@@ -146,9 +192,7 @@ class DataSet(RawDataset):
             )
 
 
-def _encoded(
-    template: Template, contents: list[Content], texts: list[str], places: list[RowLocation]
-) -> list[list[int]]:
+def _encoded(template: Template, contents: list[Content], texts: list[str], places: list[str]) -> list[list[int]]:
     """A batch's ids. A refusal names the row that caused it."""
     try:
         return template.encode(contents, texts)
@@ -215,6 +259,7 @@ class Prompts:
         kept = index[index[:, 2] >= 0]
         self.folder = folder
         self.overlong = int(index[:, 3].sum())
+        self.overlong_for_teacher = int(index[:, 4].sum())
         self.places = kept[:, 1:3]
         self.sources = [range(*bounds) for bounds in pairwise(np.searchsorted(kept[:, 0], [0, *ends]))]
         self.order = Mixture(self.sources, weights, shuffle) if weights else Epochs(range(len(self)), shuffle)
@@ -226,7 +271,7 @@ class Prompts:
         part, offset = self.places[number]
         with (self.folder / f"{part}.pickle").open("rb") as file:
             file.seek(offset)
-            return Prompt(*pickle.load(file))
+            return pickle.load(file)
 
     def __iter__(self) -> Iterator[Prompt]:
         return (self[number] for number in range(len(self)))

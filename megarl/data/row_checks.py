@@ -28,6 +28,8 @@ class DatasetStats:
     columns: set[str] = field(default_factory=set)
     answers: int = 0
     first_without_answer: str = ""
+    teacher_prompts: int = 0
+    first_without_teacher_prompt: str = ""
     first_with_images: str = ""
     unread_image_column: str = ""  # of a row that marks an image and was read as having none
     missing_images: int = 0  # rows that mark an image and have none. To a model for text alone, the mark is text
@@ -144,3 +146,6 @@ class RawDataset:
             stats.answers += row.answer is not None
             if row.answer is None and not stats.first_without_answer:
                 stats.first_without_answer = str(place)
+            stats.teacher_prompts += row.teacher_content is not None
+            if row.teacher_content is None and not stats.first_without_teacher_prompt:
+                stats.first_without_teacher_prompt = str(place)

@@ -9,7 +9,7 @@ from megarl.config.input_size_limits import MAX_COLUMNS, MAX_ROW_DEPTH, TOO_MANY
 from megarl.data.cell_decoding import decode_cell, without_padding
 from megarl.data.chat_template import TOOLS_COLUMN, VARIABLES_COLUMN, Content, row_tools, row_variables
 from megarl.data.columns import ANSWER_COLUMNS, IMAGE_COLUMNS, PROMPT_COLUMNS, Columns, plain_name
-from megarl.data.image_columns import placed, sources_in
+from megarl.data.image_columns import embeds_images, placed, sources_in
 from megarl.data.messages import read_messages
 from megarl.errors import PastLimit, UsageError
 from megarl.images import MARK, Source, with_marks
@@ -33,6 +33,7 @@ class Row(NamedTuple):
     source: str
     columns: dict[str, Any]
     images: tuple[Source, ...] = ()
+    teacher_content: Content | None = None  # if the row fills --teacher-prompt-column
 
     @property
     def has_mark(self) -> bool:
@@ -47,6 +48,7 @@ class RowReader:
         self.finds_answer = not settings.answer_column
         outer = (name.partition(".")[0] for name in self.columns.answers)
         self.known = _KNOWN.union(self.columns.starters, self.columns.answers, outer, self.columns.images, ["output"])
+        self.known |= {self.columns.teacher_prompt} - {""}
         self.text_is_chat = settings.text_is_chat
         self.aliases: dict[tuple[str, ...], list[tuple[str, str]]] = {}  # by the names of a row's columns
 
@@ -68,7 +70,7 @@ class RowReader:
         row_tools(row)
         content: Content = [{"role": "user", "content": ""}]
         column = ""
-        images = next(filter(None, (sources_in(row.get(name)) for name in self.columns.images)), list[Source]())
+        images = self._listed_images(row)
         if not self.columns.prompt_is_optional or any(map(row.get, self.columns.starters)):
             column, value = self._prompt(row, names)
             content = self._content(column, value)
@@ -76,7 +78,31 @@ class RowReader:
             content = [{"role": "user", "content": content}]
         if not isinstance(content, str):
             content, images = placed(content, images)
-        return Row(content, self._answer(row, column), str(row.get("data_source") or ""), row, tuple(images))
+        read = Row(content, self._answer(row, column), str(row.get("data_source") or ""), row, tuple(images))
+        return read._replace(teacher_content=self._teacher_content(read)) if self.columns.teacher_prompt else read
+
+    def _listed_images(self, row: dict[str, Any]) -> list[Source]:
+        return next(filter(None, (sources_in(row.get(name)) for name in self.columns.images)), list[Source]())
+
+    def _teacher_content(self, row: Row) -> Content | None:
+        """Returns the teacher's prompt with the row's images, or None. Text stays plain where the row's prompt is."""
+        column = self.columns.teacher_prompt
+        value = row.columns.get(column)
+        if not _is_filled(value) or value == [] or (isinstance(value, str) and value.isspace()):
+            return None
+        content = self._content(column, value)
+        if isinstance(value, str) and not _LOOKS_LIKE_MESSAGES.match(value):
+            content = value if isinstance(row.content, str) else [{"role": "user", "content": value}]
+        if isinstance(content, str):
+            return content
+        try:
+            given = self._listed_images(row.columns) if embeds_images(content) else list(row.images)
+            content, images = placed(content, given)
+        except UsageError as error:
+            raise type(error)(f"has a {column} that {error}") from None
+        if tuple(images) != row.images:
+            raise UsageError(f"has other images in its {column} than in its prompt. Give both the same.")
+        return content
 
     def _aliases(self, names: tuple[str, ...]) -> list[tuple[str, str]]:
         """A known column in another spelling, such as `Ground Truth`, also gets its plain name."""
