@@ -45,7 +45,7 @@ def eval_metrics(
         figures = {"length/mean": sample.sampled_tokens, "turns/mean": sample.turns}
         for name, value in (figures | {"length/truncated": sample.finish_reason is FinishReason.TRUNCATED}).items():
             add(name, sample, value)
-        if divergences and sample.sampled_tokens:
+        if divergences and sample in divergences and sample.sampled_tokens:
             add("teacher/kl", sample, divergences[sample], sample.sampled_tokens)
     metrics = {}
     for name, by_prompt in ratios.items():

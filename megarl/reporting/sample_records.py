@@ -44,6 +44,8 @@ class SampleRecords:
                 "loss_mask": tokens.loss_mask.astype(int).tolist(),
                 "versions": tokens.versions.tolist(),
             }
+            if sequence.prompt.teacher:
+                record["teacher_prompt_ids"] = sequence.prompt.teacher.ids
             if sequence.images:
                 record["pictures"] = [
                     {"start": i.start, "tokens": len(i.ids), "digest": i.key} for i in sequence.images

@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
-
 from megarl.config.rewards import RewardSettings
 from megarl.config.run import RunSettings
 from megarl.data.prompts import Prompts
@@ -12,12 +10,10 @@ from megarl.reporting.eval_metrics import eval_metrics
 from megarl.reporting.reporter import Reporter
 from megarl.reward_types import RewardContext
 from megarl.rewards.scorer import Scorer
-from megarl.rl.loss_inputs import teacher_mask
-from megarl.rl.train_batch import pack_samples
+from megarl.rl.teacher import Teacher
 from megarl.rollout.generator import Generator
 from megarl.runtime.phase_timers import Phases
-from megarl.training.trainer import Trainer
-from megarl.trajectories import RolloutRequest, SampleKey, ScoredTrajectory
+from megarl.trajectories import RolloutRequest, SampleKey
 
 
 @dataclass(frozen=True)
@@ -25,7 +21,7 @@ class Evaluator:
     prompts: Prompts
     generator: Generator
     scorer: Scorer
-    teacher: Trainer | None
+    teacher: Teacher | None
     reward_context: Callable[[], RewardContext]
     reporter: Reporter
     phases: Phases
@@ -44,22 +40,9 @@ class Evaluator:
         with self.phases.timed("eval"), self.phases.untimed():
             headers = self.generator.generate_headers(requests, lambda one: self.scorer.begin(one, context), greedy)
             samples = self.scorer.finish(headers, context)
-            divergences = teacher_divergences(self.teacher, samples, 1.0 if greedy else None) if self.teacher else None
+            divergences = self.teacher.divergences(samples, 1.0 if greedy else None) if self.teacher else None
         self.reporter.log_held_out(context.step, samples)
         self.reporter.log_errors(context.step, samples)
         metrics = eval_metrics(samples, self.run.eval_samples, self.run.pass_reward, divergences)
         too_many = metrics["eval/reward/failures"] / len(samples) > self.rewards.max_reward_failures
         return metrics | {"eval/too_many_failures": int(too_many)}
-
-
-def teacher_divergences(
-    teacher: Trainer, samples: list[ScoredTrajectory], temperature: float | None
-) -> dict[ScoredTrajectory, float]:
-    """Collective. For each sample, the sum over its sampled tokens of the engine's log-prob less the teacher's."""
-    batch = pack_samples(samples, teacher)
-    logprobs = teacher.forward_packed(batch.micro_batches, temperature)
-    sums = torch.zeros(len(batch.sample_of), dtype=torch.float64)
-    for sequence in batch.sequences if teacher.model.reports else ():
-        gaps = torch.from_numpy(sequence.inputs["engine_logprobs"]) - logprobs[sequence.index]
-        sums[sequence.index] = (gaps * torch.from_numpy(teacher_mask(sequence, teacher.model.arch.vocab))).sum()
-    return dict(zip(samples, batch.sum_by_sample(teacher.ranks.all_reduce(sums).tolist()), strict=True))

@@ -46,7 +46,11 @@ class TrainBatch:
 
 
 def pack_samples(
-    samples: list[ScoredTrajectory], trainer: Trainer, mini_batches: int = 1, skipped: Container[int] = ()
+    samples: list[ScoredTrajectory],
+    trainer: Trainer,
+    mini_batches: int = 1,
+    skipped: Container[int] = (),
+    micro_batch_tokens: int | None = None,
 ) -> TrainBatch:
     """Collective. The cut into mini-batches is the same under every layout. `skipped` samples go through no pass."""
     sample_of = [number for number, sample in enumerate(samples) for _ in sample.sequences]
@@ -61,7 +65,7 @@ def pack_samples(
                     data[own] = _datum(sequence)
                     groups[own] = sample.key.group
             index += len(sample.sequences)
-        parts.append(MiniBatch(samples[start:stop], trainer.pack(data, groups)))
+        parts.append(MiniBatch(samples[start:stop], trainer.pack(data, groups, micro_batch_tokens=micro_batch_tokens)))
     return TrainBatch(samples, sample_of, parts)
 
 

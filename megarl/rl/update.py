@@ -17,8 +17,9 @@ from megarl.errors import RunError
 from megarl.rl.advantages import Advantages, BySequence, by_group, compute_advantages, is_by_group
 from megarl.rl.callbacks import Callbacks
 from megarl.rl.loss_inputs import ForwardOutputs, LossInputs
+from megarl.rl.teacher import Teacher
 from megarl.rl.train_batch import TrainBatch, pack_samples
-from megarl.roles import CRITIC, POLICY, REFERENCE, TEACHER, Role
+from megarl.roles import CRITIC, POLICY, REFERENCE, Role
 from megarl.runtime.ranks import RankGroup
 from megarl.training import pipeline
 from megarl.training.expert_load import expert_load
@@ -47,11 +48,13 @@ class Updater:
         optimizer: OptimizerSettings,
         max_new_tokens: int,
         schedule_steps: int,
+        teacher: Teacher | None = None,
         functions: Mapping[str, UserFunction] = {},  # the user's `advantage` and `loss`
         callbacks: Callbacks | None = None,
     ) -> None:
         self.trainers = trainers
         self.policy = trainers[POLICY]
+        self.teacher = teacher
         self.ranks = ranks
         self.settings = algorithm
         self.optimizer_settings = optimizer
@@ -67,7 +70,7 @@ class Updater:
         rates = learning_rates(self.optimizer_settings, step, self.schedule_steps, self.settings.critic_warmup)
         with self.policy.offload.phases.timed("train"):
             batch = pack_samples(samples, self.policy, self.settings.updates_per_step, self._without_gradient(samples))
-            outputs = self._forward_passes(batch.micro_batches)
+            outputs = self._forward_passes(batch)
             advantages = self._advantages(batch, outputs)
             inputs = [LossInputs(batch, mini_batch, outputs, advantages) for mini_batch in batch.mini_batches]
             updates = list(zip((part.micro_batches for part in batch.mini_batches), inputs, strict=True))
@@ -85,7 +88,7 @@ class Updater:
         """Returns the samples that can skip the passes, since they have no advantage and the loss no other term."""
         settings = self.settings
         other_terms = (settings.kl_coef, settings.entropy_coef, self.policy.model.config.moe_aux_loss_coeff)
-        if not is_by_group(settings) or any(other_terms) or TEACHER in self.trainers or "loss" in self.functions:
+        if not is_by_group(settings) or any(other_terms) or self.teacher or "loss" in self.functions:
             return set()
         needed = {number for number, advantage in enumerate(by_group(samples, str(settings.advantage))) if advantage}
         # Broken weights give tied rewards, so some samples, from every engine, are compared with it regardless.
@@ -100,14 +103,16 @@ class Updater:
     def _has_kl_in_reward(self) -> bool:
         return bool(self.kl_coef) and self.settings.kl_in == "reward"
 
-    def _forward_passes(self, batches: list[MicroBatch]) -> ForwardOutputs:
+    def _forward_passes(self, batch: TrainBatch) -> ForwardOutputs:
+        batches = batch.micro_batches
+
         def outputs_of(role: Role) -> BySequence | None:
             return self.trainers[role].forward_packed(batches) if role in self.trainers else None
 
         reference = outputs_of(REFERENCE)
         if self.settings.kl_coef and reference is None:  # with LoRA
             reference = self.policy.forward_packed(batches, without_adapters=True)
-        teacher = outputs_of(TEACHER)
+        teacher = self.teacher.logprobs(batch) if self.teacher else None
         # A single update needs no pass for the old log-probs: they are that update's own.
         needs_old = self.settings.updates_per_step * self.settings.passes_per_step > 1 or self._has_kl_in_reward
         old = outputs_of(POLICY) if needs_old else None
@@ -159,7 +164,7 @@ class Updater:
         """With no rate, during critic warm-up, it only measures."""
         model = self.policy.model
         users_loss = self.functions.get("loss")
-        teacher_vocab = self.trainers[TEACHER].model.arch.vocab if TEACHER in self.trainers else 0
+        teacher_vocab = self.teacher.vocab if self.teacher else 0
 
         def loss(inputs: LossInputs, batch: MicroBatch, logprobs: torch.Tensor, entropy: torch.Tensor) -> Any:
             own = inputs.for_policy(batch, self.settings.aggregation, self.max_new_tokens, version, teacher_vocab)
@@ -182,7 +187,7 @@ class Updater:
                 norms.append(0.0 if lr is None else self._optim_step(self.policy, lr))
         if self.settings.kl_coef:
             metrics |= {"kl": sums.per_token("kl"), "kl_coef": self.kl_coef}
-        if TEACHER in self.trainers:
+        if self.teacher:
             metrics["teacher/kl"] = sums.per_token("teacher_kl")
         return metrics | {
             "loss": sums["loss"] / len(updates),

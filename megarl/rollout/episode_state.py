@@ -56,6 +56,7 @@ class EpisodeConfig:
     copies_environments: bool = False  # for a reward that asks for them
     environments: EnvironmentPool | None = None  # on an engine's first rank, if there is code to run
     replays_routing: bool = False  # without it, the experts are kept for one sample of each group, to compare
+    max_teacher_prompt_tokens: int = 0
 
     @cached_property
     def closing(self) -> str:
@@ -136,6 +137,10 @@ class Episode:
         if not self.sequences and len(prompt.ids) > self.config.max_prompt_tokens:
             raise CallError(
                 f"its prompt has {len(prompt.ids)} tokens, above --max-prompt-tokens {self.config.max_prompt_tokens}"
+            )
+        if prompt.teacher and len(prompt.teacher.ids) > (limit := self.config.max_teacher_prompt_tokens):
+            raise CallError(
+                f"its teacher's prompt has {len(prompt.teacher.ids)} tokens, above --max-teacher-prompt-tokens {limit}"
             )
         self.sequences.append(SequenceBuilder(prompt, prompt.ids, images=prompt.images))
         return self.sequences[-1]

@@ -15,7 +15,7 @@ from megarl.errors import UsageError
 from megarl.families.tool_call_parsers import Call
 from megarl.rollout.episode_state import Episode, EpisodeSteps, SequenceBuilder, answer
 from megarl.rollout.observed_images import without_refused_images
-from megarl.trajectories import FinishReason
+from megarl.trajectories import FinishReason, Prompt
 from megarl.workers.worker import CallError
 
 
@@ -67,39 +67,54 @@ def _content(seen: ObservedMessage | ResetResult) -> str | list[dict[str, Any]]:
 
 def _first_sequence(episode: Episode, opening: ResetResult) -> SequenceBuilder:
     prompt = episode.request.prompt
+    teacher = prompt.teacher and _with_opening(episode, prompt.teacher, opening)
+    return episode.begin_sequence(replace(_with_opening(episode, prompt, opening), teacher=teacher))
+
+
+def _with_opening(episode: Episode, prompt: Prompt, opening: ResetResult) -> Prompt:
+    """Returns the row's prompt, or the teacher's, with what `reset` adds to it."""
     chat_tokenizer = episode.config.chat_tokenizer
     messages = [message.header | {"content": _content(message)} for message in opening.messages]
     added: Any = messages or _content(opening)
     if added:
         if episode.config.is_far_over(str(added), limit := episode.config.max_prompt_tokens):
             raise CallError(f"its prompt is far above --max-prompt-tokens {limit}")
-        extend = partial(_with_messages, default_system=chat_tokenizer.template.system) if messages else _extended
+        row_prompt = episode.request.prompt.content
+        system = chat_tokenizer.template.system
+        extend = partial(_with_messages, row_prompt=row_prompt, default_system=system) if messages else _extended
         ids = chat_tokenizer.prompt(extend(prompt.content, added, chat_tokenizer.as_text), prompt.columns)
         shown = [*opening.images, *(image for message in opening.messages for image in message.images)]
         sources = [*(image.source for image in prompt.images), *(content for _, content in shown)]
         ids, images = chat_tokenizer.template.with_images(ids, sources)
-        prompt = replace(episode.with_prompt(ids, extend(prompt.content, added, copy)), images=images)
-    return episode.begin_sequence(prompt)
+        prompt = replace(prompt, ids=ids, content=extend(prompt.content, added, copy), images=images)
+    return prompt
 
 
-def _with_messages(content: Content, added: list[Message], mark: Callable[[Any], Any], default_system: str) -> Content:
-    """Returns the data row's prompt followed by the messages from `reset`, less any that repeat it.
+def _with_messages(
+    content: Content, added: list[Message], mark: Callable[[Any], Any], row_prompt: Content, default_system: str
+) -> Content:
+    """Returns a prompt followed by the messages from `reset`, less any that repeat the data row's prompt.
 
-    `mark` is applied to the latter. A system message among them goes first: after the row's own, or in place of
-    --system-prompt.
+    `mark` is applied to the messages. A system message among them goes first: after the prompt's own, or in place
+    of --system-prompt.
     """
-    chat = [{"role": "user", "content": content}] if isinstance(content, str) else content
-    system, asked = _split_system(chat)
+    system, asked = _split_prompt(content)
+    row_system, row_asked = _split_prompt(row_prompt)
     new_system, new = _split_system(added)
-    asked = [message for message in asked if message["role"] != "user" or message["content"]]
-    if new[: len(asked)] == asked:
-        new = new[len(asked) :]
-    if new_system and new_system != system:
+    if new[: len(row_asked)] == row_asked:
+        new = new[len(row_asked) :]
+    if new_system and new_system not in (system, row_system):
         if system and system[0]["content"] not in ("", default_system):
             system = _extended(_extended(system, "\n\n", mark), new_system[0]["content"], mark)
         else:
             system = mark(new_system)
     return [*system, *asked, *mark(new)]
+
+
+def _split_prompt(content: Content) -> tuple[list[Message], list[Message]]:
+    """Returns a prompt's system message, if any, and its others, without an empty one of the user's."""
+    system, asked = _split_system([{"role": "user", "content": content}] if isinstance(content, str) else content)
+    return system, [message for message in asked if message["role"] != "user" or message["content"]]
 
 
 def _split_system(chat: list[Message]) -> tuple[list[Message], list[Message]]:

@@ -17,6 +17,7 @@ from megarl.reward_types import RewardInfo
 from megarl.rewards.scorer import Scorer
 from megarl.rewards.validation import reward_specs
 from megarl.rl.reward_model import ShardedReward
+from megarl.rl.teacher import Teacher
 from megarl.roles import POLICY, Role, reward_role
 from megarl.rollout.engine import Engine
 from megarl.rollout.episode_state import EpisodeConfig
@@ -57,6 +58,7 @@ def build_generator(
         copies_environments=any(reward.needs_environments for reward in inputs.rewards),
         environments=EnvironmentPool(config) if config.has_episodes and ranks.rank % grid.rollout_tp == 0 else None,
         replays_routing=config.routing_replay,
+        max_teacher_prompt_tokens=config.teacher_prompt_limit,
     )
     return Generator(engine, episodes, config.temperature, config.seed, grid, offload, ranks)
 
@@ -126,6 +128,12 @@ def initial_weights(role: Role, inputs: Inputs, source: Source, seed: int, witho
     every = shapes(model_weights(inputs.models.architectures[role]))
     label = -1 if role.reward_index is None else inputs.models.rewards[role.reward_index].label
     return Fresh(source, {key: shape for key, shape in every.items() if key not in without}, seed, label)
+
+
+def build_teacher(config: ResolvedConfig, trainers: Mapping[Role, Trainer]) -> Teacher | None:
+    if not (role := config.teacher_role):
+        return None
+    return Teacher(trainers[role], bool(config.teacher_prompt_column), config.for_teacher_prompts().micro_batch_tokens)
 
 
 def build_scorer(config: ResolvedConfig, inputs: Inputs, grid: ProcessGrid, ranks: RankGroup) -> Scorer:

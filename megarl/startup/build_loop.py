@@ -15,7 +15,7 @@ from megarl.rl.callbacks import Callbacks
 from megarl.rl.evaluation import Evaluator
 from megarl.rl.loop import TrainingLoop
 from megarl.rl.update import Updater
-from megarl.roles import POLICY, TEACHER, Role
+from megarl.roles import POLICY, Role
 from megarl.rollout.generator import Generator
 from megarl.run.async_saver import AsyncSaver
 from megarl.run.bookkeeping import Bookkeeper
@@ -58,6 +58,7 @@ def build_loop(
         checkpoint=prepared.checkpoint,
     )
     build.attach_reward_models(scorer, trainers, inputs)
+    teacher = build.build_teacher(config, trainers)
     trained = [trainer for role, trainer in trainers.items() if role.trains]
     checkpointer = Checkpointer(prepared.folder, trained, config.keep_checkpoints)
     if prepared.checkpoint:
@@ -70,7 +71,7 @@ def build_loop(
         run=config,
         rewards=config,
         recorded=config.plain(),
-        has_teacher=TEACHER in trainers,
+        has_teacher=bool(teacher),
     )
     for part in (generator, reporter, scorer):
         cleanup.callback(part.close)
@@ -96,6 +97,7 @@ def build_loop(
         optimizer=config,
         max_new_tokens=config.max_new_tokens,
         schedule_steps=progress.schedule_steps,
+        teacher=teacher,
         functions=inputs.functions,
         callbacks=callbacks,
     )
@@ -104,7 +106,7 @@ def build_loop(
     evaluate = None
     if prepared.held_out is not None:
         context = partial(_reward_context, prepared, "--eval-data")
-        parts = (generator, scorer, trainers.get(TEACHER), context, reporter, phases)
+        parts = (generator, scorer, teacher, context, reporter, phases)
         evaluate = Evaluator(prepared.held_out, *parts, run=config, rewards=config).evaluate
     saver = AsyncSaver(
         checkpointer,

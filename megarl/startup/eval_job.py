@@ -17,7 +17,7 @@ from megarl.planning.auto_settings import resolved_config, this_hardware, withou
 from megarl.reporting import records
 from megarl.reporting.reporter import Reporter
 from megarl.reward_types import RewardContext
-from megarl.roles import POLICY, TEACHER
+from megarl.roles import POLICY
 from megarl.runtime import failure
 from megarl.runtime.offload import OffloadManager
 from megarl.runtime.phase_timers import Phases
@@ -53,6 +53,7 @@ def launch_eval(given: dict[str, Any]) -> Path:
     config, problems = load_config(
         _ONE_STAGE | given | _NO_TRAINING, required=("model", "eval_data", "reward", "out"), trains=False
     )
+    config = _with_recipes_teacher(config, given)
     folder = RunFolder(Path(config.out).expanduser())
     with job_process(config) as (ranks, cleanup, log_in):
         if config.out and (folder.steps() or folder.result or records.read(folder.path / "metrics.jsonl")):
@@ -74,6 +75,14 @@ def launch_eval(given: dict[str, Any]) -> Path:
             console.say(f"{failures} responses failed, and count with the lowest reward. errors.jsonl has the causes.")
         console.say(f"The responses are in {folder.path / 'eval'}.")
     return folder.path
+
+
+def _with_recipes_teacher(config: Config, given: dict[str, Any]) -> Config:
+    """Returns the config with the recipe's starting model as the teacher, where --model names what it became."""
+    if config.teacher_model or not config.teacher_prompt_column:
+        return config
+    start = load_config({"config": given.get("config")})[0].model
+    return config if start == config.model else config.replace(teacher_model=start)
 
 
 def _planned(config: Config, inputs: Inputs, ranks: RankGroup) -> tuple[ResolvedConfig, ProcessGrid]:
@@ -106,7 +115,7 @@ def _evaluate(
     generator.update_weights(FileWeights(policy, grid.rollout_tp, getattr(torch, config.dtype), sources[POLICY], ranks))
     columns = tuple(sorted(inputs.data["--eval-data"][1].columns))
     context = RewardContext(max_new_tokens=config.max_new_tokens, columns=columns)
-    parts = (generator, scorer, trainers.get(TEACHER), lambda: context, reporter, offload.phases)
+    parts = (generator, scorer, build.build_teacher(config, trainers), lambda: context, reporter, offload.phases)
     metrics = Evaluator(prompts, *parts, run=config, rewards=config).evaluate()
     ranks.run_on_first(
         lambda: records.append(folder.path / "metrics.jsonl", [{"step": 0} | dict(sorted(metrics.items()))])

@@ -49,6 +49,12 @@ def find_models(config: Config, with_images: bool = True) -> Models:
                 f"--max-prompt-tokens {config.max_prompt_tokens} and --max-new-tokens {config.max_new_tokens} add up "
                 f"to more than {files.name}'s context of {arch.context}. Lower them."
             )
+        teacher_tokens = config.max_teacher_prompt_tokens + config.max_new_tokens
+        if role == config.teacher_role and config.max_teacher_prompt_tokens and teacher_tokens > arch.context:
+            problems.append(
+                f"--max-teacher-prompt-tokens {config.max_teacher_prompt_tokens} and --max-new-tokens "
+                f"{config.max_new_tokens} add up to more than {files.name}'s context of {arch.context}. Lower them."
+            )
         if files.is_classifier and not role.gives_values and (role == POLICY or files is not models.files[POLICY]):
             setting = "--model" if role == POLICY else f"--{role}-model"
             problems.append(f"{setting} {files.name} is a classifier. The {role} must be a language model.")
@@ -73,8 +79,8 @@ def find_models(config: Config, with_images: bool = True) -> Models:
                 REFERENCE,
                 ModelFiles.find(config.reference_model, "--reference-model") if config.reference_model else policy,
             )
-        if config.teacher_model:
-            add(TEACHER, ModelFiles.find(config.teacher_model, "--teacher-model"))
+        if config.teacher_role == TEACHER:
+            add(TEACHER, ModelFiles.find(config.teacher_model, "--teacher-model") if config.teacher_model else policy)
         if config.train_vision and not policy.architecture.vision:
             problems.append(f"--train-vision needs a model that reads images: {_VISION_MODELS}.")
     with collecting(problems):

@@ -36,8 +36,11 @@ def overview(prepared: Prepared) -> str:
     terms = [reward.name if weight == 1 else f"{weight:g} x {reward.name}" for reward, weight in rewards]
     if config.makes_own_prompts:
         terms.append("the agent's own" if config.agent else "the environment's own")
-    if config.teacher_model:
-        terms.append(f"{config.teacher_coef:g} x the log-probs of {config.teacher_model}")
+    if config.teacher_role:
+        reads = f", which reads the column {config.teacher_prompt_column}" if config.teacher_prompt_column else ""
+        terms.append(
+            f"{config.teacher_coef:g} x the log-probs of {config.teacher_model or 'the starting model'}{reads}"
+        )
     offloads = []
     if config.optimizer_offload == "on":
         offloads.append("optimizer on the host")

@@ -26,6 +26,7 @@ from megarl.rollout.vllm_options import dtype_problems, option_problems
 from megarl.runtime import device, extensions
 from megarl.runtime.ranks import RankGroup
 from megarl.startup.model_specs import Models, check_tokenizers, find_models, open_image_processor
+from megarl.startup.teacher_prompt_checks import check_teacher_prompts
 from megarl.startup.user_functions import load_functions
 from megarl.weights.image_encoding import ImageProcessor
 from megarl.weights.model_files import ModelFiles
@@ -113,6 +114,7 @@ def check(config: Config, problems: list[str], ranks: RankGroup, trains: bool = 
                 dataset = DataSet(names, split, setting, config)
                 data[setting] = dataset, ranks.run_on_first(dataset.validate)
                 problems += reward_validation.missing_columns(descriptions, data[setting][1], setting)
+                check_teacher_prompts(config, data[setting][1], setting)
     ranks.raise_problems(problems)
     template.tools = tools
     template.image_processor = image_processor = open_image_processor(

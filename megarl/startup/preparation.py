@@ -138,10 +138,16 @@ def tokenized(config: Config, inputs: Inputs, folder: RunFolder, ranks: RankGrou
     vocab = inputs.models.architectures[POLICY].vocab
     for setting, (dataset, stats) in inputs.data.items():
         prompts[setting] = dataset.tokenized(stats, inputs.template, vocab, folder.path / "cache", ranks)
+        action = "dropped" if config.overlong_prompts == "drop" else "cut to their end"
         if count := prompts[setting].overlong:
-            action = "dropped" if config.overlong_prompts == "drop" else "cut to their end"
             console.warn(
                 f"{count:,} of {stats.rows:,} prompts in {setting} exceed --max-prompt-tokens and were {action}."
+            )
+        if count := prompts[setting].overlong_for_teacher:
+            console.warn(
+                f"{count:,} of {stats.teacher_prompts:,} prompts of the teacher in {setting} exceed "
+                f"--max-teacher-prompt-tokens {config.teacher_prompt_limit} and were {action}"
+                f"{', with their rows' if config.overlong_prompts == 'drop' else ''}."
             )
     return prompts
 

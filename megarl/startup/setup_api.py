@@ -33,8 +33,9 @@ LOOP_SETTINGS = (
     *("data", "data_weights", "eval_data", "eval_every", "keep_best", "resume_from"),
     *("reward", "reward_weights", "reward_form", "reward_kwargs", "algo", "advantage", "loss", "resample_rounds"),
     *("kl_coef", "kl_target", "reference_model", "teacher_model", "teacher_coef", "critic_model", "critic_warmup"),
+    *("teacher_prompt_column", "max_teacher_prompt_tokens"),
 )
-_MISLEADING = ("kl_coef", "teacher_model", "critic_model", "resume_from")
+_MISLEADING = ("kl_coef", "teacher_model", "teacher_prompt_column", "critic_model", "resume_from")
 
 _open: list[RankGroup] = []  # of the `setup` whose block is running
 

@@ -48,7 +48,7 @@ def _try_loss(config: Config, loss: UserFunction) -> None:
     tensors["logprobs"] = (-mask).requires_grad_()
     for name, flag, given in (
         ("reference", "--kl-coef", config.kl_coef),
-        ("teacher", "--teacher-model", config.teacher_model),
+        ("teacher", "--teacher-model or --teacher-prompt-column", config.teacher_role),
     ):
         if not given and f"{name}_logprobs" in loss.required:
             raise UsageError(f"{loss.name} requires {name}_logprobs, which exist only with {flag}.")

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cache
 
 import numpy as np
+import torch
 
 from megarl.datum import Datum
 from megarl.models.model_shard import ShardedModel
@@ -56,3 +57,17 @@ def distribute(
         MicroBatch([[mine[size.index] for size in shared.sequences] for shared in batch])
         for batch in packed[grid.dp_rank(ranks.rank)]
     ]
+
+
+def redistribute(
+    outputs: Mapping[int, torch.Tensor], batches: list[MicroBatch], model: ShardedModel, ranks: RankGroup
+) -> dict[int, torch.Tensor]:
+    """Collective. Moves a pass's outputs to the last stage's ranks that hold their sequences in other `batches`."""
+    wanted = tuple(sequence.index for batch in batches for sequence in batch.sequences if model.is_last_stage)
+
+    @cache
+    def part(indices: tuple[int, ...]) -> dict[int, np.ndarray]:
+        return {index: outputs[index].numpy() for index in indices if model.reports and index in outputs}
+
+    received = ranks.all_to_all([part(indices) for indices in ranks.all_gather(wanted, after_io=False)])
+    return {index: torch.from_numpy(values) for theirs in received for index, values in theirs.items()}

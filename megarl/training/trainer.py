@@ -172,6 +172,7 @@ class Trainer:
         groups: Mapping[int, Hashable] = {},
         replicated: bool = False,
         whole_groups: bool = False,
+        micro_batch_tokens: int | None = None,  # default: this trainer's
     ) -> list[MicroBatch]:
         """Returns this rank's micro-batches. The policy's suit every trainer of the job.
 
@@ -184,7 +185,7 @@ class Trainer:
             data,
             groups,
             self.model,
-            self.micro_batch_tokens,
+            micro_batch_tokens or self.micro_batch_tokens,
             self.ranks,
             replays_routing=self.routing == "replayed",
             replicated=replicated,

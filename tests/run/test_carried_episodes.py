@@ -96,7 +96,7 @@ def test_a_carried_agent_outlasts_a_long_training_phase(settings, tmp_path):
         from megarl.training.trainer import Trainer
 
         pack = Trainer.pack
-        Trainer.pack = lambda *args: time.sleep(5) or pack(*args)
+        Trainer.pack = lambda *args, **options: time.sleep(5) or pack(*args, **options)
 
     changes = {"environment": None, "agent": f"{tmp_path}/agent.py:run"}
     run = Run(1, settings | changes, train_slowly)

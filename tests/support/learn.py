@@ -51,6 +51,7 @@ def build(settings, overrides=None, steps=1):
     from megarl.runtime import world
     from megarl.runtime.offload import OffloadManager
     from megarl.runtime.phase_timers import Phases
+    from megarl.startup.build import build_teacher
     from megarl.startup.model_specs import find_models
     from megarl.startup.user_functions import load_functions
     from megarl.training.trainer_factory import build_trainers
@@ -93,7 +94,8 @@ def build(settings, overrides=None, steps=1):
         routing_replay=False,
     )
     sections = {"algorithm": config, "optimizer": config, "max_new_tokens": config.max_new_tokens}
-    return Updater(trainers, rank_group(), **sections, schedule_steps=steps, functions=load_functions(config))
+    parts = {"teacher": build_teacher(config, trainers), "functions": load_functions(config)}
+    return Updater(trainers, rank_group(), **sections, **parts, schedule_steps=steps)
 
 
 def take_step(updater, rows, step=1):

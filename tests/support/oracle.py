@@ -115,6 +115,12 @@ class Oracle:
         picked = everything[range(len(everything)), sample["response_ids"]]
         return chosen(sample, picked), chosen(sample, -(everything.exp() * everything).sum(-1))
 
+    @torch.no_grad()
+    def teacher_logprobs(self, sample):
+        """Of the same response, after the teacher's own prompt if the sample has one."""
+        prompt = sample.get("teacher_prompt_ids", sample["prompt_ids"])
+        return self.logprobs(self.teacher, sample | {"prompt_ids": prompt})[0]
+
     def step(self, samples):
         samples = [dict(sample) for sample in samples]
         with torch.no_grad():
@@ -184,7 +190,7 @@ class Oracle:
         for s in samples:
             (new, entropy), A = self.logprobs(self.policy, s), s["A"]
             if self.teacher:  # Lu et al. 2025, "On-policy distillation"
-                A = A + self.teacher_coef * (self.logprobs(self.teacher, s)[0].detach() - s["old"])
+                A = A + self.teacher_coef * (self.teacher_logprobs(s) - s["old"])
             ratio = (new - s["old"]).exp()
             if self.algo == "cispo":  # MiniMax-M1, 2025
                 objective = ratio.clamp(max=5.0).detach() * A * new

@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from megarl.runtime.ranks import RankGroup
 from tests.support import oracle, tiny
 from tests.support.ranks import Ranks
 
@@ -28,19 +29,21 @@ def jobs_in(folder, model):
     return job
 
 
+class Alone(RankGroup):
+    """One rank with no process group."""
+
+    def run_on_first(self, function):
+        return function()
+
+    def all_gather(self, value, after_io=True):
+        return [value]
+
+
 def refusal(settings):
     """What the checks that begin a job say against it. They need no ranks."""
     from megarl import UsageError
     from megarl.config.loading import load_config
-    from megarl.runtime.ranks import RankGroup
     from megarl.startup import preflight
-
-    class Alone(RankGroup):
-        def run_on_first(self, function):
-            return function()
-
-        def all_gather(self, value, after_io=True):
-            return [value]
 
     with pytest.raises(UsageError) as caught:
         preflight.check(*load_config(settings), Alone())
@@ -94,6 +97,8 @@ class Run:
         """Replays the saved samples through a plain model, and compares each step and the result."""
         critic = oracle.load_critic(self.settings["model"]) if self.settings.get("algo") == "ppo" else None
         others = [self.settings.get(name) for name in ("reference_model", "teacher_model")]
+        if self.settings.get("teacher_prompt_column"):
+            others[1] = others[1] or self.settings["model"]
         others = [folder and oracle.load(folder) for folder in others]
         plain = oracle.Oracle(oracle.load(self.settings["model"]), critic, *others, **self.settings, **changes)
         before = oracle.tensors(plain.policy)

@@ -313,14 +313,12 @@ def test_a_deeper_moe_teacher_is_not_given_the_policys_experts(model):
     settings = {"model": model("qwen3_moe"), "teacher_model": model("qwen3_moe", num_hidden_layers=6)}
 
     def on_rank():
-        from megarl.rl.evaluation import teacher_divergences
-        from megarl.roles import TEACHER
 
         (sample,) = as_samples(SAMPLES[-1:])
         (sequence,) = sample.trajectory.sequences
         routed = replace(sequence, routed_experts=np.zeros((len(sequence.ids) - 1, 4, 2), np.int16))
         sample = replace(sample, trajectory=replace(sample.trajectory, sequences=(routed,)))
-        return teacher_divergences(build(settings).trainers[TEACHER], [sample], None)[sample]
+        return build(settings).teacher.divergences([sample], None)[sample]
 
     plain = oracle.Oracle(oracle.load(settings["teacher_model"]))
     wanted = sum(SAMPLES[-1]["logprobs"]) - plain.logprobs(plain.policy, SAMPLES[-1])[0].sum().item()
