@@ -228,6 +228,9 @@ class Estimate:
         for role in self.sharded:
             parts = self._stored(stage, role, role.trains) | {"activations": self.activations(role, stage)}
             phases[role.phase] = max(phases.get(role.phase, {}), parts, key=lambda found: sum(found.values()))
+            if role == self.config.teacher_role and self.config.teacher_prompt_column:
+                parts = self._stored(stage, role) | {"activations": self.activations(role, stage, as_teacher=True)}
+                phases[role.phase] = max(phases[role.phase], parts, key=lambda found: sum(found.values()))
         phases["sync"] = self._stored(stage, POLICY) | engine
         for phase, parts in phases.items():
             if self.grid.size > 1:
@@ -259,12 +262,15 @@ class Estimate:
                 parts["gradients"] = 4.0 * trained
         return parts
 
-    def activations(self, role: Role, stage: int) -> float:
+    def activations(self, role: Role, stage: int, as_teacher: bool = False) -> float:
+        """Returns the bytes of a role's own pass, or of its forward pass over the teacher's prompts."""
+        sizes = self.config.for_teacher_prompts() if as_teacher else self.config
+        trains = role.trains and not as_teacher
         arch = self.models[role]
         grid = self.grid
         size = item_size(self.config)
-        tokens = -(-pass_tokens(self.config) // grid.cp)
-        keys = pass_keys(self.config, pass_tokens(self.config))
+        tokens = -(-pass_tokens(sizes) // grid.cp)
+        keys = pass_keys(sizes, pass_tokens(sizes))
         residual = tokens * size * arch.hidden / grid.tp  # sequence parallelism splits it
         kinds = layer_tokens(arch, grid, stage, IMBALANCE)
         layers = sorted((size * (tokens * own + keys * key) for own, key in kinds.elements()), reverse=True)
@@ -275,9 +281,9 @@ class Estimate:
             working += (
                 (8 if size == 4 else 10) * tokens * min(chunk_entries(tokens, bool(self.hardware.gpu_bytes)), entries)
             )
-            if role.trains:
+            if trains:
                 working += 4 * min(KEPT_LOGITS, tokens * entries)
-        if not role.trains:
+        if not trains:
             return working
         in_flight = grid.pp - stage if grid.virtual_stages == 1 else grid.pp * (1 + 1 / grid.virtual_stages)
         longest = max(grid.chunk_layers(arch.layers))

@@ -14,7 +14,7 @@ from megarl.planning.estimate import Estimate, Hardware
 from megarl.planning.gpu_specs import Speeds
 from megarl.planning.timing import Timing
 from megarl.planning.workload import Workload
-from megarl.roles import POLICY, REFERENCE
+from megarl.roles import POLICY, REFERENCE, TEACHER
 
 SIZES = ("tp", "pp", "cp", "ep", "rollout_tp")
 MAX_PP = 16
@@ -100,6 +100,8 @@ def remedies(config: Config, models: Models, hardware: Hardware) -> list[str]:
         lora = open_config.replace(lora_rank=16, lora_alpha=32.0)
         adapted = {role: arch.with_lora(lora) if role.trains else arch for role, arch in models.items()}
         adapted.pop(REFERENCE, None)
+        if lora.teacher_role == POLICY:
+            adapted.pop(TEACHER, None)
         if not choose(lora, adapted, hardware).shortfalls:
             found.append("--lora-rank 16")
     for more in _larger(hardware):

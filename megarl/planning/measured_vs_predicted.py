@@ -1,6 +1,6 @@
 """A finished step's time, memory and traffic, beside what the plan predicted for them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from megarl.families.model_weights import training_flops
 from megarl.planning.estimate import GIB, Estimate
@@ -38,5 +38,8 @@ class StepCosts:
             costs["speed/mfu"] = flops / (costs["time/policy"] * peak * self.ranks.size)
         prompts = [len(group[0].sequences[0].prompt_ids) for group in groups_of(samples)]
         work = Workload.seen(prompts, [sample.sequences[0].length for sample in samples], metrics["tokens/trained"])
+        rows = (group[0].request.prompt for group in groups_of(samples))
+        if extra := sum(len(row.teacher.ids) - len(row.ids) for row in rows if row.teacher):
+            work = replace(work, teacher_prompt_ratio=1 + extra / sum(prompts))
         predicted = Timing(estimate, self.speeds, work).phases()
         return costs | {f"time/predicted/{name}": seconds for name, seconds in predicted.items()}

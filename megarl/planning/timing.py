@@ -14,7 +14,7 @@ from megarl.planning.estimate import Estimate, item_size, pass_tokens
 from megarl.planning.gpu_specs import Speeds
 from megarl.planning.shard_sizes import elements, engine_elements
 from megarl.planning.workload import Workload
-from megarl.roles import POLICY, Role
+from megarl.roles import POLICY, TEACHER, Role
 from megarl.runtime.offload import is_offloaded
 from megarl.training.logprobs import KEPT_LOGITS
 
@@ -56,9 +56,11 @@ class Timing:
         updates = config.updates_per_step * config.passes_per_step
         for role in self.estimate.models:
             seconds = self._offload(role)
-            if not role.trains:
+            if role == config.teacher_role:
+                seconds += self._pass(role, training=False, teacher_prompts=bool(config.teacher_prompt_column))
+            if not role.trains and role != TEACHER:
                 seconds += self._pass(role, training=False)
-            else:
+            elif role.trains:
                 seconds += config.passes_per_step * self._pass(role, training=True) + updates * self._update(role)
                 seconds += self._forward_passes(role) * self._pass(role, training=False)
             found[role.phase] = found.get(role.phase, 0.0) + seconds
@@ -149,12 +151,12 @@ class Timing:
         drain = steps_of(np.maximum(1, running), work.prompt_tokens + lengths - spans / 2)
         return full + float(spans @ drain)
 
-    def _pass(self, role: Role, training: bool) -> float:
+    def _pass(self, role: Role, training: bool, teacher_prompts: bool = False) -> float:
         """Returns the seconds of a step's micro-batches in the slowest stage, which has the head, plus the bubble."""
         arch = self.estimate.models[role]
-        config = self.config
+        config = self.config.for_teacher_prompts() if teacher_prompts else self.config
         grid = self.grid
-        work = self.work
+        work = self.work.for_teacher_prompts() if teacher_prompts else self.work
         speeds = self.speeds
         share = work.trained_share / config.updates_per_step / grid.dp
         updates = config.updates_per_step

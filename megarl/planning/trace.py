@@ -104,12 +104,14 @@ def run_fullest_steps(
     config: ResolvedConfig, grid: ProcessGrid, models: dict[Role, Architecture], phases: Phases, ranks: RankGroup
 ) -> None:
     """Trains on the fullest steps, with no particular weights, and then syncs."""
+    from megarl.rl.teacher import Teacher
     from megarl.rl.train_batch import pack_samples
     from megarl.rl.update import Updater
     from megarl.training.trainer_factory import build_trainers
     from megarl.weights.layouts import engine_layout
 
     steps = fullest_steps(config, grid)
+    teacher_sizes = config.for_teacher_prompts()
     config = config.replace(micro_batch_tokens=pass_tokens(config), max_logprob_gap=0)
     config = config.replace(updates_per_step=1, passes_per_step=1, critic_warmup=0)
     offload = OffloadManager(config.weight_offload, phases)
@@ -128,13 +130,25 @@ def run_fullest_steps(
         balance_coef=config.moe_balance_coef,
         routing_replay=config.routing_replay,
     )
+    # Fake log-probs cannot move between ranks, so a teacher's own prompts get steps of their own, with no update.
+    role = config.teacher_role
+    teacher = Teacher(trainers[role], micro_batch_tokens=pass_tokens(teacher_sizes)) if role else None
     updater = Updater(
-        trainers, ranks, algorithm=config, optimizer=config, max_new_tokens=config.max_new_tokens, schedule_steps=1
+        trainers,
+        ranks,
+        algorithm=config,
+        optimizer=config,
+        max_new_tokens=config.max_new_tokens,
+        schedule_steps=1,
+        teacher=teacher,
     )
     for samples in steps:
         for trainer in (trainer for role, trainer in trainers.items() if role.reward_index is not None):
             trainer.forward_packed(pack_samples(samples, trainer).micro_batches)
         updater.update(samples, step=1)
+    if teacher and config.teacher_prompt_column:
+        for samples in fullest_steps(teacher_sizes, grid):
+            teacher.forward(teacher.pack(samples).micro_batches)
     offload.wake_engine(engine, updater.policy.write_into)
 
 

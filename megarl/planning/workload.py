@@ -1,6 +1,6 @@
 """The lengths of a step's samples, expected or as they came."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import NormalDist
 
 import numpy as np
@@ -18,6 +18,7 @@ class Workload:
     lengths: np.ndarray  # of a response, at evenly spaced quantiles, rising
     samples: int
     trained_share: float = 1.0  # of the tokens. Tied groups skip the passes
+    teacher_prompt_ratio: float = 1.0  # the mean length of the teacher's prompts, over that of the policy's
 
     @classmethod
     def expected(cls, config: Config, prompt_tokens: float = 0, new_tokens: float = 0) -> "Workload":
@@ -28,7 +29,9 @@ class Workload:
         scales = np.geomspace(0.1, 10 * limit, 2000)
         scale = np.interp(mean, np.clip(scales[:, None] * shape, 1, limit).mean(1), scales)
         prompt_tokens = prompt_tokens or config.max_prompt_tokens / 2
-        return cls(config.prompts_per_step, prompt_tokens, np.clip(scale * shape, 1, limit), config.samples_per_step)
+        lengths = np.clip(scale * shape, 1, limit)
+        ratio = config.teacher_prompt_limit / config.max_prompt_tokens
+        return cls(config.prompts_per_step, prompt_tokens, lengths, config.samples_per_step, teacher_prompt_ratio=ratio)
 
     @classmethod
     def seen(cls, prompts: list[int], lengths: list[int], trained_tokens: float) -> "Workload":
@@ -36,6 +39,9 @@ class Workload:
         quantiles = np.quantile(lengths, (np.arange(QUANTILES) + 0.5) / QUANTILES, method="inverted_cdf").clip(1)
         share = trained_tokens / max(1, sum(prompts) + sum(lengths) - len(lengths))
         return cls(len(prompts), float(np.mean(prompts)), quantiles.astype(float), len(lengths), min(1.0, share))
+
+    def for_teacher_prompts(self) -> "Workload":
+        return replace(self, prompt_tokens=self.teacher_prompt_ratio * self.prompt_tokens)
 
     @property
     def new_tokens(self) -> float:
