@@ -29,6 +29,7 @@ class DatasetStats:
     answers: int = 0
     first_without_answer: str = ""
     teacher_prompts: int = 0
+    equal_teacher_prompts: int = 0  # those that are the row's own prompt
     first_without_teacher_prompt: str = ""
     first_with_images: str = ""
     unread_image_column: str = ""  # of a row that marks an image and was read as having none
@@ -147,5 +148,6 @@ class RawDataset:
             if row.answer is None and not stats.first_without_answer:
                 stats.first_without_answer = str(place)
             stats.teacher_prompts += row.teacher_content is not None
+            stats.equal_teacher_prompts += row.teacher_content == row.content
             if row.teacher_content is None and not stats.first_without_teacher_prompt:
                 stats.first_without_teacher_prompt = str(place)

@@ -8,9 +8,14 @@ from megarl.errors import UsageError, suggest
 
 
 def check_teacher_prompts(config: Config, stats: DatasetStats, setting: str) -> None:
-    """Raises or warns if rows of `setting`, which is --data or --eval-data, lack --teacher-prompt-column."""
+    """Raises or warns if rows of `setting`, which is --data or --eval-data, lack the teacher's own prompt."""
     column = config.teacher_prompt_column
     missing = stats.rows - stats.teacher_prompts
+    if column and stats.equal_teacher_prompts == stats.rows:
+        console.warn(
+            f"In every row of {setting}, --teacher-prompt-column {column} is the same as the policy's prompt. "
+            "If the policy is to read another column, name that as --prompt-column."
+        )
     if not column or not missing:
         return
     if setting == "--data" and not config.data:

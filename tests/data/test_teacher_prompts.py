@@ -8,6 +8,7 @@ from megarl.data.chat_template import Template
 from megarl.data.prompts import DataSet
 from megarl.data.row_schemas import RowReader
 from megarl.errors import UsageError
+from megarl.startup import preflight
 from tests.support import tiny
 from tests.support.runs import Alone, refusal
 
@@ -90,6 +91,14 @@ def test_refusals(job, tmp_path, monkeypatch, changes, message):
     monkeypatch.chdir(tmp_path)
     data = tiny.write_rows(tmp_path / "a.jsonl", [{"prompt": "a", "hint": "b", "answer": 1}])
     assert message in refusal(job(**{"data": str(data), "teacher_prompt_column": "hint"} | changes))
+
+
+def test_a_warning_if_the_policy_would_read_the_teachers_column(job, tmp_path, capfd):
+    data = tiny.write_rows(tmp_path / "a.jsonl", [{"question": "a", "prompt": "a, with a hint"}])
+    for column in ("", "question"):
+        settings = job(data=str(data), reward=[], teacher_prompt_column="prompt", prompt_column=column)
+        preflight.check(*load_config(settings), Alone())
+        assert ("is the same as the policy's prompt" in capfd.readouterr().err) == (not column)
 
 
 def test_it_needs_no_reward_and_no_groups():
