@@ -33,7 +33,7 @@ def csv_rows(chunks: Iterator[str], name: str, columns: Columns) -> Rows:
     if twice := [column for column, count in Counter(names).items() if column and count > 1]:
         raise UsageError(f"{name} has two columns named {twice[0]}. Rename one.")
     prompts = {column for column in names if plain_name(column) in columns.prompts}
-    texts = prompts | {column for column in names if plain_name(column) in columns.verbatim}
+    texts = prompts | {column for column in names if plain_name(column) in (*columns.verbatim, columns.teacher_prompt)}
     answers = [column for column in names if plain_name(column) in ANSWER_COLUMNS and column not in texts]
     for place, cells in records:
         if not "".join(cells).strip("` \t") or [cell.strip() for cell in cells] == names:

@@ -31,8 +31,11 @@ def _rl_rows(prepared: Prepared) -> dict[str, str]:
     terms = [reward.name if weight == 1 else f"{weight:g} x {reward.name}" for reward, weight in rewards]
     if config.makes_own_prompts:
         terms.append("the agent's own" if config.agent else "the environment's own")
-    if config.teacher_model:
-        terms.append(f"{config.teacher_coef:g} x the log-probs of {config.teacher_model}")
+    if config.teacher_role:
+        reads = f", which reads the column {config.teacher_prompt_column}" if config.teacher_prompt_column else ""
+        terms.append(
+            f"{config.teacher_coef:g} x the log-probs of {config.teacher_model or 'the starting model'}{reads}"
+        )
     return {
         "Step": f"{_count(config.prompts_per_step, 'prompt')} x {config.samples_per_prompt} = "
         f"{_count(config.samples_per_step, 'sample')} of up to {config.max_new_tokens} tokens, for "

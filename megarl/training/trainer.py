@@ -173,6 +173,7 @@ class Trainer:
         replicated: bool = False,
         whole_groups: bool = False,
         targets_only: bool = False,
+        micro_batch_tokens: int | None = None,  # default: this trainer's
     ) -> list[MicroBatch]:
         """Returns this rank's micro-batches. The policy's suit every trainer of the job.
 
@@ -186,7 +187,7 @@ class Trainer:
             data,
             groups,
             self.model,
-            self.micro_batch_tokens,
+            micro_batch_tokens or self.micro_batch_tokens,
             self.ranks,
             replays_routing=self.routing == "replayed",
             replicated=replicated,
