@@ -61,6 +61,10 @@ def gpu_recipes() -> list[Path]:
     return sorted(path for path in ROOT.glob("examples/recipes/*.yaml") if path.read_text().startswith("# Hardware:"))
 
 
+def method_of(recipe: Path) -> str:
+    return yaml.safe_load(recipe.read_text()).get("method", "rl")
+
+
 def recipe_section(recipe: Path) -> str:
     """Returns the planner's output for a recipe, under its name and hardware and above its notes."""
     command = [sys.executable, "-m", "megarl", "plan", *plan_flags(recipe)]
@@ -82,6 +86,7 @@ def summary_row(section: str) -> str:
     name = find(r"^## (.+)")
     settings = yaml.safe_load((ROOT / "examples" / "recipes" / f"{name}.yaml").read_text())
     method = "distillation" if "teacher_model" in settings else settings.get("algo", "grpo")
+    method = {"sft": "sft", "dpo": "dpo", "rm": "reward model"}.get(settings.get("method"), method)
     layout = [f"{size.upper()}{settings[size]}" for size in ("tp", "pp", "cp", "ep") if settings.get(size, 1) > 1]
     cells = [
         f"[{name}](#{name.replace('.', '')})",

@@ -20,7 +20,7 @@ from tests.planning.extrapolation import extrapolated
 from tests.support.ranks import CONTEXT, ROOT, on_ranks, rank_group
 from tests.support.runs import Run
 from tests.support.samples import scored
-from tools.make_docs import gpu_recipes, plan_flags
+from tools.make_docs import gpu_recipes, method_of, plan_flags
 
 RECIPES = ROOT / "examples" / "recipes"
 
@@ -43,7 +43,8 @@ def test_every_recipe_fits(capsys, monkeypatch, tmp_path, recipe, method):
         recipe = tmp_path / recipe.name
     answer = plan(capsys, recipe, *["--quick"] * (method == "formula"))
     sequences = 12 if "128k" in recipe.stem else 16  # of 131,072 tokens, its cache holds 15
-    assert answer["fits"] and not answer["warning"] and answer["kv_sequences"] >= sequences, answer
+    assert answer["fits"] and not answer["warning"], answer
+    assert method_of(recipe) != "rl" or answer["kv_sequences"] >= sequences, answer
     assert answer["activations"] == method
     if method == "traced":  # training checks by formula, which must not pass a job that the trace would refuse
         assert plan(capsys, recipe, "--quick")["peak_gpu_gib"] > 0.97 * answer["peak_gpu_gib"]

@@ -14,7 +14,7 @@ from megarl.families.registry import describe, read_config
 from megarl.rollout.vllm_options import dtype_problems
 from tests.rehearsal import hopper, process
 from tests.support import vision
-from tools.make_docs import gpu_recipes, plan_flags
+from tools.make_docs import gpu_recipes, method_of, plan_flags
 
 QUICK = "qwen3.5-35b-a3b"  # experts, DeltaNet, and a model class that only CUDA has
 HARDWARE = ["--nodes", "1", "--gpus-per-node", "2", "--gpu-memory-gib", "79.2", "--host-memory-gib", "100"]
@@ -114,7 +114,11 @@ def kernel_choices(model):
 
 @pytest.mark.parametrize(
     "recipe",
-    [pytest.param(path, id=path.stem, marks=[] if path.stem == QUICK else pytest.mark.slow) for path in gpu_recipes()],
+    [
+        pytest.param(path, id=path.stem, marks=[] if path.stem == QUICK else pytest.mark.slow)
+        for path in gpu_recipes()
+        if method_of(path) == "rl"
+    ],
 )
 def test_every_recipe(on_a_card, tmp_path, recipe):
     flags, with_images = plan_flags(recipe), "max_pixels" in recipe.read_text()
