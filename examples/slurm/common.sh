@@ -1,5 +1,6 @@
 # shellcheck shell=bash
 # Shared by the templates beside it, which call:  train RUN_FOLDER [FLAG...]
+# A recipe's `method`, or --method, makes the job supervised training, DPO or a reward model's.
 # With --doctor among the flags, it runs `megarl doctor --train` once in place of the job.
 # A template may first set `srun_options`, and `prefix`, a command that goes before torchrun.
 
@@ -7,15 +8,17 @@ MARGIN_SECONDS=${MARGIN_SECONDS:-120}  # the run stops this long before the time
 MAX_STALLS=${MAX_STALLS:-3}            # allocations in a row that may end without a new checkpoint
 SHUTDOWN_SECONDS=${SHUTDOWN_SECONDS:-7200}  # how long torchrun lets the ranks save after TERM, if Slurm does
 
-newest_checkpoint() {
+# Prints what a run has kept: its newest checkpoint, and DPO's reference log-probs, which come before the first.
+kept_work() {
   find "$1/checkpoints" -maxdepth 1 -name 'step_*' ! -name '*.*' 2>/dev/null | sort | tail -n 1
+  find "$1/reference" -name '*.bin' -exec cksum {} + 2>/dev/null | sort
 }
 
 requeue() {
   local out=$1 before=$2 stalls=0
   if [[ ! -e $out/status ]]; then  # no allocation has got as far as making the run folder, so none can count there
     stalls=$((${SLURM_RESTART_COUNT:-0} + 1))
-  elif [[ $(newest_checkpoint "$out") == "$before" ]]; then
+  elif [[ $(kept_work "$out") == "$before" ]]; then
     stalls=$(($(cat "$out/.stalls-$SLURM_JOB_ID" 2>/dev/null || echo 0) + 1))
   fi
   if ((stalls >= MAX_STALLS)); then
@@ -68,7 +71,7 @@ train() {
   local end before stamp status deadline=()
   end=$(SLURM_TIME_FORMAT=%s squeue -h -j "$SLURM_JOB_ID" -o %e)
   [[ $end =~ ^[0-9]+$ ]] && deadline=(--deadline $((end - MARGIN_SECONDS)))
-  before=$(newest_checkpoint "$out")
+  before=$(kept_work "$out")
   stamp=$(stat -c '%i %y' "$out/status" 2>/dev/null)
 
   # torchrun exits with 1 for every failure. So a rank creates this file after an error, and the run keeps a status.

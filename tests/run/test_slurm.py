@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tests.support.offline_runs import offline_job
 from tests.support.ranks import ROOT, own_network
 from tests.support.runs import lines
 
@@ -110,6 +111,54 @@ def test_what_is_requeued(tmp_path, template, ending, requeues):
         subprocess.run(["bash", "-c", script], cwd=ROOT, capture_output=True, text=True).stdout.count(" requeue")
         == requeues
     )
+
+
+@pytest.mark.parametrize(("kept", "requeues"), [("echo more >>", 4), ("touch", 3)])
+def test_new_reference_logprobs_count_as_progress(tmp_path, kept, requeues):
+    """DPO may take several allocations to reach its first step. Only the first of these makes the file."""
+    (tmp_path / "reference" / "data").mkdir(parents=True)
+    script = f"""
+    srun() {{ {kept} {tmp_path}/reference/data/key.bin; echo paused >{tmp_path}/status; }}
+    scontrol() {{ echo "NodeAddr=127.0.0.1 $1"; }}
+    squeue() {{ echo 2000000000; }}
+    export -f srun scontrol squeue
+    export SLURM_JOB_ID=1
+    for _ in 1 2 3 4; do bash examples/slurm/one_node.sbatch {tmp_path} --method dpo; done
+    """
+    output = subprocess.run(["bash", "-c", script], cwd=ROOT, capture_output=True, text=True).stdout
+    assert output.count(" requeue") == requeues
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["sft", "dpo", "rm"])
+def test_a_template_runs_each_method(model, tmp_path, method):
+    """The doctor, an allocation that is already at its end, and the one after it. Only Slurm's commands are stubs."""
+    settings = offline_job(tmp_path, method, model())
+    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(settings))
+    script = """
+    srun() { while [[ $1 != bash ]]; do shift; done; "$@"; }
+    scontrol() { echo "NodeAddr=127.0.0.1 $1"; }
+    squeue() { echo $END; }
+    export -f srun scontrol squeue
+    export SLURM_JOB_ID=1 SLURM_NODEID=0 SLURM_JOB_NUM_NODES=1 SLURM_CPUS_ON_NODE=1 RANKS_PER_NODE=1
+    submit() { bash $MEGARL_SLURM/one_node.sbatch run --config recipe.yaml "$@"; }
+    submit --doctor && END=$(($(date +%s) + 121)) submit && cat run/status && END=$(($(date +%s) + 9999)) submit
+    """
+    environment = {"MEGARL_SLURM": f"{ROOT}/examples/slurm", "PYTHONPATH": str(ROOT), "SLURM_TMPDIR": str(tmp_path)}
+    environment |= {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    done = subprocess.run(
+        ["bash", "-c", script],
+        cwd=tmp_path,
+        env=os.environ | environment,
+        preexec_fn=own_network,
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0 and f"--method {method}" in done.stdout, done.stdout + done.stderr
+    assert done.stdout.count(" requeue\n") == 1 and "\npaused\n" in done.stdout, done.stdout
+    assert [row["step"] for row in lines(tmp_path / "run" / "metrics.jsonl")] == [1, 2, 3]
+    assert (tmp_path / "run" / "status").read_text().strip() == "finished"
 
 
 @pytest.mark.parametrize(("rank", "requeues"), [("kill -KILL $$", 2), (f"{sys.executable} -m megarl train stray", 0)])
