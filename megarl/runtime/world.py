@@ -54,8 +54,16 @@ def start(timeout_minutes: int = 30, save_timeout_minutes: int = 120, name: str 
         dist.all_reduce(torch.zeros(1, device=device.current()))
     os.environ.setdefault("RANK", "0")  # vLLM reads these
     os.environ.setdefault("LOCAL_RANK", "0")
-    groups = [dist.new_group(backend="gloo", timeout=limit) for limit in (timeout, io_timeout, io_timeout)]
-    return RankGroup(rank(), size(), local_rank(), local_size(), timeout, *groups)
+    return RankGroup(
+        rank(),
+        size(),
+        local_rank(),
+        local_size(),
+        timeout,
+        group=dist.new_group(backend="gloo", timeout=timeout),
+        io_group=dist.new_group(backend="gloo", timeout=io_timeout),
+        background_group=dist.new_group(backend="gloo", timeout=io_timeout),
+    )
 
 
 def _meet(name: str, timeout: timedelta) -> dist.Store:
