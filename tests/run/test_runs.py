@@ -48,8 +48,9 @@ def test_a_run_with_a_sharded_reward_model_is_the_oracles(job, model, tmp_path, 
     run.assert_matches_the_oracle()
     plain = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
     own = transformers.AutoTokenizer.from_pretrained(folder)
+    rows = lines(tmp_path / "train.jsonl")
     for sample in run.rollouts(2):
-        text = f"[{sample['prompt'].removeprefix('<s>u:').removesuffix('|a:')}]</s>[{sample['response']}]</s>"
+        text = f"[{rows[sample['row']]['question']}]</s>[{sample['response']}]</s>"
         ids = torch.tensor([own.encode(text, add_special_tokens=False)])
         assert sample["reward"] == pytest.approx(plain(ids).logits[0, labels // 2].item(), abs=1e-4)
 
