@@ -86,7 +86,8 @@ def assert_matches_each_version(run):
 
 
 def test_a_carried_run_is_its_replay_and_survives_a_kill(carrying, tmp_path):
-    settings = carrying | {"tp": 2, "eval_data": carrying["data"], "eval_every": 2, "save_every": 1, "stop": ["ab"]}
+    held_out = tiny.write_rows(tmp_path / "held_out.jsonl", [{"question": f"{n}!"} for n in range(2)])
+    settings = carrying | {"tp": 2, "eval_data": str(held_out), "eval_every": 2, "save_every": 1, "stop": ["ab"]}
     whole = Run(4, settings)
     assert_matches_each_version(whole)
     trained = Counter(row["row"] for step in range(1, 7) for row in whole.rollouts(step))

@@ -10,7 +10,7 @@ import transformers
 from tests.support import episodes, tiny
 from tests.support.episodes import call
 from tests.support.ranks import ROOT
-from tests.support.runs import Run, assert_identical, refusal
+from tests.support.runs import Run, assert_identical, lines, refusal
 
 CALLS = (
     [call("add", a=a, b=1) for a in range(6)] + [call("look", key=key) for key in "xyz"] + [call("no"), "<tool_call>"]
@@ -186,7 +186,8 @@ def observed(row, tokenizer):
 def test_grpo_with_trl_and_verl_tools_at_tp2_pp2(settings, tmp_path):
     rewards = [f"{tmp_path}/rewards.py:by_turns", f"{tmp_path}/rewards.py"]
     settings |= {"tools": [f"{tmp_path}/tools.py", f"{tmp_path}/tools.yaml"], "reward": rewards, "kl_coef": 0.1}
-    run = Run(4, settings | {"tp": 2, "pp": 2, "rollout_tp": 4, "max_turns": 3, "eval_data": settings["data"]})
+    held_out = tiny.write_rows(tmp_path / "held_out.jsonl", lines(tmp_path / "rows.jsonl")[:1])
+    run = Run(4, settings | {"tp": 2, "pp": 2, "rollout_tp": 4, "max_turns": 3, "eval_data": str(held_out)})
     run.assert_matches_the_oracle()
     tokenizer = transformers.AutoTokenizer.from_pretrained(settings["model"])
     rows = run.rollouts(1) + run.rollouts(2)

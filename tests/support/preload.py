@@ -43,5 +43,7 @@ importlib.import_module("megarl.runtime.microbenchmarks")._seconds.__defaults__ 
 # An engine sets its 385 loggers to the level that they have, and each time Python visits every logger: 0.3 s in all.
 set_level = logging.Logger.setLevel
 logging.Logger.setLevel = lambda logger, level: None if level == logger.level else set_level(logger, level)
+# With more ranks than cores, a collective takes half the CPU time if the gloo threads that it wakes preempt no one.
+os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 gc.freeze()  # vLLM collects often, and walking all of this would copy it into each fork
 gc.unfreeze = lambda: None  # as an engine closes it would undo that, just before the rank exits
