@@ -137,7 +137,7 @@ def traced(config, grid, models):
         pytest.param(2, {"pp": 2, "recompute": "on", "kl_coef": 0.1}, marks=pytest.mark.slow),
         pytest.param(2, {"tp": 2, "algo": "ppo"}, marks=pytest.mark.slow),
         pytest.param(4, {"pp": 2, "dtype": "bfloat16", "recompute": "on"}, marks=pytest.mark.slow),
-        (4, {"tp": 2, "pp": 2, "lora_rank": 8, "rollout_tp": 1}),
+        pytest.param(4, {"tp": 2, "pp": 2, "lora_rank": 8, "rollout_tp": 1}, marks=pytest.mark.slow),
         (2, {"family": "mixtral", "tp": 2, "algo": "gspo"}),
     ],
 )

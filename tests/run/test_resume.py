@@ -48,7 +48,7 @@ def test_six_steps_are_two_and_two_and_two(job, unbroken, algo):
     ("family", "size", "settings"),
     [
         ("qwen2", 2, {"tp": 2, "lora_rank": 2, "algo": "ppo", "kl_coef": 0.1}),
-        ("qwen3_moe", 2, {"ep": 2}),
+        pytest.param("qwen3_moe", 2, {"ep": 2}, marks=pytest.mark.slow),
         ("llama", 2, {"dtype": "bfloat16", "lr_schedule": "cosine", "algo": "ppo"}),
     ],
 )
@@ -64,8 +64,9 @@ def test_pausing_at_the_deadline_and_resuming_with_offload(job, model, family, s
 @pytest.mark.parametrize(
     ("family", "first", "others"),
     [
-        ("llama", {"tp": 2, "pp": 2}, [(2, {"cp": 2}), (4, {"pp": 4})]),
-        ("mixtral", {"ep": 2, "tp": 2, "cp": 2}, [(4, {"ep": 4}), (1, {})]),
+        ("mixtral", {"ep": 2, "tp": 2, "cp": 2}, [(4, {"ep": 2, "pp": 2})]),
+        pytest.param("mixtral", {"ep": 2, "tp": 2, "cp": 2}, [(4, {"ep": 4}), (1, {})], marks=pytest.mark.slow),
+        pytest.param("llama", {"tp": 2, "pp": 2}, [(2, {"cp": 2}), (4, {"pp": 4})], marks=pytest.mark.slow),
     ],
 )
 def test_resuming_under_another_layout(job, model, tmp_path, family, first, others):

@@ -23,7 +23,7 @@ from tests.support.runs import REWARDS, Run, assert_identical, jobs_in, lines, w
         ("qwen2", 2, {"tp": 2, "rollout_tp": 1, "algo": "ppo", "updates_per_step": 2, "kl_coef": 0.1}),
         ("qwen3", 1, {"engine_options": {"max_num_batched_tokens": 16, "max_num_seqs": 4}}),
         ("qwen3_moe", 4, {"tp": 2, "ep": 2}),
-        ("mixtral", 4, {"pp": 2, "ep": 2}),
+        pytest.param("mixtral", 4, {"pp": 2, "ep": 2}, marks=pytest.mark.slow),
     ],
 )
 def test_a_run_is_the_oracles(job, model, family, size, settings):
@@ -158,7 +158,10 @@ def test_by_default_a_run_is_one_pass(job):
     assert "--steps 0 leaves the length unset, so this run trains one whole epoch: 3 steps" in run.output
 
 
-@pytest.mark.parametrize("algo", ["grpo", "ppo", "dapo", "dr_grpo", "gspo", "rloo", "reinforce_pp", "cispo"])
+OTHER_PRESETS = ("dapo", "dr_grpo", "gspo", "rloo", "reinforce_pp", "cispo")
+
+
+@pytest.mark.parametrize("algo", ["grpo", "ppo", *(pytest.param(one, marks=pytest.mark.slow) for one in OTHER_PRESETS)])
 def test_every_preset_learns(job, model, algo):
     settings = {
         "steps": 16,

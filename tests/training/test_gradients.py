@@ -36,17 +36,28 @@ def compare(outcome, plain, samples=SAMPLES, tolerance=1e-4, norm_tolerance=1e-3
     return before
 
 
+def slow_unless(quick, cases):
+    return [pytest.param(*case, marks=() if case in quick else pytest.mark.slow) for case in cases]
+
+
+def crossed(firsts, cases):
+    """Every combination. The quick suite takes each case once, with the firsts in turn."""
+    quick = [(firsts[number % len(firsts)], *case) for number, case in enumerate(cases)]
+    return slow_unless(quick, [(first, *case) for first in firsts for case in cases])
+
+
 # Every family meets every size of TP, PP and DP, and both budgets. TP 4 is above the 2 KV heads; PP 3 is uneven.
 LAYOUTS = [(1, 1, 1), (2, 2, 1), (4, 1, 2), (1, 3, 2)]
 COVERING = [(f, *layout, (24, 1000)[(i + j) % 2]) for i, f in enumerate(tiny.DENSE) for j, layout in enumerate(LAYOUTS)]
+QUICK = [case for case in COVERING if case[3] == 1 or case[0] == "llama"]  # one family takes six and eight ranks
 EVERY_LAYOUT = [
-    pytest.param(tiny.DENSE[(i + i // 4) % 4], *case, marks=pytest.mark.slow)
+    (tiny.DENSE[(i + i // 4) % 4], *case)
     for i, case in enumerate(itertools.product((1, 2, 4), (1, 2, 3), (1, 2), (24, 1000)))
 ]
 
 
 @pytest.mark.parametrize(
-    ("family", "tp", "pp", "dp", "budget"), COVERING + [c for c in EVERY_LAYOUT if c.values not in COVERING]
+    ("family", "tp", "pp", "dp", "budget"), slow_unless(QUICK, dict.fromkeys(COVERING + EVERY_LAYOUT))
 )
 def test_logits_and_grpo_gradients(model, family, tp, pp, dp, budget):
     settings = {"temperature": 0.7}
@@ -160,9 +171,12 @@ def test_lora_matches_peft(model, family, layout, targets):
     assert outcome["policy", "exp_avg"].keys() == adapters.keys()
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
 @pytest.mark.parametrize(
-    ("size", "layout"), [(2, {}), (4, {"tp": 2}), (4, {"pp": 2, "recompute": "on"}), (4, {"optimizer_offload": "on"})]
+    ("family", "size", "layout"),
+    crossed(
+        ["qwen3_moe", "mixtral"],
+        [(2, {}), (4, {"tp": 2}), (4, {"pp": 2, "recompute": "on"}), (4, {"optimizer_offload": "on"})],
+    ),
 )
 def test_experts(model, family, size, layout):
     outcome = learn(size, [SAMPLES], model=model(family), ep=2, lr=1e-3, micro_batch_tokens=30, **layout)
@@ -263,14 +277,16 @@ def test_recomputing_some_layers(model, layout):
     compare(outcome, oracle.Oracle(oracle.load(model())))
 
 
-@pytest.mark.parametrize("algo", ["grpo", "gspo", "ppo"])
 @pytest.mark.parametrize(
-    ("family", "layout"),
-    [
-        ("mistral", {"cp": 2, "micro_batch_tokens": 24}),
-        ("qwen3", {"tp": 2, "cp": 2, "recompute": "on"}),
-        ("mistral", {"cp": 2, "pp": 2, "micro_batch_tokens": 24}),
-    ],
+    ("algo", "family", "layout"),
+    crossed(
+        ["grpo", "gspo", "ppo"],
+        [
+            ("mistral", {"cp": 2, "micro_batch_tokens": 24}),
+            ("qwen3", {"tp": 2, "cp": 2, "recompute": "on"}),
+            ("mistral", {"cp": 2, "pp": 2, "micro_batch_tokens": 24}),
+        ],
+    ),
 )
 def test_context_parallelism(model, family, layout, algo):
     """Mistral has a window. Two updates, so that ratios differ from 1; the first layout is data parallel too."""
@@ -289,7 +305,7 @@ def test_context_parallelism(model, family, layout, algo):
     [
         (4, "qwen2", {}, {"cp": 4}),  # above the KV heads
         (3, "llama", {"num_attention_heads": 6, "hidden_size": 48}, {"cp": 3}),  # one rank's queries span two of them
-        (8, "llama", {}, {"cp": 2, "tp": 4, "optimizer_offload": "on"}),
+        pytest.param(8, "llama", {}, {"cp": 2, "tp": 4, "optimizer_offload": "on"}, marks=pytest.mark.slow),
         (4, "granite", {}, {"cp": 2, "pp": 2, "virtual_stages": 2}),
         (4, "qwen3_moe", {}, {"cp": 2, "tp": 2, "ep": 2}),
         (4, "mixtral", {}, {"cp": 2, "ep": 4, "recompute": "on"}),

@@ -20,16 +20,16 @@ from tests.support.runs import Run, assert_identical
 @pytest.mark.parametrize(
     ("family", "layout"),
     [
-        ("llama", {"tp": 2, "pp": 2}),
-        ("qwen2", {"tp": 4, "rollout_tp": 1}),
+        pytest.param("llama", {"tp": 2, "pp": 2}, marks=pytest.mark.slow),
+        pytest.param("qwen2", {"tp": 4, "rollout_tp": 1}, marks=pytest.mark.slow),
         ("qwen2", {"tp": 1, "pp": 2, "rollout_tp": 4}),
         ("qwen3", {"tp": 4, "rollout_tp": 4, "dtype": "bfloat16"}),
         ("mistral", {"tp": 4, "rollout_tp": 2, "lora_rank": 2}),
-        ("mixtral", {"pp": 2, "ep": 2, "rollout_tp": 2}),
+        pytest.param("mixtral", {"pp": 2, "ep": 2, "rollout_tp": 2}, marks=pytest.mark.slow),
         ("gemma3", {"tp": 4, "rollout_tp": 2}),
         ("glm4_moe", {"pp": 2, "ep": 2, "rollout_tp": 2}),
         ("deepseek_v3", {"tp": 2, "ep": 2, "rollout_tp": 4}),
-        ("qwen3_5", {"tp": 4, "rollout_tp": 2}),
+        pytest.param("qwen3_5", {"tp": 4, "rollout_tp": 2}, marks=pytest.mark.slow),
         ("qwen3_5_moe", {"tp": 2, "pp": 2, "rollout_tp": 4}),
     ],
 )
