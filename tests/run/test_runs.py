@@ -189,9 +189,17 @@ def test_dynamic_sampling_and_the_overlong_penalty(job):
         penalty = max(0, len(sample["response_ids"]) - 6) / 6
         assert sample["reward"] == pytest.approx(sum(sample["response_ids"]) % 97 / 97 - penalty)
 
-    never = Run(
-        1, job("never", algo="dapo", reward=[lambda completions: [0.0] * len(completions)], steps=1, resample_rounds=2)
-    )
+
+def test_each_round_of_dynamic_sampling_draws_anew_though_its_prompts_repeat(job, tmp_path):
+    def always_tied(completion_ids):
+        with (tmp_path / "drawn").open("a") as file:
+            file.writelines(f"{ids}\n" for ids in completion_ids)
+        return [0.0] * len(completion_ids)
+
+    data = tiny.write_rows(tmp_path / "three.jsonl", [{"question": letter} for letter in "abc"])
+    settings = {"data": str(data), "shuffle": False, "sampling_options": {"ignore_eos": True}, "overlong_share": 0}
+    never = Run(1, job(algo="dapo", reward=[always_tied], steps=1, resample_rounds=2, **settings))
+    assert len({tuple(ids) for ids in lines(tmp_path / "drawn") if len(ids) == 12}) == 3 * 3 * 4
     assert never.metrics[0]["tokens/response"] > 2 * sum(len(sample["response_ids"]) for sample in never.rollouts(1))
     assert "no learning signal" in never.output
 
