@@ -64,6 +64,12 @@ def test_the_allowances_are_those_in_the_manual():
     assert parts["engine workspace"] > 6 * 4 * 256 * 152064 + 8192 * 3 * 18944 * 2
 
 
+def test_each_communicator_of_a_layout_has_its_room():
+    """The sync's, the tensor group's, DDP's, the engine's, and two between the stages."""
+    parts = estimate(8, tp=2, pp=2).stages[0]["rollout"]
+    assert parts["CUDA, NCCL, graphs"] == (0.75 + 1 + 6 * 0.75) * GIB
+
+
 def test_what_leaves_the_card_arrives_on_the_host():
     kept, gone = (
         estimate(4, kl_coef=0.1),
