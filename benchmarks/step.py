@@ -138,6 +138,13 @@ def trl_config(
 
 
 def timed_trl(trainer: Any) -> dict[str, Any]:
+    rollouts = time_calls(trainer, "_generate")
+    seconds = step_seconds(trainer)
+    return {"step": seconds, "rollout": rollouts, "train": [s - r for s, r in zip(seconds, rollouts, strict=True)]}
+
+
+def step_seconds(trainer: Any) -> list[float]:
+    """Runs one of TRL's trainers, and returns the time of each step."""
     import transformers
 
     marks: list[float] = []
@@ -149,10 +156,8 @@ def timed_trl(trainer: Any) -> dict[str, Any]:
         on_step_end = on_train_begin
 
     trainer.add_callback(Clock())
-    rollouts = time_calls(trainer, "_generate")
     trainer.train()
-    seconds = [after - before for before, after in pairwise(marks)]
-    return {"step": seconds, "rollout": rollouts, "train": [s - r for s, r in zip(seconds, rollouts, strict=True)]}
+    return [after - before for before, after in pairwise(marks)]
 
 
 def time_calls(owner: Any, name: str) -> list[float]:
@@ -175,12 +180,16 @@ def host_optimizer(folder: Path) -> dict[str, Any]:
     from megarl.runtime import device
 
     device.select()
+    from megarl.config.optimizer import OptimizerSettings
     from megarl.training.adam import HostAdam, Shard
 
     torch.set_num_threads(1)
     weights: Any = torch.randn(1 << 27).bfloat16()
     weights.main_grad = torch.randn(len(weights))
-    adam, seconds = HostAdam([], [Shard("", weights, 0, len(weights))], weights.dtype, 0), time_calls(HostAdam, "step")
+    adam, seconds = (
+        HostAdam([], [Shard("", weights, 0, len(weights))], weights.dtype, OptimizerSettings()),
+        time_calls(HostAdam, "step"),
+    )
     for count in range(1, 7):
         adam.step(1e-6, count)
     return {"rate": [len(weights) / 1e6 / each for each in seconds]}

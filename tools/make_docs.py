@@ -10,12 +10,25 @@ import sys
 from pathlib import Path
 
 import yaml
+from pydantic.fields import FieldInfo
 
 from megarl.config.fields import flag
 from megarl.config.flags import explain
+from megarl.config.methods import METHODS, methods_taking
 from megarl.config.root_config import SECTIONS
 
 ROOT = Path(__file__).parents[1]
+
+
+def setting_row(name: str, field: FieldInfo) -> str:
+    """Returns a setting's line, with its meaning or default for each method where they differ."""
+    methods = methods_taking(name)
+    by_text: dict[str, list[str]] = {}
+    for method in methods:
+        by_text.setdefault(explain(name, field, method), []).append(method)
+    first, *others = by_text
+    meaning = first + "".join(f" **{', '.join(by_text[text])}:** {text}" for text in others)
+    return f"| `{flag(name)}` | {'all' if methods == METHODS else ', '.join(methods)} | {meaning} |"
 
 
 def settings_page() -> str:
@@ -27,8 +40,8 @@ def settings_page() -> str:
         "read, so `out: 1.10` is a folder's name and `steps: 010` is ten.",
     ]
     for section in SECTIONS:
-        lines += [f"\n## {section.__doc__}\n", "| Flag | Meaning |", "|---|---|"]
-        lines += [f"| `{flag(name)}` | {explain(field)} |" for name, field in section.model_fields.items()]
+        lines += [f"\n## {section.__doc__}\n", "| Flag | Methods | Meaning |", "|---|---|---|"]
+        lines += [setting_row(name, field) for name, field in section.model_fields.items()]
     return "\n".join(lines) + "\n"
 
 
@@ -46,6 +59,10 @@ def plan_flags(recipe: Path) -> list[str]:
 
 def gpu_recipes() -> list[Path]:
     return sorted(path for path in ROOT.glob("examples/recipes/*.yaml") if path.read_text().startswith("# Hardware:"))
+
+
+def method_of(recipe: Path) -> str:
+    return yaml.safe_load(recipe.read_text()).get("method", "rl")
 
 
 def recipe_section(recipe: Path) -> str:
@@ -69,6 +86,7 @@ def summary_row(section: str) -> str:
     name = find(r"^## (.+)")
     settings = yaml.safe_load((ROOT / "examples" / "recipes" / f"{name}.yaml").read_text())
     method = "distillation" if "teacher_model" in settings else settings.get("algo", "grpo")
+    method = {"sft": "sft", "dpo": "dpo", "rm": "reward model"}.get(settings.get("method"), method)
     layout = [f"{size.upper()}{settings[size]}" for size in ("tp", "pp", "cp", "ep") if settings.get(size, 1) > 1]
     cells = [
         f"[{name}](#{name.replace('.', '')})",

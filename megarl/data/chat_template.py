@@ -112,9 +112,12 @@ class Template:
             self.custom = read_text(Path(settings.chat_template), "--chat-template", MAX_TEXT_BYTES)
 
     def with_system(self, content: Content) -> Content:
-        if isinstance(content, str) or not self.system or content[0]["role"] == "system":
-            return content
-        return [{"role": "system", "content": self.system}, *content]
+        return content if isinstance(content, str) else self.chat_with_system(content)
+
+    def chat_with_system(self, chat: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        if not self.system or chat[0]["role"] == "system":
+            return chat
+        return [{"role": "system", "content": self.system}, *chat]
 
     @property
     def source(self) -> str:
@@ -189,6 +192,11 @@ class Template:
 
         `variables` override those in the row's `columns`, which override those of --chat-template-kwargs.
         """
+        variables = self.variables_for(content, columns, **variables)
+        return content if isinstance(content, str) else self._apply(content, variables)
+
+    def variables_for(self, content: Content, columns: dict[str, Any] | None, **variables: Any) -> dict[str, Any]:
+        """Returns the template's variables for a row, with its tools among them."""
         variables = self.variables | row_variables(columns or {}) | variables
         if columns is not None and "tools" not in variables and (tools := self.tools_for(columns)):
             variables["tools"] = tools
@@ -196,7 +204,7 @@ class Template:
             raise UsageError("has tools, but its prompt is plain text. Write the prompt as a list of messages.")
         if variables.get("tools") and not self.shows_tools:
             raise UsageError(f"has tools, but {IGNORES_TOOLS}")
-        return content if isinstance(content, str) else self._apply(content, variables)
+        return variables
 
     def _apply(self, content: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         if self.plain:
@@ -204,6 +212,16 @@ class Template:
                 self.tokenizer.convert_ids_to_tokens(self.image_processor.token) if self.image_processor else ""
             )
             return "\n\n".join(images.with_marks(message["content"], placeholder) for message in content)
+        content, variables = self.prepared(content, variables)
+        continues = content[-1]["role"] == "assistant"
+        return self.render_prepared(
+            content, variables, add_generation_prompt=not continues, continue_final_message=continues
+        )
+
+    def prepared(
+        self, content: list[dict[str, Any]], variables: dict[str, Any]
+    ) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+        """Returns the messages and variables in the form that the template takes, with control tokens marked."""
         if self.needs_parts:
             content = [
                 m | {"content": [{"type": "text", "text": m["content"]}]} if isinstance(m.get("content"), str) else m
@@ -216,15 +234,13 @@ class Template:
         content = self.controls.mark_messages(content)
         if variables.get("tools"):
             variables = variables | {"tools": mark(variables["tools"], self.controls.in_prompt)}
-        continues = content[-1]["role"] == "assistant"
+        return content, variables
+
+    def render_prepared(self, content: list[dict[str, Any]], variables: dict[str, Any], **options: bool) -> str:
+        """Runs the template on what `prepared` returned. `options` are those of `apply_chat_template`."""
         try:
             return self.tokenizer.apply_chat_template(
-                content,
-                chat_template=self.custom,
-                tokenize=False,
-                add_generation_prompt=not continues,
-                continue_final_message=continues,
-                **variables,
+                content, chat_template=self.custom, tokenize=False, **options, **variables
             )
         except Exception as error:  # a template can raise anything
             raise UsageError(f"is refused by the chat template: {first_line(error)}") from None

@@ -18,6 +18,10 @@ def plain_name(column: str) -> str:
 class Columns:
     """Those to look for, in order."""
 
+    prompts: tuple[str, ...]
+    answers: tuple[str, ...]
+    verbatim: tuple[str, ...] = ()  # those in which even a leading space of a CSV cell is part of the text
+
     def __init__(self, settings: DataSettings) -> None:
         self.prompts = (plain_name(settings.prompt_column),) if settings.prompt_column else PROMPT_COLUMNS
         self.answers = (
@@ -25,6 +29,7 @@ class Columns:
         )
         images = (plain_name(settings.image_column),) if settings.image_column else IMAGE_COLUMNS
         self.images = tuple(name for name in images if name not in (*self.prompts, *self.answers))
+        self.teacher_prompt = plain_name(settings.teacher_prompt_column)
         self.prompt_is_optional = settings.prompts_are_optional and not settings.prompt_column
         # A row with any of these has a prompt. Alpaca's is its instruction, followed by its input.
         self.starters = self.prompts if settings.prompt_column else (*self.prompts, "instruction")

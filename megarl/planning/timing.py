@@ -14,7 +14,7 @@ from megarl.planning.estimate import Estimate, item_size, pass_tokens
 from megarl.planning.gpu_specs import Speeds
 from megarl.planning.shard_sizes import elements, engine_elements
 from megarl.planning.workload import Workload
-from megarl.roles import POLICY, Role
+from megarl.roles import POLICY, TEACHER, Role
 from megarl.runtime.offload import is_offloaded
 from megarl.training.logprobs import KEPT_LOGITS
 
@@ -56,9 +56,11 @@ class Timing:
         updates = config.updates_per_step * config.passes_per_step
         for role in self.estimate.models:
             seconds = self._offload(role)
-            if not role.trains:
+            if role == config.teacher_role:
+                seconds += self._pass(role, training=False, teacher_prompts=bool(config.teacher_prompt_column))
+            if not role.trains and role != TEACHER:
                 seconds += self._pass(role, training=False)
-            else:
+            elif role.trains:
                 seconds += config.passes_per_step * self._pass(role, training=True) + updates * self._update(role)
                 seconds += self._forward_passes(role) * self._pass(role, training=False)
             found[role.phase] = found.get(role.phase, 0.0) + seconds
@@ -134,7 +136,7 @@ class Timing:
         samples = math.ceil(work.samples / self.grid.engines)
         lengths = work.lengths
         context = work.prompt_tokens + float((lengths**2).mean()) / 2 / work.new_tokens  # of a token, on average
-        held = estimate.kv_bytes / estimate.sequence_bytes * self.config.max_tokens / context
+        held = estimate.kv_bytes / estimate.sequence_bytes * self.config.sequence_tokens / context
         batch = max(1.0, min(samples, self.config.engine_limits(self.grid.engines).sequences, held))
 
         def steps_of(running: np.ndarray, contexts: np.ndarray | float) -> np.ndarray:
@@ -149,19 +151,19 @@ class Timing:
         drain = steps_of(np.maximum(1, running), work.prompt_tokens + lengths - spans / 2)
         return full + float(spans @ drain)
 
-    def _pass(self, role: Role, training: bool) -> float:
+    def _pass(self, role: Role, training: bool, teacher_prompts: bool = False) -> float:
         """Returns the seconds of a step's micro-batches in the slowest stage, which has the head, plus the bubble."""
         arch = self.estimate.models[role]
-        config = self.config
+        config = self.config.for_teacher_prompts() if teacher_prompts else self.config
         grid = self.grid
-        work = self.work
+        work = self.work.for_teacher_prompts() if teacher_prompts else self.work
         speeds = self.speeds
         share = work.trained_share / config.updates_per_step / grid.dp
         updates = config.updates_per_step
         tokens = share * work.tokens
         scored = share * work.samples * work.new_tokens
         cut = grid.tp * grid.cp
-        count = max(1, math.ceil(tokens / pass_tokens(config)))
+        count = max(1, math.ceil(tokens / self._batch_tokens(pass_tokens(config))))
         if grid.pp > 1:
             count = max(count, min(2 * grid.pp, math.floor(share * work.prompts)))
         layers = max(grid.chunk_layers(arch.layers))
@@ -191,6 +193,10 @@ class Timing:
         head = logits * (2 * arch.hidden * (products - again + twice) / speeds.matmul)
         head += logits * (1 + training) * HEAD_PASSES * 4 / speeds.memory
         return updates * (body * (1 + (grid.pp - 1) / grid.virtual_stages / count) + head)
+
+    def _batch_tokens(self, most: int) -> float:
+        """Returns the tokens of a full micro-batch, given the `most` that one can have."""
+        return most
 
     def _exchanges(self, block: Block, tokens: float) -> float:
         """Returns the seconds of one block's collectives in a forward pass with so many tokens on this rank."""

@@ -17,12 +17,14 @@ from megarl.reward_types import RewardInfo
 from megarl.rewards.scorer import Scorer
 from megarl.rewards.validation import reward_specs
 from megarl.rl.reward_model import ShardedReward
+from megarl.rl.teacher import Teacher
 from megarl.roles import POLICY, Role, reward_role
 from megarl.rollout.engine import Engine
 from megarl.rollout.episode_state import EpisodeConfig
 from megarl.rollout.generator import Generator
 from megarl.runtime import device, world
 from megarl.runtime.offload import OffloadManager
+from megarl.runtime.phase_timers import Phases
 from megarl.runtime.ranks import RankGroup
 from megarl.startup.preflight import Inputs
 from megarl.training import trainer_factory
@@ -57,8 +59,15 @@ def build_generator(
         copies_environments=any(reward.needs_environments for reward in inputs.rewards),
         environments=EnvironmentPool(config) if config.has_episodes and ranks.rank % grid.rollout_tp == 0 else None,
         replays_routing=config.routing_replay,
+        max_teacher_prompt_tokens=config.teacher_prompt_limit,
     )
     return Generator(engine, episodes, config.temperature, config.seed, grid, offload, ranks)
+
+
+def make_groups(grid: ProcessGrid, phases: Phases, ranks: RankGroup) -> None:
+    """Makes Megatron's process groups. Call it once, after the generator is built and before any trainer."""
+    with phases.guard("loading"):
+        world.split(grid, ranks.timeout)
 
 
 def build_trainers(
@@ -100,11 +109,10 @@ def build_trainers(
 
     def origin(role: Role) -> ModelOrigin:
         assets = (config.dtype, inputs.template.custom, inputs.end_tokens, config.max_pixels)
-        return ModelOrigin(files[role], sources[role], *assets, config.plain(), fingerprints)
+        return ModelOrigin(files[role], sources[role], *assets, config.plain(), fingerprints, inputs.score_config)
 
     models = {role: arch for role, arch in inputs.models.architectures.items() if role not in without}
     with offload.phases.guard("loading"):
-        world.split(grid, ranks.timeout)
         return trainer_factory.build_trainers(
             models,
             grid,
@@ -113,10 +121,11 @@ def build_trainers(
             load,
             memory=config,
             optimizer=config,
-            max_tokens=max(config.max_tokens, config.micro_batch_tokens),
+            max_tokens=max(config.sequence_tokens, config.micro_batch_tokens),
             temperature=config.temperature,
             balance_coef=config.moe_balance_coef,
             routing_replay=config.routing_replay,
+            with_bridge=not config.is_offline,
             origins={role: origin(role) for role in models},
         )
 
@@ -125,7 +134,14 @@ def initial_weights(role: Role, inputs: Inputs, source: Source, seed: int, witho
     """Returns the model's weights with the adapters and the head that a first start adds."""
     every = shapes(model_weights(inputs.models.architectures[role]))
     label = -1 if role.reward_index is None else inputs.models.rewards[role.reward_index].label
-    return Fresh(source, {key: shape for key, shape in every.items() if key not in without}, seed, label)
+    wanted = {key: shape for key, shape in every.items() if key not in without}
+    return Fresh(source, wanted, seed, label, random_head=inputs.models.architectures[role].scores_sequences)
+
+
+def build_teacher(config: ResolvedConfig, trainers: Mapping[Role, Trainer]) -> Teacher | None:
+    if not (role := config.teacher_role):
+        return None
+    return Teacher(trainers[role], bool(config.teacher_prompt_column), config.for_teacher_prompts().micro_batch_tokens)
 
 
 def build_scorer(config: ResolvedConfig, inputs: Inputs, grid: ProcessGrid, ranks: RankGroup) -> Scorer:

@@ -3,6 +3,7 @@
 from megarl.checkpoint.manifest import Manifest
 from megarl.config import credentials
 from megarl.config.fields import flag
+from megarl.config.methods import COMMAND_OF
 from megarl.config.root_config import Config
 from megarl.errors import UsageError
 from megarl.roles import CRITIC
@@ -15,6 +16,15 @@ CONTENTS = {
     "teacher": "the weights of --teacher-model",
     "template": "the text of the system prompt or chat template",
 }
+
+
+def check_same_method(config: Config, manifest: Manifest, branches: bool) -> None:
+    if (method := manifest.settings.get("method", "rl")) != config.method:
+        run = config.resume_from if branches else config.out
+        raise UsageError(
+            f"{run} holds a run of megarl {COMMAND_OF[method]}, which megarl {COMMAND_OF[config.method]} cannot carry "
+            f"on. To start from its model, give --model {run} and a new --out."
+        )
 
 
 def check_continues(

@@ -172,11 +172,14 @@ class Trainer:
         groups: Mapping[int, Hashable] = {},
         replicated: bool = False,
         whole_groups: bool = False,
+        targets_only: bool = False,
+        micro_batch_tokens: int | None = None,  # default: this trainer's
     ) -> list[MicroBatch]:
         """Returns this rank's micro-batches. The policy's suit every trainer of the job.
 
         Each rank gives the data that it owns, under numbers that are unique across ranks; if `replicated`, all give
         all. Data share a prompt only within one of the `groups`. With `whole_groups`, each stays in one micro-batch.
+        With `targets_only`, the head skips the tokens off the mask, whose outputs are then 0.
         """
         if self.routing == "own":  # the engine's experts are the policy's, whose layers may be others
             data = {index: replace(datum, routed_experts=None) for index, datum in data.items()}
@@ -184,11 +187,12 @@ class Trainer:
             data,
             groups,
             self.model,
-            self.micro_batch_tokens,
+            micro_batch_tokens or self.micro_batch_tokens,
             self.ranks,
             replays_routing=self.routing == "replayed",
             replicated=replicated,
             whole_groups=whole_groups,
+            targets_only=targets_only,
         )
 
     def forward_packed(
