@@ -23,7 +23,7 @@ from tests.support.runs import REWARDS, Run, assert_identical, jobs_in, lines, w
         ("qwen2", 2, {"tp": 2, "rollout_tp": 1, "algo": "ppo", "updates_per_step": 2, "kl_coef": 0.1}),
         ("qwen3", 1, {"engine_options": {"max_num_batched_tokens": 16, "max_num_seqs": 4}}),
         ("qwen3_moe", 4, {"tp": 2, "ep": 2}),
-        ("mixtral", 4, {"pp": 2, "ep": 2}),
+        pytest.param("mixtral", 4, {"pp": 2, "ep": 2}, marks=pytest.mark.slow),
     ],
 )
 def test_a_run_is_the_oracles(job, model, family, size, settings):
@@ -48,8 +48,9 @@ def test_a_run_with_a_sharded_reward_model_is_the_oracles(job, model, tmp_path, 
     run.assert_matches_the_oracle()
     plain = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
     own = transformers.AutoTokenizer.from_pretrained(folder)
+    rows = lines(tmp_path / "train.jsonl")
     for sample in run.rollouts(2):
-        text = f"[{sample['prompt'].removeprefix('<s>u:').removesuffix('|a:')}]</s>[{sample['response']}]</s>"
+        text = f"[{rows[sample['row']]['question']}]</s>[{sample['response']}]</s>"
         ids = torch.tensor([own.encode(text, add_special_tokens=False)])
         assert sample["reward"] == pytest.approx(plain(ids).logits[0, labels // 2].item(), abs=1e-4)
 
@@ -157,7 +158,10 @@ def test_by_default_a_run_is_one_pass(job):
     assert "--steps 0 leaves the length unset, so this run trains one whole epoch: 3 steps" in run.output
 
 
-@pytest.mark.parametrize("algo", ["grpo", "ppo", "dapo", "dr_grpo", "gspo", "rloo", "reinforce_pp", "cispo"])
+OTHER_PRESETS = ("dapo", "dr_grpo", "gspo", "rloo", "reinforce_pp", "cispo")
+
+
+@pytest.mark.parametrize("algo", ["grpo", "ppo", *(pytest.param(one, marks=pytest.mark.slow) for one in OTHER_PRESETS)])
 def test_every_preset_learns(job, model, algo):
     settings = {
         "steps": 16,
@@ -185,9 +189,17 @@ def test_dynamic_sampling_and_the_overlong_penalty(job):
         penalty = max(0, len(sample["response_ids"]) - 6) / 6
         assert sample["reward"] == pytest.approx(sum(sample["response_ids"]) % 97 / 97 - penalty)
 
-    never = Run(
-        1, job("never", algo="dapo", reward=[lambda completions: [0.0] * len(completions)], steps=1, resample_rounds=2)
-    )
+
+def test_each_round_of_dynamic_sampling_draws_anew_though_its_prompts_repeat(job, tmp_path):
+    def always_tied(completion_ids):
+        with (tmp_path / "drawn").open("a") as file:
+            file.writelines(f"{ids}\n" for ids in completion_ids)
+        return [0.0] * len(completion_ids)
+
+    data = tiny.write_rows(tmp_path / "three.jsonl", [{"question": letter} for letter in "abc"])
+    settings = {"data": str(data), "shuffle": False, "sampling_options": {"ignore_eos": True}, "overlong_share": 0}
+    never = Run(1, job(algo="dapo", reward=[always_tied], steps=1, resample_rounds=2, **settings))
+    assert len({tuple(ids) for ids in lines(tmp_path / "drawn") if len(ids) == 12}) == 3 * 3 * 4
     assert never.metrics[0]["tokens/response"] > 2 * sum(len(sample["response_ids"]) for sample in never.rollouts(1))
     assert "no learning signal" in never.output
 
