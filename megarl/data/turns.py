@@ -44,7 +44,8 @@ class TurnFinder:
         self.renderer = ChatRenderer(template)
         tokenizer = template.tokenizer
         tokens = {*end_tokens, tokenizer.eos_token_id, end_of_turn(template, "user"), end_of_turn(template, "tool")}
-        self.end_texts = [tokenizer.convert_ids_to_tokens(token) for token in tokens if token is not None]
+        texts = (tokenizer.convert_ids_to_tokens(token) for token in tokens if token is not None)
+        self.end_texts = [text for text in texts if text]  # a config may declare an id that the tokenizer lacks
         self.ends = any_unmarked(self.end_texts)
         self._final_end = re.compile(rf"({self.ends.pattern})\s*\Z")
 

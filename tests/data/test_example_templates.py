@@ -8,6 +8,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from megarl.config.data import DataSettings
 from megarl.data.chat_template import Template
+from megarl.data.turns import TurnFinder
 from megarl.errors import UsageError
 from tests.data.example_support import (
     ENDS,
@@ -230,3 +231,9 @@ def test_a_long_conversation_is_tokenized_about_once(monkeypatch):
     monkeypatch.setattr(Template, "encode", lambda *call: lengths.extend(map(len, call[2])) or encode(*call))
     (example,) = examples_of([{"messages": chat}], tokenizer, max_tokens=9000)
     assert sum(lengths) < 1.2 * len(tokenizer.decode(example.sequences[0].ids))
+
+
+def test_a_declared_end_token_that_the_tokenizer_lacks_is_passed_over():
+    tokenizer = tokenizer_of("qwen2_5")
+    template = Template(DataSettings(), tokenizer)
+    assert sorted(TurnFinder(template, [len(tokenizer) + 5]).end_texts) == ["</s>", "<|im_end|>"]
