@@ -21,7 +21,7 @@ from megarl.roles import POLICY, REFERENCE, Role
 from megarl.run.callbacks import Callbacks
 from megarl.runtime import device
 from megarl.runtime.offload import OffloadManager
-from megarl.runtime.phase_timers import Phases
+from megarl.runtime.phase_timers import OFFLINE_REMEDIES, Phases
 from megarl.runtime.ranks import RankGroup
 from megarl.runtime.stopping import Stop
 from megarl.startup import build
@@ -46,7 +46,7 @@ def build_offline_loop(
     config = prepared.config
     examples = prepared.train_data
     held_out = prepared.held_out
-    phases = Phases()
+    phases = Phases(OFFLINE_REMEDIES)
     device.share_cores(ranks.local_size)
     build.make_groups(prepared.estimate.grid, phases, ranks)
     stream = ExampleStream(examples, prepared.length, config.seed, ranks)
