@@ -50,6 +50,7 @@ class RewardModel:
             raise UsageError(
                 f"--reward {spec.target} has no score head: it is a {', '.join(classes)}. Give a reward model, whose "
                 "architecture ends in ForSequenceClassification or whose config has OpenRLHF's value_head_prefix."
+                + (" If this is the adapter/ of megarl rm, give that run's folder." if files.adapter else "")
             )
         label = -1 if files.is_openrlhf_reward else _label_index(files, options.label or spec.label)
         return cls(files, label, options.text, spec.include_prompt)
@@ -160,6 +161,11 @@ class CpuRewardModel:
         self.reward = RewardModel.find(spec)
         self.info = self.reward.describe(spec.name)
         files = self.reward.files
+        if files.checkpoint:
+            raise UsageError(
+                f"--reward {spec.target} is a checkpoint that this layout cannot shard, and Transformers cannot read "
+                "one. Write it with `megarl export`, and give that folder."
+            )
         files.download_weights()
         has_class = type(files.config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING and not files.is_openrlhf_reward
         self.head = None if has_class else read_whole(files.weights(), SCORE).float()

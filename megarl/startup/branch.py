@@ -6,9 +6,11 @@ from typing import Any
 
 from megarl.checkpoint.manifest import Manifest, is_checkpoint
 from megarl.checkpoint.run_folder import RunFolder, write_atomically
+from megarl.config.methods import METHODS
 from megarl.config.yaml_recipe import read_recipe, setting_name
 from megarl.errors import UsageError
 from megarl.reporting import records
+from megarl.startup.resume_checks import check_same_method
 
 _OF_ONE_START = ("out", "resume_from", "deadline", "accept_changes")
 
@@ -40,6 +42,8 @@ def with_inherited_settings(given: dict[str, Any]) -> dict[str, Any]:
         stored = read_recipe(out.path / "config.yaml")
     else:
         stored = Manifest.read(origin(str(named["resume_from"]), out.path)).settings
+    if named.get("method") in METHODS:
+        check_same_method(named["method"], stored, str(named["resume_from"]))
     replaced = ("steps", "epochs") if named.get("steps") or named.get("epochs") else ()  # one length replaces the other
     return given | {"config": {name: value for name, value in stored.items() if name not in _OF_ONE_START + replaced}}
 

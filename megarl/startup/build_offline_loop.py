@@ -28,6 +28,7 @@ from megarl.startup import build
 from megarl.startup.build_bookkeeper import build_bookkeeper, build_deadline, restored_checkpointer
 from megarl.startup.preparation import Prepared
 from megarl.training.trainer import Trainer
+from megarl.weights.model_files import EVERY_KIND
 
 if TYPE_CHECKING:
     from megarl.startup.build_loop import MakeCallbacks
@@ -93,7 +94,7 @@ def _open_reference(
 ) -> ReferenceLogprobs | None:
     if prepared.config.method != "dpo":
         return None
-    model = prepared.fingerprints[REFERENCE.name] or prepared.fingerprints["model"]
+    model = prepared.fingerprints[(REFERENCE.name if prepared.config.reference_model else "model") + EVERY_KIND]
     key = hashlib.sha256(f"{examples.key} {model} {prepared.config.dtype}".encode()).hexdigest()[:16]
     return ReferenceLogprobs(examples, prepared.folder.path / "reference" / name, key, ranks)
 

@@ -31,6 +31,8 @@ from megarl.startup.tis_default import with_tis_cap
 from megarl.weights.assets import REWARD_FORMAT
 from megarl.weights.sources import Source
 
+_DECIDE_THE_ORDER = ("seed", "shuffle", "max_tokens")
+
 
 @dataclass
 class Prepared[Data: (Prompts, Examples)]:
@@ -75,14 +77,16 @@ def prepare(inputs: Inputs, estimate: Estimate, folder: RunFolder, ranks: RankGr
     warn_of_unsharded_rewards(config, inputs.models)
     sources = open_weights(inputs, manifest.fingerprints if manifest else {}, ranks)
     fingerprints = {"data": inputs.data["--data"][1].fingerprint}
-    fingerprints["model"] = ranks.run_on_first(lambda: files[POLICY].fingerprint(sources[POLICY]))
+    fingerprints |= ranks.run_on_first(lambda: files[POLICY].fingerprints("model", sources[POLICY]))
     fingerprints["template"] = hashlib.sha256(
         repr((inputs.template.system, inputs.template.custom)).encode()
     ).hexdigest()
     if config.has_critic and config.lora_rank:  # its frozen weights are not in the checkpoint
-        fingerprints["critic"] = ranks.run_on_first(lambda: files[CRITIC].fingerprint(sources[CRITIC]))
+        fingerprints |= ranks.run_on_first(lambda: files[CRITIC].fingerprints("critic", sources[CRITIC]))
     for role, given in ((REFERENCE, config.reference_model), (TEACHER, config.teacher_model)):
-        fingerprints[role.name] = ranks.run_on_first(partial(files[role].fingerprint, sources[role])) if given else ""
+        fingerprints[role.name] = ""
+        if given:
+            fingerprints |= ranks.run_on_first(partial(files[role].fingerprints, role.name, sources[role]))
     progress, changes = ranks.run_on_first(lambda: _resume_point(config, folder, manifest, fingerprints))
     data: Mapping[str, Any] = (tokenized_examples if config.is_offline else tokenized)(config, inputs, folder, ranks)
     prepared = Prepared(
@@ -117,7 +121,7 @@ def _open_checkpoint(config: Config, inputs: Inputs, folder: RunFolder) -> tuple
     checkpoint, manifest = _find_checkpoint(config, folder)
     if manifest is None:
         return None, None
-    check_same_method(config, manifest, branches=not folder.steps())
+    check_same_method(config.method, manifest.settings, config.out if folder.steps() else config.resume_from)
     stored_run_migration.migrate_run_folder(folder)
     dataset, stats = inputs.data["--data"]
     manifest = stored_run_migration.migrate_data_fingerprint(manifest, dataset, stats.fingerprint)
@@ -223,6 +227,8 @@ def _resume_point(
     if CONTENTS["data"] in changes:  # a place in the old data means nothing in the new, nor do the prompts under way
         progress.position = progress.carried = 0
         changes[changes.index(CONTENTS["data"])] += " (which is taken from its start)"
+    elif config.is_offline and any(manifest.settings[name] != getattr(config, name) for name in _DECIDE_THE_ORDER):
+        changes.append("so the order of the examples: in this epoch some may come twice, and others not at all")
     if branches or (config.keep_best and progress.best.get("metric") != config.keep_best):
         progress.best = {}
     return progress, changes

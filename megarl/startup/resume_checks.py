@@ -1,5 +1,7 @@
 """Whether a command continues the run that a checkpoint came from."""
 
+from typing import Any
+
 from megarl.checkpoint.manifest import Manifest
 from megarl.config import credentials
 from megarl.config.fields import flag
@@ -7,6 +9,7 @@ from megarl.config.methods import COMMAND_OF
 from megarl.config.root_config import Config
 from megarl.errors import UsageError
 from megarl.roles import CRITIC
+from megarl.weights.model_files import EVERY_KIND
 
 CONTENTS = {
     "data": "the content of --data",
@@ -18,11 +21,10 @@ CONTENTS = {
 }
 
 
-def check_same_method(config: Config, manifest: Manifest, branches: bool) -> None:
-    if (method := manifest.settings.get("method", "rl")) != config.method:
-        run = config.resume_from if branches else config.out
+def check_same_method(ours: str, stored_settings: dict[str, Any], run: str) -> None:
+    if (method := stored_settings.get("method", "rl")) != ours:
         raise UsageError(
-            f"{run} holds a run of megarl {COMMAND_OF[method]}, which megarl {COMMAND_OF[config.method]} cannot carry "
+            f"{run} holds a run of megarl {COMMAND_OF[method]}, which megarl {COMMAND_OF[ours]} cannot carry "
             f"on. To start from its model, give --model {run} and a new --out."
         )
 
@@ -39,11 +41,8 @@ def check_continues(
         if Config.on_resume(name) != "free" and before[name] != now[name]
     }
     comparable = fingerprints.keys() & manifest.fingerprints.keys()
-    changed |= {
-        name: text
-        for name, text in CONTENTS.items()
-        if name in comparable and manifest.fingerprints[name] != fingerprints[name]
-    }
+    differing = {key.removesuffix(EVERY_KIND) for key in comparable if manifest.fingerprints[key] != fingerprints[key]}
+    changed |= {name: text for name, text in CONTENTS.items() if name in differing}
     fixed_settings = [name for name in now if Config.on_resume(name) == "fixed"]
     fixed = [text for name, text in changed.items() if name in (*fixed_settings, "model", "critic")]
     if config.has_critic != (CRITIC.name in manifest.progress["updates"]):

@@ -64,7 +64,7 @@ def setup(given: dict[str, Any]) -> Iterator[tuple["Trainer", "Generator"]]:
                 out.mkdir(parents=True, exist_ok=True)
             log_in(out)
         sources = open_weights(inputs, {}, ranks)
-        fingerprints = {"model": ranks.run_on_first(lambda: inputs.models.files[POLICY].fingerprint(sources[POLICY]))}
+        fingerprints = ranks.run_on_first(lambda: inputs.models.files[POLICY].fingerprints("model", sources[POLICY]))
         from megarl.startup import build  # it imports Megatron's layers, which need the device to be chosen first
 
         ending: BaseException | None = None

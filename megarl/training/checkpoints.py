@@ -131,7 +131,7 @@ def check_suits(checkpoint: Path, one: TrainedModel) -> int:
     same = found == _trained_shapes(one.optimizer) and stored.settings["dtype"] == one.origin.dtype
     if same and model.arch.lora:  # its base is not in the checkpoint
         same = stored.settings["lora_alpha"] == one.origin.settings["lora_alpha"]
-        same &= stored.fingerprints["model"] == one.origin.fingerprints["model"]
+        same &= all(stored.fingerprints.get(name, ours) == ours for name, ours in one.origin.fingerprints.items())
     if not same:
         raise UsageError(f"{checkpoint} is of another model, dtype or LoRA setting. Give setup those that it had.")
     return stored.progress["updates"][one.role.name]

@@ -11,6 +11,7 @@ import torch
 from megarl.errors import UsageError, first_line
 from megarl.families.architecture import Architecture
 from megarl.families.model_weights import adapter_key
+from megarl.families.weight_spec import SCORE
 from megarl.weights.hf_files import HfFiles
 from megarl.weights.layouts import Box
 from megarl.weights.sources import Source, merge
@@ -65,7 +66,10 @@ class Adapted:
             if (down := self._shape(pair[0])) and (self._shape(pair[1]), down[1:]) == ((shape[0], down[0]), shape[1:]):
                 placed.update(pair)
         if left := sorted(self.stored.keys() - placed):
-            raise UsageError(f"{name} holds an adapter whose {left[0]} cannot be merged into its base. {_MERGE_IT}")
+            ours = " If it is the adapter/ of megarl rm, give that run's folder instead." if SCORE in left else ""
+            raise UsageError(
+                f"{name} holds an adapter whose {left[0]} cannot be merged into its base. {_MERGE_IT}{ours}"
+            )
 
     def _shape(self, key: str) -> tuple[int, ...]:
         return self.files.tensors[self.stored[key]].shape if key in self.stored else ()

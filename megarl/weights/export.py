@@ -67,6 +67,6 @@ def _converted_from(files: ModelFiles) -> str:
         return name  # a hub id
     with suppress(UsageError):
         source = ModelFiles.find(name)
-        if source.is_plain and source.fingerprint() == files.fingerprint():
+        if source.is_plain and source.fingerprints("") == files.fingerprints(""):
             return name
     return ""

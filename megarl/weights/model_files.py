@@ -9,6 +9,7 @@ from typing import Any
 
 from megarl.checkpoint.manifest import Manifest, is_checkpoint
 from megarl.checkpoint.run_folder import RunFolder
+from megarl.config.yaml_recipe import read_recipe
 from megarl.errors import UsageError, first_line
 from megarl.families.architecture import Architecture
 from megarl.families.family import fp8_block
@@ -22,8 +23,10 @@ from megarl.weights.fp8 import Dequantised
 from megarl.weights.hf_filenames import PROCESSOR, WEIGHTS, has_tokenizer, has_weights
 from megarl.weights.hf_files import HfFiles
 from megarl.weights.hub_assets import fetch_assets
-from megarl.weights.sources import Merged, Source, fingerprint_of
+from megarl.weights.sources import Merged, Source, fingerprint_of, fingerprint_of_every_kind
 from megarl.weights.validation import check_tensors
+
+EVERY_KIND = "/every_kind"
 
 
 @dataclass
@@ -45,7 +48,7 @@ class ModelFiles:
             Manifest.read(path)
             return cls(name, path / role.name if (path / role.name).exists() else path / POLICY.name, path)
         if (run := RunFolder(path)).is_run:
-            return cls.find(str(_trained_model(run, f"{setting} {name}")), setting, role)
+            return cls.find(str(_trained_model(run, role, f"{setting} {name}")), setting, role)
         snapshot = None
         if not path.exists():
             if name.startswith((".", "/", "~")) or name.count("/") > 1:
@@ -224,6 +227,11 @@ class ModelFiles:
         revision = self.lora_config.get("revision")
         return ModelFiles.find(name, "The adapter's base model", self.role, revision)
 
+    def fingerprints(self, name: str, source: Source | None = None) -> dict[str, str]:
+        """Returns the hashes that a checkpoint keeps of this model, under `name`. Earlier ones have only the first."""
+        source = source or self.weights()
+        return {name: self.fingerprint(source), name + EVERY_KIND: fingerprint_of_every_kind(source, self.architecture)}
+
     def fingerprint(self, source: Source | None = None) -> str:
         """Returns a hash that identifies the weights. `source` holds them, if they are open."""
         source = source or self.weights()
@@ -232,10 +240,14 @@ class ModelFiles:
         return fingerprint_of(source)
 
 
-def _trained_model(run: RunFolder, given: str) -> Path:
-    """Returns a finished run's export. That of a run which has gone on since is out of date."""
-    if run.result and run.status == "finished":
-        return run.result
+def _trained_model(run: RunFolder, role: Role, given: str) -> Path:
+    """Returns a finished run's last export, or for a critic the checkpoint that has one."""
     steps = run.steps()
+    if run.result and run.status == "finished":  # the export of a run that has gone on since is out of date
+        if role == CRITIC and steps and (run.checkpoint(steps[-1]) / CRITIC.name).is_dir():
+            return run.checkpoint(steps[-1])
+        recipe = run.path / "config.yaml"
+        only_adapter = recipe.exists() and read_recipe(recipe).get("lora_export") == "adapter"
+        return run.path / "adapter" if only_adapter and (run.path / "adapter").exists() else run.result
     instead = f", or give its checkpoint {run.checkpoint(steps[-1])}" if steps else ""
     raise UsageError(f"{given} is a run with no finished model. Let it finish{instead}.")

@@ -2,14 +2,16 @@
 
 import hashlib
 import math
+import re
 import zlib
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
 import torch
 
 from megarl.families.architecture import Architecture
-from megarl.families.model_weights import adapter_key, is_passthrough
+from megarl.families.model_weights import adapter_key, is_passthrough, model_weights, shapes
 from megarl.families.weight_spec import SCORE, SCORE_BIAS
 from megarl.weights.layouts import Box, matrix, whole
 
@@ -46,10 +48,23 @@ def read_whole(source: Source, key: str) -> torch.Tensor:
 
 
 def fingerprint_of(source: Source, keys: list[str] | None = None) -> str:
-    """Hashes a corner of a few tensors, which is enough to tell two trained models apart."""
+    """Hashes a corner of a few tensors. They may all be of one kind, which LoRA or a freeze leaves unchanged."""
     keys = sorted(keys or (key for key in source.tensors if ".self_attn." in key or ".norm." in key))
+    return _hash_corners(source, keys[:: max(1, len(keys) // 16)])
+
+
+def fingerprint_of_every_kind(source: Source, arch: Architecture) -> str:
+    """Hashes a corner of each kind of tensor, in its first, middle and last place among the layers."""
+    by_kind = defaultdict(list)
+    for key in shapes(model_weights(arch.text_only())):
+        if ".layers." in key:
+            by_kind[re.sub(r"\.\d+\.", ".", key)].append(key)
+    return _hash_corners(source, [keys[at] for keys in by_kind.values() for at in (0, len(keys) // 2, -1)])
+
+
+def _hash_corners(source: Source, keys: list[str]) -> str:
     digest = hashlib.sha256()
-    for key in keys[:: max(1, len(keys) // 16)]:
+    for key in keys:
         corner = whole(key, source.tensors[key].shape).overlap(Box(key, 0, 0, 64, 64))
         assert corner
         digest.update(source.read(corner).to(torch.float32).contiguous().numpy().tobytes())

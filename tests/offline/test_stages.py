@@ -9,6 +9,8 @@ import torch
 
 from megarl import UsageError
 from megarl.config.loading import load_config
+from megarl.roles import CRITIC
+from megarl.startup.branch import with_inherited_settings
 from megarl.weights.model_files import ModelFiles
 from tests.support import tiny
 from tests.support.offline_oracle import load_reward_model
@@ -83,12 +85,40 @@ def test_each_stage_takes_the_last_ones_run_folder(tmp_path, model):
         ids = tokenizer.encode(f"<s>s:Be kind.<end>|u:{questions[sample['row']]}<end>|a:{said}<end>|")[1:]
         assert sample["reward"] == pytest.approx(plain(input_ids=torch.tensor([ids])).logits.item(), abs=1e-4)
 
+    assert ModelFiles.find(str(ppo.path), role=CRITIC).role == CRITIC
+    with pytest.raises(UsageError, match="megarl rm, which megarl dpo cannot carry on"):
+        with_inherited_settings({"method": "dpo", "resume_from": str(rm.path), "out": str(tmp_path / "branch")})
     assert "megarl sft, which megarl dpo cannot carry on" in str(
         Run(1, offline_job(tmp_path, "dpo", model(), out="sft"), refused=True).error
     )
     (sft.path / "status").write_text("paused\n")
     with pytest.raises(UsageError, match=r"no finished model.*step_000001"):
         ModelFiles.find(str(sft.path))
+
+
+def test_models_that_differ_in_any_one_kind_of_tensor_have_other_fingerprints(tmp_path, model):
+    """LoRA changes only some kinds, and DPO's stored reference log-probs go by this."""
+    original = ModelFiles.find(str(model("qwen2")))
+    tensors = weights(original.folder)
+    kinds = [key.removeprefix("model.layers.0.") for key in tensors if key.startswith("model.layers.0.")]
+    found = {original.fingerprints("model")["model/every_kind"]}
+    for kind in kinds:
+        changed = shutil.copytree(original.folder, tmp_path / kind)
+        tiny.add_tensors(changed, {key: value + 0.01 for key, value in tensors.items() if key.endswith(kind)})
+        found.add(ModelFiles.find(str(changed)).fingerprints("model")["model/every_kind"])
+    assert len(found) == 1 + len(kinds) == 13
+
+
+@slow
+def test_a_run_folder_means_its_last_export_and_a_resume_notices_that_it_changed(tmp_path, model):
+    sft = offline_job(tmp_path, "sft", model(), out="sft", steps=1, lora_rank=2, lora_targets=["down_proj"])
+    folder = Run(1, sft).path
+    dpo = offline_job(tmp_path, "dpo", folder, out="dpo", steps=1)
+    Run(1, dpo)
+    assert "some may come twice" in Run(1, dpo | {"steps": 2, "seed": 1, "accept_changes": True}).output
+    Run(1, sft | {"steps": 2, "lora_export": "adapter"})
+    assert ModelFiles.find(str(folder)).adapter == folder / "adapter"
+    assert "the weights of --model" in str(Run(1, dpo | {"steps": 3, "seed": 1}, refused=True).error)
 
 
 @slow
