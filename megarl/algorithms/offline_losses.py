@@ -30,7 +30,7 @@ def dpo_terms(sides: Sides, kind: str, beta: float) -> Terms:
 
 
 def reward_model_terms(sides: Sides, center_coef: float) -> Terms:
-    """Bradley-Terry, with Llama 2's margin and the centring of Eisenstein et al. (2023)."""
+    """Bradley-Terry, with the margin of Touvron et al. (2023) and the centring of Eisenstein et al. (2023)."""
     scores = sides.outputs
     losses = -F.logsigmoid(scores[:, 0] - scores[:, 1] - sides.offsets[:, 0]) + center_coef * scores.sum(1).square()
     return {"pair_loss": losses.sum()} | _rewards(scores)

@@ -17,7 +17,7 @@ def test_an_exception_on_one_rank_ends_all_even_busy_ones(job, tmp_path):
     def sabotage():
         from megarl.training.trainer import Trainer
 
-        Trainer.pack = lambda *args: {}["the first cause"] if os.environ["RANK"] == "2" else time.sleep(3600)
+        Trainer.pack = lambda *_, **__: {}["the first cause"] if os.environ["RANK"] == "2" else time.sleep(3600)
 
     ranks = start(3, job(), sabotage)
     assert all(ranks.wait()) and ranks.output.count("failed") == 1
