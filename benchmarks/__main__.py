@@ -83,20 +83,20 @@ def tail(scratch: Path, data: str, steps: int) -> None:
 
 
 def offline(scratch: Path, method: str, steps: int) -> None:
-    """TRL runs at several sizes of a pass. The ratios are to its fastest."""
+    """Each trainer runs at two sizes of a pass. The ratios are to TRL's faster one."""
     job = {"method": method, "data": write_rows(scratch / f"{method}.jsonl", method, steps), "steps": steps}
-    runs = {"megarl": child(scratch, ["benchmarks.offline", "with_megarl"], json.dumps(job))}
-    for size in (1, 2, 4):
-        runs[f"TRL, {size} a pass"] = child(
-            scratch, ["benchmarks.offline", "with_trl"], json.dumps(job | {"micro_batch": size})
-        )
-    print(f"\n| {method} | step, s | peak memory, GiB |\n|---|---|---|")
-    for label, run in runs.items():
-        print(f"| {label} | {spread(run['step'])} | {run['peak_bytes'] / 2**30:.2f} |")
-    ours = runs.pop("megarl")
-    best = min(runs.values(), key=lambda run: median(run["step"]))
-    ratios = median(ours["step"]) / median(best["step"]), ours["peak_bytes"] / best["peak_bytes"]
-    print("| ratio | {:.2f} | {:.2f} |".format(*ratios), flush=True)
+
+    def run(name: str, size: int) -> dict[str, Any]:
+        return child(scratch, ["benchmarks.offline", name], json.dumps(job | {"micro_batch": size}))
+
+    theirs = {f"TRL, {size} a pass": run("with_trl", size) for size in (1, 2)}
+    ours = {"megarl": run("with_megarl", 0), "megarl, 256 tokens a pass": run("with_megarl", 256)}
+    best = min(theirs.values(), key=lambda one: median(one["step"]))
+    print(f"\n| {method} | step, s | ratio | peak memory, GiB | ratio |\n|---|---|---|---|---|")
+    for label, one in (ours | theirs).items():
+        seconds = f"{spread(one['step'])} | {median(one['step']) / median(best['step']):.2f}"
+        memory = f"{one['peak_bytes'] / 2**30:.2f} | {one['peak_bytes'] / best['peak_bytes']:.2f}"
+        print(f"| {label} | {seconds} | {memory} |", flush=True)
 
 
 def predictions(scratch: Path, data: dict[str, str], steps: int) -> None:

@@ -33,7 +33,7 @@ def write_rows(path: Path, method: str, steps: int) -> str:
     return str(path)
 
 
-def with_megarl(folder: Path, method: str, data: str, steps: int) -> dict[str, Any]:
+def with_megarl(folder: Path, method: str, data: str, steps: int, micro_batch: int) -> dict[str, Any]:
     """The reference's time, which DPO spends before its first step, is shared out over the steps."""
     import megarl
     from benchmarks.step import time_calls
@@ -47,6 +47,7 @@ def with_megarl(folder: Path, method: str, data: str, steps: int) -> dict[str, A
     device.reset_peak = lambda: None  # so that the kernel's figure covers the whole run, as it does for TRL
     reference = time_calls(ReferenceLogprobs, "fill")
     settings = {"method": method, "model": MODEL, "data": data, "out": folder / "run", "steps": steps}
+    settings |= {"micro_batch_tokens": micro_batch}  # 0 leaves it to the planner
     out = megarl.train(settings | {"batch_size": BATCH, "max_tokens": 512, "shuffle": False})
     rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
     return {"step": [row["time/step"] + sum(reference) / steps for row in rows]}
