@@ -8,7 +8,9 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
+
+import yaml
 
 from megarl import console
 from megarl.checkpoint import manifest
@@ -71,6 +73,12 @@ class RunFolder:
     @property
     def status(self) -> str:
         return (self.path / "status").read_text().strip() if (self.path / "status").exists() else ""
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Those of the run's last start."""
+        path = self.path / "config.yaml"
+        return yaml.safe_load(path.read_bytes()) if path.exists() else {}
 
     def set_status(self, status: Status) -> None:
         write_atomically(self.path / "status", status + "\n")

@@ -9,7 +9,6 @@ from typing import Any
 
 from megarl.checkpoint.manifest import Manifest, is_checkpoint
 from megarl.checkpoint.run_folder import RunFolder
-from megarl.config.yaml_recipe import read_recipe
 from megarl.errors import UsageError, first_line
 from megarl.families.architecture import Architecture
 from megarl.families.family import fp8_block
@@ -246,8 +245,7 @@ def _trained_model(run: RunFolder, role: Role, given: str) -> Path:
     if run.result and run.status == "finished":  # the export of a run that has gone on since is out of date
         if role == CRITIC and steps and (run.checkpoint(steps[-1]) / CRITIC.name).is_dir():
             return run.checkpoint(steps[-1])
-        recipe = run.path / "config.yaml"
-        only_adapter = recipe.exists() and read_recipe(recipe).get("lora_export") == "adapter"
+        only_adapter = run.settings.get("lora_export") == "adapter"
         return run.path / "adapter" if only_adapter and (run.path / "adapter").exists() else run.result
     instead = f", or give its checkpoint {run.checkpoint(steps[-1])}" if steps else ""
     raise UsageError(f"{given} is a run with no finished model. Let it finish{instead}.")
