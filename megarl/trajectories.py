@@ -61,13 +61,14 @@ class RolloutRequest:
     max_new_tokens: int | None = None  # default: the settings'
     columns: Mapping[str, Any] = field(default_factory=dict)  # for the chat template, an environment or an agent
     environment_seed: int | None = None  # episodes that share it begin alike. Default: the episode's own
+    task: str = ""  # whose tools, environment or agent and limits it has, if the settings list `tasks`
     # megarl's own loops give these two, and a generator fills them in otherwise.
     key: SampleKey = field(default_factory=SampleKey)
     data_row: Prompt | None = None
 
     @classmethod
-    def for_row(cls, prompt: Prompt, key: SampleKey, seed: int) -> "RolloutRequest":
-        return cls(prompt.ids, seed, environment_seed=key.group_seed(seed), key=key, data_row=prompt)
+    def for_row(cls, prompt: Prompt, key: SampleKey, seed: int, task: str = "") -> "RolloutRequest":
+        return cls(prompt.ids, seed, environment_seed=key.group_seed(seed), task=task, key=key, data_row=prompt)
 
     @property
     def prompt(self) -> Prompt:
@@ -174,6 +175,7 @@ class Trajectory:
     tool_calls: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # by tool: how many, and how many failed
     tool_rewards: list[float] = field(default_factory=list)  # of verl's tools
     environment: bytes = b""  # a pickled copy
+    info: Mapping[str, float] = field(default_factory=dict)  # the last of each number that `step` or the agent gave
 
 
 class SequenceHeader(NamedTuple):

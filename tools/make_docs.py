@@ -41,7 +41,7 @@ def settings_page() -> str:
     ]
     for section in SECTIONS:
         lines += [f"\n## {section.__doc__}\n", "| Flag | Methods | Meaning |", "|---|---|---|"]
-        lines += [setting_row(name, field) for name, field in section.model_fields.items()]
+        lines += [setting_row(name, field) for name, field in section.own_fields().items()]
     return "\n".join(lines) + "\n"
 
 

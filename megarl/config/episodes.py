@@ -5,13 +5,14 @@ from typing import Annotated, Any
 
 from pydantic import Field, field_serializer
 
-from megarl.config.fields import Count, Positive, Section, Whole, setting
+from megarl.config.fields import Count, Positive, Whole, setting
 from megarl.config.rewards import callable_name
+from megarl.config.user_code import CodeSettings
 
 Target = str | Callable[..., Any]
 
 
-class EpisodeSettings(Section):
+class EpisodeSettings(CodeSettings):
     """Episodes"""
 
     tools: list[str | Callable[..., Any]] = setting(
@@ -22,6 +23,9 @@ class EpisodeSettings(Section):
     )
     agent: str | Callable[..., Any] = setting(
         "", "`async def run(row, base_url, api_key)`, which talks to an OpenAI-compatible endpoint."
+    )
+    agent_command: str | list[str] = setting(
+        "", "A program in place of --agent. It gets the endpoint's address and key in the usual variables."
     )
     stop: list[Annotated[str, Field(min_length=1)]] = setting(
         [], "A turn ends with the token that completes one of these texts."
@@ -44,7 +48,11 @@ class EpisodeSettings(Section):
     @property
     def makes_own_prompts(self) -> bool:
         """Whether an environment or an agent is given, which may supply prompts and rewards."""
-        return bool(self.environment or self.agent)
+        return bool(self.environment) or self.has_agent
+
+    @property
+    def has_agent(self) -> bool:
+        return bool(self.agent or self.agent_command)
 
     @field_serializer("tools")
     def _tools_by_name(self, tools: list[Target]) -> list[str]:

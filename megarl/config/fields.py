@@ -3,6 +3,7 @@
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
+from pydantic.fields import FieldInfo
 
 Count = Annotated[int, Field(ge=1, le=10**9)]
 Whole = Annotated[int, Field(ge=0, le=10**9)]
@@ -28,6 +29,11 @@ class Section(BaseModel):
     def on_resume(cls, name: str) -> OnResume:
         extra: Any = cls.model_fields[name].json_schema_extra
         return extra["resume"]
+
+    @classmethod
+    def own_fields(cls) -> dict[str, FieldInfo]:
+        """Returns its settings without those of a section that it builds on."""
+        return {name: field for name, field in cls.model_fields.items() if name in cls.__annotations__}
 
 
 def flag(name: str) -> str:

@@ -41,7 +41,7 @@ def parse_settings(parser: Parser, argv: list[str], method: str | None = None) -
     parser.add_argument("--config", default=absent, help="A YAML recipe with these names as keys. Flags override it.")
     for section in SECTIONS:
         group = parser.add_argument_group(section.__doc__)
-        for name, field in section.model_fields.items():
+        for name, field in section.own_fields().items():
             options: dict[str, Any] = {"metavar": "X"}
             if get_origin(field.annotation) is list:
                 options |= {"nargs": "+", "action": "extend"}

@@ -60,7 +60,7 @@ def load_config(given: dict[str, Any], required: tuple[str, ...] = (), trains: b
         elif value is not None:
             with collecting(problems):
                 values[name] = _validated(name, value, method)
-    if not _is_blank(given.get("environment")) or not _is_blank(given.get("agent")):
+    if not all(_is_blank(given.get(name)) for name in ("environment", "agent", "agent_command")):
         optional = ("reward", "data") if given.get("steps") else ("reward",)
         required = tuple(name for name in required if name not in optional)
     if not _is_blank(given.get("teacher_model")) or not _is_blank(given.get("teacher_prompt_column")):
@@ -193,12 +193,13 @@ def _contradictions(config: Config) -> list[str]:
             f"A step may have up to {MAX_SAMPLES_PER_STEP:,} samples. Lower --prompts-per-step.",
         ),
         (
-            config.agent and (config.tools or config.environment),
+            config.has_agent and (config.tools or config.environment),
             "An --agent runs its own tools and environment. Give it alone, or leave it out.",
         ),
+        (config.agent and config.agent_command, "Give --agent or --agent-command, not both."),
         (config.max_turns > 1 and not config.has_episodes, "--max-turns needs --tools, --environment or --agent."),
         (
-            config.chat_template == "none" and (config.tools or config.agent),
+            config.chat_template == "none" and (config.tools or config.has_agent),
             "--tools and --agent need a chat template. Leave out --chat-template none, or use an --environment.",
         ),
         (config.kl_target and not config.kl_coef, "--kl-target adapts --kl-coef, so give that a starting value."),
@@ -219,7 +220,7 @@ def _contradictions(config: Config) -> list[str]:
             "--max-teacher-prompt-tokens needs --teacher-prompt-column.",
         ),
         (
-            config.teacher_prompt_column and config.agent,
+            config.teacher_prompt_column and config.has_agent,
             "--teacher-prompt-column stands in for a row's prompt, and an --agent writes its own prompts. "
             "Use --tools or an --environment, or a --teacher-model that reads the agent's prompts.",
         ),

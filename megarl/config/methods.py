@@ -8,17 +8,18 @@ from megarl.config.fields import Section, setting
 from megarl.config.offline import OfflineSettings
 from megarl.config.rewards import RewardSettings
 from megarl.config.rollout import RolloutSettings
+from megarl.config.tasks import TaskSettings
 
 Method = Literal["rl", "sft", "dpo", "rm"]
 METHODS: tuple[Method, ...] = get_args(Method)
 COMMAND_OF = {"rl": "train", "sft": "sft", "dpo": "dpo", "rm": "rm"}
 
-_RL_SECTIONS = (RolloutSettings, EpisodeSettings, RewardSettings, AlgorithmSettings)
+_RL_SECTIONS = (RolloutSettings, EpisodeSettings, RewardSettings, AlgorithmSettings, TaskSettings)
 _ONLY_RL = (
     *(name for section in _RL_SECTIONS for name in section.model_fields if name != "seed"),
     *("critic_model", "critic_lr", "teacher_model", "teacher_prompt_column", "rollout_tp"),
     *("max_prompt_tokens", "overlong_prompts", "kv_cache_gib", "engine_sequences", "bucket_mib"),
-    "max_teacher_prompt_tokens",
+    *("max_teacher_prompt_tokens", "rollout_dp"),
     *("eval_samples", "pass_reward", "save_rollouts"),
 )
 _TAKEN_BY: dict[str, tuple[Method, ...]] = {

@@ -48,6 +48,11 @@ class LayoutSettings(Section):
         1, "Expert parallel size, for MoE models. It divides --cp x the data parallel size.", resume="free"
     )
     rollout_tp: Whole = setting(0, "Ranks in each vLLM engine. Default: --tp.", resume="free")
+    rollout_dp: Count = setting(
+        1,
+        "Attention replicas inside one engine, whose experts are spread over all --rollout-tp x this many ranks.",
+        resume="free",
+    )
     virtual_stages: Count = setting(
         1, "Model chunks on each stage. Above 1, the interleaved schedule runs.", resume="free"
     )

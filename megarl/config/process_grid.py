@@ -16,13 +16,14 @@ class ProcessGrid:
     virtual_stages: int = 1
     stage_layers: tuple[int, ...] = ()
     cp: int = 1
+    rollout_dp: int = 1
 
     @classmethod
     def of(cls, layout: LayoutSettings, ranks: int) -> "ProcessGrid":
         dp = ranks // (layout.tp * layout.cp * layout.pp)
         rollout_tp = layout.rollout_tp or layout.tp
-        stage_layers = tuple(layout.stage_layers)
-        return cls(layout.tp, layout.pp, dp, layout.ep, rollout_tp, layout.virtual_stages, stage_layers, layout.cp)
+        stages = (layout.virtual_stages, tuple(layout.stage_layers))
+        return cls(layout.tp, layout.pp, dp, layout.ep, rollout_tp, *stages, layout.cp, layout.rollout_dp)
 
     @property
     def copies(self) -> int:
@@ -39,6 +40,7 @@ class ProcessGrid:
 
     @property
     def engines(self) -> int:
+        """Those that schedule requests: with --rollout-dp, each attention replica counts as one."""
         return self.size // self.rollout_tp
 
     def tp_rank(self, rank: int) -> int:
@@ -79,4 +81,5 @@ class ProcessGrid:
 
 def ranks_needed(layout: LayoutSettings) -> int:
     """Returns the number that the world size must be a multiple of."""
-    return math.lcm(layout.tp * layout.pp * math.lcm(layout.cp, layout.ep), layout.rollout_tp or layout.tp)
+    engine = (layout.rollout_tp or layout.tp) * layout.rollout_dp
+    return math.lcm(layout.tp * layout.pp * math.lcm(layout.cp, layout.ep), engine)

@@ -7,10 +7,11 @@ from typing import Any, Literal
 from pydantic import ValidationError, ValidatorFunctionWrapHandler, field_serializer, field_validator
 from pydantic_core import PydanticCustomError
 
-from megarl.config.fields import Count, Positive, Section, Share, setting
+from megarl.config.fields import Count, Positive, Share, setting
+from megarl.config.user_code import CodeSettings
 
 
-class RewardSettings(Section):
+class RewardSettings(CodeSettings):
     """Rewards"""
 
     reward: list[str | Callable[..., Any]] = setting(

@@ -1,7 +1,7 @@
 """Settings of generation."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -26,6 +26,8 @@ class RolloutSettings(Section):
     )
     temperature: Positive = setting(1.0, "Used for sampling and for every log-prob in the loss.")
     seed: Annotated[int, Field(ge=0, lt=2**63)] = setting(0, "Decides data order, samples and new weights.")
+    rollout_dtype: Literal["auto", "fp8"] = setting("auto", "The engine's weights: auto is the trainer's --dtype.")
+    kv_cache_dtype: Literal["auto", "fp8"] = setting("auto", "The engine's KV cache: auto is the trainer's --dtype.")
     sampling_options: dict[str, Any] = setting({}, "Further vLLM SamplingParams, such as '{\"top_p\": 0.95}'.")
     engine_options: dict[str, Any] = setting(
         {}, "Further vLLM EngineArgs, such as '{\"max_num_seqs\": 128}'.", resume="free"

@@ -2,6 +2,8 @@
 
 from typing import Any, Literal, Self
 
+from pydantic import field_serializer
+
 from megarl.config import credentials
 from megarl.config.algorithm import AlgorithmSettings
 from megarl.config.data import DataSettings
@@ -14,6 +16,8 @@ from megarl.config.optimizer import OptimizerSettings
 from megarl.config.rewards import RewardSettings
 from megarl.config.rollout import EngineLimits, RolloutSettings
 from megarl.config.run import RunSettings
+from megarl.config.tasks import UNNAMED, Task, TaskSettings
+from megarl.config.user_code import CodeSettings
 from megarl.roles import POLICY, REFERENCE, TEACHER, Role
 
 DEFAULT_TIS_CAP = 2.0
@@ -22,9 +26,11 @@ SECTIONS = (
     ModelSettings,
     LayoutSettings,
     DataSettings,
+    TaskSettings,
     RolloutSettings,
     EpisodeSettings,
     RewardSettings,
+    CodeSettings,
     AlgorithmSettings,
     OfflineSettings,
     OptimizerSettings,
@@ -42,6 +48,7 @@ class Config(
     RewardSettings,
     EpisodeSettings,
     RolloutSettings,
+    TaskSettings,
     DataSettings,
     LayoutSettings,
     ModelSettings,
@@ -50,13 +57,32 @@ class Config(
     """All sections under flat names, as the user gave them. Some may still be `auto`."""
 
     @property
+    def by_task(self) -> dict[str, Self]:
+        """Each task's config, by its name: the job's, under the task's own settings. Plain flags are one task."""
+        return {task.name: self.replace(tasks=[], **task.settings) for task in self.tasks} or {UNNAMED: self}
+
+    @property
+    def longest_prompt(self) -> int:
+        return max(task.max_prompt_tokens for task in self.by_task.values())
+
+    @property
+    def longest_response(self) -> int:
+        return max(task.max_new_tokens for task in self.by_task.values())
+
+    @property
     def sequence_tokens(self) -> int:
         """The longest sequence, with its prompt."""
-        return self.max_tokens if self.is_offline else self.max_prompt_tokens + self.max_new_tokens
+        if self.is_offline:
+            return self.max_tokens
+        return max(task.max_prompt_tokens + task.max_new_tokens for task in self.by_task.values())
+
+    @property
+    def has_eval_data(self) -> bool:
+        return any(task.eval_data for task in self.by_task.values())
 
     @property
     def only_distils(self) -> bool:
-        return bool(self.teacher_role) and not self.reward and not self.makes_own_prompts
+        return bool(self.teacher_role) and not any(t.reward or t.makes_own_prompts for t in self.by_task.values())
 
     @property
     def teacher_role(self) -> Role | None:
@@ -104,10 +130,18 @@ class Config(
         return super().text_is_chat or (self.has_episodes and self.chat_template != "none")
 
     def engine_limits(self, engines: int) -> EngineLimits:
-        samples = max(-(-self.samples_per_step // engines), 64 if self.eval_data else 1)
+        samples = max(-(-self.samples_per_step // engines), 64 if self.has_eval_data else 1)
         sequences = self.engine_options.get("max_num_seqs", min(self.engine_sequences or 256, samples))
         tokens = max(sequences, min(8192, sequences * self.sequence_tokens))
         return EngineLimits(sequences, self.engine_options.get("max_num_batched_tokens", tokens), self.sequence_tokens)
+
+    @field_serializer("tasks")
+    def _tasks_as_written(self, tasks: list[Task]) -> list[dict[str, Any]]:
+        return [
+            {"name": task.name, "weight": task.weight}
+            | self.replace(**task.settings).model_dump(include=set(task.settings), warnings=False)
+            for task in tasks
+        ]
 
     def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)

@@ -64,6 +64,7 @@ class Observation(NamedTuple):
     timed_out: bool = False
     images: Images = ()
     messages: tuple[ObservedMessage, ...] = ()  # likewise
+    info: tuple[tuple[str, float], ...] = ()  # the numbers in `step`'s info
 
 
 class EpisodeResult(NamedTuple):
@@ -71,6 +72,7 @@ class EpisodeResult(NamedTuple):
 
     reward: float | None
     environment: bytes = b""  # a pickled copy, for rewards
+    info: tuple[tuple[str, float], ...] = ()  # the other numbers in a dict that the agent returned
 
 
 class ChatRequest(NamedTuple):

@@ -72,7 +72,7 @@ def pass_tokens(config: ResolvedConfig) -> int:
         return offline_sizes.pass_tokens(config)
     prompts = config.samples_per_step if config.makes_own_prompts else config.prompts_per_step
     whole_step = prompts * config.max_prompt_tokens + config.samples_per_step * config.max_new_tokens
-    if config.agent:  # which may begin any number of sequences
+    if config.has_agent:  # which may begin any number of sequences
         whole_step = config.micro_batch_tokens
     return max(config.sequence_tokens, min(config.micro_batch_tokens, whole_step))
 
@@ -81,7 +81,7 @@ def pass_keys(config: ResolvedConfig, tokens: int) -> int:
     """Returns the most keys that attention gathers for a micro-batch, in which each answer copies its prompt's."""
     if config.is_offline:
         return offline_sizes.pass_keys(config, tokens)
-    if config.agent:
+    if config.has_agent:
         return KEYS_PER_BUDGET_TOKEN * tokens
     prompt_copies = min(config.samples_per_prompt * tokens, config.samples_per_step * config.max_prompt_tokens)
     return min(KEYS_PER_BUDGET_TOKEN * tokens, tokens + prompt_copies)

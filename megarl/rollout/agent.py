@@ -46,6 +46,7 @@ def follow_agent(episode: Episode) -> EpisodeSteps[None]:
             session.note(reply)
             received = yield from answer(process.send(reply, renews_timeout=not isinstance(reply, Refusal)))
         episode.add_reward(received.reward)
+        episode.info.update(received.info)
     except CallError as error:
         cause = f"{error} (see --tool-timeout)" if isinstance(error, TimedOut) else str(error)
         if session.requests_past_the_end:

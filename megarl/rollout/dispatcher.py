@@ -59,7 +59,7 @@ class Dispatcher:
         self.loads = [0] * grid.engines
         # A few wait in each engine, to take the places that come free before the next dispatch.
         self.engine_sequences = driver.engine.limits.sequences
-        has_episodes = driver.config.settings.has_episodes
+        has_episodes = any(task.settings.has_episodes for task in driver.tasks.values())
         self.full_load = self.engine_sequences + (
             self.engine_sequences if has_episodes else -(-self.engine_sequences // 4)
         )
@@ -91,7 +91,8 @@ class Dispatcher:
 
     def run_some_steps(self, on_tokens: Callable[[int], Any] = lambda count: None) -> None:
         self._start_queued()
-        steps = max(2, min(16, self.driver.config.max_new_tokens // 64))
+        longest = max(task.max_new_tokens for task in self.driver.tasks.values())
+        steps = max(2, min(16, longest // 64))
         self._drive(lambda: self.driver.run(steps, on_tokens))
 
     def run_until_finished(self, on_tokens: Callable[[int], Any]) -> None:

@@ -2,14 +2,14 @@
 
 import itertools
 import pickle
-from collections import deque
-from collections.abc import Callable
+from collections import Counter, deque
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -40,6 +40,13 @@ class EngineStats:
     cached_tokens: int = 0
 
 
+class _Waiting(NamedTuple):
+    number: int
+    request: RolloutRequest
+    history: History
+    on_finish: Callable[[Trajectory], None]
+
+
 @dataclass(eq=False)
 class _Running:
     number: int  # in the order of arrival
@@ -52,14 +59,15 @@ class _Running:
 class EngineDriver:
     """The engine's other ranks call `follow` whenever the first calls `run`, `replay_histories` or `pause`."""
 
-    def __init__(self, engine: Engine, config: EpisodeConfig) -> None:
+    def __init__(self, engine: Engine, tasks: Mapping[str, EpisodeConfig]) -> None:
         self.engine = engine
-        self.config = config
+        self.tasks = tasks
         self.version = 0
         self.stats = EngineStats()
-        self.numbers = itertools.count()
-        self.waiting: deque[tuple[RolloutRequest, History, Callable[[Trajectory], None]]] = deque()
+        self.arrivals = itertools.count()
+        self.waiting = {name: deque[_Waiting]() for name in tasks}
         self.running: set[_Running] = set()
+        self.running_by_task = Counter[str]()
         self.ready: list[tuple[_Running, TurnRequest]] = []  # to be submitted
         self.in_engine: dict[int, tuple[_Running, TurnRequest]] = {}  # by request
         self.answered: SimpleQueue[tuple[_Running, Future[Any]]] = SimpleQueue()
@@ -67,7 +75,7 @@ class EngineDriver:
 
     def add(self, request: RolloutRequest, history: History, on_finish: Callable[[Trajectory], None]) -> None:
         """`history` gains each turn as it is sampled."""
-        self.waiting.append((request, history, on_finish))
+        self.waiting[request.task].append(_Waiting(next(self.arrivals), request, history, on_finish))
 
     def run(self, steps: int | None, on_tokens: Callable[[int], Any]) -> None:
         """Runs so many engine steps, or with None until all episodes have finished."""
@@ -112,14 +120,20 @@ class EngineDriver:
                 self._start_waiting()
 
     def _start_waiting(self) -> None:
-        settings = self.config.settings
-        steps_of = follow_agent if settings.agent else converse if settings.has_episodes else respond
-        while self.waiting and (not settings.has_episodes or len(self.running) < settings.episode_concurrency):
-            request, history, on_finish = self.waiting.popleft()
-            episode = Episode(request, self.config)
-            running = _Running(next(self.numbers), episode, steps_of(episode), history, on_finish)
+        """Starts requests in their order of arrival, passing over those whose task is at its concurrency."""
+        while queues := [queue for task, queue in self.waiting.items() if queue and self._has_room(task)]:
+            number, request, history, on_finish = min(queues, key=lambda queue: queue[0].number).popleft()
+            episode = Episode(request, self.tasks[request.task])
+            settings = episode.config.settings
+            steps_of = follow_agent if settings.has_agent else converse if settings.has_episodes else respond
+            running = _Running(number, episode, steps_of(episode), history, on_finish)
             self.running.add(running)
+            self.running_by_task[request.task] += 1
             self._advance(running, running.steps.send, None)
+
+    def _has_room(self, task: str) -> bool:
+        settings = self.tasks[task].settings
+        return not settings.has_episodes or self.running_by_task[task] < settings.episode_concurrency
 
     def _advance(self, running: _Running, resume: Callable[[Any], TurnRequest | Future[Any]], value: Any) -> None:
         try:
@@ -133,6 +147,7 @@ class EngineDriver:
             wanted.add_done_callback(lambda future: self.answered.put((running, future)))
         except StopIteration:
             self.running.remove(running)
+            self.running_by_task[running.episode.request.task] -= 1
             self.unused_tokens += running.episode.tokens_left
             running.on_finish(running.episode.trajectory())
 
@@ -163,7 +178,7 @@ class EngineDriver:
         for output in self._execute(self._broadcast(command)):
             running, turn = self.in_engine.pop(output.number)
             self.stats.cached_tokens += output.cached
-            record = running.history[-1].extended(output, self.version, turn, self.config.chat_tokenizer)
+            record = running.history[-1].extended(output, self.version, turn, running.episode.config.chat_tokenizer)
             running.history[-1] = record
             if record.finish_reason is FinishReason.RUNNING:
                 self.ready.append((running, turn))

@@ -47,7 +47,7 @@ type EpisodeSteps[T] = Generator[TurnRequest | Future[Any], Any, T]
 
 @dataclass(frozen=True)
 class EpisodeConfig:
-    """What all episodes of a job share."""
+    """What all episodes of a task share."""
 
     settings: EpisodeSettings
     chat_tokenizer: MultiTurnTokenizer
@@ -116,6 +116,7 @@ class Episode:
         self.tool_calls: dict[str, tuple[int, int]] = {}
         self.tool_rewards: list[float] = []
         self.environment = b""
+        self.info: dict[str, float] = {}
 
     def process(self) -> EnvironmentProcess:
         assert self.config.environments
@@ -235,6 +236,7 @@ class Episode:
             tool_calls=self.tool_calls,
             tool_rewards=self.tool_rewards,
             environment=self.environment,
+            info=self.info,
         )
 
     def with_prompt(self, ids: list[int], content: Any) -> Prompt:

@@ -1,7 +1,7 @@
 """The `Generator`: requests go in and trajectories come out, on all of a job's vLLM engines."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, Protocol
@@ -40,7 +40,7 @@ class Generator:
     def __init__(
         self,
         engine: Engine,
-        config: EpisodeConfig,
+        tasks: Mapping[str, EpisodeConfig],
         temperature: float,
         seed: int,
         grid: ProcessGrid,
@@ -48,7 +48,7 @@ class Generator:
         ranks: RankGroup,
     ) -> None:
         self.engine = engine
-        self.config = config
+        self.tasks = tasks
         self.temperature = temperature
         self.seed = seed
         self.grid = grid
@@ -63,11 +63,11 @@ class Generator:
 
     @property
     def tokenizer(self) -> Any:
-        return self.config.chat_tokenizer.tokenizer
+        return next(iter(self.tasks.values())).chat_tokenizer.tokenizer
 
     def generate(self, requests: Iterable[RolloutRequest]) -> list[Trajectory]:
         """Returns a trajectory for each request, in their order, on every rank."""
-        given, completed, digest, problems = checked_requests(requests, self.config, self.engine.vocab)
+        given, completed, digest, problems = checked_requests(requests, self.tasks, self.engine.vocab)
         if self._source and self._source.weights_version != self._source_version:
             problems.append(
                 "the trainer's weights have changed since the generator got them. "
@@ -161,13 +161,14 @@ class Generator:
 
     def close(self) -> None:
         """A job's last act, since vLLM destroys every process group."""
-        if self.config.environments:
-            self.config.environments.close()
+        for task in self.tasks.values():
+            if task.environments:
+                task.environments.close()
         self.offload.release_models()
         self.engine.close()
 
     def _new_dispatcher(self) -> Dispatcher:
-        return Dispatcher(EngineDriver(self.engine, self.config), self.grid, self.ranks)
+        return Dispatcher(EngineDriver(self.engine, self.tasks), self.grid, self.ranks)
 
     def _seeded(self, request: RolloutRequest) -> RolloutRequest:
         if request.seed is not None:
@@ -176,8 +177,8 @@ class Generator:
 
     def _run_until_finished(self, dispatcher: Dispatcher, temperature: float) -> None:
         # Progress is in tokens, since no request finishes for a long while.
-        requests = len(dispatcher.running) + sum(map(len, dispatcher.queue))
-        tokens = -(-requests // self.grid.engines) * self.config.max_new_tokens
+        unfinished = itertools.chain(dispatcher.running, *dispatcher.queue)
+        tokens = -(-sum(self.tasks[one.request.task].max_new_tokens for one in unfinished) // self.grid.engines)
         with self._generating(dispatcher, temperature), console.progress("generating tokens", tokens) as advance:
             dispatcher.run_until_finished(advance)
 

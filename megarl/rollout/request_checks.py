@@ -2,7 +2,7 @@
 
 import json
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -21,7 +21,9 @@ class CheckedRequests(NamedTuple):
     problems: list[str]
 
 
-def checked_requests(requests: Iterable[RolloutRequest], config: EpisodeConfig, vocab: int) -> CheckedRequests:
+def checked_requests(
+    requests: Iterable[RolloutRequest], tasks: Mapping[str, EpisodeConfig], vocab: int
+) -> CheckedRequests:
     """It returns the first problem and never raises it, so that all ranks can raise together."""
     if not isinstance(requests, Iterable):
         return CheckedRequests([], [], "", [f"it takes a list of RolloutRequest, not a {type(requests).__name__}."])
@@ -30,17 +32,21 @@ def checked_requests(requests: Iterable[RolloutRequest], config: EpisodeConfig, 
     digest = xxhash.xxh3_128()
     for number, request in enumerate(given):
         try:
-            completed.append(one := _completed(request, config, vocab))
+            completed.append(one := _completed(request, tasks, vocab))
         except UsageError as error:
             return CheckedRequests(given, [], "", [f"request {number} {error}"])
-        decisive = [one.prompt.ids, one.seed, one.max_new_tokens, one.environment_seed, one.prompt.columns]
+        decisive = [one.prompt.ids, one.seed, one.max_new_tokens, one.environment_seed, one.prompt.columns, one.task]
         digest.update(json.dumps(decisive, skipkeys=True, default=lambda value: type(value).__name__).encode())
     return CheckedRequests(given, completed, digest.hexdigest(), [])
 
 
-def _completed(request: Any, config: EpisodeConfig, vocab: int) -> RolloutRequest:
+def _completed(request: Any, tasks: Mapping[str, EpisodeConfig], vocab: int) -> RolloutRequest:
     if not isinstance(request, RolloutRequest):
         raise UsageError(f"is a {type(request).__name__}. Give a megarl.RolloutRequest(prompt_ids=..., seed=...).")
+    if not isinstance(request.task, str) or request.task not in tasks:
+        known = f"Give one of {', '.join(tasks)}." if any(tasks) else "The settings list no tasks, so leave it out."
+        raise UsageError(f"has the task {request.task!r:.40}. {known}")
+    config = tasks[request.task]
     prompt = _prompt(request, config)
     if not prompt.ids or not 0 <= min(prompt.ids) <= max(prompt.ids) < vocab:
         raise UsageError(f"has no tokens, or one outside the vocabulary of {vocab}. Use generator.tokenizer.")

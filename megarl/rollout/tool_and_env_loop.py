@@ -166,6 +166,7 @@ def _take_turn(
         step: Observation = yield from answer(process.send(MethodCall("step", (text,))))
         episode.has_stepped = True
         episode.add_reward(step.reward)
+        episode.info.update(step.info)
         sequence.reward_last_token(step.reward or 0.0)
         if not step.done and not is_last:
             messages = step.messages or [ObservedMessage({"role": "user"}, step.text, step.images)]

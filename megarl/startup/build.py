@@ -47,7 +47,7 @@ def build_generator(
             grid.rollout_tp,
             inputs.end_tokens,
             ranks.timeout,
-            reads_text=bool(config.stop or config.agent or closing_text(inputs.template)),
+            reads_text=bool(config.stop or config.has_agent or closing_text(inputs.template)),
             image_processor=inputs.image_processor,
         )
     device.share_cores(ranks.local_size)
@@ -61,7 +61,7 @@ def build_generator(
         replays_routing=config.routing_replay,
         max_teacher_prompt_tokens=config.teacher_prompt_limit,
     )
-    return Generator(engine, episodes, config.temperature, config.seed, grid, offload, ranks)
+    return Generator(engine, {"": episodes}, config.temperature, config.seed, grid, offload, ranks)
 
 
 def make_groups(grid: ProcessGrid, phases: Phases, ranks: RankGroup) -> None:
@@ -147,7 +147,8 @@ def build_teacher(config: ResolvedConfig, trainers: Mapping[Role, Trainer]) -> T
 def build_scorer(config: ResolvedConfig, inputs: Inputs, grid: ProcessGrid, ranks: RankGroup) -> Scorer:
     specs = dict(enumerate(reward_specs(config)))
     unsharded = {index: spec for index, spec in specs.items() if reward_role(index) not in inputs.models.files}
-    episodes = next((RewardInfo(name) for name in ("agent", "environment", "tools") if getattr(config, name)), None)
+    kinds = {"agent": config.has_agent, "environment": config.environment, "tools": config.tools}
+    episodes = next((RewardInfo(name) for name, is_given in kinds.items() if is_given), None)
     return Scorer(config, inputs.rewards, unsharded, inputs.template.tokenizer, grid.engines, ranks, episodes)
 
 

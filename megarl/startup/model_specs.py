@@ -155,9 +155,8 @@ def open_image_processor(config: Config, models: Models, all_stats: list[Dataset
         if place or stats.missing_images == stats.rows:
             raise UsageError(f"{found} Give it one, name the images' --image-column, or remove the mark.")
         console.warn(f"{found} No row has an image, so the mark is text. If some have, name their --image-column.")
-    if place and config.agent:
-        raise UsageError(f"{place} has an image, and an --agent's endpoint takes text only. Use an --environment.")
-    may_get_some = (config.tools or config.environment) and policy.architecture.vision and policy.has_processor
+    has_episodes = any(task.has_episodes for task in config.by_task.values())
+    may_get_some = has_episodes and policy.architecture.vision and policy.has_processor
     if not place and not may_get_some:
         if config.train_vision:
             raise UsageError("--train-vision needs images, and the data has none. Name their --image-column.")
