@@ -73,26 +73,3 @@ class EpisodeResult(NamedTuple):
     reward: float | None
     environment: bytes = b""  # a pickled copy, for rewards
     info: tuple[tuple[str, float], ...] = ()  # the other numbers in a dict that the agent returned
-
-
-class ChatRequest(NamedTuple):
-    messages: list[Message]
-    tools: list[Schema]
-    max_tokens: int | None
-    stop: list[str]
-    variables: dict[str, Any]
-    size: int = 0  # of its body, in bytes
-
-
-class Refusal(NamedTuple):
-    """A request that was answered with an error: by the endpoint, which then tells the trainer, or by the trainer."""
-
-    text: str
-    status: int = 400
-
-
-class Completion(NamedTuple):
-    message: Message
-    finish_reason: str
-    prompt_tokens: int = 0
-    completion_tokens: int = 0

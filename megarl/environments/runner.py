@@ -54,9 +54,9 @@ class LoadedCode:
                 else spec.agent
             )
         if spec.agent:
-            from megarl.environments import openai_endpoint  # here, so that no episode has to
+            from megarl.environments.endpoint import server  # here, so that no episode has to
 
-            openai_endpoint.lift_default_timeouts()
+            server.lift_default_timeouts()
         self.generators = seeding.find_generators()
 
     def tool_schemas(self) -> dict[str | None, list[Schema]]:
@@ -186,7 +186,7 @@ class EnvironmentRunner:
 
     def run_agent(self) -> EpisodeResult:
         """Run the agent to its end. Meanwhile each of its chat requests is sent to the trainer, which answers it."""
-        from megarl.environments.openai_endpoint import serving
+        from megarl.environments.endpoint.server import serving
 
         assert self.connection
         run = _agent_function(self.loaded.agent)

@@ -5,7 +5,8 @@ from typing import Any
 
 from megarl import console
 from megarl.data.messages import Message
-from megarl.environments.process_messages import ChatRequest, Completion, EpisodeResult, MethodCall, Refusal
+from megarl.environments.endpoint.records import ChatRequest, Completion, Refusal
+from megarl.environments.process_messages import EpisodeResult, MethodCall
 from megarl.errors import UsageError
 from megarl.rollout.episode_state import PIECE_CHARACTERS, Episode, EpisodeSteps, SequenceBuilder, answer
 from megarl.trajectories import FinishReason

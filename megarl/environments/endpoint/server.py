@@ -17,7 +17,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from megarl.environments.process_messages import ChatRequest, Completion, Message, Refusal
+from megarl.environments.endpoint.records import ChatRequest, Completion, Message, Refusal
 
 MAX_REQUEST_BYTES = 1 << 24
 HEARTBEAT_SECONDS = 1.5  # well within httpx's default timeout, which is 5

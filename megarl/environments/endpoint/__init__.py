@@ -1,0 +1,1 @@
+"""The HTTP endpoint that an agent talks to. It runs inside the episode's process."""
