@@ -43,10 +43,11 @@ class Architecture:
     value_head: bool = False
     scores_sequences: bool = False  # the value head is a reward model's that trains, which has no bias
     lora: Lora | None = None
+    engine_fp8: bool = False  # whether the engine holds its projections in FP8
 
     def __hash__(self) -> int:
         """Not of every block: the planner's caches ask very often."""
-        return hash((len(self.blocks), self.hidden, self.vocab, self.value_head, self.lora))
+        return hash((len(self.blocks), self.hidden, self.vocab, self.value_head, self.lora, self.engine_fp8))
 
     @property
     def layers(self) -> int:
@@ -83,6 +84,9 @@ class Architecture:
 
     def with_trained_tower(self) -> "Architecture":
         return replace(self, vision=replace(self.vision, trained=True)) if self.vision else self
+
+    def with_rollout_dtype(self, rollout_dtype: str) -> "Architecture":
+        return replace(self, engine_fp8=rollout_dtype == "fp8")
 
     def with_lora(self, settings: ModelSettings) -> "Architecture":
         if not settings.lora_rank:

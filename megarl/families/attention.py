@@ -44,13 +44,15 @@ class Attention(Block):
             return replace(weight, kv_heads=self.kv_heads, gated=self.gated)
 
         yield self._weight("input_layernorm", {"input_layernorm": self.hidden}, 0, "whole")
-        yield qkv("weight", self.hidden)
+        yield qkv("weight", self.hidden).taking_fp8()
         if self.qkv_bias:
             yield qkv("bias", 0)
         if self.qk_norm:
             yield self._weight("self_attention.q_layernorm", {"self_attn.q_norm": self.head_size}, 0, "whole")
             yield self._weight("self_attention.k_layernorm", {"self_attn.k_norm": self.head_size}, 0, "whole")
-        yield self._weight("self_attention.linear_proj", {"self_attn.o_proj": self.hidden}, queries, "cols")
+        yield self._weight(
+            "self_attention.linear_proj", {"self_attn.o_proj": self.hidden}, queries, "cols"
+        ).taking_fp8()
         yield from self._output_norm("self_attn_bda")
 
     @property
@@ -123,15 +125,17 @@ class LatentAttention(Block):
         yield self._weight("input_layernorm", {"input_layernorm": self.hidden}, 0, "whole")
         if self.query_rank:
             parts = {"self_attn.q_a_proj": self.query_rank, "self_attn.kv_a_proj_with_mqa": narrow}
-            yield self._weight("self_attention.fold", parts, self.hidden, "whole", "self_attn.fused_qkv_a_proj")
+            fold = self._weight("self_attention.fold", parts, self.hidden, "whole", "self_attn.fused_qkv_a_proj")
+            yield fold.taking_fp8()
             yield own("query_norm", "q_a_layernorm", self.query_rank, 0, "whole")
-            yield own("queries", "q_b_proj", queries, self.query_rank, "rows")
+            yield own("queries", "q_b_proj", queries, self.query_rank, "rows").taking_fp8()
         else:
-            yield own("fold", "kv_a_proj_with_mqa", narrow, self.hidden, "whole")
-            yield own("queries", "q_proj", queries, self.hidden, "rows")
+            yield own("fold", "kv_a_proj_with_mqa", narrow, self.hidden, "whole").taking_fp8()
+            yield own("queries", "q_proj", queries, self.hidden, "rows").taking_fp8()
         yield own("latent_norm", "kv_a_layernorm", self.latent, 0, "whole")
+        # Not in FP8: to decode, vLLM multiplies by copies of it in the run's type.
         yield own("unfold", "kv_b_proj", self.heads * (self.plain_size + self.value_size), self.latent, "rows")
-        yield own("output", "o_proj", self.hidden, self.heads * self.value_size, "cols")
+        yield own("output", "o_proj", self.hidden, self.heads * self.value_size, "cols").taking_fp8()
 
     @property
     def shape(self) -> str:
@@ -204,13 +208,13 @@ class DeltaNet(Block):
         inputs = self._weight(own + "inputs", wide, self.hidden, "rows", "linear_attn.in_proj_qkvz")
         taps = self._weight(own + "taps", {"linear_attn.conv1d": self.channels}, self.taps, "rows")
         yield self._weight("input_layernorm", {"input_layernorm": self.hidden}, 0, "whole")
-        yield replace(inputs, sections=sections)
+        yield replace(inputs, sections=sections).taking_fp8()
         yield self._weight(own + "rates", rates, self.hidden, "rows", "linear_attn.in_proj_ba")
         yield replace(taps, name=own + "taps", sections=sections, middle=(1,))
         for vector in ("A_log", "dt_bias"):
             yield self._weight("self_attention", {"linear_attn": self.value_heads}, 0, "rows", kind=vector)
         yield self._weight(own + "norm", {"linear_attn.norm": self.value_size}, 0, "whole")
-        yield self._weight(own + "output", {"linear_attn.out_proj": self.hidden}, self.values, "cols")
+        yield self._weight(own + "output", {"linear_attn.out_proj": self.hidden}, self.values, "cols").taking_fp8()
 
     @property
     def shape(self) -> str:

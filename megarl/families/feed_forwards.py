@@ -25,8 +25,8 @@ class FeedForward(Block):
 
     def _mlp(self, name: str, stored: str, width: int) -> Iterator[Weight]:
         gate_up = {f"{stored}.gate_proj": width, f"{stored}.up_proj": width}
-        yield self._weight(f"{name}.linear_fc1", gate_up, self.hidden, "rows", f"{stored}.gate_up_proj")
-        yield self._weight(f"{name}.linear_fc2", {f"{stored}.down_proj": self.hidden}, width, "cols")
+        yield self._weight(f"{name}.linear_fc1", gate_up, self.hidden, "rows", f"{stored}.gate_up_proj").taking_fp8()
+        yield self._weight(f"{name}.linear_fc2", {f"{stored}.down_proj": self.hidden}, width, "cols").taking_fp8()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,8 +95,10 @@ class Experts(FeedForward):
             gate, up, down = (f"{self.module}.experts.{expert}.{name}" for name in self.projections)
             first = self._weight("", {gate: self.width, up: self.width}, self.hidden, "rows")
             second = self._weight("", {down: self.hidden}, self.width, "cols")
-            yield replace(first, name="mlp.experts.gate_up", engine_name=stacked + "w13_weight", expert=expert)
-            yield replace(second, name="mlp.experts.down", engine_name=stacked + "w2_weight", expert=expert)
+            for weight, name, engine_name in ((first, "gate_up", "w13_weight"), (second, "down", "w2_weight")):
+                yield replace(
+                    weight, name=f"mlp.experts.{name}", engine_name=stacked + engine_name, expert=expert, takes_fp8=True
+                )
 
     @property
     def multiplies(self) -> int:

@@ -1,7 +1,7 @@
 """A weight is described once: which Hugging Face tensors it is made of, and how tensor parallelism cuts it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -29,10 +29,14 @@ class Weight:
     trained: bool = True
     is_constant: bool = False  # never trained, and float32 in every run
     is_tied_copy: bool = False
+    takes_fp8: bool = False  # whether --rollout-dtype fp8 rounds the engine's copy
 
     def shape(self, rows: int) -> tuple[int, ...]:
         """Returns the shape of one of its Hugging Face tensors."""
         return (rows // math.prod(self.middle), *self.middle, self.cols) if self.cols else (rows,)
+
+    def taking_fp8(self) -> "Weight":
+        return replace(self, takes_fp8=True)
 
     @property
     def is_adapter(self) -> bool:

@@ -1,0 +1,62 @@
+"""FP8 in the engine: which parameters are rounded, how, and what they and the cache take.
+
+Each row of a projection has one float32 scale, found over the whole row of the Hugging Face tensor. So a value and its
+scale are the same however the trainer or the engine cuts the tensor.
+"""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+from megarl.families.architecture import Architecture
+from megarl.families.model_weights import model_weights
+from megarl.weights.layouts import Layout
+
+FP8 = torch.float8_e4m3fn
+SCALE = "_scale"  # follows the name of the parameter whose rows it multiplies
+_LARGEST = torch.finfo(FP8).max
+_LEAST_SCALE = 2.0**-60  # for a row of zeros
+
+
+class ParameterSpec(NamedTuple):
+    shape: tuple[int, int]  # as a matrix
+    dtype: torch.dtype
+
+
+@cache
+def fp8_parameters(arch: Architecture) -> frozenset[str]:
+    """Returns vLLM's names of the parameters that the engine holds in FP8."""
+    return frozenset(weight.engine_name for weight in model_weights(arch) if arch.engine_fp8 and weight.takes_fp8) - {
+        ""
+    }
+
+
+def engine_parameters(arch: Architecture, layout: Layout, dtype: torch.dtype) -> dict[str, ParameterSpec]:
+    """Returns every parameter that a sync writes on the rank with this engine layout, scales included."""
+    in_fp8 = fp8_parameters(arch)
+    specs = {name: ParameterSpec(shape, FP8 if name in in_fp8 else dtype) for name, shape in layout.shapes.items()}
+    return specs | {
+        name + SCALE: ParameterSpec((rows, 1), torch.float32)
+        for name, (rows, _) in layout.shapes.items()
+        if name in in_fp8
+    }
+
+
+def engine_bytes(arch: Architecture, layout: Layout, dtype: torch.dtype) -> int:
+    """Returns the bytes of those parameters."""
+    return sum(rows * cols * kind.itemsize for (rows, cols), kind in engine_parameters(arch, layout, dtype).values())
+
+
+def row_scales(values: torch.Tensor) -> torch.Tensor:
+    """Returns a column of scales that take each row's largest magnitude to FP8's largest value.
+
+    A whole row's scale is the largest of its parts' scales.
+    """
+    largest = torch.linalg.vector_norm(values, torch.inf, dim=1, keepdim=True)
+    return (largest.float() / _LARGEST).clamp_(min=_LEAST_SCALE)
+
+
+def write_rounded(values: torch.Tensor, scales: torch.Tensor, target: torch.Tensor) -> None:
+    """Writes `values / scales`, divided in float32, to the nearest FP8 values."""
+    target.copy_(values / scales)
