@@ -39,6 +39,11 @@ class ProcessGrid:
         return self.stage_size * self.pp
 
     @property
+    def engine_size(self) -> int:
+        """The consecutive ranks that hold one copy of the engine's weights between them."""
+        return self.rollout_tp * self.rollout_dp
+
+    @property
     def engines(self) -> int:
         """Those that schedule requests: with --rollout-dp, each attention replica counts as one."""
         return self.size // self.rollout_tp

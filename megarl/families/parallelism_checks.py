@@ -11,6 +11,11 @@ def tp_sizes(arch: Architecture, engine: bool = False) -> list[int]:
     return [tp for tp in sizes if arch.engine_vocab % tp == 0] if engine else sizes
 
 
+def rollout_dp_sizes(arch: Architecture, rollout_tp: int) -> list[int]:
+    """Returns 1, and the numbers of attention replicas that leave every rank of an engine equally many experts."""
+    return [1, *(dp for dp in range(2, arch.experts + 1) if arch.experts % (rollout_tp * dp) == 0)]
+
+
 def cp_sizes(arch: Architecture, tp: int) -> list[int]:
     return [cp for cp in range(1, MAX_TP + 1) if all(block.splits_tokens_over(tp, cp) for block in arch.blocks)]
 
@@ -33,6 +38,8 @@ def layout_problems(
             f"--rollout-tp {layout.rollout_tp} does not divide {shape}, with its vocabulary padded to "
             f"{arch.engine_vocab}. Sizes that do: {_listed(sizes)}."
         )
+    if policy and generates:
+        problems += _rollout_dp_problems(arch, layout, name)
     if chunks > arch.layers:
         problems.append(f"{name} has {arch.layers} layers, too few for {chunks} pipeline chunks. Lower --pp.")
     given = layout.stage_layers
@@ -50,6 +57,23 @@ def layout_problems(
     if layout.ep > 1 and policy and not arch.experts:
         problems.append(f"--ep {layout.ep} needs an MoE model, and {name} has no experts. Leave it out.")
     return problems
+
+
+def _rollout_dp_problems(arch: Architecture, layout: LayoutSettings, name: str) -> list[str]:
+    tp = layout.rollout_tp or layout.tp
+    dp = layout.rollout_dp
+    sizes = rollout_dp_sizes(arch, tp)
+    if dp in sizes:
+        return []
+    if not arch.experts:
+        return [
+            f"--rollout-dp {dp} needs an MoE model, and {name} has no experts. Leave it out: every --rollout-tp ranks "
+            "already run an engine of their own."
+        ]
+    return [
+        f"--rollout-tp {tp} x --rollout-dp {dp} = {tp * dp} ranks do not divide {name}'s {arch.experts} experts. "
+        f"With that --rollout-tp, --rollout-dp can be: {_listed(sizes)}."
+    ]
 
 
 def _listed(sizes: list[int]) -> str:

@@ -50,6 +50,26 @@ class Piece(NamedTuple):
         return (box or self.box).within(self.box, self.first_row)
 
 
+class Shard(NamedTuple):
+    """A rank's part of one weight."""
+
+    spans: list[tuple[str, int, int]]  # key, first row and rows, one below the other. Padding has no key
+    col: int
+    cols: int
+
+    @property
+    def rows(self) -> int:
+        return sum(rows for _, _, rows in self.spans)
+
+    def pieces(self, parameter: str, first_row: int) -> list[Piece]:
+        pieces = []
+        for key, row, rows in self.spans:
+            if key and rows:
+                pieces.append(Piece(Box(key, row, self.col, rows, self.cols), parameter, first_row))
+            first_row += rows
+        return pieces
+
+
 @dataclass
 class Layout:
     pieces: list[Piece] = field(default_factory=list)
@@ -59,16 +79,11 @@ class Layout:
     def elements(self) -> int:
         return sum(rows * cols for rows, cols in self.shapes.values())
 
-    def append(self, parameter: str, weight: Weight, spans: list[tuple[str, int, int]], tp: int, tp_rank: int) -> None:
-        """Put row spans (key, first row, rows) below what the parameter already holds."""
-        cols = weight.cols // tp if weight.cut == "cols" else weight.cols or 1
-        col = tp_rank * cols if weight.cut == "cols" else 0
-        at = self.shapes.get(parameter, (0, 0))[0]
-        for key, row, rows in spans:
-            if key and rows:
-                self.pieces.append(Piece(Box(key, row, col, rows, cols), parameter, at))
-            at += rows
-        self.shapes[parameter] = (at, cols)
+    def append(self, parameter: str, shard: Shard) -> None:
+        """Puts a shard below what the parameter already holds."""
+        rows = self.shapes.get(parameter, (0, 0))[0]
+        self.pieces += shard.pieces(parameter, rows)
+        self.shapes[parameter] = (rows + shard.rows, shard.cols)
 
 
 def matrix(tensor: torch.Tensor) -> torch.Tensor:
@@ -83,42 +98,69 @@ def trainer_vocab(arch: Architecture, tp: int) -> int:
     return -(-arch.vocab // tp) * tp
 
 
+def expert_owner(arch: Architecture, weight: Weight, ranks: int) -> int | None:
+    """Returns which of the ranks that the experts are spread over holds this weight, or None if all do."""
+    return None if weight.expert is None or ranks == 1 else weight.expert // (arch.experts // ranks)
+
+
 def held_by(arch: Architecture, grid: ProcessGrid, rank: int) -> list[Weight]:
     layers = grid.layers_on(grid.stage(rank), arch.layers)
-    experts_each = arch.experts // grid.ep
     return [
         weight
         for weight in model_weights(arch)
         if weight.layer in layers
-        and (weight.expert is None or weight.expert // experts_each == grid.ep_rank(rank))
+        and expert_owner(arch, weight, grid.ep) in (None, grid.ep_rank(rank))
         and not (weight.is_tied_copy and grid.pp == 1)
     ]
 
 
 def trainer_layout(arch: Architecture, grid: ProcessGrid, rank: int) -> Layout:
     layout = Layout()
-    tp = grid.tp
-    tp_rank = grid.tp_rank(rank)
     for weight in held_by(arch, grid, rank):
-        if weight.cut == "qkv":
-            spans = _interleaved_qkv(weight, tp, tp_rank)
-        else:
-            spans = _spans(weight, trainer_vocab(arch, tp), tp, tp_rank)
-        layout.append(weight.name, weight, spans, tp, tp_rank)
+        layout.append(weight.name, trainer_shard(arch, weight, grid.tp, grid.tp_rank(rank)))
     return layout
 
 
-def engine_layout(arch: Architecture, tp: int, tp_rank: int) -> Layout:
+def trainer_shard(arch: Architecture, weight: Weight, tp: int, tp_rank: int) -> Shard:
+    if weight.cut == "qkv":
+        return _shard(weight, _interleaved_qkv(weight, tp, tp_rank), tp, tp_rank)
+    return _shard(weight, _spans(weight, trainer_vocab(arch, tp), tp, tp_rank), tp, tp_rank)
+
+
+def engine_weights(arch: Architecture) -> list[Weight]:
+    """Returns the weights that a sync writes."""
+    return [weight for weight in model_weights(arch) if weight.engine_name and not weight.is_constant]
+
+
+def engine_expert_owner(arch: Architecture, weight: Weight, tp: int, dp: int) -> int | None:
+    """Returns the one rank of an engine that holds this weight, whole, or None if each holds a shard of it."""
+    return expert_owner(arch, weight, tp * dp) if dp > 1 else None
+
+
+def engine_layout(arch: Architecture, tp: int, rank: int, dp: int = 1) -> Layout:
+    """Returns what a rank holds of an engine with --rollout-tp `tp` and --rollout-dp `dp`."""
     layout = Layout()
-    for weight in model_weights(arch):
-        if weight.engine_name and not weight.is_constant:
-            spans = _spans(weight, arch.engine_vocab, tp, tp_rank)
-            if weight.cut == "qkv" and tp > weight.kv_heads:  # vLLM repeats a KV head on several ranks
-                head = tp_rank // (tp // weight.kv_heads)
-                head_size = weight.parts[1][1] // weight.kv_heads
-                spans[1:] = [(key, head * head_size, head_size) for key, _ in weight.parts[1:]]
-            layout.append(weight.engine_name, weight, spans, tp, tp_rank)
+    for weight in engine_weights(arch):
+        if engine_expert_owner(arch, weight, tp, dp) in (None, rank % (tp * dp)):
+            layout.append(weight.engine_name, engine_shard(arch, weight, tp, rank % tp, dp))
     return layout
+
+
+def engine_shard(arch: Architecture, weight: Weight, tp: int, tp_rank: int, dp: int) -> Shard:
+    if engine_expert_owner(arch, weight, tp, dp) is not None:
+        return Shard([(key, 0, rows) for key, rows in weight.parts], 0, weight.cols)
+    spans = _spans(weight, arch.engine_vocab, tp, tp_rank)
+    if weight.cut == "qkv" and tp > weight.kv_heads:  # vLLM repeats a KV head on several ranks
+        head = tp_rank // (tp // weight.kv_heads)
+        head_size = weight.parts[1][1] // weight.kv_heads
+        spans[1:] = [(key, head * head_size, head_size) for key, _ in weight.parts[1:]]
+    return _shard(weight, spans, tp, tp_rank)
+
+
+def _shard(weight: Weight, spans: list[tuple[str, int, int]], tp: int, tp_rank: int) -> Shard:
+    if weight.cut == "cols":
+        return Shard(spans, tp_rank * (weight.cols // tp), weight.cols // tp)
+    return Shard(spans, 0, weight.cols or 1)
 
 
 def _spans(weight: Weight, padded_vocab: int, tp: int, tp_rank: int) -> list[tuple[str, int, int]]:

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from megarl.config.process_grid import ProcessGrid
 from megarl.families.model_weights import model_weights, shapes
-from megarl.families.parallelism_checks import tp_sizes
+from megarl.families.parallelism_checks import rollout_dp_sizes, tp_sizes
 from megarl.families.registry import describe
 from megarl.weights.layouts import engine_layout, trainer_layout
 from megarl.weights.sync_plan import make_plan
@@ -91,7 +91,9 @@ def test_any_plan_moves_each_missing_element_once_and_no_other(data):
     arch, sizes = describe(config, "tiny"), st.sampled_from([1, 2, 4])
     ep, tp = data.draw(st.sampled_from([1, 2])) if arch.experts else 1, data.draw(sizes)
     cp = data.draw(st.sampled_from([1, 2]))
-    grid = ProcessGrid(tp, data.draw(st.integers(1, 3)), 4 // tp * ep, ep, data.draw(sizes), cp=cp)
+    rollout_tp = data.draw(sizes)
+    rollout_dp = data.draw(st.sampled_from(rollout_dp_sizes(arch, rollout_tp)))
+    grid = ProcessGrid(tp, data.draw(st.integers(1, 3)), 4 // tp * ep, ep, rollout_tp, cp=cp, rollout_dp=rollout_dp)
     assert grid.tp in tp_sizes(arch)
     rank, limit, full, start = data.draw(st.integers(0, grid.size - 1)), data.draw(st.integers(1, 500)), {}, 1
     for key, shape in shapes(model_weights(arch)).items():
@@ -105,7 +107,7 @@ def test_any_plan_moves_each_missing_element_once_and_no_other(data):
 
     plan, wanted = (
         make_plan(arch, grid, rank, limit),
-        held(engine_layout(arch, grid.rollout_tp, rank % grid.rollout_tp)),
+        held(engine_layout(arch, rollout_tp, rank, rollout_dp)),
     )
     got = {name: torch.zeros_like(tensor) for name, tensor in wanted.items()}
     for sender, buckets in {rank: [plan.local], **plan.receives}.items():
@@ -119,3 +121,7 @@ def test_any_plan_moves_each_missing_element_once_and_no_other(data):
         for side in (wanted, held(trainer_layout(arch, grid, rank)))
     )
     assert plan.elements_received == len(needed - own - {0})
+    for peers in (plan.sends, plan.receives):  # a bucket may be one row above its share
+        assert sum(max(sum(t.box.size for t in one) for one in each) for each in peers.values()) <= limit + 32 * len(
+            peers
+        )
