@@ -62,8 +62,9 @@ def constructing(arch: Architecture) -> Iterator[None]:
             _extend_yarn_table(module, arch.context)
 
     def new_group(*args: Any, **options: Any) -> Any:
-        """An engine cuts its experts by tensor parallelism, so their own group would open NCCL and never use it."""
-        return make_group(*args, **options | {"use_device_communicator": options["group_name"] != "ep"})
+        """Unless the experts are spread over replicas, their own group would open NCCL and never use it."""
+        is_used = options["group_name"] != "ep" or options["use_all2all"]
+        return make_group(*args, **options | {"use_device_communicator": is_used})
 
     make_group = parallel_state.init_model_parallel_group
     parallel_state.init_model_parallel_group = new_group

@@ -1,27 +1,22 @@
-"""FP8 in the engine: which parameters are rounded, how, and what they and the cache take.
+"""FP8 in the engine: which parameters are rounded, how, and what they take.
 
 Each row of a projection has one float32 scale, found over the whole row of the Hugging Face tensor. So a value and its
 scale are the same however the trainer or the engine cuts the tensor.
 """
 
 from functools import cache
-from typing import NamedTuple
 
 import torch
 
 from megarl.families.architecture import Architecture
 from megarl.families.model_weights import model_weights
 from megarl.weights.layouts import Layout
+from megarl.weights.sources import Stored
 
 FP8 = torch.float8_e4m3fn
 SCALE = "_scale"  # follows the name of the parameter whose rows it multiplies
 _LARGEST = torch.finfo(FP8).max
 _LEAST_SCALE = 2.0**-60  # for a row of zeros
-
-
-class ParameterSpec(NamedTuple):
-    shape: tuple[int, int]  # as a matrix
-    dtype: torch.dtype
 
 
 @cache
@@ -32,20 +27,18 @@ def fp8_parameters(arch: Architecture) -> frozenset[str]:
     }
 
 
-def engine_parameters(arch: Architecture, layout: Layout, dtype: torch.dtype) -> dict[str, ParameterSpec]:
-    """Returns every parameter that a sync writes on the rank with this engine layout, scales included."""
+def engine_parameters(arch: Architecture, layout: Layout, dtype: torch.dtype) -> dict[str, Stored]:
+    """Returns every parameter that a sync writes on the rank with this engine layout, as a matrix, scales included."""
     in_fp8 = fp8_parameters(arch)
-    specs = {name: ParameterSpec(shape, FP8 if name in in_fp8 else dtype) for name, shape in layout.shapes.items()}
+    specs = {name: Stored(shape, FP8 if name in in_fp8 else dtype) for name, shape in layout.shapes.items()}
     return specs | {
-        name + SCALE: ParameterSpec((rows, 1), torch.float32)
-        for name, (rows, _) in layout.shapes.items()
-        if name in in_fp8
+        name + SCALE: Stored((rows, 1), torch.float32) for name, (rows, _) in layout.shapes.items() if name in in_fp8
     }
 
 
 def engine_bytes(arch: Architecture, layout: Layout, dtype: torch.dtype) -> int:
     """Returns the bytes of those parameters."""
-    return sum(rows * cols * kind.itemsize for (rows, cols), kind in engine_parameters(arch, layout, dtype).values())
+    return sum(spec.bytes for spec in engine_parameters(arch, layout, dtype).values())
 
 
 def row_scales(values: torch.Tensor) -> torch.Tensor:
@@ -57,6 +50,7 @@ def row_scales(values: torch.Tensor) -> torch.Tensor:
     return (largest.float() / _LARGEST).clamp_(min=_LEAST_SCALE)
 
 
-def write_rounded(values: torch.Tensor, scales: torch.Tensor, target: torch.Tensor) -> None:
-    """Writes `values / scales`, divided in float32, to the nearest FP8 values."""
-    target.copy_(values / scales)
+def write_rounded(values: torch.Tensor, scales: torch.Tensor, to_values: torch.Tensor, to_scales: torch.Tensor) -> None:
+    """Writes the FP8 values that are nearest to `values / scales`, divided in float32, and the scales."""
+    to_values.copy_(values / scales)
+    to_scales.copy_(scales)
