@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from megarl.rollout.agent import follow_agent
+from megarl.rollout.attention_replicas import on_any_replica
 from megarl.rollout.engine import Engine, EngineOutput, EngineRequest
 from megarl.rollout.episode_state import Episode, EpisodeConfig, EpisodeSteps, SampledTurn, TurnRequest
 from megarl.rollout.sampled_turns import History, recorded_turn
@@ -22,12 +23,13 @@ from megarl.rollout.tool_and_env_loop import converse, respond
 from megarl.trajectories import FinishReason, RolloutRequest, Trajectory
 
 IDLE_SECONDS = 1.0  # between commands while every episode waits for its tool, so that no rank's wait times out
-BRIEFLY_IDLE_SECONDS = 0.02  # likewise, while other engines wait for this one
+BRIEFLY_IDLE_SECONDS = 0.02  # likewise, while other engines or replicas may wait for this one
 
 
 @dataclass
 class EngineCommand:
     submit: list[EngineRequest] = field(default_factory=list)
+    step: bool = True
     interrupt: bool = False
     is_last: bool = False
 
@@ -57,7 +59,10 @@ class _Running:
 
 
 class EngineDriver:
-    """The engine's other ranks call `follow` whenever the first calls `run`, `replay_histories` or `pause`."""
+    """The engine's other ranks call `follow` whenever the first calls `run`, `replay_histories` or `pause`.
+
+    With --rollout-dp each attention replica has a driver, and before each step they agree whether to take it.
+    """
 
     def __init__(self, engine: Engine, tasks: Mapping[str, EpisodeConfig]) -> None:
         self.engine = engine
@@ -79,11 +84,12 @@ class EngineDriver:
 
     def run(self, steps: int | None, on_tokens: Callable[[int], Any]) -> None:
         """Runs so many engine steps, or with None until all episodes have finished."""
+        is_alone = steps is None and self.engine.replicas == 1
         for _ in itertools.count() if steps is None else range(steps):
-            self._advance_episodes(IDLE_SECONDS if steps is None else BRIEFLY_IDLE_SECONDS)
-            if not self.running or (steps and not self.ready and not self.in_engine):
+            has_requests = self._find_requests(IDLE_SECONDS if is_alone else BRIEFLY_IDLE_SECONDS)
+            if not has_requests and (steps or not on_any_replica(bool(self.running))):
                 break
-            self._command(EngineCommand(self._requests()))
+            self._command(EngineCommand(self._requests(), step=has_requests))
             on_tokens(self.engine.sampled_tokens + self.unused_tokens)
             self.unused_tokens = 0
         self._broadcast(EngineCommand(is_last=True))
@@ -93,7 +99,7 @@ class EngineDriver:
         self._advance_episodes(0)
         while len(self.ready) < len(self.running):
             self._advance_episodes(IDLE_SECONDS, wait_for_all=True)
-            self._command(EngineCommand())
+            self._command(EngineCommand(step=False))
         self.pause()
 
     def pause(self) -> None:
@@ -105,6 +111,14 @@ class EngineDriver:
     def follow(self) -> None:
         while not (command := self._broadcast(None)).is_last:
             self._execute(command)
+
+    def _find_requests(self, seconds: float) -> bool:
+        """Returns whether any replica has a turn to sample. Only if none has one does it wait for its episodes."""
+        for wait in (0, seconds):
+            self._advance_episodes(wait)
+            if on_any_replica(bool(self.ready or self.in_engine)):
+                return True
+        return False
 
     def _advance_episodes(self, seconds: float, wait_for_all: bool = False) -> None:
         """Advances the episodes that can. It waits for one only if the engine would stand idle."""
@@ -193,7 +207,7 @@ class EngineDriver:
             return self.engine.interrupt()
         for request in command.submit:
             self.engine.submit(request)
-        if not self.engine.busy:
+        if not command.step:
             return []
         outputs = self.engine.step()
         self.stats.steps += 1

@@ -13,6 +13,7 @@ from megarl.config.rollout import EngineLimits, RolloutSettings
 from megarl.errors import RunError
 from megarl.families.weight_spec import HEAD
 from megarl.images import ImageInput
+from megarl.rollout.attention_replicas import engine_config, without_sequence_parallel_experts
 from megarl.rollout.vision_tower import EngineImage, Tower, engine_input
 from megarl.rollout.vllm_build_patches import constructing
 from megarl.rollout.vllm_options import engine_options, overridden
@@ -44,7 +45,8 @@ class EngineOutput(NamedTuple):
 class Engine:
     """One rank of a vLLM engine.
 
-    Every rank of an engine must make the same calls in the same order. It starts asleep, with no weights.
+    Every rank of an engine must make the same calls in the same order. Its `dp` attention replicas may each submit and
+    abort their own requests, and step together. It starts asleep, with no weights.
     """
 
     def __init__(
@@ -58,21 +60,26 @@ class Engine:
         timeout: timedelta = timedelta(minutes=30),
         reads_text: bool = False,
         image_processor: ImageProcessor | None = None,
+        dp: int = 1,
     ) -> None:
         from vllm import EngineArgs, LLMEngine
         from vllm.distributed import get_tp_group
 
         options = overridden(
-            engine_options(files, memory, limits, tp, timeout, reads_text, bool(image_processor)),
+            engine_options(files, memory, limits, tp, timeout, reads_text, bool(image_processor), dp),
             settings.engine_options,
         )
-        with constructing(files.architecture):
-            self.llm = LLMEngine.from_engine_args(EngineArgs(**options))
+        arguments = EngineArgs(**options)
+        with constructing(files.architecture), without_sequence_parallel_experts():
+            self.llm = LLMEngine.from_vllm_config(
+                engine_config(arguments), disable_log_stats=arguments.disable_log_stats
+            )
         self.derived = tuple({name for block in files.architecture.blocks for name in block.engine_derives})
         self.expert_layers = [block.layer for block in files.architecture.expert_blocks]
         self.vocab = files.architecture.vocab
         self.limits = limits
         self.host_group = get_tp_group().cpu_group
+        self.replicas = dp
         self.block_tokens = self.llm.vllm_config.cache_config.block_size  # a prompt is reused in whole blocks only
         self.model = self.llm.apply_model(lambda model: model)[0]
         self.tower = Tower(image_processor, getattr(torch, memory.dtype)) if image_processor else None
@@ -97,6 +104,7 @@ class Engine:
 
     @property
     def busy(self) -> bool:
+        """Whether any replica has a request. All must ask."""
         return self.llm.has_unfinished_requests()
 
     def encode_images(self, images: tuple[ImageInput, ...], version: int) -> tuple[EngineImage, ...]:
@@ -128,7 +136,10 @@ class Engine:
         self.llm.add_request(str(request.number), prompt, sampling)
 
     def step(self) -> list[EngineOutput]:
-        """Starts a forward pass over the running requests. Returns those that the pass before it finished."""
+        """Starts a forward pass over the running requests. Returns those that the pass before it finished.
+
+        A replica that has none runs a dummy batch, so that its experts serve the others.
+        """
         self.sampled_tokens = 0
         return [self._output(result) for result in self.llm.step()]
 
@@ -179,7 +190,7 @@ class Engine:
         sleep leaves that queued (`pause_scheduler` in v1/engine/core.py), to be read against the next wake's cache.
         """
         while self.llm.engine_core.engine_core.batch_queue:
-            self.llm.step()
+            self.llm.engine_core.get_output()  # `step` would add a dummy batch, which other replicas may not join
 
     def sleep(self) -> None:
         self._drain()

@@ -10,6 +10,7 @@ from megarl.config.memory import ResolvedMemorySettings
 from megarl.config.rollout import EngineLimits, RolloutSettings
 from megarl.errors import first_line, suggest
 from megarl.families.architecture import Architecture
+from megarl.rollout.attention_replicas import replica_options
 from megarl.rollout.vllm_build_patches import language_config, whole_config
 from megarl.runtime import compilers, cpu
 from megarl.weights.model_files import ModelFiles
@@ -29,7 +30,9 @@ _OWN_ENGINE = {
     **dict.fromkeys(("skip_tokenizer_init", "generation_config", "override_generation_config"), "megarl sets it"),
     **dict.fromkeys(("limit_mm_per_prompt", "enable_mm_embeds"), "megarl sets it"),
     "mm_processor_kwargs": "use --max-pixels",
-    **dict.fromkeys(("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"), "use --rollout-tp"),
+    **dict.fromkeys(("tensor_parallel_size", "pipeline_parallel_size"), "use --rollout-tp"),
+    **dict.fromkeys(("data_parallel_size", "enable_expert_parallel"), "use --rollout-dp"),
+    **dict.fromkeys(("enable_eplb", "expert_placement_strategy"), "the weight bridge needs each expert in its place"),
     **dict.fromkeys(
         ("gpu_memory_utilization", "kv_cache_memory_bytes"), "it is planned; to override, use --kv-cache-gib"
     ),
@@ -37,7 +40,6 @@ _OWN_ENGINE = {
         (
             "quantization",
             "enable_lora",
-            "enable_expert_parallel",
             "moe_backend",
             "speculative_config",
             "cpu_offload_gb",
@@ -103,11 +105,13 @@ def engine_options(
     timeout: timedelta,
     reads_text: bool = False,
     with_images: bool = False,
+    dp: int = 1,
 ) -> dict[str, Any]:
     seconds = int(timeout.total_seconds())
     options: dict[str, Any] = {
         "model": str(files.folder),
         "tensor_parallel_size": tp,
+        **replica_options(dp),
         "distributed_executor_backend": "external_launcher",
         "distributed_timeout_seconds": seconds,
         "cpu_distributed_timeout_seconds": seconds,

@@ -100,16 +100,26 @@ def gumbel_sample_cpu(
     return picked if temperature.all() else torch.where(temperature > 0, picked, logits.argmax(-1))
 
 
-def cpu_fused_moe(
-    out: Tensor, hidden: Tensor, w13: Tensor, w2: Tensor, _b13: None, _b2: None, weights: Tensor, ids: Tensor, *_: Any
+def apply_experts(
+    _experts: Any,
+    output: Tensor,
+    hidden_states: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    expert_map: Tensor | None,
+    **_: Any,
 ) -> None:
-    total = torch.zeros_like(hidden)
-    for expert in ids.unique().tolist():
+    """Adds up what this rank's experts give each token. `expert_map` has their places here, and -1 for the others."""
+    ids = topk_ids if expert_map is None else expert_map[topk_ids]
+    total = torch.zeros_like(hidden_states)
+    for expert in ids[ids >= 0].unique().tolist():
         token, choice = (ids == expert).nonzero(as_tuple=True)
-        gate, up = F.linear(hidden[token], w13[expert]).chunk(2, -1)
-        result = F.linear(F.silu(gate) * up, w2[expert]) * weights[token, choice, None]
+        gate, up = F.linear(hidden_states[token], w1[expert]).chunk(2, -1)
+        result = F.linear(F.silu(gate) * up, w2[expert]) * topk_weights[token, choice, None]
         total.index_add_(0, token, result.to(total.dtype))
-    out.copy_(total)
+    output.copy_(total)
 
 
 def prepare_mrope_positions_cpu(

@@ -26,6 +26,10 @@ class TorchCpuPlatform(CpuPlatform):
         return f"megarl.runtime.cpu.{module}.Backend"
 
     @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "megarl.runtime.cpu.communicator.Communicator"
+
+    @classmethod
     def update_block_size_for_backend(cls, config: Any) -> None:
         if not config.cache_config.user_specified_block_size:
             config.cache_config.block_size = BLOCK_TOKENS

@@ -12,6 +12,7 @@ from vllm.model_executor.layers.fused_moe.experts import cpu_moe
 from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 from vllm.v1.outputs import AsyncModelRunnerOutput
 from vllm.v1.sample.ops import topk_topp_sampler
+from vllm.v1.worker.cpu import block_table
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from megarl.runtime.cpu import delta_net, kernels
@@ -23,12 +24,13 @@ CACHE_POISON = 0x46
 for _name in dir(kernels):
     if "cpu" in _name:
         setattr(_cpu_ops, _name, getattr(kernels, _name))
-cpu_moe.cpu_fused_moe = kernels.cpu_fused_moe
+cpu_moe.CPUUnquantizedExperts.apply = kernels.apply_experts
 gdn_attention.cpu_gdn_attention_core = delta_net.core
 # The bridge writes into plain weights, so nothing may repack them or ask for the packed kernels' alignment.
 cpu_moe.CPUUnquantizedExperts.process_weights_after_loading = lambda *args: None
 cpu_moe.CPUUnquantizedExperts.output_alignment = 1
 vars(_cpu_ops).pop("causal_conv1d_weight_pack", None)
+block_table.PAD_SLOT_ID = 0  # a dummy batch writes to vLLM's unused first block, since torch would not skip -1
 layer_utils.check_cpu_sgl_kernel = lambda *args: False
 topk_topp_sampler.HAS_TRITON = False  # vLLM takes an empty CUDA_VISIBLE_DEVICES to mean that a GPU will come
 topk_topp_sampler.apply_top_k_top_p_cpu = topk_topp_sampler.apply_top_k_top_p_pytorch  # chosen on ARM
