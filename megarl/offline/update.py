@@ -18,6 +18,7 @@ from megarl.training import pipeline
 from megarl.training.expert_load import expert_load
 from megarl.training.metric_sums import MetricSums
 from megarl.training.micro_batch import MicroBatch
+from megarl.training.pass_metrics import pass_metrics
 from megarl.training.trainer import Trainer
 
 Metrics = dict[str, float]
@@ -45,16 +46,13 @@ class OfflineUpdater:
         self.callbacks.before_optim_step(self.trainer)
         norm = self.trainer.optim_step(lr)["grad_norm"]
         self.callbacks.after_optim_step(self.trainer)
-        passed = sum(len(micro_batch.ids) for micro_batch in batch.micro_batches if micro_batch.sequences)
-        metrics |= self._means(sums, batch.headers)
+        metrics |= self._means(sums, batch.headers) | pass_metrics(model, [batch.micro_batches], ranks)
         return metrics | {
             "lr": lr,
             "grad_norm": norm,
             "skipped_updates": int(not math.isfinite(norm)),
             "tokens/total": sum(sum(header.tokens) for header in batch.headers),
             "tokens/targets": sum(sum(header.targets) for header in batch.headers),
-            "tokens/trained": ranks.all_reduce(torch.tensor(passed if model.reports else 0)).item(),
-            "pipeline/idle_share": pipeline.idle_share(model, len(batch.micro_batches)),
         }
 
     def evaluate(self, batches: Iterable[ExampleBatch], reference: Reference | None = None) -> Metrics:

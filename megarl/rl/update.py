@@ -21,10 +21,10 @@ from megarl.rl.train_batch import TrainBatch, pack_samples
 from megarl.roles import CRITIC, POLICY, REFERENCE, Role
 from megarl.run.callbacks import Callbacks
 from megarl.runtime.ranks import RankGroup
-from megarl.training import pipeline
 from megarl.training.expert_load import expert_load
 from megarl.training.metric_sums import MetricSums
 from megarl.training.micro_batch import MicroBatch
+from megarl.training.pass_metrics import pass_metrics
 from megarl.training.trainer import Trainer
 from megarl.trajectories import ScoredTrajectory
 
@@ -81,8 +81,7 @@ class Updater:
         if self.settings.kl_coef and rates.policy is not None:  # a policy that cannot move says nothing about it
             per_response = metrics["kl"] * statistics.fmean(sample.sampled_tokens for sample in samples)
             self.kl_coef = adapt_kl_coef(self.settings, self.kl_coef, per_response, len(samples))
-        passed = sum(len(micro_batch.ids) for micro_batch in batch.micro_batches) if self.policy.model.reports else 0
-        metrics["tokens/trained"] = self.ranks.all_reduce(torch.tensor(passed)).item()
+        metrics |= pass_metrics(self.policy.model, [part.micro_batches for part in batch.mini_batches], self.ranks)
         return UpdateResult(advantages.samples, advantages.reported, metrics)
 
     def _without_gradient(self, samples: list[ScoredTrajectory]) -> set[int]:
@@ -199,7 +198,6 @@ class Updater:
             "clip_fraction": sums.per_token("clipped"),
             "logprob_gap/mean": sums.per_token("gap", "fresh"),
             "logprob_gap/max": self.ranks.all_reduce_max(max_gap)[0],
-            "pipeline/idle_share": statistics.fmean(pipeline.idle_share(model, len(batches)) for batches, _ in updates),
         }
 
     def _optim_step(self, trainer: Trainer, lr: float) -> float:

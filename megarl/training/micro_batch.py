@@ -12,8 +12,6 @@ from megarl.runtime import device
 from megarl.training import image_inputs
 from megarl.training.train_sequence import TrainSequence
 
-PADDING_RUN = 128
-
 
 class MicroBatch:
     """A response's last token is predicted but never fed in. With `targets_only`, the others' outputs are 0."""
@@ -62,6 +60,11 @@ class MicroBatch:
         self.scored_rows = torch.cat([nothing, *(torch.arange(*run) for run in self._scored_runs)])
         self.targets = torch.cat([nothing, *targets])
 
+    def padded_tokens(self, model: ShardedModel) -> int:
+        """Returns its length in a pass, which the tensor- and context-parallel ranks must share evenly."""
+        multiple = model.grid.tp * model.grid.cp
+        return -(-len(self.ids) // multiple) * multiple
+
     def scored_in(self, run: slice) -> torch.Tensor:
         """Which response tokens are predicted from these rows."""
         places, at = [np.zeros(0, np.int64)], 0
@@ -81,13 +84,13 @@ class MicroBatch:
         return {sequence.index: part for sequence, part in zip(self.sequences, parts, strict=True)}
 
     def segments(self, model: ShardedModel, padded: int) -> Segments:
-        """Padding attends to itself in short runs. That costs less than cutting it off in every layer."""
+        """Padding is a segment of its own. That costs less than cutting it off in every layer."""
 
         def starts(lengths: list[int]) -> torch.Tensor:
             return device.upload(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32))
 
         padding, mine = torch.arange(len(self.ids), padded), context_parallel.own_run(padded)
-        runs = [len(run) for run in padding.split(PADDING_RUN) if len(run)]
+        runs = [len(padding)] if len(padding) else []
         query_lengths, key_lengths = self.query_lengths + runs, self.key_lengths + runs
         positions = image_inputs.positions(self.by_prompt) if model.arch.vision else None
         positions = self.positions if positions is None else positions

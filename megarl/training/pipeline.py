@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.pipeline_parallel.schedules import _build_default_pg_collection
 
 from megarl.console import progress
 from megarl.models import context_parallel
@@ -15,6 +16,7 @@ from megarl.runtime import device, fusing
 from megarl.training import image_inputs, routing_replay
 from megarl.training.logprobs import sharded_logprobs
 from megarl.training.micro_batch import MicroBatch
+from megarl.training.stage_communicator import StageCommunicator
 
 # From a micro-batch and the model's outputs for its response tokens (log-probs and entropy, or values)
 # to its share of the update's loss and a record to keep.
@@ -33,18 +35,14 @@ def run(
 ) -> list[Any]:
     """Runs forward, and backward too if given the chunks `wrapped` in DDP. The last stage gets the records."""
     grid, training = model.grid, wrapped is not None
-    # Stages pass tensors of one agreed shape; otherwise each would wait on the device to learn the next one.
-    longest = max(len(batch.ids) for batch in batches)
+    lengths = [batch.padded_tokens(model) for batch in batches]
     # The schedule divides by the number of micro-batches and DDP by the number of ranks. The loss has its
     # global denominator already, so both are undone. The schedule itself undoes the context-parallel ranks.
     scale = len(batches) * grid.dp
 
-    def padded(tokens: int) -> int:
-        return -(-(longest if grid.pp > 1 else tokens) // (grid.tp * grid.cp)) * grid.tp * grid.cp
-
     def forward_step(remaining: Iterator[MicroBatch], module: Any) -> tuple[torch.Tensor, Any]:
         batch, records = next(remaining), []
-        tokens = padded(len(batch.ids))
+        tokens = batch.padded_tokens(model)
         mine = context_parallel.own_run(tokens)
         # Another model's vocabulary may have less padding than the policy's, from which a token is rarely sampled.
         ids = device.upload(F.pad(batch.ids, (0, tokens - len(batch.ids)))[mine].clamp(max=model.arch.vocab - 1))[None]
@@ -91,9 +89,11 @@ def run(
             data_iterator=[counted(), *(iter(batches) for _ in model.chunks[1:])],
             model=wrapped or model.chunks,
             num_microbatches=len(batches),
-            seq_length=padded(longest),
+            seq_length=max(lengths),
             micro_batch_size=1,
             forward_only=not training,
+            p2p_communicator=StageCommunicator(model.config, [length // (grid.tp * grid.cp) for length in lengths]),
+            pg_collection=_build_default_pg_collection(),
         )
 
 
@@ -113,9 +113,3 @@ def _outputs(
         divisor = temperature * model.arch.logit_divisor
         outputs = sharded_logprobs(scored, weight, targets, model.arch.vocab, divisor, group)
     return context_parallel.joined(outputs, places, len(batch.targets))
-
-
-def idle_share(model: ShardedModel, micro_batches: int) -> float:
-    """The share of a pass that a stage waits for others, computed for stages of equal cost."""
-    waiting = model.grid.pp - 1
-    return waiting / (micro_batches * model.grid.virtual_stages + waiting)
