@@ -65,5 +65,7 @@ def build_trainers(
         )
     if with_bridge and (policy := trainers.get(POLICY)):
         constants = origins[POLICY].weights if origins else None
-        policy.bridge = Bridge(policy.model.arch, grid, ranks.rank, dtype, int(memory.bucket_mib * 2**20), constants)
+        bucket_bytes = int(memory.bucket_mib * 2**20)
+        tp_group = policy.model.chunks[0].pg_collection.tp
+        policy.bridge = Bridge(policy.model.arch, grid, ranks.rank, dtype, bucket_bytes, constants, tp_group)
     return trainers
