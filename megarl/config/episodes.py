@@ -1,15 +1,18 @@
 """Settings of episodes with more than one turn."""
 
 from collections.abc import Callable
+from ipaddress import IPv4Address
 from typing import Annotated, Any
 
-from pydantic import Field, field_serializer
+from pydantic import AfterValidator, Field, field_serializer
 
 from megarl.config.fields import Count, Positive, Whole, setting
 from megarl.config.rewards import callable_name
 from megarl.config.user_code import CodeSettings
 
 Target = str | Callable[..., Any]
+Address = Annotated[str, AfterValidator(lambda text: str(IPv4Address(text)))]
+SEQUENCE_BUDGETS = 4  # in an agent's episode, by default
 
 
 class EpisodeSettings(CodeSettings):
@@ -22,15 +25,23 @@ class EpisodeSettings(CodeSettings):
         "", "A class with `reset`, and either `step` or methods that are tools. One instance for each episode."
     )
     agent: str | Callable[..., Any] = setting(
-        "", "`async def run(row, base_url, api_key)`, which talks to an OpenAI-compatible endpoint."
+        "", "`async def run(row, base_url, api_key)`, which talks to an endpoint with OpenAI's and Anthropic's APIs."
     )
     agent_command: str | list[str] = setting(
         "", "A program in place of --agent. It gets the endpoint's address and key in the usual variables."
+    )
+    endpoint_host: Address = setting(
+        "127.0.0.1", "The IPv4 address that an agent's endpoint listens on. 0.0.0.0: all of each node's.", resume="free"
     )
     stop: list[Annotated[str, Field(min_length=1)]] = setting(
         [], "A turn ends with the token that completes one of these texts."
     )
     max_turns: Whole = setting(0, "The most replies in an episode. 0: as many as --max-new-tokens holds.")
+    max_episode_tokens: Whole = setting(
+        0,
+        "The most tokens after the prompts of all of an agent's sequences, each of which may have --max-new-tokens. "
+        f"0: {SEQUENCE_BUDGETS} times that.",
+    )
     tool_timeout: Positive = setting(
         60.0, "Seconds for one call of a tool or an environment, and between an agent's requests.", resume="free"
     )
@@ -53,6 +64,12 @@ class EpisodeSettings(CodeSettings):
     @property
     def has_agent(self) -> bool:
         return bool(self.agent or self.agent_command)
+
+    def episode_tokens(self, max_new_tokens: int) -> int:
+        """Returns the most tokens after an episode's prompts. Only an agent can have more than one sequence."""
+        if not self.has_agent:
+            return max_new_tokens
+        return self.max_episode_tokens or SEQUENCE_BUDGETS * max_new_tokens
 
     @field_serializer("tools")
     def _tools_by_name(self, tools: list[Target]) -> list[str]:
