@@ -1,7 +1,7 @@
 """Who sends which box to whom in a weight sync. Plain data, computed once, with no weights needed."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
@@ -21,6 +21,7 @@ class Transfer(NamedTuple):
 
 
 Buckets = list[list[Transfer]]
+Ranks = tuple[int, ...]
 
 
 @dataclass
@@ -40,16 +41,19 @@ class Plan:
 def make_plan(arch: Architecture, grid: ProcessGrid, rank: int, bucket_elements: int) -> Plan:
     """Returns a rank's transfers. Only its own replica takes part, so data parallelism adds no cost."""
     replica = _Replica(arch, grid, rank)
-    weights = replica.placed_weights()
     pairs: dict[tuple[int, int], list[Transfer]] = defaultdict(list)
-    for placed in weights:
-        is_held = any(rank in source.ranks for source in placed.sources)
-        receivers = [peer for peer in placed.receivers if is_held or peer == rank]
-        for sender, receiver, transfer in replica.transfers(placed, receivers):
-            if rank in (sender, receiver):
+    for placed in replica.weights:
+        if any(rank in source.ranks for source in placed.sources):
+            groups = replica.receivers[placed.engine_owner]
+        elif placed.engine_owner in (None, rank % grid.engine_size):
+            groups = [(rank,)]
+        else:
+            continue
+        for sender, receivers, transfer in replica.transfers(placed, groups):
+            for receiver in receivers if sender == rank else {rank}.intersection(receivers):
                 pairs[sender, receiver].append(transfer)
     local = pairs.pop((rank, rank), [])
-    sent, received = replica.traffic(weights)
+    sent, received = replica.traffic()
 
     def buckets(sender: int, receiver: int) -> Buckets:
         # Both ends share their bucket among their peers, by weight, so the busiest link sets the round count.
@@ -72,20 +76,20 @@ class _Source(NamedTuple):
 
 
 class _Placed(NamedTuple):
-    """Where one weight lies on both sides. Every shard of a weight has as many rows, so all begin in the same one."""
+    """Where one weight lies on both sides. Its shards have equally many rows, so all begin in the same one."""
 
     weight: Weight
     sources: tuple[_Source, ...]  # two for an embedding that the last stage holds too
-    receivers: tuple[int, ...]
+    engine_owner: int | None
     first_row: int  # in the engine's parameter
 
     @property
     def kind(self) -> Hashable:
         """Equal for weights that make the same ranks exchange equally many elements, such as a rank's experts."""
         weight = self.weight
-        shape = (tuple(rows for _, rows in weight.parts), weight.cols, weight.cut)
-        holders = tuple(source.ranks for source in self.sources)
-        return shape, weight.kv_heads, weight.gated, weight.sections, weight.expert is None, holders, self.receivers
+        shape = (tuple(rows for _, rows in weight.parts), weight.cols)
+        cut = (weight.cut, weight.kv_heads, weight.gated, weight.sections)
+        return shape, cut, tuple(source.ranks for source in self.sources), self.engine_owner
 
 
 class _Replica:
@@ -95,96 +99,97 @@ class _Replica:
         self.arch = arch
         self.grid = grid
         self.ranks = grid.replica(rank)
-        self.nearest = cache(self._nearest)
+        self.weights = list(self._placed_weights())
+        # By a weight's owner in the engine: the ranks that need it, in groups that need the same shard.
+        self.receivers: dict[int | None, list[Ranks]] = defaultdict(list)
+        self.receivers[None] = list(_grouped(self.ranks, lambda peer: peer % grid.rollout_tp).values())
+        for owner, group in _grouped(self.ranks, lambda peer: peer % grid.engine_size).items():
+            self.receivers[owner] = [group]
+        self.by_sender = cache(self._by_sender)
 
-    def placed_weights(self) -> list[_Placed]:
-        arch = self.arch
-        grid = self.grid
-        sources = self._sources()
-        receivers_by_owner: dict[int | None, tuple[int, ...]] = {None: tuple(self.ranks)}
-        for owner in range(grid.engine_size):
-            receivers_by_owner[owner] = tuple(rank for rank in self.ranks if rank % grid.engine_size == owner)
-        placed = []
-        rows = Counter[tuple[str, int | None]]()
-        for weight in layouts.engine_weights(arch):
-            owner = layouts.engine_expert_owner(arch, weight, grid.rollout_tp, grid.rollout_dp)
-            first_row = rows[weight.engine_name, owner]
-            placed.append(_Placed(weight, sources[weight.parts], receivers_by_owner[owner], first_row))
-            rows[weight.engine_name, owner] += layouts.engine_shard(
-                arch, weight, grid.rollout_tp, 0, grid.rollout_dp
-            ).rows
-        return placed
+    def transfers(self, placed: _Placed, groups: list[Ranks]) -> Iterator[tuple[int, Ranks, Transfer]]:
+        """Yields the transfers that bring a weight to these groups, each with its sender and its receivers."""
+        tp = self.grid.rollout_tp
+        held = self._held(placed)
+        for group in groups:
+            shard = layouts.engine_shard(self.arch, placed.weight, tp, group[0] % tp, self.grid.rollout_dp)
+            for target in shard.pieces(placed.weight.engine_name, placed.first_row):
+                missing = target.box.size
+                for box, pieces in held[target.box.key].items():  # two ranks' boxes are equal or disjoint
+                    if overlap := box.overlap(target.box):
+                        missing -= overlap.size
+                        for sender, receivers in self.by_sender(tuple(pieces), group).items():
+                            yield sender, receivers, Transfer(overlap, pieces[sender], target)
+                if missing:
+                    raise RuntimeError(f"no rank holds all of {target.box}, which the engine on rank {group[0]} needs")
 
-    def _sources(self) -> dict[Hashable, tuple[_Source, ...]]:
-        """Returns where the trainers keep each weight, by its parts."""
-        arch = self.arch
-        grid = self.grid
-        stage_of = {layer: stage for stage in range(grid.pp) for layer in grid.layers_on(stage, arch.layers)}
-        sources: dict[Hashable, tuple[_Source, ...]] = defaultdict(tuple)
+    def traffic(self) -> tuple[Counter[int], Counter[int]]:
+        """Returns how many elements each rank sends to others, and receives. One weight stands for all of its kind."""
+        sent = Counter[int]()
+        received = Counter[int]()
+        by_receivers = Counter[Ranks]()
+        for alike in _grouped(self.weights, lambda placed: placed.kind).values():
+            for sender, receivers, transfer in self.transfers(alike[0], self.receivers[alike[0].engine_owner]):
+                size = len(alike) * transfer.box.size
+                kept = size if sender in receivers else 0
+                sent[sender] += size * len(receivers) - kept
+                received[sender] -= kept
+                by_receivers[receivers] += size
+        for receivers, size in by_receivers.items():
+            received.update(dict.fromkeys(receivers, size))
+        return sent, received
+
+    def _placed_weights(self) -> Iterator[_Placed]:
+        tp = self.grid.rollout_tp
+        dp = self.grid.rollout_dp
+        sources = _grouped(self._sources(), lambda source: source.weight.parts)
         rows = Counter[tuple[str, int | None]]()
-        for weight in model_weights(arch):
-            if weight.is_tied_copy and grid.pp == 1:
-                continue
+        for weight in layouts.engine_weights(self.arch):
+            owner = layouts.engine_expert_owner(self.arch, weight, tp, dp)
+            yield _Placed(weight, sources[weight.parts], owner, rows[weight.engine_name, owner])
+            rows[weight.engine_name, owner] += layouts.engine_shard(self.arch, weight, tp, 0, dp).rows
+
+    def _sources(self) -> Iterator[_Source]:
+        grid = self.grid
+        stage_of = {layer: stage for stage in range(grid.pp) for layer in grid.layers_on(stage, self.arch.layers)}
+        rows = Counter[tuple[str, int | None]]()
+        for weight in model_weights(self.arch):
             first = self.ranks[0] + stage_of[weight.layer] * grid.stage_size
             ranks = range(first, first + grid.ep * grid.tp)
-            owner = layouts.expert_owner(arch, weight, grid.ep)
+            owner = layouts.expert_owner(self.arch, weight, grid.ep)
             if owner is not None:
                 ranks = ranks[owner * grid.tp : (owner + 1) * grid.tp]
-            sources[weight.parts] += (_Source(weight, ranks, rows[weight.name, owner]),)
-            rows[weight.name, owner] += layouts.trainer_shard(arch, weight, grid.tp, 0).rows
-        return sources
+            if grid.pp > 1 or not weight.is_tied_copy:
+                yield _Source(weight, ranks, rows[weight.name, owner])
+            rows[weight.name, owner] += layouts.trainer_shard(self.arch, weight, grid.tp, 0).rows
 
-    def transfers(self, placed: _Placed, receivers: Iterable[int]) -> Iterator[tuple[int, int, Transfer]]:
-        """Yields the sender, the receiver and the transfer of all that these receivers need of one weight."""
-        grid = self.grid
-        by_tp_rank = defaultdict(list)
-        for receiver in receivers:
-            by_tp_rank[receiver % grid.rollout_tp].append(receiver)
-        holders = self._holders(placed) if by_tp_rank else {}
-        for tp_rank, alike in by_tp_rank.items():
-            shard = layouts.engine_shard(self.arch, placed.weight, grid.rollout_tp, tp_rank, grid.rollout_dp)
-            for target in shard.pieces(placed.weight.engine_name, placed.first_row):
-                covered = 0
-                for box, (ranks, pieces) in holders[target.box.key].items():  # two ranks' boxes are equal or disjoint
-                    if overlap := box.overlap(target.box):
-                        covered += overlap.size
-                        for receiver in alike:
-                            sender = self.nearest(ranks, receiver)
-                            yield sender, receiver, Transfer(overlap, pieces[sender], target)
-                if covered != target.box.size:
-                    raise RuntimeError(f"no rank holds all of {target.box}, which the engine on rank {alike[0]} needs")
-
-    def _holders(self, placed: _Placed) -> dict[str, dict[Box, tuple[tuple[int, ...], dict[int, Piece]]]]:
-        """Returns the boxes that the trainers hold of a weight's tensors, each with its ranks and their pieces."""
+    def _held(self, placed: _Placed) -> dict[str, dict[Box, dict[int, Piece]]]:
+        """Returns the trainers' pieces of a weight, by tensor, box and rank."""
         tp = self.grid.tp
-        by_box: dict[Box, dict[int, Piece]] = defaultdict(dict)
+        held: dict[str, dict[Box, dict[int, Piece]]] = defaultdict(dict)
         for weight, ranks, first_row in placed.sources:
             for tp_rank in range(tp):
                 for piece in layouts.trainer_shard(self.arch, weight, tp, tp_rank).pieces(weight.name, first_row):
-                    by_box[piece.box].update(dict.fromkeys(ranks[tp_rank::tp], piece))
-        by_key: dict[str, dict[Box, tuple[tuple[int, ...], dict[int, Piece]]]] = defaultdict(dict)
-        for box, pieces in by_box.items():
-            by_key[box.key][box] = (tuple(pieces), pieces)
-        return by_key
+                    held[piece.box.key].setdefault(piece.box, {}).update(dict.fromkeys(ranks[tp_rank::tp], piece))
+        return held
 
-    def _nearest(self, holders: tuple[int, ...], receiver: int) -> int:
-        """Returns the receiver itself if it can, then a rank in its position on another stage, to spread the load."""
-        place = self.grid.stage_size
-        return min(holders, key=lambda peer: (abs(peer % place - receiver % place), abs(peer - receiver), peer))
+    def _by_sender(self, holders: Ranks, receivers: Ranks) -> dict[int, Ranks]:
+        if len(holders) == 1:
+            return {holders[0]: receivers}
+        return _grouped(receivers, lambda receiver: _nearest(self.grid, holders, receiver))
 
-    def traffic(self, weights: list[_Placed]) -> tuple[Counter[int], Counter[int]]:
-        """Returns how many elements each rank sends to others, and receives. One weight stands for all of its kind."""
-        by_kind = defaultdict(list)
-        for placed in weights:
-            by_kind[placed.kind].append(placed)
-        sent = Counter[int]()
-        received = Counter[int]()
-        for alike in by_kind.values():
-            for sender, receiver, transfer in self.transfers(alike[0], alike[0].receivers):
-                if sender != receiver:
-                    sent[sender] += len(alike) * transfer.box.size
-                    received[receiver] += len(alike) * transfer.box.size
-        return sent, received
+
+def _nearest(grid: ProcessGrid, holders: Ranks, receiver: int) -> int:
+    """The receiver itself if it can, then a rank in its position on another stage, which spreads the load."""
+    place = grid.stage_size
+    return min(holders, key=lambda peer: (abs(peer % place - receiver % place), abs(peer - receiver), peer))
+
+
+def _grouped[T, K](items: Iterable[T], key: Callable[[T], K]) -> dict[K, tuple[T, ...]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return {name: tuple(group) for name, group in groups.items()}
 
 
 def _buckets(transfers: list[Transfer], limit: int) -> Iterator[list[Transfer]]:
@@ -192,7 +197,7 @@ def _buckets(transfers: list[Transfer], limit: int) -> Iterator[list[Transfer]]:
     bucket: list[Transfer] = []
     room = limit
     for transfer in transfers:
-        rest = transfer.box
+        rest, source, target = transfer
         if rest.size <= room:
             bucket.append(transfer)
             room -= rest.size
@@ -203,7 +208,8 @@ def _buckets(transfers: list[Transfer], limit: int) -> Iterator[list[Transfer]]:
                 bucket = []
                 room = limit
             rows = min(rest.rows, max(1, room // rest.cols))
-            bucket.append(transfer._replace(box=rest._replace(rows=rows)))
-            rest, room = rest._replace(row=rest.row + rows, rows=rest.rows - rows), room - rows * rest.cols
+            bucket.append(Transfer(Box(rest.key, rest.row, rest.col, rows, rest.cols), source, target))
+            rest = Box(rest.key, rest.row + rows, rest.col, rest.rows - rows, rest.cols)
+            room -= rows * rest.cols
     if bucket:
         yield bucket
