@@ -142,8 +142,8 @@ def _launch_method(method: str, argv: list[str]) -> int:
 
 def _launch(given: dict[str, Any]) -> int:
     if os.environ.get("RANK", "0") == "0":  # before the slow imports
-        config = load_config(given)[0]
-        RawDataset([*config.data, *config.eval_data], "", "--data", config).check_limits()
+        for task in load_config(given)[0].by_task.values():
+            RawDataset([*task.data, *task.eval_data], "", "--data", task).check_limits()
     from megarl.runtime import world
     from megarl.startup.train_job import launch
 

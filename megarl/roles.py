@@ -9,7 +9,7 @@ class Role:
     phase: str  # under which its time and memory are reported
     trains: bool = False
     gives_values: bool = False  # as opposed to log-probs
-    reward_index: int | None = None  # its place in --reward
+    reward_index: int | None = None  # its place among the rewards of all tasks
 
     def __str__(self) -> str:
         return self.name

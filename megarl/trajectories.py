@@ -194,6 +194,7 @@ class TrajectoryHeader:
     finish_reason: FinishReason
     turns: int
     tool_calls: Mapping[str, tuple[int, int]]
+    info: Mapping[str, float]
     trajectory: Trajectory | None
 
     @classmethod
@@ -202,7 +203,7 @@ class TrajectoryHeader:
             SequenceHeader(sequence.prompt.ids, len(sequence.response), int(sequence.response.loss_mask.sum()))
             for sequence in trajectory.sequences
         )
-        summary = (trajectory.finish_reason, trajectory.turns, trajectory.tool_calls)
+        summary = (trajectory.finish_reason, trajectory.turns, trajectory.tool_calls, trajectory.info)
         return cls(trajectory.request, owner, sequences, *summary, trajectory)
 
     @property
@@ -243,6 +244,13 @@ def groups_of(samples: Iterable[ScoredTrajectory]) -> list[Group]:
     for sample in samples:
         groups.setdefault((sample.key.step, sample.key.group), []).append(sample)
     return list(groups.values())
+
+
+def by_task(samples: Iterable[ScoredTrajectory]) -> dict[str, list[ScoredTrajectory]]:
+    tasks: dict[str, list[ScoredTrajectory]] = {}
+    for sample in samples:
+        tasks.setdefault(sample.request.task, []).append(sample)
+    return tasks
 
 
 def rewards_differ(group: Group) -> bool:

@@ -4,25 +4,29 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from megarl.trajectories import ScoredTrajectory, groups_of
+from megarl.trajectories import ScoredTrajectory, by_task, groups_of
 
 
 def floors(samples: list[ScoredTrajectory], scores: Mapping[ScoredTrajectory, float]) -> dict[ScoredTrajectory, float]:
-    """For each sample, the lower of 0 and the lowest of its group's `scores`; with one sample a prompt, of all.
+    """For each sample, the lower of 0 and the lowest of its group's `scores`; with one sample a prompt, of its task's.
 
     A group with no score gets NaN, and so no gradient. Held-out samples must all count, so there it gets the floor of
-    the whole evaluation.
+    its task's whole evaluation.
     """
 
     def floor(compared: list[ScoredTrajectory], otherwise: float) -> float:
         known = [scores[sample] for sample in compared if sample in scores]
         return min(0.0, *known) if known else otherwise
 
-    groups = groups_of(samples)
-    otherwise = floor(samples, 0.0) if any(sample.key.held_out for sample in samples) else math.nan
     found: dict[ScoredTrajectory, float] = {}
-    for compared in groups if len(groups) < len(samples) else [samples]:
-        found |= dict.fromkeys(compared, floor(compared, otherwise))
+    for own in by_task(samples).values():
+        groups = groups_of(own)
+        otherwise = floor(own, 0.0) if own[0].key.held_out else math.nan
+        if len(groups) == len(own):  # one may be its task's only sample in the step
+            groups = [own]
+            otherwise = otherwise if own[0].key.held_out else floor(samples, math.nan)
+        for compared in groups:
+            found |= dict.fromkeys(compared, floor(compared, otherwise))
     return found
 
 

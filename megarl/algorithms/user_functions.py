@@ -1,7 +1,7 @@
 """The user's own advantage and loss. Each is given the tensors that its parameters name."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ import torch
 from megarl.errors import RunError, UsageError, first_line, suggest
 
 OFFERED = {
-    "advantage": ("rewards", "groups", "mask", "engine_logprobs"),
+    "advantage": ("rewards", "groups", "mask", "engine_logprobs", "tasks", "scores"),
     "loss": (
         "logprobs",
         "old_logprobs",
@@ -24,8 +24,9 @@ OFFERED = {
 
 
 class UserFunction:
-    def __init__(self, kind: str, name: str, function: Callable[..., Any]) -> None:
+    def __init__(self, kind: str, name: str, function: Callable[..., Any], score_names: Sequence[str] = ()) -> None:
         self.function = function
+        self.score_names = score_names  # the keys of an advantage's `scores`
         self.name = f"--{kind} {name}"
         if not callable(function):
             raise UsageError(f"{self.name} is not a function.")
@@ -41,10 +42,10 @@ class UserFunction:
                 f"{self.name} requires {unknown[0]}, but gets only {', '.join(offered)}.{suggest(unknown[0], offered)}"
             )
 
-    def __call__(self, tensors: Mapping[str, torch.Tensor], *shapes: torch.Size) -> torch.Tensor:
+    def __call__(self, tensors: Mapping[str, Any], *shapes: torch.Size) -> torch.Tensor:
         """The result must have one of the `shapes`. The function gets copies, which it may change."""
         try:
-            result = self.function(**{name: tensors[name].clone() for name in self.wanted if name in tensors})
+            result = self.function(**{name: _copy(tensors[name]) for name in self.wanted if name in tensors})
         except Exception as error:
             raise RunError(f"{self.name} raised {type(error).__name__}: {first_line(error)}") from error
         if not isinstance(result, torch.Tensor) or result.shape not in shapes:
@@ -60,6 +61,12 @@ class UserFunction:
             f"{self.name} returned NaN or infinity for {count:,.0f} sampled tokens. "
             f"The policy was not updated on this.{hint}"
         )
+
+
+def _copy(value: torch.Tensor | list[str] | dict[str, torch.Tensor]) -> Any:
+    if isinstance(value, dict):
+        return {name: one.clone() for name, one in value.items()}
+    return list(value) if isinstance(value, list) else value.clone()
 
 
 def token_losses(loss: UserFunction, tensors: Mapping[str, torch.Tensor], lengths: list[int]) -> torch.Tensor:

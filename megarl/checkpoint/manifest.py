@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +20,18 @@ def is_checkpoint(folder: Path) -> bool:
 
 
 @dataclass
+class TaskProgress:
+    position: int = 0  # in its own stream of prompts
+    carried: int = 0  # its groups that have begun and have not been trained
+    owed: str = "0"  # as a fraction: how many groups short of its weight it is
+    ties_in_a_row: int | None = None  # under dynamic sampling; None while all of its groups have tied
+    retired: str = ""  # a bit for each row, deflated, in base 64
+
+
+@dataclass
 class Progress:
     step: int = 0
-    position: int = 0  # prompts taken from the stream of epochs
+    position: int = 0  # prompts drawn, of all tasks
     carried: int = 0  # of those, the ones that have not been trained yet
     schedule_steps: int = 0  # fixed at the first start, or by --schedule-steps
     kl_coef: float = 0.0
@@ -31,6 +40,12 @@ class Progress:
     save_seconds: float = 0.0  # of the last save
     best: dict[str, Any] = field(default_factory=dict)  # for --keep-best: the metric, its value and the step
     unreported: dict[str, float] = field(default_factory=dict)  # the step's metrics, until they are in metrics.jsonl
+    tasks: dict[str, TaskProgress] = field(default_factory=dict)
+    is_dry: bool = False  # every prompt has retired
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> "Progress":
+        return replace(cls(**stored), tasks={name: TaskProgress(**own) for name, own in stored["tasks"].items()})
 
 
 @dataclass

@@ -5,13 +5,14 @@ import statistics
 from collections.abc import Iterator
 from contextlib import closing
 from itertools import batched
-from typing import Any
+from typing import Any, NamedTuple
 
 from megarl import console
 from megarl.config.credentials import hiding_credentials
 from megarl.config.flags import Parser, parse_settings
 from megarl.config.loading import load_config
 from megarl.config.root_config import Config
+from megarl.config.tasks import naming_task
 from megarl.data.chat_template import Template
 from megarl.data.row_checks import RawDataset
 from megarl.errors import UsageError, collecting, suggest
@@ -22,17 +23,26 @@ from megarl.rewards import validation
 from megarl.rewards.decoding import ResponseDecoder
 from megarl.rewards.monitoring import MAX_SHOWN_KINDS
 from megarl.rewards.pool import RewardPool, weighted_sum
+from megarl.startup.reward_kwargs_checks import reward_kwargs_problems
 
 SHOWN_ROWS = 3
+
+
+class _Checked(NamedTuple):
+    data: RawDataset
+    rewards: list[RewardInfo]
+    context: RewardContext
 
 
 def main(argv: list[str]) -> int:
     parser = Parser("score", __doc__)
     parser.add_argument("--response-column", default="", metavar="NAME", help="Default: the reference answer.")
     parser.add_argument("--json", action="store_true", help="Print an object for each row.")
+    parser.add_argument("--task", default="", metavar="NAME", help="Of a recipe's tasks. Default: each in turn.")
     given = parse_settings(parser, argv)
     column = given.pop("response_column")
     as_json = given.pop("json")
+    only = given.pop("task")
     config, problems = load_config(given, required=("data", "reward"))
     if config.is_offline:
         raise UsageError(
@@ -43,19 +53,46 @@ def main(argv: list[str]) -> int:
         hiding_credentials(dict(config)),
         console.diverted(to_stderr=True),
     ):  # what a reward prints is no part of the result
-        data = RawDataset(config.data, config.data_split, "--data", config)
-        rewards, context = _check(config, problems, data, column)
-        specs = dict(enumerate(validation.reward_specs(config)))
-        with closing(RewardPool(config, rewards, specs)) as pool:
-            return _report(_scored(config, pool, _items(config, data, column), context), rewards, as_json)
+        problems += reward_kwargs_problems(config)
+        tasks = _scorable_tasks(config, only, problems)
+        checked = {}
+        for name, task in tasks.items():
+            with collecting(problems), naming_task(name):
+                checked[name] = _check(task, column)
+        if problems:
+            if len(checked) < len(tasks) and checked:
+                problems.append(f"--task scores one task alone, such as --task {next(iter(checked))}.")
+            raise UsageError(*problems)
+        return max([_score_task(name, task, checked[name], column, as_json) for name, task in tasks.items()])
 
 
-def _check(
-    config: Config, problems: list[str], data: RawDataset, column: str
-) -> tuple[list[RewardInfo], RewardContext]:
+def _scorable_tasks(config: Config, only: str, problems: list[str]) -> dict[str, Config]:
+    """Returns the tasks to score. Those whose rewards or rows come from episodes alone cannot be."""
+    tasks = config.by_task
+    if only and only not in tasks:
+        problems.append(f"--task {only} is not among the recipe's tasks.{suggest(only, tasks)}")
+    elif only:
+        tasks = {only: tasks[only]}
+    skipped = [name for name, task in tasks.items() if name and not (task.data and task.reward)]
+    if len(skipped) == len(tasks):
+        problems.append(f"There is nothing to score in {', '.join(skipped)}. A task needs data and a reward for that.")
+    elif skipped:
+        console.warn(f"Left out, for want of data or a reward: {', '.join(skipped)}.")
+    return {name: task for name, task in tasks.items() if name not in skipped}
+
+
+def _score_task(name: str, config: Config, checked: _Checked, column: str, as_json: bool) -> int:
+    specs = dict(enumerate(validation.reward_specs(config)))
+    with naming_task(name), closing(RewardPool(config, checked.rewards, specs)) as pool:
+        scored = _scored(config, pool, _items(config, checked.data, column), checked.context)
+        return _report(scored, checked.rewards, as_json, name)
+
+
+def _check(config: Config, column: str) -> _Checked:
+    data = RawDataset(config.data, config.data_split, "--data", config)
+    problems = []
     rewards = []
     columns = set()
-    problems += validation.kwargs_problems(config)
     if "length" in config.reward and not config.model:
         problems.append("--reward length counts tokens. Give --model, for its tokenizer.")
     with collecting(problems):
@@ -71,7 +108,7 @@ def _check(
                 problems.append(f"{stats.first_without_answer} has no answer to score. Give --response-column.")
     if problems:
         raise UsageError(*problems)
-    return rewards, RewardContext(max_new_tokens=config.max_new_tokens, columns=tuple(sorted(columns)))
+    return _Checked(data, rewards, RewardContext(max_new_tokens=config.max_new_tokens, columns=tuple(sorted(columns))))
 
 
 def _items(config: Config, data: RawDataset, column: str) -> Iterator[tuple[str, RewardInput]]:
@@ -121,7 +158,7 @@ def _scored(
             yield place, item, scores, *weighted_sum(pool.rewards, config.reward_weights, scores)
 
 
-def _report(scored: Iterator[Any], rewards: list[RewardInfo], as_json: bool) -> int:
+def _report(scored: Iterator[Any], rewards: list[RewardInfo], as_json: bool, task: str) -> int:
     """Prints the scores. Returns the exit code, which is 1 if a reward failed on any row."""
     values: dict[str, list[float]] = {reward.name: [] for reward in rewards}
     errors: dict[str, list[tuple[str, str]]] = {reward.name: [] for reward in rewards}
@@ -139,10 +176,18 @@ def _report(scored: Iterator[Any], rewards: list[RewardInfo], as_json: bool) -> 
             totals.append(total)
             lowest = sorted([*lowest, (total, row, f"{place}: {item.response[-120:]!r}")])[:SHOWN_ROWS]
         if as_json:
-            record = {"row": row, "reward": total, "scores": records.by_reward(figures), "response": item.response}
+            record = {
+                "task": task,
+                "row": row,
+                "reward": total,
+                "scores": records.by_reward(figures),
+                "response": item.response,
+            }
             console.say(records.to_lines([record | {"answer": item.answer, "source": item.source}]).rstrip())
     if not as_json:
-        console.say(f"{'':24}{'rows':>8}{'failed':>8}{'mean':>9}{'lowest':>9}{'highest':>9}")
+        console.say(
+            f"{f'Task {task}' if task else '':24}{'rows':>8}{'failed':>8}{'mean':>9}{'lowest':>9}{'highest':>9}"
+        )
         for name, own in [*values.items(), ("weighted sum", totals)]:
             spread = "".join(f"{value:9.3f}" for value in (statistics.fmean(own), min(own), max(own))) if own else ""
             failed = len(errors[name]) if name in errors else failed_rows
@@ -156,5 +201,6 @@ def _report(scored: Iterator[Any], rewards: list[RewardInfo], as_json: bool) -> 
             places = dict(reversed(own_errors))
             first, *others = (f"{places[error]}: {error}" for error in kinds[:MAX_SHOWN_KINDS])
             other_kinds = "".join(f"\nAnother kind is {other}" for other in others)
+            name += f" of the task {task}" if task else ""
             console.warn(f"The reward {name} failed on {len(own_errors):,} rows. The first is {first}{other_kinds}")
     return int(any(errors.values()))

@@ -11,11 +11,15 @@ from urllib.request import getproxies
 
 from megarl import console
 from megarl.config.fields import flag
+from megarl.config.tasks import Task, in_task
 from megarl.errors import RunError, UsageError
 
 HIDDEN = "<hidden>"
 # The settings that can hold one. Free text, such as a system prompt, is left as it is.
-SETTINGS_WITH_CREDENTIALS = ("reward", "reward_kwargs", "engine_options", "sampling_options", "chat_template_kwargs")
+SETTINGS_WITH_CREDENTIALS = (
+    *("reward", "reward_kwargs", "agent_command"),
+    *("engine_options", "sampling_options", "chat_template_kwargs"),
+)
 # A shorter value turns up in other text by chance, so it is hidden only in its own place.
 MIN_SOUGHT_CHARACTERS = 4
 
@@ -46,10 +50,9 @@ def stored(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def comparable(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the settings without credentials, so that neither their values nor having any counts as a change."""
-    return {
-        name: _dropped(value) if name in SETTINGS_WITH_CREDENTIALS else value
-        for name, value in stored(settings).items()
-    }
+    plain = stored(settings)
+    changed = {name: _dropped(plain[name]) for name in SETTINGS_WITH_CREDENTIALS if name in plain}
+    return plain | changed | ({"tasks": list(map(comparable, plain["tasks"]))} if "tasks" in plain else {})
 
 
 def secrets_in(settings: Mapping[str, Any]) -> set[str]:
@@ -104,12 +107,15 @@ def shown(message: str) -> str:
 
 def placeholder_problems(settings: Mapping[str, Any]) -> list[str]:
     """Returns a problem for each setting with a placeholder, as when a run's config.yaml is the recipe."""
-    return [
+    problems = [
         f"{flag(name)} has {HIDDEN} where a credential was, because a run never stores one. "
         f"Give {flag(name)} again, with the real value."
         for name in SETTINGS_WITH_CREDENTIALS
         if HIDDEN in repr(settings.get(name))
     ]
+    for task in settings.get("tasks", ()):
+        problems += in_task(task.name, placeholder_problems(task.settings))
+    return problems
 
 
 def _encodings(secret: str) -> set[str]:
@@ -138,6 +144,9 @@ def _in_settings(settings: Mapping[str, Any], replace: Replace) -> dict[str, Any
             name: _in_value(given, replace, _is_secret(str(name)) and not isinstance(given, Mapping))
             for name, given in by_reward.items()
         }
+    if isinstance(tasks := settings.get("tasks"), list):
+        own = (task.settings if isinstance(task, Task) else task for task in tasks)
+        changed["tasks"] = [_in_settings(task, replace) for task in own if isinstance(task, Mapping)]
     return dict(settings) | changed
 
 

@@ -2,23 +2,30 @@
 
 import json
 import os
+import re
+from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
+from megarl.config.contradictions import contradictions
 from megarl.config.credentials import placeholder_problems
 from megarl.config.data import data_sources
-from megarl.config.fields import flag
+from megarl.config.fields import Amount, flag
 from megarl.config.input_size_limits import MAX_SETTING_DEPTH, TOO_MANY_DIGITS, limit_violation, too_deep
 from megarl.config.methods import COMMAND_OF, DEFAULTS, METHODS, methods_taking
 from megarl.config.presets import PRESETS
 from megarl.config.root_config import Config
+from megarl.config.tasks import TASK_SETTINGS, Task, in_task, naming_task
 from megarl.config.yaml_recipe import read_recipe, setting_name
 from megarl.errors import UsageError, collecting, suggest
 
 MAX_SHOWN_CHARACTERS = 200
-MAX_SAMPLES_PER_STEP = 1 << 22
+MAX_TASKS = 256
+TASK_NAME = re.compile(r"\w[\w.+-]{0,63}")  # it is part of metrics' and folders' names
+_WEIGHT = TypeAdapter(Amount, config={"allow_inf_nan": False})
 IMPLIED = {
     "algo": (*{name for preset in PRESETS.values() for name in preset}, "samples_per_prompt", "critic_model"),
     "model": ("critic_model",),
@@ -65,11 +72,18 @@ def load_config(given: dict[str, Any], required: tuple[str, ...] = (), trains: b
         required = tuple(name for name in required if name not in optional)
     if not _is_blank(given.get("teacher_model")) or not _is_blank(given.get("teacher_prompt_column")):
         required = tuple(name for name in required if name != "reward")
-    problems += [f"{flag(name)} is required." for name in required if _is_blank(given.get(name))]
+    by_tasks = () if _is_blank(given.get("tasks")) else TASK_SETTINGS
+    problems += [
+        f"{flag(name)} is required." for name in required if name not in by_tasks and _is_blank(given.get(name))
+    ]
     if not trains:  # its samples are not compared, whatever the recipe's were
         values["samples_per_prompt"] = max(2, values.get("samples_per_prompt", 8))
     config = _with_defaults(values)
-    return config, problems + placeholder_problems(values) + _contradictions(config)
+    if by_tasks and not config.tasks:  # they have problems, and what depends on them cannot be checked
+        return config, problems
+    if by_tasks:
+        problems += _missing_in_tasks(config, required)
+    return config, problems + placeholder_problems(values) + contradictions(config)
 
 
 def _check_same_method(recipe: dict[str, Any], flags: dict[str, Any]) -> None:
@@ -107,6 +121,8 @@ def _is_blank(value: Any) -> bool:
 
 def _validated(name: str, value: Any, method: str) -> Any:
     kind = Config.model_fields[name].annotation
+    if name == "tasks":
+        return _tasks(value)
     if name in ("data", "eval_data"):
         value = data_sources(value, flag(name))
     elif get_origin(kind) is list:
@@ -125,6 +141,68 @@ def _validated(name: str, value: Any, method: str) -> Any:
         return getattr(Config(**{"method": method, name: _path_as_text(value)}), name)
     except ValidationError as error:
         raise UsageError(f"{flag(name)} {_shown(value)}: {error.errors()[0]['msg']}.") from None
+
+
+def _tasks(entries: Any) -> list[Task]:
+    if not isinstance(entries, list | tuple) or len(entries) > MAX_TASKS:
+        raise UsageError(f"tasks takes a list of up to {MAX_TASKS}, such as [{{name: maths, data: maths.jsonl}}].")
+    problems: list[str] = []
+    tasks = []
+    for number, entry in enumerate(entries, 1):
+        with collecting(problems):
+            tasks.append(_task(_json_object("tasks", entry) if isinstance(entry, str) else entry, number))
+    names = Counter(task.name for task in tasks)
+    problems += [
+        f"{count} tasks are named {name}. Give each its own name." for name, count in names.items() if count > 1
+    ]
+    if problems:
+        raise UsageError(*problems)
+    return tasks
+
+
+def _task(entry: Any, number: int) -> Task:
+    if not isinstance(entry, Mapping):
+        raise UsageError(f"Task {number} is not a mapping of settings. Write it as {{name: maths, data: maths.jsonl}}.")
+    given = {setting_name(key): value for key, value in entry.items()}
+    name = given.pop("name", None)
+    if not isinstance(name, str) or not TASK_NAME.fullmatch(name):
+        has = "has no name" if name is None else f"has the name {_shown(name)}"
+        raise UsageError(f"Task {number} {has}. Give it a `name` of up to 64 letters, digits and _ . + -")
+    problems = []
+    settings = {}
+    try:
+        weight = _WEIGHT.validate_python(given.pop("weight", 1))
+    except ValidationError:
+        problems.append("its weight is a share of the prompts. Give a number of 0 or more.")
+    for key, value in given.items():
+        if key not in TASK_SETTINGS and key in Config.model_fields:
+            problems.append(f"{key} is a setting of the whole run. Move it to the recipe's top level.")
+        elif key not in TASK_SETTINGS:
+            problems.append(f"there is no setting {key}.{suggest(key, [*TASK_SETTINGS, 'weight'])}")
+        elif value is not None or key == "retire_above":  # whose null turns it off
+            with collecting(problems):
+                settings[key] = _validated(key, value, "rl")
+    with naming_task(name):
+        if problems:
+            raise UsageError(*problems)
+    return Task(name, weight, settings)
+
+
+def _missing_in_tasks(config: Config, required: tuple[str, ...]) -> list[str]:
+    """Returns a problem for each task that lacks its data or its reward. One of weight 0 is only evaluated."""
+    tasks = config.by_task
+    has_length = config.steps or any(task.data for task in tasks.values())
+    problems = []
+    for name, task in tasks.items():
+        lacks_data = not task.data and config.task_weights[name] and not (task.makes_own_prompts and has_length)
+        if "data" in required and lacks_data:
+            otherwise = ", or --steps for the run's length" if task.makes_own_prompts else ""
+            problems += in_task(name, [f"it needs data{otherwise}."])
+        if "reward" in required and not (task.reward or task.makes_own_prompts or task.teacher_role):
+            problems += in_task(name, ["it needs a reward, its own or the top level's."])
+    if "eval_data" in required and not config.has_eval_data:
+        problems.append("No task has eval_data. Give it to those that are to be evaluated.")
+    return problems
 
 
 def _json_object(name: str, text: str) -> Any:
@@ -157,85 +235,3 @@ def _with_defaults(values: dict[str, Any]) -> Config:
         reward_weights=config.reward_weights or [1.0] * len(config.reward),
         samples_per_prompt=values.get("samples_per_prompt", 1 if config.has_critic else 8),
     )
-
-
-def _contradictions(config: Config) -> list[str]:
-    rewards = len(config.reward)
-    grouped = config.advantage in ("group_norm", "group_mean", "leave_one_out")
-    rules = [
-        (config.steps and config.epochs, "Give --steps or --epochs, not both. 0 unsets one that a recipe gives."),
-        (
-            rewards and len(config.reward_weights) != rewards,
-            f"--reward-weights has {len(config.reward_weights)} values for {rewards} rewards. Give one for each.",
-        ),
-        (
-            config.data and config.data_weights and len(config.data_weights) != len(config.data),
-            f"--data-weights has {len(config.data_weights)} values for {len(config.data)} of --data. "
-            "Give one for each. A pattern in quotes counts as one.",
-        ),
-        (config.data_weights and not any(config.data_weights), "--data-weights are all 0. Make one larger."),
-        (
-            len(config.reward_form) not in (0, 1, rewards),
-            f"--reward-form has {len(config.reward_form)} values for {rewards} rewards. Give one, or one for each.",
-        ),
-        (
-            config.samples_per_prompt == 1 and (grouped or config.resample_rounds) and not config.only_distils,
-            f"--algo {config.algo} compares responses to one prompt, so --samples-per-prompt must be at least 2. "
-            "ppo and reinforce_pp can learn from 1.",
-        ),
-        (
-            config.updates_per_step > config.samples_per_step,
-            f"--updates-per-step {config.updates_per_step} exceeds a step's {config.samples_per_step} samples. "
-            "Lower it, or use --passes-per-step to go over them again.",
-        ),
-        (
-            config.samples_per_step > MAX_SAMPLES_PER_STEP,
-            f"A step may have up to {MAX_SAMPLES_PER_STEP:,} samples. Lower --prompts-per-step.",
-        ),
-        (
-            config.has_agent and (config.tools or config.environment),
-            "An --agent runs its own tools and environment. Give it alone, or leave it out.",
-        ),
-        (config.agent and config.agent_command, "Give --agent or --agent-command, not both."),
-        (config.max_turns > 1 and not config.has_episodes, "--max-turns needs --tools, --environment or --agent."),
-        (
-            config.chat_template == "none" and (config.tools or config.has_agent),
-            "--tools and --agent need a chat template. Leave out --chat-template none, or use an --environment.",
-        ),
-        (config.kl_target and not config.kl_coef, "--kl-target adapts --kl-coef, so give that a starting value."),
-        (
-            config.reference_model and not config.kl_coef and not config.is_offline,
-            "--reference-model needs --kl-coef, which is 0.",
-        ),
-        (
-            config.batch_size > MAX_SAMPLES_PER_STEP,
-            f"A step may have up to {MAX_SAMPLES_PER_STEP:,} examples. Lower --batch-size.",
-        ),
-        (
-            config.teacher_coef != 1 and not config.teacher_role,
-            "--teacher-coef needs --teacher-model or --teacher-prompt-column.",
-        ),
-        (
-            config.max_teacher_prompt_tokens and not config.teacher_prompt_column,
-            "--max-teacher-prompt-tokens needs --teacher-prompt-column.",
-        ),
-        (
-            config.teacher_prompt_column and config.has_agent,
-            "--teacher-prompt-column stands in for a row's prompt, and an --agent writes its own prompts. "
-            "Use --tools or an --environment, or a --teacher-model that reads the agent's prompts.",
-        ),
-        (
-            config.only_distils and (config.has_critic or config.resample_rounds),
-            f"--algo {config.algo} needs a --reward for its critic or its dynamic sampling. Give one, or use grpo.",
-        ),
-        ("eval/" in config.keep_best and not config.eval_data, f"--keep-best {config.keep_best} needs --eval-data."),
-        (config.eval_every and not config.eval_data, "--eval-every needs --eval-data."),
-        (config.lora_targets and not config.lora_rank, "--lora-targets needs --lora-rank."),
-        (config.virtual_stages > 1 and config.pp == 1, "--virtual-stages needs --pp of 2 or more."),
-        (config.critic_warmup and not config.has_critic, "--critic-warmup needs a critic: use --algo ppo."),
-        (config.critic_model and not config.has_critic, "--critic-model needs a critic: use --algo ppo."),
-    ]
-    for name in ("max_num_seqs", "max_num_batched_tokens"):  # the memory plan reads these
-        limit = config.engine_options.get(name, 1)
-        rules.append((type(limit) is not int or limit < 1, f"--engine-options: {name} must be a whole number above 0."))
-    return [message for broken, message in rules if broken]

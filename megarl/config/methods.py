@@ -20,7 +20,7 @@ _ONLY_RL = (
     *("critic_model", "critic_lr", "teacher_model", "teacher_prompt_column", "rollout_tp"),
     *("max_prompt_tokens", "overlong_prompts", "kv_cache_gib", "engine_sequences", "bucket_mib"),
     *("max_teacher_prompt_tokens", "rollout_dp"),
-    *("eval_samples", "pass_reward", "save_rollouts"),
+    *("eval_samples", "save_rollouts"),
 )
 _TAKEN_BY: dict[str, tuple[Method, ...]] = {
     **dict.fromkeys(_ONLY_RL, ("rl",)),

@@ -41,6 +41,7 @@ class RewardSettings(CodeSettings):
     reward_concurrency: Count = setting(
         64, "Calls in flight over the whole job, for each judge or async per-sample reward.", resume="free"
     )
+    pass_reward: float = setting(1.0, "The reward at which a held-out response counts as a pass.", resume="free")
     failure_reward: Literal["lowest", "skip"] | float = setting(
         "lowest",
         "What a sample gets when a reward, `step` or an agent fails on it: lowest, which is the lower of 0 and its "

@@ -59,7 +59,27 @@ class Config(
     @property
     def by_task(self) -> dict[str, Self]:
         """Each task's config, by its name: the job's, under the task's own settings. Plain flags are one task."""
-        return {task.name: self.replace(tasks=[], **task.settings) for task in self.tasks} or {UNNAMED: self}
+        return {task.name: self._under(task.settings) for task in self.tasks} or {UNNAMED: self}
+
+    def _under(self, own: dict[str, Any]) -> Self:
+        """Returns a task's config. It does not inherit what it could not use, or what describes other rewards."""
+        config = self.replace(tasks=[], **own)
+        implied: dict[str, Any] = {}
+        if "reward" in own:
+            implied["reward_weights"] = [1.0] * len(config.reward)
+            implied["reward_form"] = self.reward_form if len(self.reward_form) == 1 else []
+        if config.has_agent:
+            implied["tools"] = []
+        if not config.has_episodes:
+            implied["max_turns"] = 0
+        config = config.replace(**implied | own)
+        return config.replace(reward_weights=config.reward_weights or [1.0] * len(config.reward))
+
+    @property
+    def episode_kind(self) -> str:
+        """The name under which the agent's, the environment's or the tools' own reward and failures are reported."""
+        kinds = {"agent": self.has_agent, "environment": self.environment, "tools": self.tools}
+        return next((name for name, is_given in kinds.items() if is_given), "")
 
     @property
     def longest_prompt(self) -> int:
@@ -103,9 +123,11 @@ class Config(
 
         Its micro-batches grow with its prompts, so that as many responses can share one as in the policy's.
         """
-        extra = max(0, self.teacher_prompt_limit - self.max_prompt_tokens)
+        extra = max(0, *(task.teacher_prompt_limit - task.max_prompt_tokens for task in self.by_task.values()))
+        own_limit = self.max_teacher_prompt_tokens
         return self.replace(
             max_prompt_tokens=self.teacher_prompt_limit,
+            tasks=[task.without(["max_prompt_tokens"]) for task in self.tasks] if own_limit else self.tasks,
             micro_batch_tokens=self.micro_batch_tokens + extra,
             updates_per_step=1,
         )

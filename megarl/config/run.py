@@ -39,7 +39,6 @@ class RunSettings(Section):
     eval_samples: Count = setting(
         1, "Responses to each held-out prompt. 1 is greedy; more are sampled, for pass@k.", resume="free"
     )
-    pass_reward: float = setting(1.0, "The reward at which a held-out response counts as a pass.", resume="free")
     save_rollouts: bool = setting(False, "Write every trained sample to rollouts/.", resume="free")
     tensorboard: bool = setting(False, "Also log to tensorboard/ in the run folder.", resume="free")
     wandb_project: str = setting("", "Also log to this Weights & Biases project.", resume="free")

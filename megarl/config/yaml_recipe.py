@@ -50,15 +50,20 @@ def read_recipe(path: Path) -> dict[str, Any]:
         loader = _Loader(text)
         loader.name = str(path)
         root = loader.get_single_node()
-        if not isinstance(root, yaml.MappingNode) or not all(isinstance(key, yaml.ScalarNode) for key, _ in root.value):
-            raise UsageError(f"{path} must hold one `setting: value` on each line.")
-        counts = Counter(setting_name(key.value) for key, _ in root.value)
-        if twice := sorted(name for name, count in counts.items() if count > 1):
-            raise UsageError(f"{path} sets {', '.join(twice)} more than once. Keep one.")
-        if blank := [key.value for key, node in root.value if node.value == "" and not node.style]:
-            raise UsageError(f"{path} gives no value for {blank[0]}. Give one, or remove the line.")
-        loader.flatten_mapping(root)
-        return {setting_name(key.value): _value(loader, setting_name(key.value), node) for key, node in root.value}
+        return _settings(loader, root, str(path))
+
+
+def _settings(loader: _Loader, root: yaml.Node | None, place: str) -> dict[str, Any]:
+    """Reads a recipe's own mapping, or one of its tasks."""
+    if not isinstance(root, yaml.MappingNode) or not all(isinstance(key, yaml.ScalarNode) for key, _ in root.value):
+        raise UsageError(f"{place} must hold one `setting: value` on each line.")
+    counts = Counter(setting_name(key.value) for key, _ in root.value)
+    if twice := sorted(name for name, count in counts.items() if count > 1):
+        raise UsageError(f"{place} sets {', '.join(twice)} more than once. Keep one.")
+    if blank := [key.value for key, node in root.value if node.value == "" and not node.style]:
+        raise UsageError(f"{place} gives no value for {blank[0]}. Give one, or remove the line.")
+    loader.flatten_mapping(root)
+    return {setting_name(key.value): _value(loader, setting_name(key.value), node) for key, node in root.value}
 
 
 def recipe_text(path: Path) -> str:
@@ -112,7 +117,11 @@ def _as_yaml(path: Path) -> Iterator[None]:
 
 def _value(loader: _Loader, name: str, node: yaml.Node) -> Any:
     kind = Config.model_fields[name].annotation if name in Config.model_fields else None
-    if _takes_text(kind):
+    if name == "tasks" and isinstance(node, yaml.SequenceNode):
+        return [
+            _settings(loader, one, f"The task at {loader.name}, line {one.start_mark.line + 1},") for one in node.value
+        ]
+    if _takes_text(kind) or name == "name":
         if isinstance(node, yaml.SequenceNode):
             return [_text(loader, item) for item in node.value]
         return _text(loader, node)

@@ -198,9 +198,18 @@ class Prompts:
         self.folder = folder
         self.overlong = int(index[:, 3].sum())
         self.overlong_for_teacher = int(index[:, 4].sum())
+        self.all_rows = len(index)  # dropped ones too
+        self.rows = kept[:, 0]
         self.places = kept[:, 1:3]
         self.sources = [range(*bounds) for bounds in pairwise(np.searchsorted(kept[:, 0], [0, *ends]))]
         self.order = Mixture(self.sources, weights, shuffle) if weights else Epochs(range(len(self)), shuffle)
+        self.weights = weights
+
+    @property
+    def drawn_rows(self) -> np.ndarray:
+        """The rows that the stream holds, which are not those of a source with the weight 0."""
+        sources = (source for source, weight in zip(self.sources, self.weights, strict=False) if weight)
+        return np.concatenate([self.rows[one.start : one.stop] for one in sources]) if self.weights else self.rows
 
     def __len__(self) -> int:
         return len(self.places)

@@ -35,6 +35,6 @@ def _verdicts(file: Path) -> dict[str, Record]:
     groups = defaultdict(list)
     for record in records.read(file):
         if record.get("reward") is not None:
-            groups[repr((record.get("row"), record.get("prompt")))].append(record)
+            groups[repr((record.get("task", ""), record.get("row"), record.get("prompt")))].append(record)
     ordered = {key: sorted(group, key=lambda record: bool(record.get("passed"))) for key, group in groups.items()}
     return {key: group[(len(group) - 1) // 2] for key, group in ordered.items()}

@@ -2,9 +2,10 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 
 from megarl.algorithms.failure_rewards import floors
-from megarl.reporting.metrics import by_source, reward_metrics
+from megarl.reporting.metrics import by_source, reward_metrics, with_each_task
 from megarl.trajectories import FinishReason, ScoredTrajectory, groups_of
 
 # A figure as a ratio of two sums, with both sums' terms for each prompt.
@@ -19,10 +20,20 @@ def pass_at(k: int, samples: int, passes: int) -> float:
 def eval_metrics(
     samples: list[ScoredTrajectory],
     count: int,
-    pass_reward: float,
+    pass_rewards: Mapping[str, float],
     divergences: dict[ScoredTrajectory, float] | None = None,
 ) -> dict[str, float]:
     """Returns the `eval/` metrics. `divergences` are each sample's sum of log-probs less its teacher's."""
+    metrics = with_each_task(samples, lambda own: _metrics(own, count, pass_rewards, divergences or {}))
+    return {f"eval/{name}": value for name, value in metrics.items()}
+
+
+def _metrics(
+    samples: list[ScoredTrajectory],
+    count: int,
+    pass_rewards: Mapping[str, float],
+    divergences: dict[ScoredTrajectory, float],
+) -> dict[str, float]:
     ratios: Ratios = defaultdict(dict)
 
     def add(name: str, sample: ScoredTrajectory, value: float, weight: float = 1) -> None:
@@ -33,7 +44,7 @@ def eval_metrics(
     sizes = sorted({count, *(2**power for power in range(count.bit_length()))})
     for prefix, part in {"": samples, **{f"source/{name}/": own for name, own in by_source(samples).items()}}.items():
         for group in groups_of(part):
-            passes = sum(sample.passes(pass_reward) for sample in group)
+            passes = sum(sample.passes(pass_rewards[sample.request.task]) for sample in group)
             for k in sizes:
                 add(f"{prefix}pass@{k}", group[0], pass_at(k, count, passes))
             for sample in group:
@@ -45,12 +56,12 @@ def eval_metrics(
         figures = {"length/mean": sample.sampled_tokens, "turns/mean": sample.turns}
         for name, value in (figures | {"length/truncated": sample.finish_reason is FinishReason.TRUNCATED}).items():
             add(name, sample, value)
-        if divergences and sample in divergences and sample.sampled_tokens:
+        if sample in divergences and sample.sampled_tokens:
             add("teacher/kl", sample, divergences[sample], sample.sampled_tokens)
     metrics = {}
     for name, by_prompt in ratios.items():
         metrics[name], metrics[f"{name}/stderr"] = _with_error(list(by_prompt.values()))
-    return {f"eval/{name}": value for name, value in (reward_metrics(samples) | metrics).items()}
+    return reward_metrics(samples) | metrics
 
 
 def _reward_figures(samples: list[ScoredTrajectory]) -> dict[str, dict[ScoredTrajectory, float]]:
@@ -63,8 +74,10 @@ def _reward_figures(samples: list[ScoredTrajectory]) -> dict[str, dict[ScoredTra
             if not name.endswith("/failed"):
                 figures[name][sample] = value
     for name, values in figures.items():
+        reward = name.partition("/")[0]
         for sample, floor in floors(samples, values).items():
-            if sample.finish_reason is FinishReason.FAILED or name.partition("/")[0] in sample.errors:
+            is_its_own = f"{reward}/failed" in sample.scores  # and not only another task's reward
+            if reward in sample.errors or (is_its_own and sample.finish_reason is FinishReason.FAILED):
                 values.setdefault(sample, floor)
     return figures
 

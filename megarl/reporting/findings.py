@@ -71,7 +71,28 @@ def findings(rows: list[dict[str, Any]]) -> list[str]:
             f"{sum(values('skipped_updates')):g} updates were skipped for gradients that were not finite.",
         ),
     ]
-    return _offline_findings(rows) + [message for found, message in rules if found]
+    return _offline_findings(rows) + [message for found, message in rules if found] + _task_findings(rows)
+
+
+def _task_findings(rows: list[dict[str, Any]]) -> list[str]:
+    """Returns what looks wrong in one task of several, which the means over all of them may hide."""
+    names = (re.fullmatch(r"(?:eval/)?task/([^/]+)/.+", name) for row in rows for name in row)
+    tasks = list(dict.fromkeys(name[1] for name in names if name))
+    has_teacher = any("teacher/kl" in row for row in rows)
+    found = []
+    for task in tasks if len(tasks) > 1 else ():
+        tied, truncated = (
+            fmean([value for _, value in series(rows, f"task/{task}/{name}")[-WINDOW:]] or [0.0])
+            for name in ("groups/tied", "length/truncated")
+        )
+        held_out = [value for _, value in series(rows, f"eval/task/{task}/reward/mean")] or [0.0]
+        rules = [
+            (tied > 0.9 and not has_teacher, f"in {tied:.0%} of recent groups every response got the same reward"),
+            (truncated > 0.5, f"{truncated:.0%} of recent responses hit its max_new_tokens"),
+            (held_out[-1] < held_out[0], f"held-out reward fell from {held_out[0]:.3f} to {held_out[-1]:.3f}"),
+        ]
+        found += [f"Task {task}: {message}." for applies, message in rules if applies]
+    return found
 
 
 def _offline_findings(rows: list[dict[str, Any]]) -> list[str]:

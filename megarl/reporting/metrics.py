@@ -2,10 +2,10 @@
 
 import math
 import statistics
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
 
-from megarl.trajectories import FinishReason, ScoredTrajectory, groups_of, rewards_differ
+from megarl.trajectories import FinishReason, Group, ScoredTrajectory, by_task, groups_of, rewards_differ
 
 
 def mean(values: Iterable[float]) -> float:
@@ -21,12 +21,32 @@ def by_source(samples: list[ScoredTrajectory]) -> dict[str, list[ScoredTrajector
     return sources
 
 
+def with_each_task(
+    samples: list[ScoredTrajectory], metrics_of: Callable[[list[ScoredTrajectory]], dict[str, float]]
+) -> dict[str, float]:
+    """Returns the metrics of all samples, and under task/NAME/ those of each named task's."""
+    metrics = metrics_of(samples)
+    for task, own in by_task(samples).items():
+        if task:
+            metrics |= {f"task/{task}/{name}": value for name, value in metrics_of(own).items()}
+    return metrics
+
+
+def trained_groups(groups: list[Group], tasks: Iterable[str]) -> dict[str, float]:
+    counts = Counter(group[0].request.task for group in groups)
+    return {"groups/trained": len(groups), **{f"task/{task}/groups/trained": counts[task] for task in tasks if task}}
+
+
 def reward_metrics(samples: list[ScoredTrajectory]) -> dict[str, float]:
     scores = defaultdict(list)
+    info = defaultdict(list)
     for sample in samples:
         for name, value in sample.scores.items():
             scores[f"reward/{name}"].append(value)
+        for name, value in sample.info.items():
+            info[f"info/{name}"].append(value)
     return {
+        **{name: mean(values) for name, values in info.items()},
         **{name: sum(values) if name.endswith("/failed") else mean(values) for name, values in scores.items()},
         **{f"source/{name}/reward/mean": mean(s.reward for s in part) for name, part in by_source(samples).items()},
         "reward/mean": mean(sample.reward for sample in samples),
@@ -48,6 +68,10 @@ def _calls(samples: list[ScoredTrajectory]) -> dict[str, float]:
 
 
 def rollout_metrics(samples: list[ScoredTrajectory]) -> dict[str, float]:
+    return with_each_task(samples, _rollout_metrics)
+
+
+def _rollout_metrics(samples: list[ScoredTrajectory]) -> dict[str, float]:
     rewards = [sample.reward for sample in samples if sample.has_reward]
     groups = groups_of(samples)
     compared = groups if len(groups) < len(samples) else [samples]  # lone samples are compared across the step

@@ -27,12 +27,19 @@ MAX_SHOWN_CHARACTERS = 20000
 CHARTS = {
     "Reward": r"reward/(mean)",
     "Held-out reward": r"eval/reward/(mean)|eval/(pass@\d+)|eval/source/(.+)/reward/mean",
+    "Reward by task": r"task/([^/]+)/reward/mean",
+    "Held-out reward by task": r"eval/task/([^/]+)/reward/mean",
+    "Trained groups by task": r"task/([^/]+)/groups/trained",
+    "Share of tied groups by task": r"task/([^/]+)/groups/tied",
+    "Response length by task, tokens": r"task/([^/]+)/length/mean",
+    "Retired prompts": r"prompts/(retired)|task/([^/]+)/prompts/retired",
     "Reward by function": r"reward/(.+)/mean",
     "Reward by data source": r"source/(.+)/reward/mean",
     "Failed samples": r"reward/(failures)|(eval)/reward/failures",
     "Response length, tokens": r"length/(mean)",
     "Turns in an episode": r"turns/(mean)",
     "Tool calls and failures": r"tools/(.+)",
+    "Numbers from environments and agents": r"info/(.+)",
     "Shares": r"length/(truncated)|(groups/tied)|(clip_fraction)",
     "Engine occupancy": r"rollout/(occupancy)",
     "Entropy, nats": r"(entropy)",
@@ -106,10 +113,17 @@ class Run:
         return f"{points[0][1]:.3f} → {points[-1][1]:.3f}" if points else ""
 
     def shown_groups(self) -> list[list[dict[str, Any]]]:
-        """The best and the worst sample of one group, which are a step's first two records, at a few even steps."""
-        steps = [list(step)[:2] for _, step in groupby(self.samples, key=lambda sample: sample["step"])]
-        places = {round(index * (len(steps) - 1) / (SHOWN_STEPS - 1)) for index in range(SHOWN_STEPS)}
-        return [steps[place] for place in sorted(places)] if steps else []
+        """For each task, the best and the worst sample of one group, which are its first two records of a step.
+
+        They are from a few even steps.
+        """
+        shown = []
+        for task in dict.fromkeys(str(sample.get("task", "")) for sample in self.samples):
+            own = (sample for sample in self.samples if str(sample.get("task", "")) == task)
+            steps = [list(step)[:2] for _, step in groupby(own, key=lambda sample: sample["step"])]
+            places = {round(index * (len(steps) - 1) / (SHOWN_STEPS - 1)) for index in range(SHOWN_STEPS)}
+            shown += [steps[place] for place in sorted(places)]
+        return shown
 
 
 def page(runs: list[Run]) -> str:
@@ -156,7 +170,7 @@ def _lines(runs: list[Run], pattern: str) -> list[Line]:
             match = re.fullmatch(pattern, name)
             if not match or not (points := series(run.rows, name)):
                 continue
-            if "mean" not in match.groups() and points in overall:
+            if "mean" not in match.groups() and "task/" not in name and points in overall:
                 continue  # the only reward or source equals the mean
             if name == "turns/mean" and all(turns == 1 for _, turns in points):
                 continue

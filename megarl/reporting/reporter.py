@@ -15,10 +15,12 @@ from megarl.reporting.metrics import why_no_signal
 from megarl.reporting.metrics_log import MetricsLog
 from megarl.reporting.sample_records import Record, SampleRecords
 from megarl.runtime.ranks import RankGroup
-from megarl.trajectories import ScoredTrajectory, Trajectory, groups_of, rewards_differ
+from megarl.trajectories import ScoredTrajectory, Trajectory, by_task, groups_of, rewards_differ
 
 KEPT_GROUPS = 2
 SILENT_STEPS = 3
+
+Describe = Callable[[SampleRecords, ScoredTrajectory, Trajectory], list[Record]]
 
 
 class Reporter(MetricsLog):
@@ -30,14 +32,14 @@ class Reporter(MetricsLog):
         ranks: RankGroup,
         *,
         run: RunSettings,
-        rewards: RewardSettings,
+        rewards: Mapping[str, RewardSettings],  # by task
         recorded: dict[str, Any],
         has_teacher: bool = False,
     ) -> None:
         super().__init__(folder, step, ranks, run=run, recorded=recorded)
         self.run = run
         self.rewards = rewards
-        self.sample_records = SampleRecords(decode, rewards.reward_special_tokens)
+        self.sample_records = {task: SampleRecords(decode, own.reward_special_tokens) for task, own in rewards.items()}
         self.has_teacher = has_teacher
         self.silent_steps = 0
         self.next_warning = SILENT_STEPS
@@ -46,28 +48,23 @@ class Reporter(MetricsLog):
     def _hidden_columns(self, metrics: dict[str, float]) -> tuple[str, ...]:
         hidden: tuple[str, ...] = ("loss", "turns/mean") if metrics.get("turns/mean") == 1 else ("loss",)
         hidden += tuple(name for name in ("reward/failures", "eval/reward/failures") if not metrics.get(name))
-        if self.has_teacher and not self.rewards.reward:
+        if self.has_teacher and not any(own.reward for own in self.rewards.values()):
             hidden += tuple(name for name in ("reward/mean", "eval/reward/mean") if math.isnan(metrics.get(name, 0)))
         return hidden
 
     def log_samples(
         self, step: int, samples: list[ScoredTrajectory], advantages: Mapping[int, Any], tied_share: float
     ) -> None:
-        """Collective. Writes the best and worst of a few groups, and with --save-rollouts everything.
+        """Collective. Writes the best and worst of a few groups of each task, and with --save-rollouts everything.
 
         `advantages` is this rank's part of them, by the sequence's number in the step.
         """
-        groups = groups_of(samples)
-        self._check_starts(groups)
-        groups = (
-            sorted(groups, key=lambda group: not rewards_differ(group)) if len(groups) < len(samples) else [samples]
-        )
-        ranked = (sorted(group, key=_rank) for group in groups[:KEPT_GROUPS])
-        few = list(dict.fromkeys(sample for group in ranked for sample in (group[-1], group[0])))
-        if kept := self._gather(few, lambda *one: [{"step": step} | self.sample_records.summary(*one)]):
+        self._check_starts(groups_of(samples))
+        few = [sample for own in by_task(samples).values() for sample in _best_and_worst(own)]
+        if kept := self._gather(few, lambda writer, *one: [{"step": step} | writer.summary(*one)]):
             records.append(self.folder / "samples.jsonl", kept)
         if self.run.save_rollouts:
-            everything = self._gather(samples, self.sample_records.complete)
+            everything = self._gather(samples, SampleRecords.complete)
             mine = {index: one if isinstance(one, float) else one.tolist() for index, one in advantages.items()}
             advantages = {index: one for theirs in self.ranks.gather(mine) for index, one in theirs.items()}
             if everything:
@@ -101,20 +98,29 @@ class Reporter(MetricsLog):
     def log_held_out(self, step: int, samples: list[ScoredTrajectory]) -> None:
         """Collective. Writes an evaluation's responses to eval/."""
 
-        def describe(sample: ScoredTrajectory, trajectory: Trajectory) -> list[Record]:
-            record = {"step": step} | self.sample_records.with_messages(sample, trajectory)
-            return [record | {"passed": sample.passes(self.run.pass_reward)}]
+        def describe(writer: SampleRecords, sample: ScoredTrajectory, trajectory: Trajectory) -> list[Record]:
+            record = {"step": step} | writer.with_messages(sample, trajectory)
+            return [record | {"passed": sample.passes(self.rewards[sample.request.task].pass_reward)}]
 
         if everything := self._gather(samples, describe):
             write_atomically(self.folder / "eval" / f"step_{step:06d}.jsonl", records.to_lines(everything))
 
-    def _gather(
-        self, samples: list[ScoredTrajectory], describe: Callable[[ScoredTrajectory, Trajectory], list[Record]]
-    ) -> list[Record]:
+    def _gather(self, samples: list[ScoredTrajectory], describe: Describe) -> list[Record]:
         """Returns all samples' records on rank 0. Each is made by the rank that owns the sample."""
-        mine = {number: describe(one, one.trajectory) for number, one in enumerate(samples) if one.trajectory}
+        mine = {
+            number: describe(self.sample_records[one.request.task], one, one.trajectory)
+            for number, one in enumerate(samples)
+            if one.trajectory
+        }
         merged = {number: described for part in self.ranks.gather(mine) for number, described in part.items()}
         return [record for number in sorted(merged) for record in merged[number]]
+
+
+def _best_and_worst(samples: list[ScoredTrajectory]) -> list[ScoredTrajectory]:
+    groups = groups_of(samples)
+    groups = sorted(groups, key=lambda group: not rewards_differ(group)) if len(groups) < len(samples) else [samples]
+    ranked = (sorted(group, key=_rank) for group in groups[:KEPT_GROUPS])
+    return list(dict.fromkeys(sample for group in ranked for sample in (group[-1], group[0])))
 
 
 def _rank(sample: ScoredTrajectory) -> tuple[float, bool]:

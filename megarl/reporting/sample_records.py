@@ -57,6 +57,7 @@ class SampleRecords:
 
     def _readable(self, sample: ScoredTrajectory, sequence: TokenSequence) -> Record:
         record = {
+            "task": sample.request.task,
             "group": sample.key.group,
             "prompt": self.decode(_without_repeats(sequence.prompt)),
             "response": self.decode(sequence.response.ids.tolist(), self.special_tokens),
@@ -67,6 +68,8 @@ class SampleRecords:
             "source": sequence.prompt.source,
             "row": sequence.prompt.row,
         }
+        if sample.info:
+            record["info"] = dict(sample.info)
         if sample.failed:
             record["error"] = "\n".join(sample.errors.values())
         return record

@@ -15,10 +15,10 @@ MAX_SHOWN_KINDS = 20  # on the console, for one reward
 class FailureMonitor:
     """Tracks one reward's share of failures in each training step. Failures in an evaluation are only reported."""
 
-    def __init__(self, name: str, limit: float, is_episodes: bool = False) -> None:
+    def __init__(self, name: str, limit: float, is_episodes: bool = False, task: str = "") -> None:
         self.name = name
         self.limit = limit
-        self.subject = f"The {name}" if is_episodes else f"The reward {name}"
+        self.subject = (f"The {name}" if is_episodes else f"The reward {name}") + _of_task(task)
         self.shares: deque[float] = deque(maxlen=WINDOW_STEPS)
         self.this_step: list[str] = []
         self.is_first_step = True
@@ -45,9 +45,11 @@ class FailureMonitor:
     def end_step(self) -> None:
         """Close the step's count. Raise `RunError` if recent failures are above --max-reward-failures."""
         errors = self.this_step
+        if not errors:  # its task had no turn in this step
+            return
         self.this_step = []
         failed = list(filter(None, errors))
-        self.shares.append(len(failed) / max(1, len(errors)))
+        self.shares.append(len(failed) / len(errors))
         # A reward that fails from the start stops the run at once. One that has worked gets the whole window.
         share = self.shares[-1] if self.is_first_step else sum(self.shares) / WINDOW_STEPS
         if failed and share > self.limit:
@@ -57,7 +59,7 @@ class FailureMonitor:
             )
 
 
-def warn_if_constant(reward: RewardInfo, scores: list[Score], example: RewardInput) -> None:
+def warn_if_constant(reward: RewardInfo, scores: list[Score], example: RewardInput, task: str = "") -> None:
     """Warn, with an example text and likely causes, if all scores are equal."""
     values = [score.value for score in scores if score.value is not None]
     if len(values) < 2 or len(set(values)) > 1 or any(score.error for score in scores):
@@ -73,6 +75,11 @@ def warn_if_constant(reward: RewardInfo, scores: list[Score], example: RewardInp
             f"--reward-special-tokens. {hints}"
         )
     console.warn(
-        f"The reward {reward.name} gave all {len(values)} samples of the first step the score {values[0]:g}, so it "
-        f"gives no advantage yet. One text that it scored: {text!r}\n{hints} `megarl score` tries a reward in seconds."
+        f"The reward {reward.name}{_of_task(task)} gave all {len(values)} samples of the first step the score "
+        f"{values[0]:g}, so it gives no advantage yet. One text that it scored: {text!r}\n{hints} "
+        "`megarl score` tries a reward in seconds."
     )
+
+
+def _of_task(task: str) -> str:
+    return f" of the task {task}" if task else ""

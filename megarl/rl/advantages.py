@@ -92,7 +92,12 @@ def _by_users_function(
     mask, logprobs = ranks.all_reduce(columns)
     tensors = {"rewards": torch.tensor(totals), "groups": torch.tensor([sample.key.group for sample in samples])}
     tensors |= {"mask": mask, "engine_logprobs": logprobs}
-    found = ranks.run_on_first(lambda: users(tensors, mask.shape[:1], mask.shape).detach())
+    scores = {
+        name: torch.tensor([sample.scores.get(f"{name}/mean", math.nan) for sample in samples])
+        for name in users.score_names
+    }
+    offered = {**tensors, "tasks": [sample.request.task for sample in samples], "scores": scores}
+    found = ranks.run_on_first(lambda: users(offered, mask.shape[:1], mask.shape).detach())
     by_token = torch.where(mask > 0, found.view(len(samples), -1), 0)
     if broken := (~by_token.isfinite()).sum().item():
         hint = " A sample has the reward NaN if it got none, or if its reward failed and it is left out."

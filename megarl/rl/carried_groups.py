@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from megarl.rollout.dispatcher import Submission
+from megarl.rl.pending_groups import PendingGroup
 from megarl.rollout.sampled_turns import History, TurnRecord
 from megarl.runtime.ranks import RankGroup
 
@@ -14,15 +14,18 @@ NAME = "carried.json"
 @dataclass(frozen=True)
 class CarriedGroup:
     position: int
+    task: str
+    task_position: int
     due: int
     is_kept: bool
     seeded_by_group: bool  # whether its environments began from one seed
     episodes: list[tuple[int, History]]  # each with its engine; the history is on that engine's first rank
 
     @classmethod
-    def of(cls, position: int, due: int, is_kept: bool, submissions: list[Submission]) -> "CarriedGroup":
-        episodes = [(submission.engine or 0, list(submission.history)) for submission in submissions]
-        return cls(position, due, is_kept, submissions[0].request.environment_seed is not None, episodes)
+    def of(cls, group: PendingGroup) -> "CarriedGroup":
+        episodes = [(submission.engine or 0, list(submission.history)) for submission in group.submissions]
+        is_seeded = group.submissions[0].request.environment_seed is not None
+        return cls(group.position, group.task, group.task_position, group.due, group.is_kept, is_seeded, episodes)
 
 
 def to_files(groups: list[CarriedGroup], ranks: RankGroup) -> dict[str, str]:
@@ -39,6 +42,8 @@ def to_files(groups: list[CarriedGroup], ranks: RankGroup) -> dict[str, str]:
     stored = [
         {
             "position": group.position,
+            "task": group.task,
+            "task_position": group.task_position,
             "due": group.due,
             "screened": group.is_kept,
             "samples": [
@@ -56,6 +61,8 @@ def read(checkpoint: Path) -> list[CarriedGroup]:
     return [
         CarriedGroup(
             stored["position"],
+            stored.get("task", ""),
+            stored.get("task_position", stored["position"]),
             stored["due"],
             stored["screened"],
             stored.get("seeded_by_group", False),

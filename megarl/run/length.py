@@ -16,16 +16,20 @@ class RunLength:
 
     @property
     def prompts_left(self) -> float:
-        """Those that have not been started. A run measured in steps never lacks any."""
+        """Those that have not been started. A run measured in steps lacks none until all have retired."""
+        if self.progress.is_dry:
+            return 0
         if self.settings.steps:
             return math.inf
         return max(0, math.ceil((self.settings.epochs or 1) * self.prompts) - self.progress.position)
 
     @property
     def total_steps(self) -> int:
-        """With dynamic sampling, a run measured in epochs may end sooner."""
-        left = self.prompts_left + self.progress.carried
-        return self.settings.steps or self.progress.step + math.ceil(left / self.prompts_per_step)
+        """With dynamic sampling, a run measured in epochs may end sooner. So may any whose prompts retire."""
+        if self.settings.steps and not self.progress.is_dry:
+            return self.settings.steps
+        total = self.progress.step + math.ceil((self.prompts_left + self.progress.carried) / self.prompts_per_step)
+        return min(total, self.settings.steps or total)
 
     @property
     def finished(self) -> bool:

@@ -15,10 +15,11 @@ from megarl.models import delta_net
 from megarl.models.model_shard import ShardedModel
 from megarl.reward_types import RewardInfo
 from megarl.rewards.scorer import Scorer
+from megarl.rewards.task_scorer import TaskFacts, TaskScorer
 from megarl.rewards.validation import reward_specs
 from megarl.rl.reward_model import ShardedReward
 from megarl.rl.teacher import Teacher
-from megarl.roles import POLICY, Role, reward_role
+from megarl.roles import POLICY, Role
 from megarl.rollout.engine import Engine
 from megarl.rollout.episode_state import EpisodeConfig
 from megarl.rollout.generator import Generator
@@ -38,6 +39,10 @@ def build_generator(
     config: ResolvedConfig, inputs: Inputs, grid: ProcessGrid, offload: OffloadManager, ranks: RankGroup
 ) -> Generator:
     """Builds the generator. Call it before the trainers, since vLLM checks free memory when it starts."""
+    reads_text = any(
+        task.stop or task.has_agent or closing_text(inputs.tasks[name].template)
+        for name, task in config.by_task.items()
+    )
     with offload.phases.guard("loading"):
         engine = Engine(
             inputs.models.files[POLICY],
@@ -47,21 +52,24 @@ def build_generator(
             grid.rollout_tp,
             inputs.end_tokens,
             ranks.timeout,
-            reads_text=bool(config.stop or config.has_agent or closing_text(inputs.template)),
+            reads_text=reads_text,
             image_processor=inputs.image_processor,
         )
     device.share_cores(ranks.local_size)
-    episodes = EpisodeConfig(
-        config,
-        MultiTurnTokenizer(inputs.template, inputs.end_tokens),
-        config.max_prompt_tokens,
-        config.max_new_tokens,
-        copies_environments=any(reward.needs_environments for reward in inputs.rewards),
-        environments=EnvironmentPool(config) if config.has_episodes and ranks.rank % grid.rollout_tp == 0 else None,
-        replays_routing=config.routing_replay,
-        max_teacher_prompt_tokens=config.teacher_prompt_limit,
-    )
-    return Generator(engine, {"": episodes}, config.temperature, config.seed, grid, offload, ranks)
+    tasks = {
+        name: EpisodeConfig(
+            task,
+            MultiTurnTokenizer(inputs.tasks[name].template, inputs.end_tokens),
+            task.max_prompt_tokens,
+            task.max_new_tokens,
+            copies_environments=any(reward.needs_environments for reward in inputs.tasks[name].rewards),
+            environments=EnvironmentPool(task) if task.has_episodes and ranks.rank % grid.rollout_tp == 0 else None,
+            replays_routing=config.routing_replay,
+            max_teacher_prompt_tokens=task.teacher_prompt_limit,
+        )
+        for name, task in config.by_task.items()
+    }
+    return Generator(engine, tasks, config.temperature, config.seed, grid, offload, ranks)
 
 
 def make_groups(grid: ProcessGrid, phases: Phases, ranks: RankGroup) -> None:
@@ -133,7 +141,7 @@ def build_trainers(
 def initial_weights(role: Role, inputs: Inputs, source: Source, seed: int, without: Collection[str] = ()) -> Source:
     """Returns the model's weights with the adapters and the head that a first start adds."""
     every = shapes(model_weights(inputs.models.architectures[role]))
-    label = -1 if role.reward_index is None else inputs.models.rewards[role.reward_index].label
+    label = inputs.models.reward_label(role)
     wanted = {key: shape for key, shape in every.items() if key not in without}
     return Fresh(source, wanted, seed, label, random_head=inputs.models.architectures[role].scores_sequences)
 
@@ -145,14 +153,18 @@ def build_teacher(config: ResolvedConfig, trainers: Mapping[Role, Trainer]) -> T
 
 
 def build_scorer(config: ResolvedConfig, inputs: Inputs, grid: ProcessGrid, ranks: RankGroup) -> Scorer:
-    specs = dict(enumerate(reward_specs(config)))
-    unsharded = {index: spec for index, spec in specs.items() if reward_role(index) not in inputs.models.files}
-    kinds = {"agent": config.has_agent, "environment": config.environment, "tools": config.tools}
-    episodes = next((RewardInfo(name) for name, is_given in kinds.items() if is_given), None)
-    return Scorer(config, inputs.rewards, unsharded, inputs.template.tokenizer, grid.engines, ranks, episodes)
+    scorers = {}
+    for name, task in config.by_task.items():
+        own = inputs.tasks[name]
+        facts = TaskFacts(name, task.max_new_tokens, own.columns("--data"), own.columns("--eval-data"))
+        specs = enumerate(reward_specs(task))
+        unsharded = {index: spec for index, spec in specs if (name, index) not in inputs.models.reward_roles}
+        episodes = RewardInfo(task.episode_kind) if task.has_episodes else None
+        tokenizer = own.template.tokenizer
+        scorers[name] = TaskScorer(facts, task, own.rewards, unsharded, tokenizer, grid.engines, ranks, episodes)
+    return Scorer(scorers)
 
 
 def attach_reward_models(scorer: Scorer, trainers: Mapping[Role, Trainer], inputs: Inputs) -> None:
-    for role, trainer in trainers.items():
-        if (index := role.reward_index) is not None:
-            scorer.sharded[index] = ShardedReward(trainer, inputs.models.rewards[index])
+    for (task, index), role in inputs.models.reward_roles.items():
+        scorer.tasks[task].sharded[index] = ShardedReward(trainers[role], inputs.models.rewards[task][index])

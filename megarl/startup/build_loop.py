@@ -11,8 +11,7 @@ from megarl.planning.gpu_specs import of_this_job
 from megarl.planning.measured_vs_predicted import StepCosts
 from megarl.planning.shard_sizes import elements
 from megarl.reporting.reporter import Reporter
-from megarl.reward_types import RewardContext
-from megarl.rl.buffer import RolloutBuffer
+from megarl.rl.buffer import RolloutBuffer, TaskLimits, run_state
 from megarl.rl.evaluation import Evaluator
 from megarl.rl.loop import TrainingLoop
 from megarl.rl.update import Updater
@@ -32,7 +31,11 @@ MakeCallbacks = Callable[[Prepared[Any], Generator | None, dict[Role, Trainer]],
 
 
 def build_loop(
-    prepared: Prepared[Prompts], stop: Stop, ranks: RankGroup, cleanup: ExitStack, make_callbacks: MakeCallbacks | None
+    prepared: Prepared[dict[str, Prompts]],
+    stop: Stop,
+    ranks: RankGroup,
+    cleanup: ExitStack,
+    make_callbacks: MakeCallbacks | None,
 ) -> TrainingLoop:
     """Collective. Returns the training loop. `cleanup` closes the parts afterwards."""
     config = prepared.config
@@ -63,10 +66,10 @@ def build_loop(
     reporter = Reporter(
         prepared.folder.path,
         progress.step,
-        scorer.texts.decode,
+        scorer.decode,
         ranks,
         run=config,
-        rewards=config,
+        rewards=config.by_task,
         recorded=config.plain(),
         has_teacher=bool(teacher),
     )
@@ -74,12 +77,17 @@ def build_loop(
         cleanup.callback(part.close)
     callbacks = make_callbacks(prepared, generator, trainers) if make_callbacks else Callbacks()
 
+    assert prepared.mix
+    limits = {
+        name: TaskLimits(task.max_new_tokens, task.retire_above if task.data else None)
+        for name, task in config.by_task.items()
+    }
     buffer = RolloutBuffer(
         generator,
         scorer,
-        prepared.train_data,
+        prepared.mix,
+        limits,
         prepared.length,
-        partial(_reward_context, prepared, "--data"),
         reporter,
         prepared.checkpoint,
         phases,
@@ -92,7 +100,7 @@ def build_loop(
         ranks,
         algorithm=config,
         optimizer=config,
-        max_new_tokens=config.max_new_tokens,
+        max_new_tokens=config.longest_response,
         schedule_steps=progress.schedule_steps,
         teacher=teacher,
         functions=inputs.functions,
@@ -102,20 +110,11 @@ def build_loop(
         updater.kl_coef = progress.kl_coef
     evaluate = None
     if prepared.held_out is not None:
-        context = partial(_reward_context, prepared, "--eval-data")
-        parts = (generator, scorer, teacher, context, reporter, phases)
-        evaluate = Evaluator(prepared.held_out, *parts, run=config, rewards=config).evaluate
+        parts = (generator, scorer, teacher, partial(run_state, prepared.length), reporter, phases)
+        evaluate = Evaluator(prepared.held_out, *parts, config.eval_samples, config.by_task).evaluate
     bookkeeper = build_bookkeeper(
         prepared, checkpointer, buffer.snapshot, evaluate, reporter, phases, stop, ranks, cleanup
     )
     bridge = trainers[POLICY].bridge
     costs = StepCosts(estimate, speeds, bridge.bytes_received if bridge else 0, phases, ranks)
     return TrainingLoop(generator, buffer, updater, reporter, bookkeeper, progress, phases, costs, callbacks)
-
-
-def _reward_context(prepared: Prepared[Prompts], data: str) -> RewardContext:
-    """Returns the run's state as rewards see it. `data` is --data or --eval-data."""
-    progress = prepared.progress
-    columns = tuple(sorted(prepared.inputs.data[data][1].columns))
-    epoch = progress.position / len(prepared.train_data)
-    return RewardContext(progress.step, prepared.length.total_steps, epoch, prepared.config.max_new_tokens, columns)

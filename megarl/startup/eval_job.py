@@ -17,6 +17,7 @@ from megarl.planning.auto_settings import resolved_config, this_hardware, withou
 from megarl.reporting import records
 from megarl.reporting.reporter import Reporter
 from megarl.reward_types import RewardContext
+from megarl.rewards.validation import reward_names
 from megarl.roles import POLICY
 from megarl.runtime import failure
 from megarl.runtime.offload import OffloadManager
@@ -24,8 +25,9 @@ from megarl.runtime.phase_timers import Phases
 from megarl.runtime.ranks import RankGroup
 from megarl.startup import preflight
 from megarl.startup.preflight import Inputs
-from megarl.startup.preparation import open_weights, tokenized
+from megarl.startup.preparation import open_weights
 from megarl.startup.process_setup import job_process
+from megarl.startup.tokenization import tokenized
 from megarl.weights.vllm_bridge import FileWeights
 
 # The training settings that a run's config.yaml may hold, and the values that turn them off.
@@ -43,6 +45,7 @@ _NO_TRAINING |= {
     "train_vision": False,
     "routing_replay": False,
     "resample_rounds": 0,
+    "retire_above": None,
 }
 _NO_TRAINING |= {"resume_from": "", "keep_best": "", "tensorboard": False, "wandb_project": ""}
 # A recipe's layout is the trainer's. Flags can still give one, for a teacher or a reward model.
@@ -59,6 +62,7 @@ def launch_eval(given: dict[str, Any]) -> Path:
         _ONE_STAGE | given | _NO_TRAINING, required=("model", "eval_data", "reward", "out"), trains=False
     )
     config = _with_recipes_teacher(config, given)
+    config = _with_evaluated_tasks(config)
     folder = RunFolder(Path(config.out).expanduser())
     with job_process(config) as (ranks, cleanup, log_in):
         if config.out and (folder.steps() or folder.result or records.read(folder.path / "metrics.jsonl")):
@@ -80,6 +84,17 @@ def launch_eval(given: dict[str, Any]) -> Path:
             console.say(f"{failures} responses failed, and count with the lowest reward. errors.jsonl has the causes.")
         console.say(f"The responses are in {folder.path / 'eval'}.")
     return folder.path
+
+
+def _with_evaluated_tasks(config: Config) -> Config:
+    """Returns the config without the tasks that have no held-out data, so that their code and models are not loaded."""
+    if not config.tasks or not config.has_eval_data:
+        return config
+    kept = config.replace(tasks=[one.without(_NO_TRAINING) for one in config.tasks if one.settings.get("eval_data")])
+    before, after = ({name for task in one.by_task.values() for name in reward_names(task)} for one in (config, kept))
+    return kept.replace(
+        reward_kwargs={name: own for name, own in config.reward_kwargs.items() if name not in before - after}
+    )
 
 
 def _with_recipes_teacher(config: Config, given: dict[str, Any]) -> Config:
@@ -111,7 +126,7 @@ def _evaluate(
     offload = OffloadManager(config.weight_offload, Phases())
     scorer = build.build_scorer(config, inputs, grid, ranks)
     generator = build.build_generator(config, inputs, grid, offload, ranks)
-    reporter = Reporter(folder.path, 0, scorer.texts.decode, ranks, run=config, rewards=config, recorded={})
+    reporter = Reporter(folder.path, 0, scorer.decode, ranks, run=config, rewards=config.by_task, recorded={})
     for part in (generator, reporter, scorer):
         cleanup.callback(part.close)
     build.make_groups(grid, offload.phases, ranks)
@@ -119,10 +134,8 @@ def _evaluate(
     build.attach_reward_models(scorer, trainers, inputs)
     policy = inputs.models.architectures[POLICY]
     generator.update_weights(FileWeights(policy, grid.rollout_tp, getattr(torch, config.dtype), sources[POLICY], ranks))
-    columns = tuple(sorted(inputs.data["--eval-data"][1].columns))
-    context = RewardContext(max_new_tokens=config.max_new_tokens, columns=columns)
-    parts = (generator, scorer, build.build_teacher(config, trainers), lambda: context, reporter, offload.phases)
-    metrics = Evaluator(prompts, *parts, run=config, rewards=config).evaluate()
+    parts = (generator, scorer, build.build_teacher(config, trainers), RewardContext, reporter, offload.phases)
+    metrics = Evaluator(prompts, *parts, config.eval_samples, config.by_task).evaluate()
     ranks.run_on_first(
         lambda: records.append(folder.path / "metrics.jsonl", [{"step": 0} | dict(sorted(metrics.items()))])
     )

@@ -7,6 +7,7 @@ from typing import Any
 from megarl import console
 from megarl.config.fields import flag
 from megarl.config.root_config import Config
+from megarl.config.tasks import in_task, naming_task
 from megarl.data.row_checks import DatasetStats
 from megarl.errors import UsageError, collecting
 from megarl.families.architecture import Architecture
@@ -25,11 +26,20 @@ _VISION_MODELS = ", ".join(name for name, family in FAMILIES.items() if family.v
 
 @dataclass
 class Models:
-    """A job's models. Those with a role run on Megatron. `rewards` has every reward model, by its place in --reward."""
+    """A job's models. Those with a role run on Megatron."""
 
     files: dict[Role, ModelFiles] = field(default_factory=dict)
     architectures: dict[Role, Architecture] = field(default_factory=dict)
-    rewards: dict[int, RewardModel] = field(default_factory=dict)
+    rewards: dict[str, dict[int, RewardModel]] = field(default_factory=dict)  # by task and place in its --reward
+    reward_roles: dict[tuple[str, int], Role] = field(default_factory=dict)  # likewise, of the sharded ones
+
+    @property
+    def reward_models(self) -> list[RewardModel]:
+        return [model for own in self.rewards.values() for model in own.values()]
+
+    def reward_label(self, role: Role) -> int:
+        """Returns the row of a classifier's head that is this role's score, or -1 for the last."""
+        return next((self.rewards[task][at].label for (task, at), its in self.reward_roles.items() if its == role), -1)
 
 
 def find_models(config: Config, with_images: bool = True) -> Models:
@@ -50,17 +60,9 @@ def find_models(config: Config, with_images: bool = True) -> Models:
             problems.append(
                 f"--max-tokens {config.max_tokens} is more than {files.name}'s context of {arch.context}. Lower it."
             )
-        elif not config.is_offline and config.sequence_tokens > arch.context and role.reward_index is None:
-            problems.append(
-                f"--max-prompt-tokens {config.max_prompt_tokens} and --max-new-tokens {config.max_new_tokens} add up "
-                f"to more than {files.name}'s context of {arch.context}. Lower them."
-            )
-        teacher_tokens = config.max_teacher_prompt_tokens + config.max_new_tokens
-        if role == config.teacher_role and config.max_teacher_prompt_tokens and teacher_tokens > arch.context:
-            problems.append(
-                f"--max-teacher-prompt-tokens {config.max_teacher_prompt_tokens} and --max-new-tokens "
-                f"{config.max_new_tokens} add up to more than {files.name}'s context of {arch.context}. Lower them."
-            )
+        elif not config.is_offline and role.reward_index is None:
+            for name, task in config.by_task.items():
+                problems.extend(in_task(name, _context_problems(task, role, files.name, arch.context)))
         if (
             config.method == "rm"
             and files.is_classifier
@@ -99,17 +101,36 @@ def find_models(config: Config, with_images: bool = True) -> Models:
             add(TEACHER, ModelFiles.find(config.teacher_model, "--teacher-model") if config.teacher_model else policy)
         if config.train_vision and not policy.architecture.vision:
             problems.append(f"--train-vision needs a model that reads images: {_VISION_MODELS}.")
-    with collecting(problems):
-        specs = enumerate(reward_validation.reward_specs(config))
-        models.rewards = {index: RewardModel.find(spec) for index, spec in specs if is_model(spec)}
-        for index, model in models.rewards.items():
-            # Transformers cannot load OpenRLHF's head, so such a model is sharded or refused.
-            model.sharded = model.files.is_openrlhf_reward or not _sharding_problems(model.files, config)
-            if model.sharded:
-                add(reward_role(index), model.files)
+    roles: dict[tuple[str, int], Role] = {}  # by model and label, so that tasks share one that they both name
+    first_place = 0
+    for name, task in config.by_task.items():
+        with collecting(problems), naming_task(name):
+            specs = enumerate(reward_validation.reward_specs(task))
+            models.rewards[name] = {index: RewardModel.find(spec) for index, spec in specs if is_model(spec)}
+            for index, model in models.rewards[name].items():
+                # Transformers cannot load OpenRLHF's head, so such a model is sharded or refused.
+                model.sharded = model.files.is_openrlhf_reward or not _sharding_problems(model.files, config)
+                if model.sharded:
+                    role = roles.setdefault((str(task.reward[index]), model.label), reward_role(first_place + index))
+                    models.reward_roles[name, index] = role
+                    add(role, model.files)
+        first_place += len(task.reward)
     if problems:
         raise UsageError(*dict.fromkeys(problems))
     return models
+
+
+def _context_problems(config: Config, role: Role, name: str, context: int) -> list[str]:
+    """Returns what is wrong with one task's lengths, for a model with this context."""
+    lengths = {"--max-prompt-tokens": config.max_prompt_tokens}
+    if role == config.teacher_role and config.max_teacher_prompt_tokens:
+        lengths["--max-teacher-prompt-tokens"] = config.max_teacher_prompt_tokens
+    return [
+        f"{setting} {tokens} and --max-new-tokens {config.max_new_tokens} add up to more than {name}'s context of "
+        f"{context}. Lower them."
+        for setting, tokens in lengths.items()
+        if tokens + config.max_new_tokens > context
+    ]
 
 
 def within_context(config: Config, architectures: Iterable[Architecture]) -> Config:
@@ -121,7 +142,7 @@ def within_context(config: Config, architectures: Iterable[Architecture]) -> Con
 
 def warn_of_unsharded_rewards(config: Config, models: Models) -> None:
     """Warns of each reward model that is of a supported family and still runs on the CPU."""
-    for model in models.rewards.values():
+    for model in models.reward_models:
         if not model.sharded and model.files.config.model_type in FAMILIES:
             reasons = " ".join(_sharding_problems(model.files, config))
             console.warn(f"The reward model runs through Transformers on the CPU, which is slow. {reasons}")
@@ -173,7 +194,7 @@ def open_image_processor(config: Config, models: Models, all_stats: list[Dataset
 
 
 def check_tokenizers(config: Config, models: Models) -> None:
-    for model in models.rewards.values():
+    for model in models.reward_models:
         _ = model.files.tokenizer
     if config.has_critic and config.critic_model != config.model:
         policy, critic = (models.files[role].tokenizer for role in (POLICY, CRITIC))

@@ -1,53 +1,72 @@
 """The summary of a job that is printed at its start."""
 
+from megarl.config.root_config import Config
+from megarl.config.tasks import UNNAMED
 from megarl.data.example_display import marked
 from megarl.families.model_weights import parameter_count
 from megarl.planning.estimate import GIB
 from megarl.roles import POLICY
 from megarl.startup.preparation import Prepared
+from megarl.startup.task_checks import TaskInputs
 
 
 def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def _turns(prepared: Prepared) -> str:
-    config = prepared.config
-    plain = prepared.config.plain()
+def _turns(config: Config, inputs: TaskInputs) -> str:
     if not config.has_episodes:
         return ""
+    plain = config.plain()
     parts = [f"up to {config.max_turns}" if config.max_turns else "as many as fit"]
-    parts += [f"{name} {plain[name]}" for name in ("agent", "environment") if plain[name]]
-    if names := {tool["function"]["name"] for tools in prepared.inputs.template.tools.values() for tool in tools}:
+    parts += [f"{name} {plain[name]}" for name in ("agent", "agent_command", "environment") if plain[name]]
+    if names := {tool["function"]["name"] for tools in inputs.template.tools.values() for tool in tools}:
         parts.append(f"tools {', '.join(sorted(names))}")
     return "; ".join(parts)
+
+
+def _reward(config: Config, inputs: TaskInputs) -> str:
+    rewards = zip(inputs.rewards, config.reward_weights, strict=True)
+    terms = [reward.name if weight == 1 else f"{weight:g} x {reward.name}" for reward, weight in rewards]
+    if config.makes_own_prompts:
+        terms.append(f"the {config.episode_kind}'s own")
+    if config.teacher_role:
+        reads = f", which reads the column {config.teacher_prompt_column}" if config.teacher_prompt_column else ""
+        terms.append(
+            f"{config.teacher_coef:g} x the log-probs of {config.teacher_model or 'the starting model'}{reads}"
+        )
+    inputs_seen = (f"; {one.name} sees {one.input_description}" for one in inputs.rewards if one.input_description)
+    return " + ".join(terms) + "".join(inputs_seen)
+
+
+def _task(prepared: Prepared, name: str) -> str:
+    config = prepared.config.by_task[name]
+    inputs = prepared.inputs.tasks[name]
+    weights = prepared.config.task_weights
+    prompts = f", from {_count(len(prepared.train_data[name]), 'row')}" if config.data else ""
+    parts = [f"{name}: {weights[name] / sum(weights.values()):.0%} of the prompts{prompts}"]
+    parts += [f"up to {config.max_new_tokens} tokens", f"reward {_reward(config, inputs)}"]
+    return "; ".join(parts + ([f"turns {_turns(config, inputs)}"] if config.has_episodes else []))
 
 
 def _rl_rows(prepared: Prepared) -> dict[str, str]:
     config = prepared.config
     updates = config.updates_per_step
     passes = config.passes_per_step
-    rewards = zip(prepared.inputs.rewards, config.reward_weights, strict=True)
-    terms = [reward.name if weight == 1 else f"{weight:g} x {reward.name}" for reward, weight in rewards]
-    if config.makes_own_prompts:
-        terms.append("the agent's own" if config.agent else "the environment's own")
-    if config.teacher_role:
-        reads = f", which reads the column {config.teacher_prompt_column}" if config.teacher_prompt_column else ""
-        terms.append(
-            f"{config.teacher_coef:g} x the log-probs of {config.teacher_model or 'the starting model'}{reads}"
-        )
-    return {
+    rows = {
         "Step": f"{_count(config.prompts_per_step, 'prompt')} x {config.samples_per_prompt} = "
-        f"{_count(config.samples_per_step, 'sample')} of up to {config.max_new_tokens} tokens, for "
+        f"{_count(config.samples_per_step, 'sample')} of up to {config.longest_response} tokens, for "
         f"{_count(updates * passes, f'{config.algo} update')} of {config.samples_per_step / updates:g} samples",
-        "Turns": _turns(prepared),
-        "Reward": " + ".join(terms)
-        + "".join(
-            f"; {reward.name} sees {reward.input_description}"
-            for reward in prepared.inputs.rewards
-            if reward.input_description
-        ),
     }
+    if config.tasks:
+        return rows | {"Tasks": f"\n{'':7}".join(_task(prepared, name) for name in config.by_task)}
+    inputs = prepared.inputs.tasks[UNNAMED]
+    return rows | {"Turns": _turns(config, inputs), "Reward": _reward(config, inputs)}
+
+
+def _held_out(prepared: Prepared) -> int:
+    held_out = prepared.held_out or {}
+    return sum(map(len, held_out.values())) if isinstance(held_out, dict) else len(held_out)
 
 
 def _offline_rows(prepared: Prepared) -> dict[str, str]:
@@ -98,8 +117,8 @@ def overview(prepared: Prepared) -> str:
         + (f" (expert {grid.ep})" if grid.ep > 1 else "")
         + ("" if config.is_offline else engines),
         **(_offline_rows if config.is_offline else _rl_rows)(prepared),
-        "Run": f"{_count(prepared.length.total_steps, 'step')} over {_count(len(prepared.train_data), _unit(prepared))}"
-        + (f", with {len(prepared.held_out):,} held out" if prepared.held_out else "")
+        "Run": f"{_count(prepared.length.total_steps, 'step')} over {_count(prepared.length.prompts, _unit(prepared))}"
+        + (f", with {_held_out(prepared):,} held out" if prepared.held_out else "")
         + (f"; resuming after step {prepared.progress.step}" if prepared.progress.step else ""),
         "Memory": f"about {estimate.peak() / GIB:.1f} GiB a rank{cache}; "
         + ", ".join([f"{config.micro_batch_tokens:,} tokens a pass", *offloads]),

@@ -3,33 +3,27 @@
 import math
 import shlex
 import sys
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from megarl.algorithms.user_functions import UserFunction
 from megarl.checkpoint.run_folder import RunFolder
-from megarl.config.data import GivenRows
 from megarl.config.fields import flag
 from megarl.config.process_grid import ranks_needed
 from megarl.config.root_config import Config
-from megarl.data.chat_template import IGNORES_TOOLS, Schema, Template
+from megarl.config.tasks import naming_task
+from megarl.data.chat_template import IGNORES_TOOLS, Template
 from megarl.data.end_of_turn import end_of_turn
-from megarl.data.example_set import ExampleSet
 from megarl.data.multi_turn_tokenizer import MultiTurnTokenizer
-from megarl.data.prompts import DataSet
-from megarl.data.row_checks import DatasetStats
-from megarl.environments import process_pool
 from megarl.errors import UsageError, collecting
-from megarl.reward_types import RewardInfo
-from megarl.rewards import validation as reward_validation
 from megarl.roles import POLICY
 from megarl.rollout.vllm_options import dtype_problems, option_problems
 from megarl.runtime import device, extensions
 from megarl.runtime.ranks import RankGroup
 from megarl.startup.model_specs import Models, check_tokenizers, find_models, open_image_processor, within_context
-from megarl.startup.teacher_prompt_checks import check_teacher_prompts
+from megarl.startup.reward_kwargs_checks import reward_kwargs_problems
+from megarl.startup.task_checks import TaskInputs, check_task
 from megarl.startup.user_functions import load_functions
 from megarl.weights.image_encoding import ImageProcessor
 from megarl.weights.model_files import ModelFiles
@@ -38,14 +32,17 @@ from megarl.weights.model_files import ModelFiles
 @dataclass
 class Inputs:
     models: Models
-    template: Template
-    data: dict[str, tuple[Any, DatasetStats]]  # by flag: a `DataSet` of prompts, or an `ExampleSet`
-    rewards: list[RewardInfo]
+    tasks: dict[str, TaskInputs]
     end_tokens: list[int]  # each ends a response, in training and in the export
     image_processor: ImageProcessor | None = None  # in a job with images
     functions: dict[str, UserFunction] = field(default_factory=dict)
     has_tis_cap: bool = False  # whether the user gave one
     score_config: dict[str, Any] = field(default_factory=dict)  # for the config of a reward model that trains
+
+    @property
+    def template(self) -> Template:
+        """The first task's. All have the same tokenizer and chat template."""
+        return next(iter(self.tasks.values())).template
 
 
 def world_problems(config: Config, ranks: int, ranks_per_node: int, command: str = "") -> list[str]:
@@ -59,6 +56,8 @@ def world_problems(config: Config, ranks: int, ranks_per_node: int, command: str
         layout += f" --ep {config.ep}"
     if config.rollout_tp != config.tp:
         layout += f" --rollout-tp {config.rollout_tp}"
+    if config.rollout_dp > 1:
+        layout += f" --rollout-dp {config.rollout_dp}"
     problem = f"{layout} needs a multiple of {needed} processes, and this job has {ranks}."
     if not command:
         return [problem]
@@ -85,76 +84,49 @@ def check(config: Config, problems: list[str], ranks: RankGroup, trains: bool = 
         if config.out:
             _check_out(config, ranks)
     models = Models()
+    templates = {}
     with collecting(problems):
         if config.model:
             models = find_models(config, with_images=False)
-            template = Template(config, models.files[POLICY].chat_tokenizer)
+            for name, settings in config.by_task.items():
+                with naming_task(name):
+                    templates[name] = Template(settings, models.files[POLICY].chat_tokenizer)
             check_tokenizers(config, models)
             if not config.is_offline:
                 problems += dtype_problems(config.dtype, models.architectures[POLICY], device.is_gpu())
 
     config = within_context(config, models.architectures.values())
-    descriptions = []
-    data = {}
     functions = {}
     with collecting(problems):
         functions = load_functions(config)
-    problems += reward_validation.kwargs_problems(config)
-    with collecting(problems):
-        specs = reward_validation.reward_specs(config)
-        descriptions = ranks.run_on_first(lambda: reward_validation.inspect_rewards(specs))
-        for index, model in models.rewards.items():
-            descriptions[index] = model.describe(specs[index].name)
-    tools: dict[str | None, list[Schema]] = {None: []}
-    with collecting(problems):
-        if config.has_episodes:
-            tools = ranks.run_on_first(lambda: process_pool.tool_schemas(config))
-    # An environment or an agent may make every prompt itself.
-    blank: list[str | GivenRows] = [GivenRows([{"prompt": ""}] * config.prompts_per_step)]
-    for setting, names, split in (
-        ("--data", config.data or (blank if config.makes_own_prompts and trains else []), config.data_split),
-        ("--eval-data", config.eval_data, config.eval_split),
-    ):
-        with collecting(problems):
-            if names:
-                dataset = open_data(config, names, split, setting)
-                data[setting] = dataset, ranks.run_on_first(dataset.validate)
-                problems += reward_validation.missing_columns(descriptions, data[setting][1], setting)
-                check_teacher_prompts(config, data[setting][1], setting)
+    problems += reward_kwargs_problems(config)
+    tasks = {}
+    for name in config.by_task:
+        with collecting(problems), naming_task(name):
+            tasks[name] = check_task(config, name, models, templates.get(name), ranks, trains)
     ranks.raise_problems(problems)
-    template.tools = tools
-    template.image_processor = image_processor = open_image_processor(
-        config, models, [stats for _, stats in data.values()]
-    )
-    inputs = Inputs(
-        models,
-        template,
-        data,
-        descriptions,
-        _end_tokens(config, models.files[POLICY], template),
-        image_processor,
-        functions,
-    )
+    all_stats = [stats for task in tasks.values() for _, stats in task.data.values()]
+    image_processor = open_image_processor(config, models, all_stats)
+    inputs = Inputs(models, tasks, _end_tokens(config, models.files[POLICY], tasks), image_processor, functions)
     inputs.has_tis_cap = "tis_cap" in config.model_fields_set
-    if any(tools.values()):
-        if not template.shows_tools:
-            raise UsageError(f"The model is to call tools, but {IGNORES_TOOLS}")
-        _ = MultiTurnTokenizer(template, inputs.end_tokens).call_format
+    for name, task in tasks.items():
+        task.template.image_processor = image_processor
+        if any(task.template.tools.values()):
+            with naming_task(name):
+                if not task.template.shows_tools:
+                    raise UsageError(f"The model is to call tools, but {IGNORES_TOOLS}")
+                _ = MultiTurnTokenizer(task.template, inputs.end_tokens).call_format
     return inputs
 
 
-def open_data(config: Config, names: Sequence[str | GivenRows], split: str, setting: str) -> DataSet | ExampleSet:
-    if config.method == "rl":
-        return DataSet(names, split, setting, config)
-    return ExampleSet(names, split, setting, config, config.method, config.max_tokens)
-
-
-def _end_tokens(config: Config, policy: ModelFiles, template: Template) -> list[int]:
+def _end_tokens(config: Config, policy: ModelFiles, tasks: dict[str, TaskInputs]) -> list[int]:
     """Returns the end tokens: those that the model declares, the chat template's, and the user's."""
     tokens = {*policy.end_tokens, *config.sampling_options.get("stop_token_ids", ())}
-    for next_role in ("user", "tool") if config.has_episodes else ("user",):  # some end a turn by opening the next
-        if (closing := end_of_turn(template, next_role)) is not None and closing < policy.architecture.vocab:
-            tokens.add(closing)
+    for name, task in config.by_task.items():
+        for next_role in ("user", "tool") if task.has_episodes else ("user",):  # some end a turn by opening the next
+            closing = end_of_turn(tasks[name].template, next_role)
+            if closing is not None and closing < policy.architecture.vocab:
+                tokens.add(closing)
     return sorted(tokens)
 
 

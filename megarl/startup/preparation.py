@@ -13,8 +13,10 @@ from megarl.algorithms.schedules import learning_rates
 from megarl.checkpoint.manifest import Manifest, Progress
 from megarl.checkpoint.run_folder import RunFolder
 from megarl.config.root_config import Config, ResolvedConfig
+from megarl.config.tasks import UNNAMED
 from megarl.data.example_set import Examples
 from megarl.data.prompts import Prompts
+from megarl.data.task_mix import TaskMix
 from megarl.errors import UsageError, collecting
 from megarl.families.model_weights import parameter_count
 from megarl.planning.auto_settings import choose, resolved_config, this_hardware
@@ -26,16 +28,16 @@ from megarl.runtime.ranks import RankGroup
 from megarl.startup import branch, stored_run_migration
 from megarl.startup.model_specs import warn_of_unsharded_rewards
 from megarl.startup.preflight import Inputs
-from megarl.startup.resume_checks import CONTENTS, check_continues, check_same_method
+from megarl.startup.resume_checks import check_continues, check_same_method, fingerprint_key, stored_tasks
 from megarl.startup.tis_default import with_tis_cap
-from megarl.weights.assets import REWARD_FORMAT
+from megarl.startup.tokenization import tokenized, tokenized_examples
 from megarl.weights.sources import Source
 
 _DECIDE_THE_ORDER = ("seed", "shuffle", "max_tokens")
 
 
 @dataclass
-class Prepared[Data: (Prompts, Examples)]:
+class Prepared[Data: (dict[str, Prompts], Examples)]:
     config: ResolvedConfig
     inputs: Inputs
     estimate: Estimate
@@ -43,15 +45,19 @@ class Prepared[Data: (Prompts, Examples)]:
     sources: dict[Role, Source]
     fingerprints: dict[str, str]
     progress: Progress
-    train_data: Data
+    train_data: Data  # prompts are by task
     held_out: Data | None
     checkpoint: Path | None = None  # the one that the job begins from
+    mix: TaskMix | None = None
 
     @property
     def length(self) -> RunLength:
+        """An epoch has as many prompts as all tasks have rows. A task with no data counts only if none has any."""
         config = self.config
-        per_step = config.batch_size if config.is_offline else config.prompts_per_step
-        return RunLength(config, self.progress, len(self.train_data), per_step)
+        if not self.mix:
+            return RunLength(config, self.progress, len(self.train_data), config.batch_size)
+        rows = sum(len(self.mix.streams[name].prompts) for name, task in config.by_task.items() if task.data)
+        return RunLength(config, self.progress, rows or config.prompts_per_step, config.prompts_per_step)
 
 
 def plan_memory(config: Config, inputs: Inputs, ranks: RankGroup) -> Estimate:
@@ -76,11 +82,13 @@ def prepare(inputs: Inputs, estimate: Estimate, folder: RunFolder, ranks: RankGr
         config = with_tis_cap(config, inputs, manifest)
     warn_of_unsharded_rewards(config, inputs.models)
     sources = open_weights(inputs, manifest.fingerprints if manifest else {}, ranks)
-    fingerprints = {"data": inputs.data["--data"][1].fingerprint}
-    fingerprints |= ranks.run_on_first(lambda: files[POLICY].fingerprints("model", sources[POLICY]))
-    fingerprints["template"] = hashlib.sha256(
-        repr((inputs.template.system, inputs.template.custom)).encode()
-    ).hexdigest()
+    fingerprints = ranks.run_on_first(lambda: files[POLICY].fingerprints("model", sources[POLICY]))
+    for name, task in inputs.tasks.items():
+        texts = repr((task.template.system, task.template.custom))
+        fingerprints[fingerprint_key("template", name)] = hashlib.sha256(texts.encode()).hexdigest()
+        fingerprints[fingerprint_key("data", name)] = (
+            task.data["--data"][1].fingerprint if "--data" in task.data else ""
+        )
     if config.has_critic and config.lora_rank:  # its frozen weights are not in the checkpoint
         fingerprints |= ranks.run_on_first(lambda: files[CRITIC].fingerprints("critic", sources[CRITIC]))
     for role, given in ((REFERENCE, config.reference_model), (TEACHER, config.teacher_model)):
@@ -101,6 +109,8 @@ def prepare(inputs: Inputs, estimate: Estimate, folder: RunFolder, ranks: RankGr
         data.get("--eval-data"),
         checkpoint,
     )
+    if not config.is_offline:
+        prepared.mix = TaskMix(data["--data"], config.task_weights, progress, config.seed, config.prompts_per_step)
     progress.schedule_steps = config.schedule_steps or progress.schedule_steps or prepared.length.total_steps
     is_branch = checkpoint and checkpoint.parent != folder.checkpoints
     if is_branch and changes and prepared.length.finished:
@@ -123,8 +133,9 @@ def _open_checkpoint(config: Config, inputs: Inputs, folder: RunFolder) -> tuple
         return None, None
     check_same_method(config.method, manifest.settings, config.out if folder.steps() else config.resume_from)
     stored_run_migration.migrate_run_folder(folder)
-    dataset, stats = inputs.data["--data"]
-    manifest = stored_run_migration.migrate_data_fingerprint(manifest, dataset, stats.fingerprint)
+    if not config.tasks and "data" in manifest.fingerprints:
+        dataset, stats = inputs.tasks[UNNAMED].data["--data"]
+        manifest = stored_run_migration.migrate_data_fingerprint(manifest, dataset, stats.fingerprint)
     return checkpoint, stored_run_migration.migrate_manifest(manifest, config)
 
 
@@ -144,58 +155,12 @@ def _find_checkpoint(config: Config, folder: RunFolder) -> tuple[Path | None, Ma
     return None, None
 
 
-def tokenized(config: Config, inputs: Inputs, folder: RunFolder, ranks: RankGroup) -> dict[str, Prompts]:
-    """Collective. Returns the tokenized prompts of --data and --eval-data, by flag."""
-    prompts = {}
-    vocab = inputs.models.architectures[POLICY].vocab
-    for setting, (dataset, stats) in inputs.data.items():
-        prompts[setting] = dataset.tokenized(stats, inputs.template, vocab, folder.path / "cache", ranks)
-        action = "dropped" if config.overlong_prompts == "drop" else "cut to their end"
-        if count := prompts[setting].overlong:
-            console.warn(
-                f"{count:,} of {stats.rows:,} prompts in {setting} exceed --max-prompt-tokens and were {action}."
-            )
-        if count := prompts[setting].overlong_for_teacher:
-            console.warn(
-                f"{count:,} of {stats.teacher_prompts:,} prompts of the teacher in {setting} exceed "
-                f"--max-teacher-prompt-tokens {config.teacher_prompt_limit} and were {action}"
-                f"{', with their rows' if config.overlong_prompts == 'drop' else ''}."
-            )
-    return prompts
-
-
-def tokenized_examples(config: Config, inputs: Inputs, folder: RunFolder, ranks: RankGroup) -> dict[str, Examples]:
-    """Collective. Returns the tokenized examples of --data and --eval-data, by flag."""
-    examples = {}
-    vocab = inputs.models.architectures[POLICY].vocab
-    tokenizer = inputs.template.tokenizer
-    declared = (tokenizer.pad_token_id, tokenizer.eos_token_id)
-    pad_token = next((token for token in declared if token is not None and token < vocab), None)
-    for setting, (dataset, stats) in inputs.data.items():
-        examples[setting] = dataset.tokenized(
-            stats,
-            inputs.template,
-            vocab,
-            folder.path / "cache",
-            ranks,
-            end_tokens=inputs.end_tokens,
-            pad_token=pad_token,
-        )
-        for reason, count in examples[setting].dropped.items():
-            console.warn(f"{count:,} of {stats.rows:,} rows in {setting} were left out: {reason}.")
-    if config.method == "rm":
-        if inputs.image_processor:
-            console.warn("This reward model is trained with images, and --reward model: will show it only the text.")
-        inputs.score_config = {"pad_token_id": pad_token, REWARD_FORMAT: examples["--data"].reward_format}
-    return examples
-
-
 def open_weights(inputs: Inputs, fingerprints: dict[str, str], ranks: RankGroup) -> dict[Role, Source]:
     models = inputs.models
     sources = {}
     problems: list[str] = []
     with collecting(problems):
-        for files in [*models.files.values(), *(model.files for model in models.rewards.values())]:
+        for files in [*models.files.values(), *(model.files for model in models.reward_models)]:
             if ranks.local_rank == 0:
                 files.download_weights(announce=console.say)
     ranks.raise_problems(problems)
@@ -222,16 +187,38 @@ def _resume_point(
             )
         return Progress(), []
     branches = not folder.steps()
-    progress = Progress(**manifest.progress)
+    progress = Progress.from_stored(manifest.progress)
     changes = check_continues(config, fingerprints, manifest, branches)
-    if CONTENTS["data"] in changes:  # a place in the old data means nothing in the new, nor do the prompts under way
-        progress.position = progress.carried = 0
-        changes[changes.index(CONTENTS["data"])] += " (which is taken from its start)"
-    elif config.is_offline and any(manifest.settings[name] != getattr(config, name) for name in _DECIDE_THE_ORDER):
+    same_data = _keep_unchanged_tasks(progress, config, fingerprints, manifest)
+    if (
+        same_data
+        and config.is_offline
+        and any(manifest.settings[key] != getattr(config, key) for key in _DECIDE_THE_ORDER)
+    ):
         changes.append("so the order of the examples: in this epoch some may come twice, and others not at all")
     if branches or (config.keep_best and progress.best.get("metric") != config.keep_best):
         progress.best = {}
     return progress, changes
+
+
+def _keep_unchanged_tasks(progress: Progress, config: Config, fingerprints: dict[str, str], manifest: Manifest) -> bool:
+    """Forgets the progress of each task whose data has changed or gone. Returns whether any has the data that it had.
+
+    A place in the old data means nothing in the new, nor do the prompts under way. Nor does a prompt stay retired by
+    a threshold that has been raised or turned off.
+    """
+    keys = {name: fingerprint_key("data", name) for name in config.by_task}
+    same = [name for name, key in keys.items() if manifest.fingerprints.get(key) == fingerprints[key]]
+    progress.tasks = {name: own for name, own in progress.tasks.items() if name in same}
+    progress.carried = sum(own.carried for own in progress.tasks.values())
+    if not same:
+        progress.position = 0
+    before = stored_tasks(manifest.settings)
+    for name, own in progress.tasks.items():
+        threshold = config.by_task[name].retire_above
+        if own.retired and (threshold is None or threshold > (manifest.settings | before[name])["retire_above"]):
+            own.retired = ""
+    return bool(same)
 
 
 def _check_schedule(prepared: Prepared) -> None:

@@ -7,18 +7,43 @@ from megarl.config import credentials
 from megarl.config.fields import flag
 from megarl.config.methods import COMMAND_OF
 from megarl.config.root_config import Config
+from megarl.config.tasks import UNNAMED
 from megarl.errors import UsageError
 from megarl.roles import CRITIC
 from megarl.weights.model_files import EVERY_KIND
 
 CONTENTS = {
-    "data": "the content of --data",
+    "data": "the content of --data{task} (which is taken from its start)",
     "model": "the weights of --model",
     "critic": "the weights of --critic-model",
     "reference": "the weights of --reference-model",
     "teacher": "the weights of --teacher-model",
-    "template": "the text of the system prompt or chat template",
+    "template": "the text of the system prompt or chat template{task}",
 }
+
+
+def fingerprint_key(kind: str, task: str) -> str:
+    return f"{kind}/{task}" if task else kind
+
+
+def stored_tasks(settings: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Returns what each task sets itself, by its name, from settings as they are stored."""
+    return {task["name"]: task for task in settings.get("tasks", ())} or {UNNAMED: {}}
+
+
+def _changed_tasks(before: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
+    old = stored_tasks(before)
+    new = stored_tasks(now)
+    if old.keys() != new.keys():
+        return {"tasks": f"its tasks ({', '.join(old) or 'none'}, now {', '.join(new) or 'none'})"}
+    changed = {}
+    for name in new:
+        for key in dict.fromkeys([*old[name], *new[name]]):
+            was = (before | old[name]).get(key)
+            becomes = (now | new[name]).get(key)
+            if was != becomes and (key == "weight" or Config.on_resume(key) != "free"):
+                changed[f"{name}: {key}"] = f"{key} of the task {name} ({was!r}, now {becomes!r})"
+    return changed
 
 
 def check_same_method(ours: str, stored_settings: dict[str, Any], run: str) -> None:
@@ -38,11 +63,14 @@ def check_continues(
     changed = {
         name: f"{flag(name)} ({before[name]!r}, now {now[name]!r})"
         for name in now
-        if Config.on_resume(name) != "free" and before[name] != now[name]
+        if name != "tasks" and Config.on_resume(name) != "free" and before[name] != now[name]
     }
+    changed |= _changed_tasks(before, now)
     comparable = fingerprints.keys() & manifest.fingerprints.keys()
     differing = {key.removesuffix(EVERY_KIND) for key in comparable if manifest.fingerprints[key] != fingerprints[key]}
-    changed |= {name: text for name, text in CONTENTS.items() if name in differing}
+    for key in sorted(differing):
+        kind, _, task = key.partition("/")
+        changed[key] = CONTENTS[kind].format(task=f" of the task {task}" if task else "")
     fixed_settings = [name for name in now if Config.on_resume(name) == "fixed"]
     fixed = [text for name, text in changed.items() if name in (*fixed_settings, "model", "critic")]
     if config.has_critic != (CRITIC.name in manifest.progress["updates"]):

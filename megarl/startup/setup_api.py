@@ -33,7 +33,7 @@ LOOP_SETTINGS = (
     *("data", "data_weights", "eval_data", "eval_every", "keep_best", "resume_from"),
     *("reward", "reward_weights", "reward_form", "reward_kwargs", "algo", "advantage", "loss", "resample_rounds"),
     *("kl_coef", "kl_target", "reference_model", "teacher_model", "teacher_coef", "critic_model", "critic_warmup"),
-    *("teacher_prompt_column", "max_teacher_prompt_tokens"),
+    *("teacher_prompt_column", "max_teacher_prompt_tokens", "retire_above"),
 )
 _MISLEADING = ("kl_coef", "teacher_model", "teacher_prompt_column", "critic_model", "resume_from")
 
@@ -48,6 +48,7 @@ def setup(given: dict[str, Any]) -> Iterator[tuple["Trainer", "Generator"]]:
         raise UsageError(f"megarl.setup has no method, since the script is the loop. Give {method} to megarl.train.")
     unused = [name for name in _MISLEADING if getattr(load_config(given)[0], name)]
     config, problems = load_config(given | dict.fromkeys(LOOP_SETTINGS), required=("model",), trains=False)
+    config = config.replace(tasks=[task.without(LOOP_SETTINGS) for task in config.tasks])
     with job_process(config) as (ranks, cleanup, log_in):
         # A script's `out` is its own folder and gets only logs, so it need not pass for a run folder.
         inputs = preflight.check(config.replace(out=""), problems, ranks, trains=False)

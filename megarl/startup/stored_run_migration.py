@@ -3,6 +3,7 @@
 | What differs | Migrated by |
 |---|---|
 | Later settings and fingerprints are missing, and the progress holds `slowest_step_seconds` | `migrate_manifest` |
+| The progress has no tasks: all of it is the one task's | `migrate_manifest` |
 | A folder's or hub id's data was fingerprinted as `datasets` types it | `migrate_data_fingerprint` |
 | The Weights & Biases id came from the path, and was not stored | `migrate_run_folder` |
 | Training ignored an adapter beside the weights, and an adapter's `revision` | `migrate_model` |
@@ -19,6 +20,7 @@ from typing import Any
 from megarl.checkpoint.manifest import Manifest
 from megarl.checkpoint.run_folder import RunFolder, write_atomically
 from megarl.config.root_config import Config
+from megarl.config.tasks import UNNAMED
 from megarl.data.files import File
 from megarl.data.row_checks import RawDataset
 from megarl.errors import UsageError
@@ -33,9 +35,11 @@ def migrate_manifest(manifest: Manifest, config: Config) -> Manifest:
     A missing setting had its default. A run from before --failure-reward may resume with any value of it.
     """
     defaults = Config(method=manifest.settings.get("method", "rl"), failure_reward=config.failure_reward)
+    progress = {name: value for name, value in manifest.progress.items() if name != "slowest_step_seconds"}
+    only_task = {name: progress.get(name, 0) for name in ("position", "carried")}
     return replace(
         manifest,
-        progress={name: value for name, value in manifest.progress.items() if name != "slowest_step_seconds"},
+        progress={"tasks": {UNNAMED: only_task}} | progress,
         settings=defaults.plain() | manifest.settings,
         fingerprints={"reference": "", "teacher": ""} | manifest.fingerprints,
     )

@@ -43,7 +43,8 @@ def launch(given: dict[str, Any], make_callbacks: "MakeCallbacks | None" = None)
         log_in(folder.path)
         prepared = prepare(inputs, estimate, folder, ranks)
         if prepared.length.finished and ranks.run_on_first(lambda: folder.status == "finished" and bool(folder.result)):
-            console.say(f"{folder.path} has finished its {prepared.progress.step} steps. A larger --steps carries on.")
+            more = "Every prompt has retired." if prepared.progress.is_dry else "A larger --steps carries on."
+            console.say(f"{folder.path} has finished its {prepared.progress.step} steps. {more}")
         else:
             with failure.together(
                 ranks, lambda: folder.set_status("failed"), lambda: folder.set_status("paused")
@@ -118,7 +119,8 @@ def _train(
     stop.defer()
     ranks.run_on_first(lambda: folder.set_status("finished"))
     rows = records.read(folder.path / "metrics.jsonl")
-    for name, metric in HELD_OUT.items():
+    of_tasks = {f"reward of {task.name}": f"eval/task/{task.name}/reward/mean" for task in prepared.config.tasks}
+    for name, metric in (HELD_OUT | of_tasks).items():
         if len(scores := [row[metric] for row in rows if row.get(metric) is not None]) > 1:
             console.say(f"Held-out {name}: {scores[0]:.3f} before, {scores[-1]:.3f} after.")
     if best := progress.best:

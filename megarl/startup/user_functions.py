@@ -5,6 +5,7 @@ import torch
 from megarl.algorithms.user_functions import OFFERED, UserFunction
 from megarl.config.root_config import Config
 from megarl.errors import RunError, UsageError, first_line
+from megarl.rewards.validation import reward_names
 from megarl.workers import user_code
 
 TRIED_TOKENS = 5
@@ -21,7 +22,10 @@ def load_functions(config: Config) -> dict[str, UserFunction]:
             groups = torch.arange(config.samples_per_step) // config.samples_per_prompt
             mask = torch.ones(len(groups), TRIED_TOKENS)
             tensors = {"rewards": torch.linspace(0, 1, len(groups)), "groups": groups, "engine_logprobs": -mask}
-            advantage(tensors | {"mask": mask}, groups.shape, mask.shape)
+            names = list(config.by_task)
+            tasks = [names[group % len(names)] for group in groups.tolist()]
+            scores = dict.fromkeys(advantage.score_names, tensors["rewards"])
+            advantage({**tensors, "mask": mask, "tasks": tasks, "scores": scores}, groups.shape, mask.shape)
         if loss := found.get("loss"):
             _try_loss(config, loss)
     except RunError as error:
@@ -39,7 +43,8 @@ def _loaded(config: Config, kind: str) -> UserFunction:
             raise
         except Exception as error:
             raise UsageError(f"--{kind} {target} could not load: {first_line(error)}") from None
-    return UserFunction(kind, config.plain()[kind], target)
+    names = (name for task in config.by_task.values() for name in (*reward_names(task), task.episode_kind) if name)
+    return UserFunction(kind, config.plain()[kind], target, list(dict.fromkeys(names)))
 
 
 def _try_loss(config: Config, loss: UserFunction) -> None:

@@ -59,7 +59,7 @@ def test_every_held_out_response_counts():
         samples[1], finish_reason=FinishReason.FAILED, errors={"agent": "no"}, scores={"tests/failed": 0.0}
     )
     samples = with_floors(samples)
-    metrics = eval_metrics(samples, 1, pass_reward=0.0)
+    metrics = eval_metrics(samples, 1, {"": 0.0})
     for name in ("reward/mean", "reward/tests/mean", "reward/tests/acc", "pass@1"):
         assert metrics[f"eval/{name}"] == pytest.approx(0.1)
     assert metrics["eval/reward/failures"] == 9
@@ -70,7 +70,7 @@ def test_every_held_out_response_counts():
 )
 def test_a_held_out_group_that_all_failed_gains_nothing(groups, mean):
     samples = with_floors(make(groups, held_out=True))
-    metrics = eval_metrics(samples, 2, 1.0)
+    metrics = eval_metrics(samples, 2, {"": 1.0})
     assert metrics["eval/reward/mean"] == pytest.approx(mean) == metrics["eval/reward/tests/mean"]
 
 

@@ -12,10 +12,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import transformers
-from hypothesis import given
-from hypothesis import strategies as st
 
-from megarl.rl.buffer import PendingGroup, choose
 from megarl.rollout.engine import EngineOutput
 from megarl.rollout.episode_state import TurnRequest
 from megarl.rollout.sampled_turns import TurnRecord
@@ -205,21 +202,6 @@ def test_engines_take_groups_as_they_empty(carrying, tmp_path):
     at_once = Run(1, settings | {"out": str(tmp_path / "at_once")})
     assert [row["response_ids"] for row in dealt.rollouts(1)] == [row["response_ids"] for row in at_once.rollouts(1)]
     assert dealt.metrics[0]["rollout/occupancy"] > 0.7
-
-
-@given(st.integers(1, 4), st.integers(0, 3), st.randoms())
-def test_no_group_is_ever_late_or_dropped(count, staleness, random):
-    groups, begun = [], 0
-    for step in range(1, 12):
-        while len(groups) < count or (chosen := choose(groups, count, step)) is None:
-            if len(groups) < (staleness + 1) * count and random.random() < 0.7:
-                groups.append(PendingGroup(begun, step + staleness, [SimpleNamespace(result=None)]))
-                begun += 1
-            elif running := [group for group in groups if not group.is_finished]:
-                random.choice(running[-2:]).submissions[0].result = "a header"
-        groups = [group for group in groups if group not in chosen]
-        assert len(chosen) == count and all(group.is_finished for group in chosen)
-        assert all(group.due > step for group in groups)
 
 
 def test_a_stop_text_that_spans_two_steps_ends_the_turn():

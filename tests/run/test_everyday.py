@@ -178,7 +178,7 @@ def test_a_teacher_with_another_tokenizer_is_refused_by_name(job, tmp_path):
 def test_the_standard_error_is_over_prompts():
     rewards = [[1, 1], [0, 0], [1, 0], [1, 1]]
     samples = [scored(g, reward=r) for g, own in enumerate(rewards) for r in own]
-    metrics = eval_metrics(samples, 2, 1.0)
+    metrics = eval_metrics(samples, 2, {"": 1.0})
     assert metrics["eval/reward/mean/stderr"] == pytest.approx(statistics.stdev([1, 0, 0.5, 1]) / 2)
     assert (metrics["eval/pass@2"], metrics["eval/pass@2/stderr"]) == (
         0.75,

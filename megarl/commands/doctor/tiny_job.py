@@ -90,9 +90,11 @@ def _users_config(given: Config) -> tuple[Any, list[str]]:
 
 def _may_have_images(given: Config) -> bool:
     """Returns whether the user's job may have images. A job without any runs another of vLLM's model classes."""
-    from megarl.startup.preflight import open_data
+    from megarl.startup.task_checks import open_data
 
-    if given.train_vision or given.tools or given.environment or not given.data:
+    if given.tasks:
+        return any(map(_may_have_images, given.by_task.values()))
+    if given.train_vision or given.has_episodes or not given.data:
         return True
     try:
         return bool(open_data(given, given.data, given.data_split, "--data").validate().first_with_images)
