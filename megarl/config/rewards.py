@@ -16,7 +16,7 @@ class RewardSettings(CodeSettings):
 
     reward: list[str | Callable[..., Any]] = setting(
         [],
-        "One or more of: math, format, countdown, length, file.py:name, package.module:name, "
+        "One or more of: math, code, format, countdown, length, file.py:name, package.module:name, "
         "model:ID_OR_FOLDER, judge:URL, or a reward server's URL. "
         "Required without an environment, an agent or a teacher.",
     )

@@ -148,13 +148,18 @@ class Config(
         return self.makes_own_prompts
 
     @property
+    def rows_need_tests(self) -> bool:
+        return "code" in self.reward
+
+    @property
     def text_is_chat(self) -> bool:
         return super().text_is_chat or (self.has_episodes and self.chat_template != "none")
 
     def engine_limits(self, engines: int) -> EngineLimits:
         samples = max(-(-self.samples_per_step // engines), 64 if self.has_eval_data else 1)
         sequences = self.engine_options.get("max_num_seqs", min(self.engine_sequences or 256, samples))
-        tokens = max(sequences, min(8192, sequences * self.sequence_tokens))
+        # The experts see the tokens of all attention replicas.
+        tokens = max(sequences, min(8192 // self.rollout_dp, sequences * self.sequence_tokens))
         return EngineLimits(sequences, self.engine_options.get("max_num_batched_tokens", tokens), self.sequence_tokens)
 
     @field_serializer("tasks")

@@ -58,7 +58,7 @@ class PromptStream:
 
 
 class TaskMix:
-    """Tasks take turns by their weights. A turn is used up when a group is trained, so a dropped group's comes again."""
+    """Tasks take turns by their weights. Training a group uses up a turn, so a dropped group's comes again."""
 
     def __init__(
         self, prompts: Mapping[str, Prompts], weights: Mapping[str, float], progress: Progress, seed: int, per_step: int

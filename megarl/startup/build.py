@@ -54,6 +54,7 @@ def build_generator(
             ranks.timeout,
             reads_text=reads_text,
             image_processor=inputs.image_processor,
+            dp=grid.rollout_dp,
         )
     device.share_cores(ranks.local_size)
     tasks = {

@@ -133,7 +133,8 @@ def _evaluate(
     trainers = build.build_trainers(config, inputs, sources, grid, offload, ranks, fingerprints={}, without=[POLICY])
     build.attach_reward_models(scorer, trainers, inputs)
     policy = inputs.models.architectures[POLICY]
-    generator.update_weights(FileWeights(policy, grid.rollout_tp, getattr(torch, config.dtype), sources[POLICY], ranks))
+    dtype = getattr(torch, config.dtype)
+    generator.update_weights(FileWeights(policy, grid.rollout_tp, dtype, sources[POLICY], ranks, dp=grid.rollout_dp))
     parts = (generator, scorer, build.build_teacher(config, trainers), RewardContext, reporter, offload.phases)
     metrics = Evaluator(prompts, *parts, config.eval_samples, config.by_task).evaluate()
     ranks.run_on_first(

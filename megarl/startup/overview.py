@@ -97,7 +97,9 @@ def overview(prepared: Prepared) -> str:
     on_gpu = bool(estimate.hardware.gpu_bytes)
     others = [] if config.is_offline else [role.name for role in estimate.models if role != POLICY]
     lora = f", {parameter_count(policy, True) / 1e6:,.1f} M trained with LoRA" if policy.lora else ""
-    engines = f"; {_count(grid.engines, 'vLLM engine')} of {_count(grid.rollout_tp, 'rank')}"
+    engines = f"; {_count(grid.size // grid.engine_size, 'vLLM engine')} of {_count(grid.engine_size, 'rank')}"
+    if grid.rollout_dp > 1:
+        engines += f", in {grid.rollout_dp} attention replicas"
     cache = "" if config.is_offline else f", {estimate.kv_bytes / GIB:.3g} GiB of KV cache"
     offloads = []
     if config.optimizer_offload == "on":

@@ -117,8 +117,8 @@ def test_a_killed_run_of_tasks_resumes(four_tasks, tmp_path, staleness):
 
 
 TIES = """
-def ties(response_ids, ties, level=0.0):
-    return level if ties else sum(response_ids) % 1009 / 2000
+def ties(response_ids, row, level=0.0):
+    return level if row["ties"] else sum(response_ids) % 1009 / 2000
 """
 
 
