@@ -35,7 +35,8 @@ from megarl.trajectories import Group, RolloutRequest, SampleKey, ScoredTrajecto
 
 @dataclass(frozen=True)
 class TaskLimits:
-    max_new_tokens: int
+    sequence_tokens: int  # these two are after the prompts
+    episode_tokens: int
     retire_above: float | None
 
 
@@ -234,8 +235,11 @@ class RolloutBuffer:
         return {"prompts/retired": sum(counts.values()), **by_task} if counts else {}
 
     def _penalized(self, sample: ScoredTrajectory) -> ScoredTrajectory:
-        limit = self.limits[sample.request.task].max_new_tokens
-        share = overlong_penalty(sample.sampled_tokens, limit, self.algorithm.overlong_share)
+        """The penalty goes by the limit that it came nearest to: an agent's episode may have several sequences."""
+        limits = self.limits[sample.request.task]
+        longest = max(sequence.sampled_tokens for sequence in sample.sequences)
+        lengths = ((longest, limits.sequence_tokens), (sample.sampled_tokens, limits.episode_tokens))
+        share = max(overlong_penalty(tokens, limit, self.algorithm.overlong_share) for tokens, limit in lengths)
         if sample.failed or not share:
             return sample
         return replace(sample, reward=sample.reward - self.algorithm.overlong_penalty * share)

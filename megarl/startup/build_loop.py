@@ -79,7 +79,9 @@ def build_loop(
 
     assert prepared.mix
     limits = {
-        name: TaskLimits(task.max_new_tokens, task.retire_above if task.data else None)
+        name: TaskLimits(
+            task.max_new_tokens, task.episode_tokens(task.max_new_tokens), task.retire_above if task.data else None
+        )
         for name, task in config.by_task.items()
     }
     buffer = RolloutBuffer(
