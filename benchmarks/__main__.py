@@ -5,23 +5,20 @@ import json
 import random
 import statistics
 import tempfile
-import time
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import transformers
 
+from benchmarks.bridge import print_plan_times
 from benchmarks.offline import write_rows
 from benchmarks.prediction import WORKLOADS
 from benchmarks.running import child, median, spread, write
 from benchmarks.step import GROUP
 from benchmarks.tail import PROMPTS
 from megarl.config.data import DataSettings
-from megarl.config.process_grid import ProcessGrid
 from megarl.data.prompts import DataSet
-from megarl.weights.model_files import ModelFiles
-from megarl.weights.sync_plan import make_plan
 
 PARTS = (
     "short",
@@ -141,16 +138,6 @@ def bridge(scratch: Path) -> None:
         print(f"| TP{tp} x PP2 | {times} | {sum(run['received']):,} | {sum(run['lower_bound']):,} |", flush=True)
 
 
-def bridge_plans() -> None:
-    for name, grid in (
-        ("Qwen2.5-72B", ProcessGrid(tp=8, pp=8, dp=16, rollout_tp=8)),
-        ("DeepSeek-V3", ProcessGrid(tp=2, pp=3, dp=4, ep=16, rollout_tp=32, cp=4)),
-    ):
-        arch, started = ModelFiles.find(f"tests/fixtures/shapes/{name}").architecture, time.perf_counter()
-        make_plan(arch, grid, grid.size - 1, 32 << 20)
-        print(f"\nA rank's plan for {name} on {grid.size:,} ranks: {time.perf_counter() - started:.3g} s.")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gsm8k", default="openai/gsm8k:main", help="A hub id, or a local copy of the training file.")
@@ -214,7 +201,7 @@ def main() -> None:
             )
         if "bridge" in args.only:
             bridge(scratch)
-            bridge_plans()
+            print_plan_times()
         if "judge" in args.only:
             seconds = child(scratch, ["benchmarks.judge"])["seconds"]
             print(f"\n256 samples are scored in {spread(seconds)} s by a judge that takes 1 s a call.")

@@ -1,4 +1,7 @@
-"""Under torchrun: the bridge against gathering whole tensors on every rank and calling vLLM's loader."""
+"""Under torchrun: the bridge against gathering whole tensors on every rank and calling vLLM's loader.
+
+With no arguments, it times the bridge's plan for large jobs.
+"""
 
 import json
 import sys
@@ -10,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from benchmarks.running import spread
 from megarl.config.loading import load_config
 from megarl.config.process_grid import ProcessGrid
 from megarl.families.model_weights import model_weights, shapes
@@ -18,7 +22,28 @@ from megarl.runtime import device, world
 from megarl.runtime.ranks import RankGroup
 from megarl.weights.layouts import engine_layout, matrix, trainer_layout, whole
 from megarl.weights.model_files import ModelFiles
+from megarl.weights.sync_plan import make_plan
 from megarl.weights.vllm_bridge import Bridge
+
+LARGE_JOBS = (
+    ("Qwen2.5-72B", ProcessGrid(tp=8, pp=8, dp=16, rollout_tp=8)),
+    ("DeepSeek-V3", ProcessGrid(tp=2, pp=3, dp=4, ep=16, cp=4, rollout_tp=4, rollout_dp=8)),
+    ("DeepSeek-V3", ProcessGrid(tp=2, pp=3, dp=4, ep=16, cp=4, rollout_tp=32)),
+)
+
+
+def print_plan_times() -> None:
+    print("\n| Model | Ranks | Trainer | Engine | A rank's plan, s |\n|---|---|---|---|---|")
+    for name, grid in LARGE_JOBS:
+        arch = ModelFiles.find(f"tests/fixtures/shapes/{name}").architecture
+        times = []
+        for _ in range(3):
+            model_weights.cache_clear()
+            started = time.perf_counter()
+            make_plan(arch, grid, grid.size - 1, 32 << 20)
+            times.append(time.perf_counter() - started)
+        layouts = f"TP{grid.tp} x PP{grid.pp} x EP{grid.ep} | TP{grid.rollout_tp} x DP{grid.rollout_dp}"
+        print(f"| {name} | {grid.size:,} | {layouts} | {spread(times)} |", flush=True)
 
 
 def gathered(model: Any, layouts: list[Any]) -> Iterator[tuple[str, torch.Tensor]]:
@@ -98,4 +123,7 @@ def main(folder: Path, source: str, tp: int) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]))
+    if sys.argv[1:]:
+        main(Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]))
+    else:
+        print_plan_times()

@@ -31,6 +31,7 @@ from tests.support.runs import Run, assert_identical
         ("deepseek_v3", {"tp": 2, "ep": 2, "rollout_tp": 4}),
         pytest.param("qwen3_5", {"tp": 4, "rollout_tp": 2}, marks=pytest.mark.slow),
         ("qwen3_5_moe", {"tp": 2, "pp": 2, "rollout_tp": 4}),
+        pytest.param("glm4_moe", {"tp": 2, "ep": 2, "rollout_dp": 2, "dtype": "bfloat16"}, marks=pytest.mark.slow),
     ],
 )
 def test_the_engine_holds_what_its_own_loader_would(job, model, tmp_path, family, layout):
@@ -47,6 +48,8 @@ def test_the_engine_holds_what_its_own_loader_would(job, model, tmp_path, family
         def compare(engine):
             options = {"distributed_executor_backend": "external_launcher", "enforce_eager": True, "max_model_len": 64}
             options |= {"skip_tokenizer_init": True, "kv_cache_memory_bytes": 1 << 22, "gpu_memory_utilization": 0.05}
+            options |= {"data_parallel_size": layout.get("rollout_dp", 1)}
+            options |= {"enable_expert_parallel": "rollout_dp" in layout}
             tp = layout.get("rollout_tp", layout.get("tp"))
             loaded = LLM(f"{settings['out']}/hf", tensor_parallel_size=tp, dtype=settings["dtype"], **options)
             pair = [dict(m.named_parameters()) for m in (engine.model, loaded.apply_model(lambda m: m)[0])]
