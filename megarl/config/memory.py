@@ -17,6 +17,12 @@ class MemorySettings(Section):
     recompute_layers: Whole = setting(
         0, "Recompute only so many layers of each stage. Default: planned, or all with --recompute on.", resume="free"
     )
+    tp_overlap: bool = setting(
+        True,
+        "Run tensor-parallel collectives beside the matrix products. Without it, Transformer Engine's layers are used "
+        "if it is installed.",
+        resume="free",
+    )
     optimizer_offload: Switch = setting(
         "auto", "Keep master weights and moments in host memory, and step there.", resume="free"
     )

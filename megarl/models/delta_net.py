@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from megatron.core.transformer import ModuleSpec, TransformerConfig, TransformerLayer, TransformerLayerSubmodules
+from megatron.core.transformer import ModuleSpec, TransformerLayer, TransformerLayerSubmodules
 
 from megarl import console
 from megarl.config.process_grid import ProcessGrid
@@ -14,7 +14,7 @@ from megarl.families.attention import DeltaNet
 from megarl.models import context_parallel, delta_rule
 from megarl.models.delta_rule import Runs, Steps
 from megarl.models.packed_attention import Segments
-from megarl.models.parts import Linears, Norm, ResidualAdd, column, new_parameter, row
+from megarl.models.parts import Linears, ModelConfig, Norm, ResidualAdd, column, new_parameter, row
 from megarl.runtime import device
 
 SYMBOL = "G"
@@ -95,7 +95,7 @@ class Mixer(torch.nn.Module):
     With context parallelism a rank convolves and scans all tokens of some heads, as in attention.
     """
 
-    def __init__(self, config: TransformerConfig, block: DeltaNet, **_: Any) -> None:
+    def __init__(self, config: ModelConfig, block: DeltaNet, **_: Any) -> None:
         super().__init__()
         tp = config.tensor_model_parallel_size
         dtype = config.params_dtype

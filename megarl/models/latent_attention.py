@@ -5,11 +5,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
-from megatron.core.transformer import ModuleSpec, TransformerConfig, TransformerLayer, TransformerLayerSubmodules
+from megatron.core.transformer import ModuleSpec, TransformerLayer, TransformerLayerSubmodules
 
 from megarl.families.attention import LatentAttention
 from megarl.models.packed_attention import PackedAttention, Segments
-from megarl.models.parts import Linears, Norm, ResidualAdd, WholeLinear, column, row
+from megarl.models.parts import Linears, ModelConfig, Norm, ResidualAdd, WholeLinear, column, row
 
 SYMBOL = "*"
 SLOT = "attention_layer"
@@ -33,7 +33,7 @@ def finish(layer: Any, block: LatentAttention) -> None:
 class Mixer(torch.nn.Module):
     """Multi-head latent attention. Each rank projects its own tokens down, so only narrow vectors are gathered."""
 
-    def __init__(self, config: TransformerConfig, block: LatentAttention, **_: Any) -> None:
+    def __init__(self, config: ModelConfig, block: LatentAttention, **_: Any) -> None:
         super().__init__()
         self.block = block
         self.attend = PackedAttention()

@@ -21,7 +21,9 @@ def options(block: Mlp) -> dict[str, Any]:
 
 
 def spec(block: Mlp, linears: Linears) -> ModuleSpec:
-    mlp = partial(MLP.as_mlp_submodule, submodules=MLPSubmodules(linear_fc1=linears.column, linear_fc2=linears.row))
+    first = partial(linears.column, **linears.mlp_options)
+    last = partial(linears.row, **linears.mlp_options)
+    mlp = partial(MLP.as_mlp_submodule, submodules=MLPSubmodules(linear_fc1=first, linear_fc2=last))
     return ModuleSpec(MLPLayer, submodules=TransformerLayerSubmodules(pre_mlp_layernorm=linears.norm, mlp=mlp))
 
 

@@ -42,12 +42,13 @@ class ShardedModel:
         trainable: bool = False,
         recomputed: int = 0,
         balance_coef: float = 0.0,
+        tp_overlap: bool = True,
     ) -> None:
         self.arch = arch
         self.grid = grid
         self.rank = rank
         self.dtype = dtype
-        self.config = transformer_config(arch, grid, dtype, recomputed, balance_coef, trainable)
+        self.config = transformer_config(arch, grid, dtype, recomputed, balance_coef, trainable, tp_overlap)
         self.chunks = build_chunks(arch, grid, grid.stage(self.rank), self.config)
         self.layout = trainer_layout(arch, grid, self.rank)
         self.weights = {weight.name: weight for weight in held_by(arch, grid, self.rank)}

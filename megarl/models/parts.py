@@ -1,6 +1,6 @@
 """Small modules and parameters that several blocks share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,9 +10,15 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.identity_op import IdentityOp
 
 from megarl.families.blocks import Block
+from megarl.models.tp_overlap import OverlappedColumn, OverlappedRow
 from megarl.runtime import device, extensions
 from megarl.runtime.cpu import fusions
 from megarl.runtime.fusing import Fused
+
+
+@dataclass
+class ModelConfig(TransformerConfig):
+    tp_overlap: bool = False  # the layers of tp_overlap.py. Megatron's `tp_comm_overlap` is Transformer Engine's
 
 
 class Norm(torch.nn.RMSNorm):
@@ -73,14 +79,16 @@ class ResidualAdd(torch.nn.Module):
         return torch.add(residual, self.norm(output[0]) if self.norm else output[0], alpha=self.scale)
 
 
-def column(config: TransformerConfig, inputs: int, outputs: int) -> Any:
+def column(config: ModelConfig, inputs: int, outputs: int) -> Any:
     """Returns a column-parallel layer: from a rank's own tokens to all tokens, and its share of the outputs."""
-    return ColumnParallelLinear(inputs, outputs, config=config, init_method=config.init_method, bias=False)
+    linear = OverlappedColumn if config.tp_overlap else ColumnParallelLinear
+    return linear(inputs, outputs, config=config, init_method=config.init_method, bias=False)
 
 
-def row(config: TransformerConfig, inputs: int, outputs: int) -> Any:
+def row(config: ModelConfig, inputs: int, outputs: int) -> Any:
     options = {"bias": False, "input_is_parallel": True, "skip_bias_add": True}
-    return RowParallelLinear(inputs, outputs, config=config, init_method=config.init_method, **options)
+    linear = OverlappedRow if config.tp_overlap else RowParallelLinear
+    return linear(inputs, outputs, config=config, init_method=config.init_method, **options)
 
 
 class WholeLinear(torch.nn.Module):
@@ -101,13 +109,16 @@ class Linears:
     column: Any = ColumnParallelLinear
     row: Any = RowParallelLinear
     norm: Any = Norm
+    mlp_options: dict[str, Any] = field(default_factory=dict)  # for both of an MLP's
 
     @classmethod
-    def choose(cls, adapted: bool) -> "Linears":
-        """Returns Transformer Engine's layers if it is active and there are no adapters.
+    def choose(cls, config: ModelConfig, adapted: bool) -> "Linears":
+        """Returns the overlapped layers if they are wanted, or else Transformer Engine's if it is active.
 
-        An adapter needs the norm's output, which Transformer Engine's fused layer keeps to itself.
+        An adapter needs its tokens in order, and the norm's output, which Transformer Engine's layer keeps to itself.
         """
+        if config.tp_overlap:
+            return cls(OverlappedColumn, OverlappedRow, mlp_options={"in_token_order": adapted})
         if adapted or not extensions.active(extensions.TRANSFORMER_ENGINE):
             return cls()
         from megatron.core.extensions import transformer_engine as te

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
 from megatron.core.models.hybrid.hybrid_model import HybridModel
 from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.transformer import ModuleSpec, TransformerConfig
+from megatron.core.transformer import ModuleSpec
 
 from megarl.config.process_grid import ProcessGrid
 from megarl.families.architecture import Architecture
@@ -18,7 +18,7 @@ from megarl.families.attention import Attention, DeltaNet, LatentAttention
 from megarl.families.blocks import Block
 from megarl.families.feed_forwards import Experts, Mlp
 from megarl.models import attention, delta_net, experts, latent_attention, mlp, vision_embedding
-from megarl.models.parts import Linears, Norm, ValueHead
+from megarl.models.parts import Linears, ModelConfig, Norm, ValueHead
 from megarl.runtime import fp32_matmul
 from megarl.weights.layouts import trainer_vocab
 
@@ -34,8 +34,14 @@ KINDS: dict[type[Block], ModuleType] = {
 
 
 def transformer_config(
-    arch: Architecture, grid: ProcessGrid, dtype: torch.dtype, recomputed: int, balance_coef: float, trainable: bool
-) -> TransformerConfig:
+    arch: Architecture,
+    grid: ProcessGrid,
+    dtype: torch.dtype,
+    recomputed: int,
+    balance_coef: float,
+    trainable: bool,
+    tp_overlap: bool,
+) -> ModelConfig:
     """Returns Megatron's config. The first `recomputed` layers of each chunk are computed again in backward."""
     interleaved = grid.virtual_stages > 1
     fp32_matmul.offer_to_megatron()
@@ -54,7 +60,7 @@ def transformer_config(
             "moe_aux_loss_coeff": balance_coef,
             "expert_model_parallel_size": grid.ep,
         }
-    return TransformerConfig(
+    return ModelConfig(
         num_layers=len(arch.blocks),
         hidden_size=arch.hidden,
         normalization="RMSNorm",
@@ -68,6 +74,7 @@ def transformer_config(
         attention_dropout=0.0,
         tensor_model_parallel_size=grid.tp,
         sequence_parallel=grid.tp > 1,
+        tp_overlap=tp_overlap and grid.tp > 1,
         context_parallel_size=grid.cp,
         pipeline_model_parallel_size=grid.pp,
         virtual_pipeline_model_parallel_size=grid.virtual_stages if interleaved else None,
@@ -82,8 +89,8 @@ def transformer_config(
     )
 
 
-def _stack(arch: Architecture) -> ModuleSpec:
-    linears = Linears.choose(adapted=bool(arch.lora))
+def _stack(arch: Architecture, config: ModelConfig) -> ModuleSpec:
+    linears = Linears.choose(config, adapted=bool(arch.lora))
     one_of_each = {type(block): block for block in arch.blocks}
     specs = {KINDS[kind].SLOT: KINDS[kind].spec(block, linears) for kind, block in one_of_each.items()}
     return ModuleSpec(HybridStack, submodules=HybridStackSubmodules(**specs, final_norm=Norm))
@@ -97,7 +104,7 @@ def _process_groups(grid: ProcessGrid) -> ProcessGroupCollection:
     return groups
 
 
-def build_chunks(arch: Architecture, grid: ProcessGrid, stage: int, config: TransformerConfig) -> list[HybridModel]:
+def build_chunks(arch: Architecture, grid: ProcessGrid, stage: int, config: ModelConfig) -> list[HybridModel]:
     """Returns this stage's parts of the model, with weights that are not yet set."""
     bounds = pairwise(accumulate(grid.chunk_layers(arch.layers), initial=0))
     contents = [arch.blocks_in(set(range(start, stop))) for start, stop in bounds]
@@ -110,7 +117,7 @@ def build_chunks(arch: Architecture, grid: ProcessGrid, stage: int, config: Tran
         position = virtual * grid.pp + stage
         chunk = HybridModel(
             config,
-            hybrid_stack_spec=_stack(arch),
+            hybrid_stack_spec=_stack(arch, config),
             hybrid_layer_pattern=pattern,
             vocab_size=trainer_vocab(arch, grid.tp),
             max_sequence_length=arch.context,

@@ -18,6 +18,11 @@ def add_weight_gradient(inputs: torch.Tensor, d_outputs: torch.Tensor, main_grad
     add_product(main_grad, d_outputs.T, inputs)
 
 
+def zero_gradient(weight: torch.Tensor) -> torch.Tensor:
+    """Returns zeros that take no memory. DDP wants a gradient even of a weight whose buffer already has it."""
+    return torch._efficientzerotensor(weight.shape, dtype=weight.dtype, device=weight.device)
+
+
 def offer_to_megatron() -> None:
     """Gives Megatron `add_weight_gradient` in place of apex's kernel, if that is missing.
 

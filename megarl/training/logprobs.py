@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megarl.runtime import cpu
-from megarl.runtime.fp32_matmul import add_product
+from megarl.runtime.fp32_matmul import add_product, zero_gradient
 from megarl.runtime.fusing import Fused
 
 CHUNK_LOGITS = 1 << 27  # on a GPU: 256 MiB in bfloat16
@@ -128,6 +128,5 @@ class _ShardedLogprobs(torch.autograd.Function):
             if ctx.needs_input_grad[1]:
                 add_product(weight.main_grad[chunk], d_logits.T, hidden)
             del logits, d_logits
-        # DDP wants a gradient for every weight. This one takes no memory, and adding it changes nothing.
-        zero = torch._efficientzerotensor(weight.shape, dtype=weight.dtype, device=weight.device)
-        return d_hidden.to(hidden.dtype), zero if ctx.needs_input_grad[1] else None, None, None, None, None
+        d_weight = zero_gradient(weight) if ctx.needs_input_grad[1] else None
+        return d_hidden.to(hidden.dtype), d_weight, None, None, None, None

@@ -5,7 +5,7 @@ from itertools import accumulate
 import numpy as np
 import torch
 
-from megarl.models import context_parallel
+from megarl.models import context_parallel, tp_overlap
 from megarl.models.model_shard import ShardedModel
 from megarl.models.packed_attention import Segments
 from megarl.runtime import device
@@ -63,6 +63,8 @@ class MicroBatch:
     def padded_tokens(self, model: ShardedModel) -> int:
         """Returns its length in a pass, which the tensor- and context-parallel ranks must share evenly."""
         multiple = model.grid.tp * model.grid.cp
+        if model.config.tp_overlap:  # and cut into equal parts
+            multiple *= tp_overlap.wanted_parts(len(self.ids) // model.grid.cp, model.arch.hidden)
         return -(-len(self.ids) // multiple) * multiple
 
     def scored_in(self, run: slice) -> torch.Tensor:

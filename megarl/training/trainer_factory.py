@@ -1,6 +1,7 @@
 """Build a job's trainers, one at a time, and register their memory with the offload manager."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 
 import torch
 
@@ -38,10 +39,8 @@ def build_trainers(
     trainers = {}
     dtype = getattr(torch, memory.dtype)
     for role, arch in models.items():
-        if role.trains:
-            model = ShardedModel(arch, grid, ranks.rank, dtype, True, memory.recomputed(arch.layers), balance_coef)
-        else:
-            model = ShardedModel(arch, grid, ranks.rank, dtype)
+        build = partial(ShardedModel, arch, grid, ranks.rank, dtype, tp_overlap=memory.tp_overlap)
+        model = build(True, memory.recomputed(arch.layers), balance_coef) if role.trains else build()
         load(role, model)
         frozen = [p for name, p in model.parameters.items() if not (p.requires_grad or model.weights[name].is_constant)]
         sharded = None

@@ -77,7 +77,7 @@ def check_models(settings, ranks, rank):
     group = RankGroup(rank, ranks)
     world.split(grid, group.timeout)
     for role, arch in find_models(config).architectures.items():
-        model = ShardedModel(arch, grid, rank, torch.bfloat16, trainable=role.trains)
+        model = ShardedModel(arch, grid, rank, torch.bfloat16, trainable=role.trains, tp_overlap=config.tp_overlap)
         assert {name: p.numel() for name, p in model.parameters.items()} == {
             name: rows * cols for name, (rows, cols) in model.layout.shapes.items()
         }
@@ -85,7 +85,8 @@ def check_models(settings, ranks, rank):
             module for chunk in model.chunks for module in chunk.modules() if isinstance(module, te.LayerNormLinear)
         ]
         blocks = arch.blocks_in(set(grid.layers_on(grid.stage(rank), arch.layers)))
-        assert len(fused) == (0 if arch.lora else sum(isinstance(block, Attention | Mlp) for block in blocks))
+        is_plain = arch.lora or (grid.tp > 1 and config.tp_overlap)
+        assert len(fused) == (0 if is_plain else sum(isinstance(block, Attention | Mlp) for block in blocks))
         for layer in fused:
             assert (layer.normalization, layer.eps) == ("RMSNorm", arch.norm_eps)
             assert layer.zero_centered_gamma == arch.offset_norms
@@ -101,6 +102,7 @@ def test_every_family(with_transformer_engine, model, family):
     split = {"tp": 2, "pp": 2, "ep": 1 + has_experts, "algo": "ppo", "kl_coef": 0.1}
     with_transformer_engine(check_models, {"model": str(model(family))}, 1, 0)
     with_transformer_engine(check_models, {"model": str(model(family))} | split, 8, 7)
+    with_transformer_engine(check_models, {"model": str(model(family)), "tp_overlap": False} | split, 8, 7)
 
 
 @pytest.mark.parametrize("family", vision.FAMILIES)
@@ -110,4 +112,4 @@ def test_every_family_with_images(with_transformer_engine, tmp_path, family):
 
 def test_an_adapted_policy_beside_a_fused_teacher(with_transformer_engine, model):
     settings = {"model": str(model("qwen3")), "teacher_model": str(model()), "lora_rank": 4, "tp": 2}
-    with_transformer_engine(check_models, settings, 2, 1)
+    with_transformer_engine(check_models, settings | {"tp_overlap": False}, 2, 1)

@@ -122,12 +122,13 @@ def packed(trainer, rows):
     return pack_samples(as_samples(rows), trainer).micro_batches
 
 
-def learn(size, steps, overrides=None, **settings):
+def learn(size, steps, overrides=None, prepare=lambda: None, **settings):
     """Runs the steps. Returns each update's gradient, the final weights, the metrics, and the first outputs."""
 
     def on_rank():
         from megarl.training import pipeline
 
+        prepare()
         updater, found = build(settings, overrides, len(steps)), defaultdict(list)
         trained = {role: trainer for role, trainer in updater.trainers.items() if role.trains}
 
