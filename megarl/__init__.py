@@ -4,7 +4,7 @@ import importlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from megarl.errors import RunError, UsageError
 
@@ -26,6 +26,8 @@ __all__ = [
     "setup",
     "train",
 ]
+
+_T = TypeVar("_T")
 
 # Imported at first use, so that `import megarl` and `--help` stay quick.
 _MODULES = {
@@ -75,7 +77,7 @@ def setup(config: Mapping[str, Any]) -> Iterator[tuple["Trainer", "Generator"]]:
             yield pair
 
 
-def once[T](function: Callable[[], T]) -> T:
+def once(function: Callable[[], _T]) -> _T:  # noqa: UP047 (--python imports this file under 3.10)
     """Call `function` on one rank, and give every rank its result or its error."""
     from megarl.startup import setup_api
 

@@ -8,8 +8,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 from megarl.errors import PastLimit, UsageError, first_line
 from megarl.rgb_conversion import as_rgb
 
@@ -47,6 +45,8 @@ class ImageInput:
 
 
 def digest(content: bytes) -> str:
+    import xxhash  # here, since an interpreter of --python imports this file
+
     return xxhash.xxh3_128_hexdigest(content)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from megarl.images import Source, with_marks
+from megarl.process_settings import DEFAULT_PROCESS, ProcessSettings
 
 
 @dataclass
@@ -117,6 +118,7 @@ class RewardSpec:
     label: str = ""  # these two are --reward-label and --reward-text full, for a model
     include_prompt: bool = False
     swift_args: dict[str, Any] = field(default_factory=dict)  # for the `args` of an ms-swift class
+    process: ProcessSettings = DEFAULT_PROCESS
 
 
 @dataclass(frozen=True)

@@ -1,23 +1,15 @@
-"""TRL's conventions: batched reward functions, tools described by docstrings, and environments of tool methods."""
+"""TRL's conventions: batched reward functions, and environments of tool methods."""
 
-import contextlib
 import inspect
-import pickle
-import sys
 from collections.abc import Callable
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any, get_origin
 
-import cloudpickle
-
-from megarl.compat import import_shims
+from megarl.compat.environment_copies import unpickle_environment
 from megarl.compat.reward_images import image_arguments
-from megarl.errors import UsageError, first_line
 from megarl.reward_types import RewardCall, RewardContext, RewardInfo, RewardInput
 from megarl.signatures import Parameters
 
-MAX_COPY_BYTES = 1 << 24  # of one attribute of an environment
-_INSTALLED = (sys.prefix, sys.base_prefix)
 _ANSWER_NAMES = ("answer", "solution", "ground_truth")
 # TRL's and ms-swift's own arguments. Any other parameter names a column.
 _NOT_COLUMNS = (
@@ -51,8 +43,7 @@ class TrlForm:
         arguments["log_metric"] = lambda name, value: log_extra(name, [value] * len(items))
         arguments["log_extra"] = log_extra
         if self.info.needs_environments and any(item.environment for item in items):
-            import_shims.install()
-            arguments["environments"] = [pickle.loads(item.environment) for item in items]
+            arguments["environments"] = [unpickle_environment(item.environment) for item in items]
         return RewardCall(arguments, logged=logged)
 
 
@@ -74,7 +65,7 @@ def batch_arguments(parameters: Parameters, items: list[RewardInput], context: R
     arguments: dict[str, Any] = {
         name: [item.answer for item in items] for name in _ANSWER_NAMES if name in parameters.names
     }
-    arguments |= {name: [item.columns.get(name) for item in items] for name in context.columns if name != "prompt"}
+    arguments |= {name: [_cell(item, name) for item in items] for name in context.columns if name != "prompt"}
     arguments |= image_arguments(parameters, items)
     arguments["trainer_state"] = SimpleNamespace(
         global_step=context.step, max_steps=context.total_steps, epoch=context.epoch
@@ -82,20 +73,10 @@ def batch_arguments(parameters: Parameters, items: list[RewardInput], context: R
     return arguments
 
 
-def tool_schema(function: Callable[..., Any], name: str) -> dict[str, Any]:
-    """Build a tool's JSON schema from its type hints and its docstring."""
-    from transformers.utils import get_json_schema
-
-    try:
-        schema = get_json_schema(function)
-    except Exception as error:
-        for_step = " An environment's own step(reply) needs the return type `-> tuple`." if name == "step" else ""
-        raise UsageError(
-            f"The tool {name} cannot be described to the model: {first_line(error)} Give it type hints and a "
-            f"docstring with `Args:`, or a name that starts with _ if it is no tool.{for_step}"
-        ) from None
-    schema["function"]["name"] = name
-    return schema
+def _cell(item: RewardInput, column: str) -> Any:
+    """Return a column's value. A missing answer is None, also where a table has it as an empty text or as NaN."""
+    value = item.columns.get(column)
+    return None if column in _ANSWER_NAMES and (value == "" or value != value) else value
 
 
 def tool_methods(environment: Any) -> list[Callable[..., Any]]:
@@ -116,25 +97,3 @@ def step_is_a_tool(environment: Any) -> bool:
         is_typed = all(p.annotation is not p.empty for p in signature.parameters.values())
         return is_typed and hasattr(environment, "get_reward")
     return any((get_origin(returned) or returned) in (kind, kind.__name__) for kind in _TOOL_RESULTS)
-
-
-def pickle_environment(environment: Any, user_folders: tuple[str, ...]) -> bytes:
-    """Pickle a copy for a reward's argument `environments`, without the attributes that cannot be pickled."""
-    kind = type(environment)
-    # The user's files, and the neighbours that they import, can be found from this process only.
-    bases = {base.__module__ for base in kind.__mro__}
-    for name, module in list(sys.modules.items()):
-        file = vars(module).get("__file__") or "" if isinstance(module, ModuleType) else ""
-        is_users = name in bases or (file.startswith(user_folders) and name.partition(".")[0] != "megarl")
-        if is_users and file.endswith(".py") and module.__name__ == name and not file.startswith(_INSTALLED):
-            cloudpickle.register_pickle_by_value(module)
-    state = {}
-    for name, value in getattr(environment, "__dict__", {}).items():
-        with contextlib.suppress(Exception):
-            if len(cloudpickle.dumps(value)) <= MAX_COPY_BYTES:
-                state[name] = value
-    with contextlib.suppress(Exception):
-        copy = object.__new__(kind)
-        vars(copy).update(state)
-        return cloudpickle.dumps(copy)
-    return cloudpickle.dumps(type(kind.__name__, (), state)())  # its class cannot be pickled

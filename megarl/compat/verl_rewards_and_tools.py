@@ -9,16 +9,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import yaml
-
 from megarl.compat.reward_images import image_arguments
-from megarl.compat.trl_rewards_and_tools import tool_schema
-from megarl.errors import UsageError, first_line
+from megarl.compat.tool_descriptions import FunctionDescription, describe
+from megarl.errors import UsageError
 from megarl.reward_types import RewardCall, RewardContext, RewardInfo, RewardInput
 from megarl.signatures import Parameters
-from megarl.text_files import read_text
 
-MAX_YAML_BYTES = 1 << 20
 _ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 _BATCH_ARGUMENTS = tuple(f"{name}s" for name in _ARGUMENTS)
 
@@ -71,9 +67,9 @@ class DecoratedTool:
     def name(self) -> str:
         return self.function.verl_tool.name
 
-    def schema(self) -> dict[str, Any]:
+    def schema(self) -> dict[str, Any] | FunctionDescription:
         given = self.function.verl_tool.schema
-        return _as_dict(given) if given else tool_schema(self.function, self.name)
+        return _as_dict(given) if given else describe(self.function, self.name)
 
     def call(self, arguments: dict[str, Any], row: dict[str, Any], wait: Callable[[Any], Any]) -> tuple[Any, Any]:
         return _read_result(wait(self.function(**arguments)))
@@ -115,26 +111,23 @@ def as_tool(found: Any) -> DecoratedTool | ClassTool | None:
     return None
 
 
-def tools_from_yaml(path: Path, import_near: Callable[[str, Path], ModuleType]) -> list[ClassTool]:
-    """Build the tools that the file lists. `import_near` imports a module by its name, from near a folder."""
-    try:
-        entries = yaml.safe_load(read_text(path, "--tools", MAX_YAML_BYTES))["tools"]
-        names = [entry["class_name"].rpartition(".") for entry in entries]
-    except (yaml.YAMLError, RecursionError, AttributeError, LookupError, TypeError) as error:
-        raise UsageError(
-            f"--tools {path} must hold a list `tools`, each with a class_name, as verl's do ({first_line(error)})."
-        ) from None
-    tools = []
-    for entry, (module, _, name) in zip(entries, names, strict=True):
-        config = entry.get("config") or {}
-        if config.get("type", "native") != "native":
-            raise UsageError(f"--tools {path}: {name} has the type {config['type']}. Wrap it in a native tool.")
-        kind = getattr(import_near(module, path.resolve().parent), name)
-        schema = entry.get("tool_schema")
+@dataclass(frozen=True)
+class ListedTool:
+    """An entry of a YAML file of tools."""
+
+    module: str
+    class_name: str
+    folder: Path  # the file's
+    config: dict[str, Any]
+    schema: Any
+
+    def build(self, import_near: Callable[[str, Path], ModuleType]) -> ClassTool:
+        """Build the tool. `import_near` imports a module by its name, from near a folder."""
+        kind = getattr(import_near(self.module, self.folder), self.class_name)
+        schema = self.schema
         if schema:
             schema = import_module("verl.tools.schemas").OpenAIFunctionToolSchema.model_validate(schema)
-        tools.append(ClassTool(kind(config=config, tool_schema=schema)))
-    return tools
+        return ClassTool(kind(config=self.config, tool_schema=schema))
 
 
 def _read_result(result: Any) -> tuple[Any, Any]:

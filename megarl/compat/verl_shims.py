@@ -75,7 +75,7 @@ def function_tool(name: str | Callable[..., Any] | None = None, *, schema: Any =
     return mark(name) if callable(name) else mark
 
 
-def rollout_trace_op[T](function: T) -> T:
+def rollout_trace_op(function: Any) -> Any:
     return function
 
 

@@ -30,6 +30,11 @@ _PARAMETER = re.compile(r"(?<=[?&#])(?:(?P<name>[^=&#]*)=)?(?P<value>[^&#]*[^&#'
 _PLAIN_VALUE = re.compile(r"[a-z]{1,12}|True|False|-?\d{1,5}(?:\.\d{1,5})?|v\d{1,2}|\d{4}-\d\d-\d\d(?:-preview)?")
 _KNOWN_SHAPE = re.compile(r"\b(?:Bearer|Basic) [\w.~+/=-]{8,}|\b(?:sk-|hf_(?=[a-zA-Z0-9]{20})|ghp_)[\w-]{16,}")
 _PAIR = re.compile(r"""(?P<name>[\w-]{1,64})(?P<between>["']?\s*[:=]\s*(?P<quote>["']))(?P<value>(?:(?!\3).)+)""")
+# NAME=value, --name=value or --name value, unless the shell fills the value in. A list's words are joined by NUL.
+_COMMAND_VALUE = re.compile(
+    r"""(?<![^\s\0])(?P<name>[\w-]+=|--[\w-]+[\s\0]+)(?P<quote>["']?)(?![$`-])"""
+    r"""(?P<value>(?<=')[^'\0]+|(?<=")[^"\0]+|(?<!["'])[^\s\0;&|"']+)"""
+)
 _SECRET_WORD = re.compile(
     r"(?:^|_)(?:\w*(?:token|key|secret|password)|passwd|passphrase|pass|pwd|auth|authorization|credential|cookie|bearer"
     r"|jwt|sig|signature|session|sas)(?:_id|_value|_header|_\d+)?$|(?:api_?key|secret|credential|(?:auth|access|api)_token)s$"
@@ -144,10 +149,22 @@ def _in_settings(settings: Mapping[str, Any], replace: Replace) -> dict[str, Any
             name: _in_value(given, replace, _is_secret(str(name)) and not isinstance(given, Mapping))
             for name, given in by_reward.items()
         }
+    if isinstance(command := changed.get("agent_command"), str):
+        changed["agent_command"] = _in_command(command, replace)
+    elif isinstance(command, list) and command:
+        changed["agent_command"] = _in_command("\0".join(map(str, command)), replace).split("\0")
     if isinstance(tasks := settings.get("tasks"), list):
         own = (task.settings if isinstance(task, Task) else task for task in tasks)
         changed["tasks"] = [_in_settings(task, replace) for task in own if isinstance(task, Mapping)]
     return dict(settings) | changed
+
+
+def _in_command(command: str, replace: Replace) -> str:
+    def in_argument(found: re.Match[str]) -> str:
+        is_secret = _is_secret(found["name"].strip("-=\0 \t\n"))
+        return found["name"] + found["quote"] + replace(found["value"]) if is_secret else found[0]
+
+    return _COMMAND_VALUE.sub(in_argument, command)
 
 
 def _in_value(value: Any, replace: Replace, secret: bool = False) -> Any:

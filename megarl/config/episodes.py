@@ -4,7 +4,8 @@ from collections.abc import Callable
 from ipaddress import IPv4Address
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, Field, field_serializer
+from pydantic import AfterValidator, Field, field_serializer, field_validator
+from pydantic_core import PydanticCustomError
 
 from megarl.config.fields import Count, Positive, Whole, setting
 from megarl.config.rewards import callable_name
@@ -28,7 +29,9 @@ class EpisodeSettings(CodeSettings):
         "", "`async def run(row, base_url, api_key)`, which talks to an endpoint with OpenAI's and Anthropic's APIs."
     )
     agent_command: str | list[str] = setting(
-        "", "A program in place of --agent. It gets the endpoint's address and key in the usual variables."
+        "",
+        "A program in place of --agent: a shell command, or in a recipe also a list of words. "
+        "It gets the endpoint's address and key in the usual variables.",
     )
     endpoint_host: Address = setting(
         "127.0.0.1", "The IPv4 address that an agent's endpoint listens on. 0.0.0.0: all of each node's.", resume="free"
@@ -70,6 +73,13 @@ class EpisodeSettings(CodeSettings):
         if not self.has_agent:
             return max_new_tokens
         return self.max_episode_tokens or SEQUENCE_BUDGETS * max_new_tokens
+
+    @field_validator("agent_command")
+    @classmethod
+    def _can_be_run(cls, command: str | list[str]) -> str | list[str]:
+        if "\0" in "".join(command):
+            raise PydanticCustomError("agent_command", "A command cannot hold a NUL character")
+        return command.strip() if isinstance(command, str) else command
 
     @field_serializer("tools")
     def _tools_by_name(self, tools: list[Target]) -> list[str]:

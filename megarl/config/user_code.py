@@ -8,7 +8,7 @@ class CodeSettings(Section):
 
     python: str = setting(
         "",
-        "The interpreter for your rewards, tools, environment or agent, such as another virtual environment's. "
+        "Another virtual environment, or its interpreter, for your own rewards, tools, environment or agent. "
         "Default: megarl's own.",
         resume="free",
     )

@@ -1,5 +1,6 @@
 """Convert what the user's code returned into text, images and messages for the model."""
 
+import json
 from typing import Any
 
 from megarl import images
@@ -24,10 +25,17 @@ def read_messages(value: Any, limit: int) -> tuple[ObservedMessage, ...]:
                 f"A list of messages has {message!r:.200}. Give each a content, and the role system, user, assistant "
                 "or tool."
             )
-        header = {"role": role} | {key: message[key] for key in _KEPT_KEYS if message.get(key)}
+        header = {"role": role} | {key: _plain(message[key]) for key in _KEPT_KEYS if message.get(key)}
         content = message.get("content")
         messages.append(ObservedMessage(header, *read_content("" if content is None else content, limit)))
     return tuple(messages)
+
+
+def _plain(value: Any) -> Any:
+    """Return the value in JSON's types, since the trainer may be unable to import a client library's classes."""
+    return json.loads(
+        json.dumps(value, default=lambda one: one.model_dump() if hasattr(one, "model_dump") else str(one))
+    )
 
 
 def _is_message(value: Any) -> bool:

@@ -3,9 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from megarl.process_settings import DEFAULT_PROCESS, ProcessSettings
+
 Message = dict[str, Any]
 Schema = dict[str, Any]
 Images = tuple[tuple[int, bytes], ...]  # each one's place in a text, and its file's content
+Info = tuple[tuple[str, float], ...]  # numbers to log, by name
 
 
 @dataclass(frozen=True)
@@ -15,8 +18,15 @@ class EnvironmentSpec:
     tools: list[Any] = field(default_factory=list)
     environment: Any = ""
     agent: Any = ""
+    agent_command: str | list[str] = ""
     timeout: float = 60.0
     max_characters: int = 20_000
+    process: ProcessSettings = DEFAULT_PROCESS
+    folder: str = ""  # for the files of --agent-command
+
+    @property
+    def has_agent(self) -> bool:
+        return bool(self.agent or self.agent_command)
 
 
 class MethodCall(NamedTuple):
@@ -64,7 +74,7 @@ class Observation(NamedTuple):
     timed_out: bool = False
     images: Images = ()
     messages: tuple[ObservedMessage, ...] = ()  # likewise
-    info: tuple[tuple[str, float], ...] = ()  # the numbers in `step`'s info
+    info: Info = ()  # the numbers in `step`'s info
 
 
 class EpisodeResult(NamedTuple):
@@ -72,4 +82,4 @@ class EpisodeResult(NamedTuple):
 
     reward: float | None
     environment: bytes = b""  # a pickled copy, for rewards
-    info: tuple[tuple[str, float], ...] = ()  # the other numbers in a dict that the agent returned
+    info: Info = ()  # the other numbers, if it gave a dict

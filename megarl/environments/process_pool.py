@@ -1,16 +1,22 @@
 """Start a process for each episode's tools, environment or agent, and call into it from the trainer."""
 
+import tempfile
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from megarl import console
+from megarl.compat.tool_descriptions import FunctionDescription, schema_of
+from megarl.compat.verl_tool_file import read_tool_file
 from megarl.config.episodes import EpisodeSettings
 from megarl.environments.process_messages import CallFailure, EnvironmentSpec, MethodCall, Observation, Schema, Seeds
 from megarl.environments.runner import LoadedCode
 from megarl.errors import UsageError
+from megarl.workers import interpreter
 from megarl.workers.fork_server import ForkedProcess, ForkServer
 from megarl.workers.user_code import check_file
 from megarl.workers.worker import START_SECONDS, CallError, Crashed, TimedOut, Worker
@@ -20,29 +26,46 @@ GRACE_SECONDS = 2.0
 CLOSING_SECONDS = 10.0  # for the environments that are open when their rank dies
 
 
-def environment_spec(settings: EpisodeSettings) -> EnvironmentSpec:
+def environment_spec(settings: EpisodeSettings, folder: str = "") -> EnvironmentSpec:
+    tools: list[Any] = []
+    for target in settings.tools:
+        is_yaml = isinstance(target, str) and target.endswith((".yaml", ".yml"))
+        tools += read_tool_file(Path(str(target)).expanduser()) if is_yaml else [target]
     return EnvironmentSpec(
-        settings.tools, settings.environment, settings.agent, settings.tool_timeout, settings.max_observation_chars
+        tools,
+        settings.environment,
+        settings.agent,
+        settings.agent_command,
+        settings.tool_timeout,
+        settings.max_observation_chars,
+        interpreter.process_settings(settings),
+        folder,
     )
 
 
 def tool_schemas(settings: EpisodeSettings) -> dict[str | None, list[Schema]]:
     """Load the user's code in a worker, and return the tools' schemas for each environment."""
+    spec = environment_spec(settings)
     given: dict[str, list[Any]] = {
         "--tools": settings.tools,
         "--environment": [settings.environment],
         "--agent": [settings.agent],
     }
     for flag, targets in given.items():
-        for target in targets:
+        for target in filter(None, targets):
+            interpreter.check_can_travel(target, flag, spec.process)
             if isinstance(target, str):
                 check_file(target, flag)
-    with Worker(partial(LoadedCode, environment_spec(settings))) as worker:
+    with Worker(partial(LoadedCode, spec), spec.process) as worker:
         try:
-            return worker.call("tool_schemas", seconds=START_SECONDS).result()
+            described = worker.call("describe_tools", seconds=START_SECONDS).result()
         except CallError as error:
-            flags = " or ".join(flag for flag, targets in given.items() if any(targets))
-            raise UsageError(f"The code of {flags} could not load:\n{error}") from None
+            flags = " or ".join(flag for flag, targets in given.items() if any(targets)) or "--agent-command"
+            raise UsageError(f"The code of {flags} could not load{interpreter.where(spec.process)}:\n{error}") from None
+    return {
+        name: [schema_of(tool) if isinstance(tool, FunctionDescription) else tool for tool in tools]
+        for name, tools in described.items()
+    }
 
 
 class EnvironmentPool:
@@ -54,9 +77,11 @@ class EnvironmentPool:
     def __init__(self, settings: EpisodeSettings) -> None:
         self.seconds = settings.tool_timeout + GRACE_SECONDS
         self.has_environment = bool(settings.environment)
-        self.fork_server = ForkServer(
-            partial(LoadedCode, environment_spec(settings)), CLOSING_SECONDS if self.has_environment else 0.0
-        )
+        self.files = ExitStack()  # an episode that is killed cannot remove its own
+        temporary = partial(tempfile.TemporaryDirectory, prefix="megarl-agent-", ignore_cleanup_errors=True)
+        spec = environment_spec(settings, self.files.enter_context(temporary()) if settings.agent_command else "")
+        grace = CLOSING_SECONDS if self.has_environment else 0.0
+        self.fork_server = ForkServer(partial(LoadedCode, spec), spec.process, grace)
         self.threads = ThreadPoolExecutor(2 * settings.episode_concurrency, "episode")
         self.processes: set[EnvironmentProcess] = set()  # of the episodes under way
 
@@ -67,6 +92,7 @@ class EnvironmentPool:
         self.processes.clear()
         self.fork_server.close()
         self.threads.shutdown(cancel_futures=True)
+        self.files.close()
 
 
 class EnvironmentProcess:

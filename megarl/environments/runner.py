@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import inspect
-import math
 import signal
 import sys
 import traceback
@@ -11,8 +10,10 @@ from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
-from megarl.compat import trl_rewards_and_tools
+from megarl.compat.environment_copies import pickle_environment
+from megarl.compat.tool_descriptions import FunctionDescription
 from megarl.environments import env_classes, seeding
+from megarl.environments.agent_command import CommandFailed, check_command, run_command
 from megarl.environments.observations import as_text, read_content, read_messages
 from megarl.environments.process_messages import (
     CallFailure,
@@ -26,6 +27,7 @@ from megarl.environments.process_messages import (
     Schema,
     Seeds,
 )
+from megarl.environments.results import read_info, read_result, read_reward
 from megarl.environments.tools import by_name, load_tools
 from megarl.errors import UsageError
 from megarl.signatures import Parameters
@@ -53,14 +55,16 @@ class LoadedCode:
                 if spec.agent and isinstance(spec.agent, str)
                 else spec.agent
             )
-        if spec.agent:
+        if spec.has_agent:
             from megarl.environments.endpoint import server  # here, so that no episode has to
 
             server.lift_default_timeouts()
         self.generators = seeding.find_generators()
 
-    def tool_schemas(self) -> dict[str | None, list[Schema]]:
-        """Return the tools' schemas for each environment. Its instance for that is neither reset nor closed."""
+    def describe_tools(self) -> dict[str | None, list[Schema | FunctionDescription]]:
+        """Check the agent, and return the tools of each environment, whose instance is neither reset nor closed."""
+        if self.spec.agent_command:
+            check_command(self.spec.agent_command)
         if self.agent:
             try:
                 signature = inspect.signature(_agent_function(self.agent))
@@ -87,6 +91,8 @@ class LoadedCode:
                     answer = CallFailure(
                         f"its {call.method} gave no answer in {self.spec.timeout:g} s (see --tool-timeout)"
                     )
+                except CommandFailed as error:
+                    answer = CallFailure(str(error))
                 except (Exception, SystemExit, asyncio.CancelledError) as error:
                     text = "".join(traceback.format_exception(error, limit=-TRACEBACK_FRAMES)).rstrip()
                     answer = CallFailure(as_text(text, MAX_TRACEBACK_CHARACTERS))
@@ -144,7 +150,7 @@ class EnvironmentRunner:
                     first = first[0]  # Gymnasium's comes with its info
                 text, images, messages = self._observed(first)
                 result = ResetResult(text, env_classes.has_step(self.environment), images, messages)
-        if not self.loaded.agent:
+        if not self.spec.has_agent:
             self._seed_by_sample()
         return result
 
@@ -156,7 +162,7 @@ class EnvironmentRunner:
                     raise LookupError(f"Tool {name} not found. The tools are: {', '.join(self.tools)}.")
                 result, reward = self.tools[name].call(arguments, self.row, self._wait)
                 text, images = read_content(result, self.spec.max_characters)
-                return Observation(text, _number(reward), images=images)
+                return Observation(text, read_reward(reward), images=images)
         except DeadlineExceeded:
             text = str({"error": f"The tool timed out after {self.spec.timeout:g} s."})
             return Observation(text, failed=True, timed_out=True)
@@ -171,28 +177,25 @@ class EnvironmentRunner:
                 raise TypeError(f"step must return (observation, reward, done), and returned {result!r:.200}")
             done = bool(result[2] or (len(result) == 5 and result[3]))
             text, images, messages = self._observed(result[0])
-            return Observation(text, _number(result[1]), done, images=images, messages=messages)
+            info = read_info(result[-1] if len(result) > 3 else None)
+            return Observation(text, read_reward(result[1]), done, images=images, messages=messages, info=info)
 
     def finish(self, with_copy: bool) -> EpisodeResult:
         """Return the environment's reward, and a pickled copy of it if a reward function asks for one."""
         with self._deadline():
             reward = self._wait(self.environment.get_reward()) if hasattr(self.environment, "get_reward") else None
-            copy = (
-                trl_rewards_and_tools.pickle_environment(self.environment, tuple(user_code.ADDED_PATHS))
-                if with_copy
-                else b""
-            )
-            return EpisodeResult(_number(reward), copy)
+            copy = pickle_environment(self.environment, tuple(user_code.ADDED_PATHS)) if with_copy else b""
+            return read_result(reward)._replace(environment=copy)
 
     def run_agent(self) -> EpisodeResult:
         """Run the agent to its end. Meanwhile each of its chat requests is sent to the trainer, which answers it."""
         from megarl.environments.endpoint.server import serving
 
         assert self.connection
-        run = _agent_function(self.loaded.agent)
+        run = self._run_command if self.spec.agent_command else _agent_function(self.loaded.agent)
         with serving(self.connection, on_first_request=self._seed_by_sample) as (base_url, api_key):
             result = self._wait(run(self.row, base_url, api_key, **self._with_seed(run)))
-        return EpisodeResult(_number(result))
+        return read_result(result)
 
     def close(self) -> None:
         """Close the environment: once for each `reset`, even one that failed."""
@@ -201,6 +204,11 @@ class EnvironmentRunner:
         if self.was_reset and hasattr(environment, "close"):
             with self._deadline():
                 self._wait(environment.close())
+
+    def _run_command(self, row: dict[str, Any], *_: str, seed: Any = None) -> Any:
+        """Run --agent-command, which finds the endpoint in its environment."""
+        seed = self.seeds.sample % 2**31 if seed is None else seed
+        return run_command(self.spec.agent_command, row, seed, self.spec.folder)
 
     def _observed(self, value: Any) -> tuple[str, Images, tuple[ObservedMessage, ...]]:
         """Read what `reset` or `step` returned: a text with images, or else messages."""
@@ -244,11 +252,3 @@ class EnvironmentRunner:
             yield
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)
-
-
-def _number(reward: Any) -> float | None:
-    if reward is None:
-        return None
-    if isinstance(reward, str) or not hasattr(reward, "__float__") or not math.isfinite(reward) or abs(reward) > 1e38:
-        raise ValueError(f"A reward must be a finite number or None, and is {reward!r:.200}")
-    return float(reward)

@@ -3,10 +3,10 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Protocol
 
-from megarl.compat import trl_rewards_and_tools, verl_rewards_and_tools
+from megarl.compat import verl_rewards_and_tools
+from megarl.compat.tool_descriptions import FunctionDescription, describe
 from megarl.environments.process_messages import Schema
 from megarl.errors import UsageError
 from megarl.workers import user_code
@@ -19,7 +19,7 @@ class Tool(Protocol):
     @property
     def name(self) -> str: ...
 
-    def schema(self) -> Schema: ...
+    def schema(self) -> Schema | FunctionDescription: ...
 
     def call(self, arguments: dict[str, Any], row: dict[str, Any], wait: Wait) -> Result: ...
 
@@ -34,8 +34,8 @@ class FunctionTool:
     def name(self) -> str:
         return self.function.__name__
 
-    def schema(self) -> Schema:
-        return trl_rewards_and_tools.tool_schema(self.function, self.name)
+    def schema(self) -> FunctionDescription:
+        return describe(self.function, self.name)
 
     def call(self, arguments: dict[str, Any], row: dict[str, Any], wait: Wait) -> Result:
         return wait(self.function(**arguments)), None
@@ -54,10 +54,10 @@ def by_name(tools: list[Tool]) -> dict[str, Tool]:
 
 def load_tools(target: Any) -> list[Tool]:
     """Return the tools of one value of --tools."""
+    if isinstance(target, verl_rewards_and_tools.ListedTool):
+        return [target.build(user_code.import_near)]
     if not isinstance(target, str):
         return [_as_tool(target, target)]
-    if target.endswith((".yaml", ".yml")):
-        return [*verl_rewards_and_tools.tools_from_yaml(Path(target).expanduser(), user_code.import_near)]
     place, name = user_code.split_spec(target)
     found = user_code.load_object(target, "--tools") if name or not place else _tools_in(user_code.load_module(place))
     if not found:

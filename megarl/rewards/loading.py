@@ -1,10 +1,13 @@
-"""Load each --reward value as an object that scores. This runs inside worker processes."""
+"""Load each --reward value as an object that scores."""
 
-from collections.abc import Awaitable
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
-from megarl.reward_types import Reward, RewardContext, RewardInfo, RewardInput, RewardSpec, Score
+from megarl.reward_types import Reward, RewardSpec
 from megarl.rewards.builtin import BUILT_IN, BuiltInReward
 from megarl.rewards.custom import CustomReward
+from megarl.rewards.loaded import LoadedRewards
 
 MODEL = "model:"
 JUDGE = "judge:"
@@ -19,24 +22,22 @@ def is_model(spec: RewardSpec) -> bool:
     return isinstance(spec.target, str) and spec.target.startswith(MODEL)
 
 
-class LoadedRewards:
-    """The rewards of one process, by their place in --reward."""
+def is_users_own(target: str | Callable[..., Any]) -> bool:
+    """Return whether a value of --reward is the user's code, which alone runs under --python."""
+    return not isinstance(target, str) or not (target in BUILT_IN or target.startswith((MODEL, JUDGE, *SERVER)))
 
-    def __init__(self, specs: dict[int, RewardSpec]) -> None:
-        self.rewards = {index: _load(spec) for index, spec in specs.items()}
 
-    def describe(self, index: int) -> RewardInfo:
-        return self.rewards[index].info
-
-    def score(
-        self, index: int, items: list[RewardInput], context: RewardContext
-    ) -> list[Score] | Awaitable[list[Score]]:
-        return self.rewards[index].score(items, context)
+def service_builder(specs: dict[int, RewardSpec]) -> Callable[[], LoadedRewards]:
+    """Return what a worker calls in order to load these rewards. For the user's own it need not import this file."""
+    return partial(
+        LoadedRewards,
+        {index: partial(CustomReward if is_users_own(spec.target) else _load, spec) for index, spec in specs.items()},
+    )
 
 
 def _load(spec: RewardSpec) -> Reward:
-    """Build the reward of the spec's kind. Each kind's libraries are imported only if it is used."""
-    target = spec.target if isinstance(spec.target, str) else ""
+    """Build one of megarl's rewards, inside a worker. Each kind's libraries are imported only if it is used."""
+    target = str(spec.target)
     if is_built_in(spec):
         return BuiltInReward(spec)
     if target.startswith(SERVER):
@@ -47,8 +48,6 @@ def _load(spec: RewardSpec) -> Reward:
         from megarl.rewards.judge import Judge
 
         return Judge(target.removeprefix(JUDGE), spec)
-    if is_model(spec):
-        from megarl.rewards.models import CpuRewardModel
+    from megarl.rewards.models import CpuRewardModel
 
-        return CpuRewardModel(spec)
-    return CustomReward(spec)
+    return CpuRewardModel(spec)

@@ -8,7 +8,7 @@ from functools import partial
 from megarl import console
 from megarl.config.rewards import RewardSettings
 from megarl.reward_types import RewardContext, RewardInfo, RewardInput, RewardSpec, Score
-from megarl.rewards.loading import LoadedRewards, is_built_in
+from megarl.rewards.loading import is_built_in, service_builder
 from megarl.workers.pool import WorkerPool
 from megarl.workers.worker import CallError, TimedOut
 
@@ -32,19 +32,22 @@ class RewardPool:
         self.rewards = rewards
         self.pools: dict[int, WorkerPool] = {}
         if built_in := {index: spec for index, spec in specs.items() if is_built_in(spec)}:
-            self.pools |= dict.fromkeys(built_in, WorkerPool(partial(LoadedRewards, built_in), settings.reward_workers))
+            process = next(iter(built_in.values())).process
+            shared = WorkerPool(service_builder(built_in), settings.reward_workers, process=process)
+            self.pools |= dict.fromkeys(built_in, shared)
         for index in specs.keys() - built_in.keys():
-            build = partial(LoadedRewards, {index: specs[index]})
+            build = service_builder({index: specs[index]})
             if rewards[index].batched:  # one process, since such a function may keep state between calls
-                self.pools[index] = WorkerPool(build, 1)
+                self.pools[index] = WorkerPool(build, 1, process=specs[index].process)
             else:
                 in_flight = max(1, settings.reward_concurrency // num_pools) if rewards[index].concurrent else None
-                self.pools[index] = WorkerPool(build, settings.reward_workers, in_flight)
+                self.pools[index] = WorkerPool(build, settings.reward_workers, in_flight, specs[index].process)
 
     def submit(self, index: int, items: list[RewardInput], context: RewardContext) -> PendingScores:
         """Start scoring the items with one reward, and return a function that waits for the scores."""
         batched = self.rewards[index].batched
-        seconds = self.settings.reward_timeout * (BATCH_TIMEOUTS if batched else 1)
+        keeps_own_time = self.rewards[index].built_in == "code"  # which leaves out the wait for a core
+        seconds = self.settings.reward_timeout * (BATCH_TIMEOUTS if batched or keeps_own_time else 1)
         future = self.pools[index].submit("score", index, items, context, seconds=seconds)
         return partial(_scores, future, len(items), batched)
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from megarl.compat import swift_rewards
@@ -12,7 +11,8 @@ from megarl.errors import UsageError, collecting, suggest
 from megarl.reward_types import RewardInfo, RewardSpec
 from megarl.rewards.builtin import BUILT_IN, built_in_info
 from megarl.rewards.kwargs_checks import RewardOptions, read_options
-from megarl.rewards.loading import JUDGE, MODEL, SERVER, LoadedRewards, is_built_in, is_model
+from megarl.rewards.loading import JUDGE, MODEL, SERVER, is_built_in, is_model, is_users_own, service_builder
+from megarl.workers import interpreter
 from megarl.workers.user_code import check_file, split_spec
 from megarl.workers.worker import START_SECONDS, CallError, Worker
 
@@ -21,6 +21,7 @@ def reward_specs(settings: RewardSettings) -> list[RewardSpec]:
     """Return a spec for each --reward. Given the whole config, ms-swift classes also get the run's other settings."""
     names = reward_names(settings)
     forms = settings.reward_form or ["auto"]
+    process = interpreter.process_settings(settings)
     return [
         RewardSpec(
             name,
@@ -31,6 +32,7 @@ def reward_specs(settings: RewardSettings) -> list[RewardSpec]:
             settings.reward_label,
             settings.reward_text == "full",
             swift_rewards.run_arguments(dict(settings)),
+            process if is_users_own(target) else process._replace(python=""),
         )
         for index, (name, target) in enumerate(zip(names, settings.reward, strict=True))
     ]
@@ -52,20 +54,6 @@ def _name(target: str | Callable[..., Any]) -> str:
         if target.startswith(prefix):
             return name
     return split_spec(target)[1] or "compute_score"
-
-
-def kwargs_problems(settings: RewardSettings) -> list[str]:
-    """Return a message for each entry of --reward-kwargs that is not an object under a reward's name."""
-    names = reward_names(settings)
-    problems = []
-    for name, given in settings.reward_kwargs.items():
-        if name not in names or not isinstance(given, dict):
-            example = f'{{"{name if name in names else next(iter(names), "NAME")}": {{"argument": 1}}}}'
-            problems.append(
-                f"--reward-kwargs has {name}, but takes an object of arguments under a reward's name, as in "
-                f"'{example}'. The names are {', '.join(names)}.{'' if name in names else suggest(name, names)}"
-            )
-    return problems
 
 
 def inspect_rewards(specs: list[RewardSpec]) -> list[RewardInfo]:
@@ -94,23 +82,26 @@ def _inspect(spec: RewardSpec) -> RewardInfo:
                 "Your own is file.py:name, package.module:name, model:ID_OR_FOLDER, judge:URL or a URL."
             )
         check_file(target, "--reward")
-    with Worker(partial(LoadedRewards, {0: spec})) as worker:
+    interpreter.check_can_travel(target, "--reward", spec.process)
+    with Worker(service_builder({0: spec}), spec.process) as worker:
         try:
             return worker.call("describe", 0, seconds=START_SECONDS).result()
         except CallError as error:
-            raise UsageError(f"The reward {spec.name} could not load:\n{error}") from None
+            raise UsageError(
+                f"The reward {spec.name} could not load{interpreter.where(spec.process)}:\n{error}"
+            ) from None
 
 
 def missing_columns(rewards: list[RewardInfo], stats: DatasetStats, setting: str) -> list[str]:
     """Return a message for each answer or column that a reward needs and the data lacks."""
     problems = []
     for reward in rewards:
-        # A batched function may take a column that only some rows fill, and return None for the others.
-        partly_filled = reward.batched and stats.answers
-        if reward.needs_answer and stats.first_without_answer and not partly_filled:
+        # The user's own function gets None for a row without an answer, so long as some row has one.
+        if reward.needs_answer and stats.first_without_answer and (reward.built_in or not stats.answers):
+            optional = "" if reward.built_in else " If it can do without, give that parameter the default None."
             problems.append(
                 f"--reward {reward.name} needs an answer, and {stats.first_without_answer} has none. "
-                "Add an answer or solution column, or name yours with --answer-column."
+                f"Add an answer or solution column, or name yours with --answer-column.{optional}"
             )
         needed = set(reward.needs_columns)
         if reward.built_in == "countdown" and not stats.columns & {"numbers", "reward_model"}:

@@ -46,6 +46,7 @@ def converse(episode: Episode) -> EpisodeSteps[None]:
             order = MethodCall("finish", (episode.config.copies_environments,))
             ending: EpisodeResult = yield from answer(process.send(order))
             episode.add_reward(ending.reward)
+            episode.info.update(ending.info)
             episode.environment = ending.environment
     except CallError as error:
         episode.fail(str(error))

@@ -17,6 +17,7 @@ from megarl.rewards import validation
 from megarl.runtime.ranks import RankGroup
 from megarl.startup.model_specs import Models
 from megarl.startup.teacher_prompt_checks import check_teacher_prompts
+from megarl.workers import interpreter
 
 
 @dataclass
@@ -35,6 +36,10 @@ def check_task(
     """Collective. Raises with every problem. There is no `template` if the model has problems of its own."""
     config = job.by_task[name]
     problems: list[str] = []
+    if config.python:  # which one node may lack, and the checks below need all ranks
+        with collecting(problems):
+            interpreter.process_settings(config)
+        ranks.raise_problems(problems)
     rewards = []
     with collecting(problems):
         specs = validation.reward_specs(config)

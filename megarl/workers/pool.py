@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from megarl.process_settings import DEFAULT_PROCESS, ProcessSettings
 from megarl.workers.worker import CallError, Interrupted, Worker
 
 MAX_ATTEMPTS = 5
@@ -30,10 +31,16 @@ class WorkerPool:
     that only the call that hangs or crashes fails.
     """
 
-    def __init__(self, build: Callable[[], Any], size: int, in_flight: int | None = None) -> None:
-        self._build = build
+    def __init__(
+        self,
+        build: Callable[[], Any],
+        size: int,
+        in_flight: int | None = None,
+        process: ProcessSettings = DEFAULT_PROCESS,
+    ) -> None:
+        self._start_worker = partial(Worker, build, process)
         self._in_flight = in_flight or size
-        self._workers = [Worker(build) for _ in range(min(size, self._in_flight))]
+        self._workers = [self._start_worker() for _ in range(min(size, self._in_flight))]
         self._running: list[set[_Task]] = [set() for _ in self._workers]
         self._waiting: deque[_Task] = deque()
         self._changed = threading.Condition()
@@ -82,7 +89,7 @@ class WorkerPool:
     def _start(self, task: _Task, index: int) -> None:
         try:
             if self._workers[index].ended:
-                self._workers[index] = Worker(self._build)
+                self._workers[index] = self._start_worker()
             call = self._workers[index].call(task.method, *task.arguments, seconds=task.seconds)
         except Exception as error:  # no process could start, or the arguments cannot be pickled
             task.future.set_exception(CallError(f"it could not be sent to a process: {error!r}"))

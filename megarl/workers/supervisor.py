@@ -1,4 +1,7 @@
-"""Supervise a worker, and kill all that it leaves behind. This parent process runs none of the user's code."""
+"""Supervise a worker, and kill all that it leaves behind. This parent process runs none of the user's code.
+
+It is run as a script, and imports only the standard library.
+"""
 
 import contextlib
 import ctypes
@@ -14,14 +17,12 @@ _PR_SET_CHILD_SUBREAPER = 36
 _WAKING = {signal.SIGTERM, signal.SIGCHLD}
 
 
-def main(descriptor: int, owner: int, grace: float) -> int:
+def main(owner: int, grace: float, command: list[str]) -> int:
     signal.pthread_sigmask(signal.SIG_BLOCK, _WAKING)
     worker = fork_supervised()
     if not worker:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _WAKING)
-        from megarl.workers.worker_main import run_worker
-
-        run_worker(descriptor)
+        os.execv(command[0], command)
     # The connection stays open here, so its end tells the owner that everything below this process has gone.
     status, was_stopped = _wait(worker, owner)
     if not was_stopped:
@@ -88,4 +89,4 @@ def _children() -> list[int]:
 
 
 if __name__ == "__main__":
-    sys.exit(main(int(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3])))
+    sys.exit(main(int(sys.argv[1]), float(sys.argv[2]), sys.argv[3:]))

@@ -19,13 +19,15 @@ from typing import Any
 import cloudpickle
 
 from megarl.errors import UsageError
+from megarl.process_settings import DEFAULT_PROCESS, ProcessSettings
+from megarl.workers import supervisor
+from megarl.workers.interpreter import worker_command, worker_environment
 from megarl.workers.protocol import MAX_SECONDS, Reply, Request
 
 START_SECONDS = 600
 # A worker cancels an overdue async call itself. If it has not reported that this much later, it is stuck.
 GRACE_SECONDS = 1.0
 CHECK_SECONDS = 0.2
-_HIDDEN = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
 class CallError(Exception):
@@ -63,7 +65,13 @@ class Worker:
     Whatever the process starts ends with it, and it ends with its owner, however that dies. Safe across threads.
     """
 
-    def __init__(self, build: Callable[[], Any], descriptors: tuple[int, ...] = (), grace: float = 0.0) -> None:
+    def __init__(
+        self,
+        build: Callable[[], Any],
+        process: ProcessSettings = DEFAULT_PROCESS,
+        descriptors: tuple[int, ...] = (),
+        grace: float = 0.0,
+    ) -> None:
         """Start the process, which inherits `descriptors`. If its owner dies, its forks have `grace` seconds to end."""
         try:
             pickled = cloudpickle.dumps((build,))
@@ -72,12 +80,11 @@ class Worker:
                 f"A callable cannot be sent to its process ({error}). Open such things inside it."
             ) from None
         ours, theirs = socket.socketpair()
-        environment = {name: value for name, value in os.environ.items() if name not in _HIDDEN}
-        environment.setdefault("OMP_NUM_THREADS", "1")  # the cores are the trainer's
+        supervised = [sys.executable, "-P", "-S", supervisor.__file__, str(os.getpid()), str(grace)]
         with theirs:
             self._supervisor = subprocess.Popen(
-                [sys.executable, "-m", "megarl.workers.supervisor", str(theirs.fileno()), str(os.getpid()), str(grace)],
-                env=environment | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join(sys.path)},
+                [*supervised, *worker_command(process, theirs.fileno())],
+                env=worker_environment(process),
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno(), *descriptors],
                 start_new_session=True,  # a signal to the job's group must leave the supervisor to clean up

@@ -12,8 +12,6 @@ from collections.abc import Awaitable
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
-import cloudpickle
-
 from megarl.errors import UsageError
 from megarl.workers.protocol import Reply, Request
 
@@ -66,18 +64,26 @@ def _listen(connection: Connection, loop: asyncio.AbstractEventLoop, inbox: asyn
 
 
 async def _finish(connection: Connection, request: Request, work: Awaitable[Any]) -> None:
-    deadline = asyncio.timeout(request.seconds)
+    task = asyncio.current_task()
+    expired = asyncio.Event()
+
+    def expire() -> None:
+        assert task
+        expired.set()
+        task.cancel()
+
+    timer = asyncio.get_running_loop().call_later(request.seconds, expire)  # Python 3.10 has no asyncio.timeout
     try:
-        async with deadline:
-            reply = _success(request, await work)
+        reply = _success(request, await work)
     except (Exception, SystemExit, asyncio.CancelledError) as error:
-        reply = Reply(request.number, "timed out") if deadline.expired() else _failure(request, error)
+        reply = Reply(request.number, "timed out") if expired.is_set() else _failure(request, error)
+    timer.cancel()
     _send(connection, reply)
 
 
 def _success(request: Request, result: Any) -> Reply:
     try:
-        return Reply(request.number, "returned", cloudpickle.dumps(result))
+        return Reply(request.number, "returned", pickle.dumps(result))
     except Exception as error:
         return _failure(request, error)
 

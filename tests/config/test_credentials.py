@@ -17,3 +17,17 @@ from megarl.config import credentials
 def test_an_address_is_stored_without_its_credentials(address, stored):
     assert credentials.stored({"reward": [address]}) == {"reward": [stored]}
     assert credentials.shown(f"--reward ['{address}']") == f"--reward ['{stored}']"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "SEARCH_TOKEN=SECRET agent --api-key SECRET --password='SECRET' --max-tokens 5",
+        'agent --api-key "$OPENAI_API_KEY" --token $KEY --auth --fast && other --key SECRET; echo',
+        ["env", "SEARCH_TOKEN=SECRET", "agent", "--api-key", "SECRET", "--max-tokens", "5"],
+    ],
+)
+def test_an_agents_command_is_stored_without_its_credentials(command):
+    settings = {"agent_command": command}
+    assert repr(credentials.stored(settings)) == repr(settings).replace("SECRET", "<hidden>")
+    assert credentials.censor_for(settings)("bad key SECRET") == "bad key <hidden>"

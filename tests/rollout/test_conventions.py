@@ -5,6 +5,7 @@ from contextlib import closing
 
 import pytest
 
+from megarl.compat.tool_descriptions import schema_of
 from megarl.config.episodes import EpisodeSettings
 from megarl.environments.env_classes import has_step, tools_of
 from megarl.environments.process_messages import MethodCall, Seeds
@@ -38,7 +39,7 @@ def test_the_docstring_does_not_decide(signature, get_reward, is_gym_style, doc)
 def test_a_step_that_is_taken_for_a_tool_is_told_the_fix():
     (tool,) = tools_of(environment("(self, move: str)", None, True))
     with pytest.raises(UsageError, match="-> tuple"):
-        tool.schema()
+        schema_of(tool.schema())
 
 
 CODE = """

@@ -131,7 +131,7 @@ class Game:
         self.episode = Episode(
             request, EpisodeConfig(players.config, self.dialogue, 1000, 1000, environments=players.host)
         )
-        self.play = (follow_agent if players.config.agent else converse)(self.episode)
+        self.play = (follow_agent if players.config.has_agent else converse)(self.episode)
         self.wanted = next(self.play)
 
     def finish(self):
