@@ -171,9 +171,13 @@ class Generator:
         return Dispatcher(EngineDriver(self.engine, self.tasks), self.grid, self.ranks)
 
     def _seeded(self, request: RolloutRequest) -> RolloutRequest:
-        if request.seed is not None:
-            return request
-        return replace(request, seed=self.seed, key=SampleKey(row=next(self._unseeded)))
+        """Returns a script's request with the seeds that it left out."""
+        if request.seed is None:
+            request = replace(request, seed=self.seed, key=SampleKey(row=next(self._unseeded)))
+        assert request.seed is not None
+        if request.environment_seed is None:
+            request = replace(request, environment_seed=request.key.group_seed(request.seed))
+        return request
 
     def _run_until_finished(self, dispatcher: Dispatcher, temperature: float) -> None:
         # Progress is in tokens, since no request finishes for a long while.
