@@ -11,6 +11,7 @@ from megarl.config.rewards import callable_name
 
 DPO_LOSSES = ("sigmoid", "ipo", "sigmoid_norm")
 BUILT_IN = {"advantage": ("group_norm", "group_mean", "leave_one_out", "batch_norm", "gae"), "loss": ("clipped",)}
+FP8_LOGPROB_GAP = 0.25  # docs/fp8.md has the gaps of healthy runs
 
 
 class AlgorithmSettings(Section):
@@ -50,8 +51,8 @@ class AlgorithmSettings(Section):
     entropy_coef: Amount = setting(0.0, "Weight of the entropy bonus.")
     tis_cap: Amount = setting(
         0.0,
-        "Weigh tokens by trainer / engine probability, at most this. 0 is off. Default: 2 in bfloat16 or with "
-        "--max-staleness, unless your own --loss names engine_logprobs; otherwise 0.",
+        "Weigh tokens by trainer / engine probability, at most this. 0 is off. Default: 2 in bfloat16, with FP8 or "
+        "with --max-staleness, unless your own --loss names engine_logprobs; otherwise 0.",
     )
     routing_replay: bool = setting(False, "Train each token through the experts that the engine chose for it.")
     gamma: Share = setting(1.0, "Discount for each token, for gae and batch_norm.")
@@ -64,7 +65,10 @@ class AlgorithmSettings(Section):
     overlong_share: Share = setting(0.0, "The last share of --max-new-tokens over which a penalty grows from 0.")
     overlong_penalty: Amount = setting(1.0, "That penalty at full length.")
     max_logprob_gap: Amount = setting(
-        0.1, "Stop when trainer and engine differ by this on average. 0 or off: never.", resume="free"
+        0.1,
+        "Stop when trainer and engine differ by this on average. 0 or off: never. "
+        f"With FP8 the default is {FP8_LOGPROB_GAP}.",
+        resume="free",
     )
 
     @field_validator("dual_clip")

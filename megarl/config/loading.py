@@ -10,6 +10,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic import TypeAdapter, ValidationError
 
+from megarl.config.algorithm import FP8_LOGPROB_GAP
 from megarl.config.contradictions import contradictions
 from megarl.config.credentials import placeholder_problems
 from megarl.config.data import data_sources
@@ -17,6 +18,7 @@ from megarl.config.fields import Amount, flag
 from megarl.config.input_size_limits import MAX_SETTING_DEPTH, TOO_MANY_DIGITS, limit_violation, too_deep
 from megarl.config.methods import COMMAND_OF, DEFAULTS, METHODS, methods_taking
 from megarl.config.presets import PRESETS
+from megarl.config.rollout import FP8_SETTINGS, with_cache_option_as_setting
 from megarl.config.root_config import Config
 from megarl.config.tasks import TASK_SETTINGS, Task, in_task, naming_task
 from megarl.config.yaml_recipe import read_recipe, setting_name
@@ -35,6 +37,7 @@ IMPLIED = {
     "max_staleness": ("tis_cap",),
     "dtype": ("tis_cap",),
     "loss": ("tis_cap",),
+    **dict.fromkeys(FP8_SETTINGS, ("tis_cap", "max_logprob_gap")),
 }
 # What a user who gave a setting of another method probably wants.
 INSTEAD = {"prompts_per_step": "--batch-size", "save_rollouts": "--save-batches"}
@@ -78,7 +81,7 @@ def load_config(given: dict[str, Any], required: tuple[str, ...] = (), trains: b
     ]
     if not trains:  # its samples are not compared, whatever the recipe's were
         values["samples_per_prompt"] = max(2, values.get("samples_per_prompt", 8))
-    config = _with_defaults(values)
+    config = _with_defaults(with_cache_option_as_setting(values))
     if by_tasks and not config.tasks:  # they have problems, and what depends on them cannot be checked
         return config, problems
     if by_tasks:
@@ -234,4 +237,5 @@ def _with_defaults(values: dict[str, Any]) -> Config:
         lora_alpha=config.lora_alpha or 2.0 * config.lora_rank,
         reward_weights=config.reward_weights or [1.0] * len(config.reward),
         samples_per_prompt=values.get("samples_per_prompt", 1 if config.has_critic else 8),
+        max_logprob_gap=values.get("max_logprob_gap", FP8_LOGPROB_GAP if config.uses_fp8 else config.max_logprob_gap),
     )

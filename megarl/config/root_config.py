@@ -141,7 +141,7 @@ class Config(
     @property
     def default_tis_cap(self) -> float:
         """The cap's default: on wherever engine and trainer differ. It is final once `dtype` is resolved."""
-        return DEFAULT_TIS_CAP if self.max_staleness or self.dtype == "bfloat16" else 0.0
+        return DEFAULT_TIS_CAP if self.max_staleness or self.dtype == "bfloat16" or self.uses_fp8 else 0.0
 
     @property
     def prompts_are_optional(self) -> bool:

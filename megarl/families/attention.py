@@ -90,7 +90,6 @@ class Attention(Block):
 class LatentAttention(Block):
     """Keys and values are projected up from one narrow vector a token. All heads share one rotated key."""
 
-    engine_derives = ("W_UV", "W_UK_T")
     gpu_engine_takes_float32 = False  # `supported_dtypes` of each backend in vllm/v1/attention/backends/mla/
 
     heads: int

@@ -13,7 +13,6 @@ from megarl.families.weight_spec import Cut, Weight
 
 @dataclass(frozen=True, kw_only=True)
 class Block(ABC):
-    engine_derives: ClassVar[tuple[str, ...]] = ()  # parameters that vLLM makes from the others after loading
     gpu_engine_takes_float32: ClassVar[bool] = True  # whether vLLM has CUDA kernels for it in that type
 
     layer: int

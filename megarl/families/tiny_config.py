@@ -37,7 +37,7 @@ def tiny_text_config(config: Any, layout: LayoutSettings) -> dict[str, Any]:
         "topk_group": 1,
         **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), math.lcm(8, 2 * layout.ep)),
         **dict.fromkeys(("intermediate_size", "shared_expert_intermediate_size"), 64 * ranks),
-        "moe_intermediate_size": ranks * (64 if ranks < 8 else 16),
+        "moe_intermediate_size": ranks * (128 if ranks < 8 else 16),
     }
     fields |= {name: value for name, value in shrunk.items() if fields.get(name)}
     fields.pop("quantization_config", None)

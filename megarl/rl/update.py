@@ -210,7 +210,8 @@ class Updater:
         if self.settings.max_logprob_gap and not gap <= self.settings.max_logprob_gap:
             raise RunError(
                 f"The trainer's log-probs differ from the engine's by {gap:.3g} on average, above --max-logprob-gap "
-                f"{self.settings.max_logprob_gap:g}. Rounding alone gives about 1e-5 in float32 and 0.01 in bfloat16, "
-                "so the two hold different weights or compute different things. The policy was not updated on this. "
-                "Remove any --engine-options and run `megarl doctor --train`; if the gap is expected, raise the limit."
+                f"{self.settings.max_logprob_gap:g}. Rounding alone gives about 1e-5 in float32, 0.01 in bfloat16 "
+                "and up to 0.15 with FP8, so the two hold different weights or compute different things. The policy "
+                "was not updated on this. Remove any --engine-options or FP8, and run `megarl doctor --train`; if the "
+                "gap is expected, raise the limit."
             )

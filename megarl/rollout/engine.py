@@ -17,9 +17,11 @@ from megarl.rollout.attention_replicas import engine_config, without_sequence_pa
 from megarl.rollout.vision_tower import EngineImage, Tower, engine_input
 from megarl.rollout.vllm_build_patches import constructing
 from megarl.rollout.vllm_options import engine_options, overridden
+from megarl.runtime import device
 from megarl.trajectories import FinishReason
 from megarl.weights.image_encoding import ImageProcessor
 from megarl.weights.model_files import ModelFiles
+from megarl.weights.unwritten import check_written, mark_unwritten
 
 
 class EngineRequest(NamedTuple):
@@ -66,7 +68,7 @@ class Engine:
         from vllm.distributed import get_tp_group
 
         options = overridden(
-            engine_options(files, memory, limits, tp, timeout, reads_text, bool(image_processor), dp),
+            engine_options(files, settings, memory, limits, tp, timeout, reads_text, bool(image_processor), dp),
             settings.engine_options,
         )
         arguments = EngineArgs(**options)
@@ -74,10 +76,10 @@ class Engine:
             self.llm = LLMEngine.from_vllm_config(
                 engine_config(arguments), disable_log_stats=arguments.disable_log_stats
             )
-        self.derived = tuple({name for block in files.architecture.blocks for name in block.engine_derives})
         self.expert_layers = [block.layer for block in files.architecture.expert_blocks]
         self.vocab = files.architecture.vocab
         self.limits = limits
+        self.uses_fp8 = settings.uses_fp8
         self.host_group = get_tp_group().cpu_group
         self.replicas = dp
         self.block_tokens = self.llm.vllm_config.cache_config.block_size  # a prompt is reused in whole blocks only
@@ -199,16 +201,26 @@ class Engine:
             self.tower.memory.release()
 
     def wake_weights(self) -> dict[str, torch.Tensor]:
+        """Returns the weights for a sync to write, under the weight plan's names.
+
+        They have their checkpoint's layout until `wake_cache`, whatever their kernels want.
+        """
+        from vllm.model_executor.model_loader.reload import start_reload
+
         self.llm.wake_up(["weights"])
+        start_reload(self.model)
         if self.tower:
             self.tower.memory.restore()
             for scratch in getattr(self.model, self.tower.vision.engine_scratch, ()):
                 scratch.zero_()
-        return self.parameters()
+        parameters = self._parameters()
+        if self.uses_fp8:
+            mark_unwritten(parameters)
+        return parameters
 
-    def parameters(self) -> dict[str, torch.Tensor]:
-        """Returns the weights that a sync writes, under the weight plan's names. They are valid only while awake."""
-        weights = {name: weight for name, weight in self.model.named_parameters() if not name.endswith(self.derived)}
+    def _parameters(self) -> dict[str, torch.Tensor]:
+        loaded = self.model._ckpt_param_names  # vLLM makes the others from these
+        weights = {name: weight for name, weight in self.model.named_parameters() if name in loaded}
         if not self.tower:
             return weights
         vision = self.tower.vision
@@ -220,9 +232,15 @@ class Engine:
 
     def wake_cache(self) -> None:
         """Wakes the rest of the engine, once the weights are written."""
-        for module in self.model.modules() if self.derived else ():
-            if any(name.endswith(self.derived) for name, _ in module.named_parameters(recurse=False)):
-                module.process_weights_after_loading()  # in place, where CUDA graphs look for them
+        from vllm.config import set_current_vllm_config
+        from vllm.model_executor.model_loader.reload import finish_reload
+
+        if self.uses_fp8:  # its rounding could hide one missed weight from the check of the log-probs
+            check_written(self._parameters())
+        config = self.llm.vllm_config
+        with set_current_vllm_config(config):  # it repacks and derives in place, where CUDA graphs look
+            finish_reload(self.model, config.model_config, device.current())
+        device.release_cache()
         self.llm.wake_up(["kv_cache"])
         if self.llm.is_sleeping() or not self.llm.reset_prefix_cache():  # a wrong tag would only warn
             raise RunError("vLLM did not wake with an empty prefix cache, so it could reuse older weights' results.")

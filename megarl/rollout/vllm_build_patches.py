@@ -11,7 +11,7 @@ from megarl.families.architecture import Architecture
 
 
 def language_config(arch: Architecture, config: Any) -> Any:
-    """vLLM's `hf_overrides`: the language model alone, with plain weights."""
+    """vLLM's `hf_overrides`: the language model alone, with its weights as the bridge writes them."""
     from transformers import CONFIG_MAPPING
 
     text = _plain(arch, config).get_text_config()
@@ -19,8 +19,8 @@ def language_config(arch: Architecture, config: Any) -> Any:
     for name in ("mrope_section", "mrope_interleaved"):  # text has the same position on every axis
         (getattr(text, "rope_parameters", None) or {}).pop(name, None)
     if text is not config and arch.text_type:  # vLLM picks some of its code by the config's class
-        return CONFIG_MAPPING[arch.text_type].from_dict(text.to_dict() | {"model_type": arch.text_type})
-    return text
+        text = CONFIG_MAPPING[arch.text_type].from_dict(text.to_dict() | {"model_type": arch.text_type})
+    return _with_rounding(arch, text)
 
 
 def whole_config(arch: Architecture, config: Any) -> Any:
@@ -29,7 +29,7 @@ def whole_config(arch: Architecture, config: Any) -> Any:
     config.update({"architectures": [type(arch.vision.config).__name__.replace("Config", "ForConditionalGeneration")]})
     config.get_text_config().update({"tie_word_embeddings": arch.tied})
     getattr(config.get_text_config(), "rope_parameters", {}).update(arch.vision.rope_fields)  # first comes a blank one
-    return _plain(arch, config)
+    return _with_rounding(arch, _plain(arch, config))
 
 
 def _plain(arch: Architecture, config: Any) -> Any:
@@ -37,6 +37,14 @@ def _plain(arch: Architecture, config: Any) -> Any:
     config.get_text_config().update({"max_position_embeddings": arch.context} | dict(arch.engine_config))
     for part in (config, config.get_text_config()):
         vars(part).pop("quantization_config", None)
+    return config
+
+
+def _with_rounding(arch: Architecture, config: Any) -> Any:
+    if arch.engine_fp8:
+        from megarl.rollout.vllm_fp8 import quantization_config  # it imports vLLM's layers
+
+        config.quantization_config = quantization_config(arch)
     return config
 
 

@@ -6,8 +6,9 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
+from megarl.config.fields import flag
 from megarl.config.memory import ResolvedMemorySettings
-from megarl.config.rollout import EngineLimits, RolloutSettings
+from megarl.config.rollout import FP8_SETTINGS, EngineLimits, RolloutSettings
 from megarl.errors import first_line, suggest
 from megarl.families.architecture import Architecture
 from megarl.rollout.attention_replicas import replica_options
@@ -15,6 +16,8 @@ from megarl.rollout.vllm_build_patches import language_config, whole_config
 from megarl.runtime import compilers, cpu
 from megarl.weights.model_files import ModelFiles
 
+FP8_CAPABILITY = (8, 9)  # Ada; Hopper and later have FP8 too
+_EXPERT_ALIGNMENT = 128  # `unquantized_round_up_hidden_size_and_intermediate_size` in vLLM's fused_moe/oracle/
 _OWN_SAMPLING = {
     **dict.fromkeys(("logprobs", "prompt_logprobs", "flat_logprobs", "detokenize", "output_kind"), "megarl sets it"),
     "n": "use --samples-per-prompt",
@@ -37,15 +40,10 @@ _OWN_ENGINE = {
         ("gpu_memory_utilization", "kv_cache_memory_bytes"), "it is planned; to override, use --kv-cache-gib"
     ),
     **dict.fromkeys(
-        (
-            "quantization",
-            "enable_lora",
-            "moe_backend",
-            "speculative_config",
-            "cpu_offload_gb",
-        ),
-        "the weight bridge needs vLLM's plain parameters",
+        ("enable_lora", "speculative_config", "cpu_offload_gb"), "the weight bridge needs vLLM's plain parameters"
     ),
+    **dict.fromkeys(("quantization", "quantization_config"), "use --rollout-dtype fp8"),
+    **dict.fromkeys(("kv_cache_dtype", "kv_cache_dtype_skip_layers"), "use --kv-cache-dtype, which is auto or fp8"),
     "max_model_len": "use --max-prompt-tokens and --max-new-tokens",
     "scheduling_policy": "priorities depend on each rank's clock, and an engine's ranks must agree",
 }
@@ -58,17 +56,19 @@ def option_problems(settings: RolloutSettings, on_gpu: bool = False) -> list[str
 
     problems = []
     engine_names = [field.name for field in dataclasses.fields(EngineArgs)]
-    for flag, options, own, known in (
+    for given_as, options, own, known in (
         ("--engine-options", settings.engine_options, _OWN_ENGINE, engine_names),
         ("--sampling-options", settings.sampling_options, _OWN_SAMPLING, SamplingParams.__struct_fields__),
     ):
         for name in options:
             if name in own:
-                problems.append(f"{flag} cannot set {name}: {own[name]}.")
+                problems.append(f"{given_as} cannot set {name}: {own[name]}.")
             elif name not in known:
-                problems.append(f"{flag}: vLLM has no option {name}.{suggest(name, known)}")
+                problems.append(f"{given_as}: vLLM has no option {name}.{suggest(name, known)}")
             elif own is _OWN_SAMPLING and not on_gpu and name not in cpu.SAMPLING_OPTIONS:
-                problems.append(f"{flag}: {name} needs a GPU. Without one there are {', '.join(cpu.SAMPLING_OPTIONS)}.")
+                problems.append(
+                    f"{given_as}: {name} needs a GPU. Without one there are {', '.join(cpu.SAMPLING_OPTIONS)}."
+                )
     if not compilers.has_flashinfer_kernels():
         problems += [
             f"--engine-options: {name} asks for FlashInfer, whose kernels are not installed. "
@@ -90,6 +90,19 @@ def dtype_problems(dtype: str, arch: Architecture, on_gpu: bool) -> list[str]:
     return ["On a GPU, vLLM has no float32 kernels for latent attention or DeltaNet. Use --dtype bfloat16."]
 
 
+def fp8_problems(settings: RolloutSettings, dtype: str, capability: tuple[int, int] | None) -> list[str]:
+    """Returns why the job's FP8 cannot run. `capability` is the GPU's compute capability, and None without one."""
+    if not capability:
+        return []
+    problems = []
+    for name in (name for name in FP8_SETTINGS if getattr(settings, name) == "fp8"):
+        if capability < FP8_CAPABILITY:
+            problems.append(f"{flag(name)} fp8 needs an Ada, Hopper or later GPU, such as an H100. Leave it out.")
+        elif dtype == "float32":
+            problems.append(f"On a GPU, {flag(name)} fp8 needs --dtype bfloat16.")
+    return problems
+
+
 def _names_flashinfer(value: Any) -> bool:
     """Whether an option's value, at any depth, is the name of one of FlashInfer's backends."""
     if isinstance(value, dict):
@@ -99,6 +112,7 @@ def _names_flashinfer(value: Any) -> bool:
 
 def engine_options(
     files: ModelFiles,
+    settings: RolloutSettings,
     memory: ResolvedMemorySettings,
     limits: EngineLimits,
     tp: int,
@@ -107,6 +121,7 @@ def engine_options(
     with_images: bool = False,
     dp: int = 1,
 ) -> dict[str, Any]:
+    arch = files.architecture.with_rollout_dtype(settings.rollout_dtype)
     seconds = int(timeout.total_seconds())
     options: dict[str, Any] = {
         "model": str(files.folder),
@@ -116,11 +131,13 @@ def engine_options(
         "distributed_timeout_seconds": seconds,
         "cpu_distributed_timeout_seconds": seconds,
         "dtype": memory.dtype,
+        "kv_cache_dtype": settings.kv_cache_dtype,
+        "mamba_ssm_cache_dtype": "float32",  # as in the trainer. vLLM would otherwise round a state every token
         "seed": 0,
         "disable_log_stats": True,
         "load_format": "dummy",  # the weights come over the bridge
         "config_format": "hf",  # some folders also hold a params.json, which vLLM would prefer
-        "hf_overrides": partial(language_config, files.architecture),
+        "hf_overrides": partial(language_config, arch),
         "skip_tokenizer_init": not reads_text,  # only to find stop texts
         "tokenizer_mode": "hf",
         "generation_config": "vllm",  # the model's own must not change the sampling
@@ -140,10 +157,11 @@ def engine_options(
             "enable_mm_embeds": True,
             "mm_processor_cache_gb": 0,
         }
-        options |= {"hf_overrides": partial(whole_config, files.architecture), "skip_tokenizer_init": False}
-    if files.architecture.experts:
+        options |= {"hf_overrides": partial(whole_config, arch), "skip_tokenizer_init": False}
+    if arch.experts:
         options["enable_return_routed_experts"] = True
-        options["moe_backend"] = "triton"  # the default kernels rearrange expert weights
+        if any(block.width // (tp if dp == 1 else 1) % _EXPERT_ALIGNMENT for block in arch.expert_blocks):
+            options["moe_backend"] = "triton"  # other kernels would pad the experts
     if os.environ.get("VLLM_ALLREDUCE_USE_FLASHINFER") == "0":
         # `enable_allreduce_rms_fusion` in vllm/config/vllm.py picks FlashInfer on Hopper whatever that variable says.
         options["compilation_config"] = {"pass_config": {"fuse_allreduce_rms": False}}

@@ -16,6 +16,7 @@ _registered: list[torch.Tensor] = []  # never freed, since CUDA would still hold
 def prepare_environment() -> None:
     """Sets the environment variables that the libraries read when they are imported, or when CUDA starts."""
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1", HF_HUB_DISABLE_TELEMETRY="1")
+    os.environ["VLLM_RELOAD_MODE"] = "direct"  # a sync writes into the parameters' own memory
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron orders TP collectives and matmuls by it
     os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")  # Transformer Engine and Triton would run float32 as TF32
     os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")
@@ -53,6 +54,11 @@ def current() -> torch.device:
 
 def is_gpu() -> bool:
     return _device.type == "cuda"
+
+
+def capability() -> tuple[int, int] | None:
+    """Returns the GPU's compute capability, or None without one."""
+    return torch.cuda.get_device_capability(_device) if is_gpu() else None
 
 
 def upload(tensor: torch.Tensor) -> torch.Tensor:

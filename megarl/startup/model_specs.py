@@ -76,6 +76,8 @@ def find_models(config: Config, with_images: bool = True) -> Models:
         if files.is_classifier and not arch.value_head and (role == POLICY or files is not models.files[POLICY]):
             setting = "--model" if role == POLICY else f"--{role}-model"
             problems.append(f"{setting} {files.name} is a classifier. The {role} must be a language model.")
+        if role == POLICY:
+            arch = arch.with_rollout_dtype(config.rollout_dtype)
         models.files[role] = files
         models.architectures[role] = arch.with_lora(config) if role.trains else arch
 

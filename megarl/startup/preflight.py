@@ -18,7 +18,7 @@ from megarl.data.end_of_turn import end_of_turn
 from megarl.data.multi_turn_tokenizer import MultiTurnTokenizer
 from megarl.errors import UsageError, collecting
 from megarl.roles import POLICY
-from megarl.rollout.vllm_options import dtype_problems, option_problems
+from megarl.rollout.vllm_options import dtype_problems, fp8_problems, option_problems
 from megarl.runtime import device, extensions
 from megarl.runtime.ranks import RankGroup
 from megarl.startup.model_specs import Models, check_tokenizers, find_models, open_image_processor, within_context
@@ -76,7 +76,7 @@ def check(config: Config, problems: list[str], ranks: RankGroup, trains: bool = 
     main = sys.modules["__main__"]
     script = ["-m", "megarl"] if getattr(main.__spec__, "name", "") == "megarl.__main__" else sys.argv[:1]
     problems += world_problems(config, ranks.size, ranks.local_size, shlex.join([*script, *sys.argv[1:]]))
-    problems += option_problems(config, device.is_gpu())
+    problems += option_problems(config, device.is_gpu()) + fp8_problems(config, config.dtype, device.capability())
     with collecting(problems):
         for module in extensions.NAMES:
             extensions.active(module)

@@ -4,6 +4,7 @@
 |---|---|
 | Later settings and fingerprints are missing, and the progress holds `slowest_step_seconds` | `migrate_manifest` |
 | The progress has no tasks: all of it is the one task's | `migrate_manifest` |
+| An FP8 cache was one of `--engine-options` | `migrate_manifest` |
 | A folder's or hub id's data was fingerprinted as `datasets` types it | `migrate_data_fingerprint` |
 | The Weights & Biases id came from the path, and was not stored | `migrate_run_folder` |
 | Training ignored an adapter beside the weights, and an adapter's `revision` | `migrate_model` |
@@ -19,6 +20,7 @@ from typing import Any
 
 from megarl.checkpoint.manifest import Manifest
 from megarl.checkpoint.run_folder import RunFolder, write_atomically
+from megarl.config.rollout import with_cache_option_as_setting
 from megarl.config.root_config import Config
 from megarl.config.tasks import UNNAMED
 from megarl.data.files import File
@@ -40,7 +42,7 @@ def migrate_manifest(manifest: Manifest, config: Config) -> Manifest:
     return replace(
         manifest,
         progress={"tasks": {UNNAMED: only_task}} | progress,
-        settings=defaults.plain() | manifest.settings,
+        settings=defaults.plain() | with_cache_option_as_setting(manifest.settings),
         fingerprints={"reference": "", "teacher": ""} | manifest.fingerprints,
     )
 

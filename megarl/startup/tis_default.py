@@ -1,6 +1,7 @@
 """The default of --tis-cap, which depends on the planned dtype, the user's loss and the checkpoint."""
 
 from megarl.checkpoint.manifest import Manifest
+from megarl.config.rollout import FP8_SETTINGS
 from megarl.config.root_config import ResolvedConfig
 from megarl.startup.preflight import Inputs
 
@@ -13,7 +14,7 @@ def with_tis_cap(config: ResolvedConfig, inputs: Inputs, manifest: Manifest | No
         now = config.plain()
         before = manifest.settings
         same_staleness = bool(before["max_staleness"]) == bool(config.max_staleness)
-        if same_staleness and all(before[name] == now[name] for name in ("dtype", "loss")):
+        if same_staleness and all(before[name] == now[name] for name in ("dtype", "loss", *FP8_SETTINGS)):
             return config.replace(tis_cap=before["tis_cap"])
     loss = inputs.functions.get("loss")
     corrects_itself = loss is not None and "engine_logprobs" in loss.named

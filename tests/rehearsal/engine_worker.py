@@ -1,12 +1,14 @@
 """vLLM's GPU worker without the steps that allocate on the card or launch kernels."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 from vllm.config import set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.distributed.device_communicators import cuda_communicator, shm_broadcast
 from vllm.model_executor.model_loader import get_model
+from vllm.model_executor.model_loader.reload import direct
 from vllm.v1.worker import gpu_worker
 from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
 from vllm.v1.worker.worker_base import CompilationTimes
@@ -26,6 +28,13 @@ class Worker(gpu_worker.Worker):
         init_workspace_manager(self.device)
 
     def load_model(self):
+        record = direct.record_checkpoint_layout
+
+        def record_on_meta(model):  # vLLM would pass over tensors that have no memory
+            with mock.patch.object(torch.Tensor, "is_meta", False):
+                record(model)
+
+        direct.record_checkpoint_layout = record_on_meta
         with set_current_vllm_config(self.vllm_config):
             self.model = get_model(vllm_config=self.vllm_config)
 

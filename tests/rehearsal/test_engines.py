@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -12,11 +13,13 @@ import transformers
 
 from megarl.families.registry import describe, read_config
 from megarl.rollout.vllm_options import dtype_problems
+from megarl.runtime import compilers
 from tests.rehearsal import hopper, process
 from tests.support import vision
 from tools.make_docs import gpu_recipes, method_of, plan_flags
 
 QUICK = "qwen3.5-35b-a3b"  # experts, DeltaNet, and a model class that only CUDA has
+FP8 = torch.float8_e4m3fn
 HARDWARE = ["--nodes", "1", "--gpus-per-node", "2", "--gpu-memory-gib", "79.2", "--host-memory-gib", "100"]
 
 
@@ -64,12 +67,12 @@ def planned(flags, with_images):
 
 
 def check_engine(flags, with_images):
-    """Builds the last rank of an engine, which holds the vocabulary's padding."""
+    """Builds the last rank of an engine, which holds the vocabulary's padding. Returns the kernels that it chose."""
     from megarl.families.model_weights import constants
     from megarl.planning.auto_settings import resolved_config
-    from megarl.planning.shard_sizes import GPU_BLOCK_TOKENS, cache_block_tokens
     from megarl.roles import POLICY
     from megarl.rollout.engine import Engine
+    from megarl.weights.engine_fp8 import engine_parameters
     from megarl.weights.image_encoding import ImageProcessor
     from megarl.weights.layouts import engine_layout, matrix
 
@@ -87,28 +90,52 @@ def check_engine(flags, with_images):
     vllm, dtype = engine.llm.vllm_config, getattr(torch, config.dtype)
     assert vllm.device_config.device_type == "cuda" and not vllm.model_config.enforce_eager
     assert vllm.scheduler_config.async_scheduling and vllm.cache_config.enable_prefix_caching
-    assert engine.block_tokens == cache_block_tokens(arch, tp, dtype.itemsize, GPU_BLOCK_TOKENS)
+    assert engine.block_tokens == estimate.block_tokens
 
+    for_the_kernels = memory_layouts(engine.model)
     parameters = engine.wake_weights()
     for weight in constants(arch).values():
         del parameters[weight.engine_name]
-    assert {name: matrix(weight).shape for name, weight in parameters.items()} == engine_layout(arch, tp, tp - 1).shapes
-    assert all(weight.is_contiguous() and weight.dtype in (dtype, torch.float32) for weight in parameters.values())
+    specs = engine_parameters(arch, engine_layout(arch, tp, tp - 1), dtype)
+    assert {name: matrix(weight).shape for name, weight in parameters.items()} == {n: s.shape for n, s in specs.items()}
+    for name, weight in parameters.items():
+        assert weight.is_contiguous() and weight.dtype in {
+            specs[name].dtype,
+            *[torch.float32] * (specs[name].dtype != FP8),
+        }
+    with mock.patch("megarl.rollout.engine.check_written"):  # it reads values
+        engine.wake_cache()
+    assert memory_layouts(engine.model) == for_the_kernels  # as when the CUDA graphs were captured
+    check_fp8_projections(engine.model)
 
     choices = kernel_choices(engine.model)
-    assert not [choice for choice in choices if any(name in choice.lower() for name in ("flashinfer", "deep_gemm"))]
-    assert not [name for name in ("flashinfer", "deep_gemm") if sys.modules.get(name)]
-    assert all(choice.endswith("TRITON") for choice in choices if "unquantized_backend" in choice)
+    if not compilers.has_flashinfer_kernels():
+        assert not [choice for choice in choices if any(name in choice.lower() for name in ("flashinfer", "deep_gemm"))]
+        assert not [name for name in ("flashinfer", "deep_gemm") if sys.modules.get(name)]
+    return choices
+
+
+def memory_layouts(model):
+    return {name: (weight.shape, weight.stride(), weight.dtype) for name, weight in model.named_parameters()}
+
+
+def check_fp8_projections(model):
+    """CUTLASS takes [inputs, outputs] by columns, both in multiples of 16, and a float32 scale for each output."""
+    for module in (module for module in model.modules() if hasattr(module, "scheme")):
+        inputs, outputs = module.weight.shape
+        assert type(module.scheme.fp8_linear).__name__ == "CutlassFP8ScaledMMLinearKernel"
+        assert module.weight.dtype == FP8 and module.weight.stride() == (1, inputs) and inputs % 16 == outputs % 16 == 0
+        assert module.weight_scale.shape == (outputs, 1) and module.weight_scale.dtype == torch.float32
 
 
 def kernel_choices(model):
     """The switches that are on, and the backends that are named, in the model's modules and their kernels."""
     owners = [getattr(module, name, module) for module in model.modules() for name in ("impl", "quant_method", "")]
     return {
-        f"{name}={value}"
+        f"{name}={getattr(value, '__name__', value)}"
         for owner in filter(None, owners)
         for name, value in vars(owner).items()
-        if ("use_" in name and value is True) or (name.endswith("backend") and value)
+        if ("use_" in name and value is True) or (name.endswith(("backend", "kv_cache_dtype")) and value)
     }
 
 
@@ -132,6 +159,48 @@ def test_every_recipe(on_a_card, tmp_path, recipe):
         shutil.copy(Path(flags[flags.index("--model") + 1]) / "config.json", folder)
         flags += ["--model", str(folder)]
     on_a_card(check_engine, flags, with_images)
+
+
+BOTH_IN_FP8 = ["--rollout-dtype", "fp8", "--kv-cache-dtype", "fp8"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("recipe", "attention"),
+    [
+        *((name, "FlashAttentionBackend") for name in ("qwen2.5-72b-grpo", "qwen3-30b-a3b", "glm-4.5-air", QUICK)),
+        ("deepseek-v3", "FlashMLABackend"),
+    ],
+)
+def test_recipes_in_fp8(on_a_card, recipe, attention):
+    (path,) = (path for path in gpu_recipes() if path.stem == recipe)
+    choices = on_a_card(check_engine, [*plan_flags(path), *BOTH_IN_FP8], False)
+    assert {"kv_cache_dtype=fp8", f"attn_backend={attention}"} <= choices
+    assert all(choice.endswith((".TRITON", ".VLLM_CUTLASS")) for choice in choices if "fp8_backend" in choice)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_vl"])
+def test_fp8_where_cutlass_pads_and_with_images(on_a_card, model, tmp_path, family):
+    folder = vision.save(tmp_path, family) if family in vision.FAMILIES else model(family, intermediate_size=72)
+    on_a_card(check_engine, [*small_job(folder), *BOTH_IN_FP8], family in vision.FAMILIES)
+
+
+def with_flashinfer(flags):
+    compilers.unhide_flashinfer()
+    compilers.has_flashinfer_kernels = hopper.returning(True)
+    from vllm.utils import flashinfer
+
+    flashinfer.has_flashinfer.cache_clear()
+    return check_engine(flags, False)
+
+
+@pytest.mark.slow
+def test_vllm_may_choose_the_expert_kernels_that_repack(on_a_card, model):
+    folder = model("qwen3_moe", moe_intermediate_size=256)
+    assert "unquantized_backend=UnquantizedMoeBackend.FLASHINFER_CUTEDSL" in on_a_card(
+        with_flashinfer, small_job(folder)
+    )
 
 
 def small_job(folder):

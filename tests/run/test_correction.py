@@ -37,6 +37,8 @@ def cap(given, stored=None):
         ({}, None, 0),
         (BF16, None, 2),
         ({"max_staleness": 1}, None, 2),
+        ({"rollout_dtype": "fp8"}, None, 2),
+        ({"kv_cache_dtype": "fp8"}, {"dtype": "float32"}, 2),
         (BF16 | {"tis_cap": 0}, None, 0),
         (BF16 | {"loss": takes_anything}, None, 2),
         (BF16 | {"loss": corrects_itself, "max_staleness": 1}, None, 0),
@@ -52,7 +54,8 @@ def test_the_default(given, stored, wanted):
 
 def test_it_follows_a_flag_over_a_saved_config(tmp_path):
     (path := tmp_path / "config.yaml").write_text(json.dumps(load_config({"dtype": "float32"})[0].plain()))
-    assert [cap({"config": path} | flags) for flags in ({}, BF16, {"max_staleness": 2})] == [0, 2, 2]
+    changes = ({}, BF16, {"max_staleness": 2}, {"rollout_dtype": "fp8"})
+    assert [cap({"config": path} | flags) for flags in changes] == [0, 2, 2, 2]
 
 
 @pytest.mark.slow

@@ -12,7 +12,8 @@ from megarl.roles import CRITIC, Role
 from megarl.rollout.engine import EngineRequest
 from megarl.rollout.generator import Generator
 from megarl.trajectories import ScoredTrajectory, TokenSequence
-from megarl.weights.layouts import matrix
+from megarl.weights.engine_fp8 import SCALE
+from megarl.weights.layouts import Piece, matrix
 
 
 class RLProbes(TrainingProbes):
@@ -33,18 +34,29 @@ class RLProbes(TrainingProbes):
         return found
 
     def check_sync(self) -> None:
-        assert self.policy.bridge
-        parameters = self.generator.engine.parameters()
-        pieces = self.policy.bridge.plan.target.pieces
-        engines = self.ranks.gather(
-            [(p.box, matrix(parameters[p.parameter].data)[p.slices(p.box)].cpu()) for p in pieces]
-        )
+        """Syncs once more, and reads the engine's weights before vLLM repacks them for its kernels."""
+        held = []
+
+        def write_and_read(parameters: dict[str, torch.Tensor]) -> None:
+            assert self.policy.bridge
+            self.policy.write_into(parameters)
+            held.extend((piece.box, *_read(parameters, piece)) for piece in self.policy.bridge.plan.target.pieces)
+
+        self.policy.offload.sleep_engine()
+        self.policy.offload.wake_engine(self.generator.engine, write_and_read)
+        engines = self.ranks.gather(held)
 
         def compare() -> None:
             synced = self._trained_weights()
             for rank, slabs in enumerate(engines):
-                for box, values in slabs:
-                    if not self._is_same(values, synced[box.key][place(box, synced)]):
+                for box, values, scales in slabs:
+                    rows, cols = place(box, synced)
+                    wanted = synced[box.key][rows]
+                    if not (
+                        self._is_same(values, wanted[:, cols])
+                        if scales is None
+                        else _is_rounded(values, scales, wanted, cols)
+                    ):
                         raise RunError(f"The weight bridge missed {box.key}: rank {rank}'s engine holds other values.")
             self._note("weight sync", 0.0)
 
@@ -112,3 +124,18 @@ class RLProbes(TrainingProbes):
                 f"{gaps.mean():.2g}. Its kernels or graphs are at fault; try --engine-options "
                 """'{"enforce_eager": true}'."""
             )
+
+
+def _read(parameters: dict[str, torch.Tensor], piece: Piece) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Returns copies of a piece's values and, in FP8, of its rows' scales."""
+    rows, cols = piece.slices()
+    values = matrix(parameters[piece.parameter].data)[rows, cols].to("cpu", torch.float32, copy=True)
+    scales = parameters.get(piece.parameter + SCALE)
+    return values, None if scales is None else matrix(scales.data)[rows].to("cpu", copy=True)
+
+
+def _is_rounded(values: torch.Tensor, scales: torch.Tensor, whole_rows: torch.Tensor, cols: slice) -> bool:
+    """Whether FP8 values are these columns of the rows, to half a step. A merged adapter adds bfloat16's rounding."""
+    whole_rows = whole_rows.float()
+    has_scales = torch.allclose(448 * scales, whole_rows.abs().amax(1, keepdim=True), rtol=2**-7)
+    return has_scales and torch.allclose(values, whole_rows[:, cols] / scales, rtol=2**-4 + 2**-7, atol=2**-9)

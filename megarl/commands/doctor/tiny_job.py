@@ -7,11 +7,20 @@ from typing import Any
 
 from megarl.commands.doctor import tiny_examples
 from megarl.config.methods import methods_taking
+from megarl.config.rollout import FP8_SETTINGS
 from megarl.config.root_config import Config
 from megarl.errors import UsageError
 
 LAYOUT = ("tp", "pp", "cp", "ep", "rollout_tp", "virtual_stages")
-FEATURES = ("lora_rank", "lora_alpha", "lora_targets", "max_staleness", "routing_replay", "train_vision")
+FEATURES: tuple[str, ...] = (
+    "lora_rank",
+    "lora_alpha",
+    "lora_targets",
+    "max_staleness",
+    "routing_replay",
+    "train_vision",
+)
+FEATURES += FP8_SETTINGS
 PAIR_LOSS = ("loss", "beta", "sft_coef", "center_coef")
 STEPS = 3
 # An eighth of the vocabulary, so that nearly every response, and so the last of a rollout, ends on an end token.

@@ -27,6 +27,7 @@ LIMITS = {
     "float32": {"engine log-probs": 1e-3, "loss": 1e-3, "gradient scale": 1e-3, "gradient": 2e-3, "update": 2e-3},
     "bfloat16": {"engine log-probs": 0.05, "loss": 0.05, "gradient scale": 0.05, "gradient": 0.25, "update": 2e-3},
 }
+FP8_LIMITS = {"engine log-probs": 0.1}
 
 
 class ExpectedState:
@@ -200,7 +201,7 @@ class TrainingProbes(Callbacks):
     def _note(self, check: str, error: float) -> bool:
         """Returns whether the error is within its limit."""
         dtype = self.config.dtype
-        limit = LIMITS[dtype].get(check, 0.0)
+        limit = (LIMITS[dtype] | (FP8_LIMITS if self.config.uses_fp8 else {})).get(check, 0.0)
         error = 1e30 if math.isnan(error) else min(error, 1e30)
         entry = self.findings.errors.setdefault(dtype, {}).setdefault(check, {"worst": 0.0, "limit": limit})
         entry["worst"] = max(entry["worst"], error)

@@ -60,12 +60,14 @@ def _scratch(report: Path) -> Path:
 def _starts(config: Config) -> list[tuple[str, int, bool]]:
     """Returns each start's dtype, its last step, and whether it is the first.
 
-    Flash attention takes only bfloat16, and only float32 shows a small error, so a GPU gets both.
+    Flash attention takes only bfloat16, and only float32 shows a small error, so a GPU gets both, unless it is
+    to run FP8, which needs bfloat16 there.
     """
     has_cards = gpu_driver_checks.present() and not gpu_driver_checks.hidden()
     dtype: str = config.dtype if config.dtype != "auto" else "bfloat16" if has_cards else "float32"
     starts = [(dtype, STEPS - 1, True), (dtype, STEPS, False)]
-    return [*starts, ("float32", STEPS - 1, False)] if has_cards and config.dtype == "auto" else starts
+    gets_both = has_cards and config.dtype == "auto" and not config.uses_fp8
+    return [*starts, ("float32", STEPS - 1, False)] if gets_both else starts
 
 
 def _in_a_child(*arguments: Any) -> bool:
@@ -152,5 +154,7 @@ def _describe(config: Config, inputs: Any) -> dict[str, Any]:
         "images": inputs.image_processor,
         "trained vision tower": config.train_vision,
         "routing replay": config.routing_replay,
+        "FP8 weights": config.rollout_dtype == "fp8",
+        "FP8 cache": config.kv_cache_dtype == "fp8",
     }
     return {"family": inputs.models.files[POLICY].config.model_type, "features": [n for n in features if features[n]]}

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionMetadataBuilder
 from vllm.v1.kv_cache_interface import KVCacheLayout
 
+FP8 = torch.float8_e4m3fn
+
 
 @dataclass
 class RequestBatch:
@@ -54,7 +56,22 @@ class Builder(AttentionMetadataBuilder):
         return Step(request_batches, int(starts[-1]))
 
 
+def stored(values: torch.Tensor, cache: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    """Returns the values as the cache keeps them. An FP8 cache is bytes to vLLM."""
+    if cache.is_floating_point() and cache.dtype != FP8:
+        return values
+    largest = torch.finfo(FP8).max
+    return (values.float() / scale).clamp_(-largest, largest).to(FP8).view(cache.dtype)
+
+
+def restored(values: torch.Tensor, dtype: torch.dtype, scale: torch.Tensor) -> torch.Tensor:
+    """Returns in `dtype` what was read from the cache, or queries that vLLM has rounded."""
+    return values if values.dtype == dtype else values.view(FP8).to(dtype).mul_(scale)
+
+
 class Impl(AttentionImpl):
+    supports_quant_query_input = True  # with an FP8 cache vLLM then rounds the queries too, as for flash attention
+
     def __init__(
         self,
         num_heads: int,
@@ -76,7 +93,8 @@ class Impl(AttentionImpl):
         self, layer: Any, key: torch.Tensor, value: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor
     ) -> None:
         block = cache.shape[2]  # cache: [blocks, kv heads, block tokens, key and value]
-        cache[slots // block, :, slots % block] = torch.cat([key, value], -1)[: len(slots)]
+        entries = torch.cat([stored(key, cache, layer._k_scale), stored(value, cache, layer._v_scale)], -1)
+        cache[slots // block, :, slots % block] = entries[: len(slots)]
 
     def forward(
         self,
@@ -91,11 +109,14 @@ class Impl(AttentionImpl):
     ) -> torch.Tensor:
         heads = self.num_kv_heads
         size = self.head_size
+        query = restored(query, output.dtype, layer._q_scale)
         for request_batch in step.request_batches if step else ():
             requests, new = request_batch.tokens.shape
             pages = request_batch.blocks[:, None, :] * heads + torch.arange(heads)[:, None]
             gathered = cache.flatten(0, 1).index_select(0, pages.flatten())
             keys, values = gathered.view(requests, heads, -1, 2 * size).chunk(2, -1)
+            keys = restored(keys, output.dtype, layer._k_scale)
+            values = restored(values, output.dtype, layer._v_scale)
             queries = query[request_batch.tokens]
             mask = request_batch.mask(self.window)
             if new == 1:  # heads that share keys become rows of one product, so the keys are read once
@@ -112,6 +133,7 @@ class Impl(AttentionImpl):
 class Backend(AttentionBackend):
     forward_includes_kv_cache_update = False
     supported_dtypes: ClassVar = [torch.float32, torch.bfloat16]
+    supported_kv_cache_dtypes: ClassVar = ["auto", "fp8"]
 
     @staticmethod
     def get_name() -> str:

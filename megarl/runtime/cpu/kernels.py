@@ -6,6 +6,7 @@ offset of each request's first scheduled token.
 
 import hashlib
 import struct
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -100,12 +101,15 @@ def gumbel_sample_cpu(
     return picked if temperature.all() else torch.where(temperature > 0, picked, logits.argmax(-1))
 
 
-def apply_experts(
-    _experts: Any,
+def apply_experts(_experts: Any, w1: Tensor, w2: Tensor, **arguments: Any) -> None:
+    sum_experts(lambda expert, x: F.linear(x, w1[expert]), lambda expert, x: F.linear(x, w2[expert]), **arguments)
+
+
+def sum_experts(
+    first: Callable[[int, Tensor], Tensor],
+    second: Callable[[int, Tensor], Tensor],
     output: Tensor,
     hidden_states: Tensor,
-    w1: Tensor,
-    w2: Tensor,
     topk_weights: Tensor,
     topk_ids: Tensor,
     expert_map: Tensor | None,
@@ -116,8 +120,8 @@ def apply_experts(
     total = torch.zeros_like(hidden_states)
     for expert in ids[ids >= 0].unique().tolist():
         token, choice = (ids == expert).nonzero(as_tuple=True)
-        gate, up = F.linear(hidden_states[token], w1[expert]).chunk(2, -1)
-        result = F.linear(F.silu(gate) * up, w2[expert]) * topk_weights[token, choice, None]
+        gate, up = first(expert, hidden_states[token]).chunk(2, -1)
+        result = second(expert, F.silu(gate) * up) * topk_weights[token, choice, None]
         total.index_add_(0, token, result.to(total.dtype))
     output.copy_(total)
 

@@ -33,19 +33,25 @@ class Impl(AttentionImplBase):
         self.latent = kv_lora_rank
 
     def do_kv_cache_update(
-        self, latent: torch.Tensor, shared_key: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor, *_: Any
+        self,
+        latent: torch.Tensor,
+        shared_key: torch.Tensor,
+        cache: torch.Tensor,
+        slots: torch.Tensor,
+        _dtype: str,
+        scale: torch.Tensor,
+        *_: Any,
     ) -> None:
         block = cache.shape[1]  # cache: [blocks, block tokens, latent and shared key]
-        cache[slots // block, slots % block] = torch.cat([latent, shared_key[:, 0]], -1)[: len(slots)]
+        entries = attention.stored(torch.cat([latent, shared_key[:, 0]], -1), cache, scale)
+        cache[slots // block, slots % block] = entries[: len(slots)]
 
-    def forward_mqa(self, parts: tuple[torch.Tensor, ...], cache: torch.Tensor, step: Step, _: Any) -> Any:
+    def forward_mqa(self, parts: tuple[torch.Tensor, ...], cache: torch.Tensor, step: Step, layer: Any) -> Any:
         query = torch.cat(parts, -1)
         output = query.new_empty(*query.shape[:2], self.latent)
         for request_batch in step.request_batches:
-            queries, keys = (
-                query[request_batch.tokens].transpose(1, 2),
-                cache[request_batch.blocks].flatten(1, 2)[:, None],
-            )
+            queries = query[request_batch.tokens].transpose(1, 2)
+            keys = attention.restored(cache[request_batch.blocks], query.dtype, layer._k_scale).flatten(1, 2)[:, None]
             values = keys[..., : self.latent]
             mask = request_batch.mask(None)
             out = F.scaled_dot_product_attention(queries, keys, values, mask, scale=self.scale, enable_gqa=True)

@@ -30,6 +30,12 @@ class TorchCpuPlatform(CpuPlatform):
         return "megarl.runtime.cpu.communicator.Communicator"
 
     @classmethod
+    def get_moe_backends(cls) -> dict[str, Any]:
+        from megarl.runtime.cpu.fp8_experts import Fp8Experts  # vLLM loads the platform while importing its layers
+
+        return {"torch_fp8": Fp8Experts}
+
+    @classmethod
     def update_block_size_for_backend(cls, config: Any) -> None:
         if not config.cache_config.user_specified_block_size:
             config.cache_config.block_size = BLOCK_TOKENS
@@ -45,6 +51,7 @@ class TorchCpuPlatform(CpuPlatform):
         config.compilation_config.mode = CompilationMode.NONE
         config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
         config.kernel_config.moe_backend = "auto"
+        config.kernel_config.linear_backend = "torch"  # for FP8
 
     @classmethod
     def check_and_update_config(cls, config: Any) -> None:
