@@ -84,6 +84,7 @@ class LoadedCode:
         runner = EnvironmentRunner(self, connection)
         with contextlib.suppress(EOFError, OSError):
             while True:
+                runner.run_background_tasks()
                 call: MethodCall = connection.recv()
                 try:
                     answer = getattr(runner, call.method)(*call.arguments)
@@ -128,6 +129,14 @@ class EnvironmentRunner:
                 raise UsageError("--environment has no method `reset`. Add one that takes the row's columns.")
             tools = tools + env_classes.tools_of(self.environment)
         self.tools = by_name(tools)
+
+    def run_background_tasks(self) -> None:
+        """Run the episode's event loop until the trainer calls, so that a connection's keep-alive is answered."""
+        assert self.connection
+        called = asyncio.Event()
+        self.loop.add_reader(self.connection.fileno(), called.set)
+        self.loop.run_until_complete(called.wait())
+        self.loop.remove_reader(self.connection.fileno())
 
     def reset(self, row: dict[str, Any], seeds: Seeds) -> ResetResult:
         """Seed the process, then build and reset the environment."""
