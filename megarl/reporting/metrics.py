@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable
 
 from megarl.trajectories import FinishReason, Group, ScoredTrajectory, by_task, groups_of, rewards_differ
 
+MAX_INFO_NAMES = 256  # an environment may name its numbers after what the model said
+
 
 def mean(values: Iterable[float]) -> float:
     known = [value for value in values if not math.isnan(value)]
@@ -45,8 +47,9 @@ def reward_metrics(samples: list[ScoredTrajectory]) -> dict[str, float]:
             scores[f"reward/{name}"].append(value)
         for name, value in sample.info.items():
             info[f"info/{name}"].append(value)
+    commonest = sorted(info, key=lambda name: (-len(info[name]), name))[:MAX_INFO_NAMES]
     return {
-        **{name: mean(values) for name, values in info.items()},
+        **{name: mean(info[name]) for name in commonest},
         **{name: sum(values) if name.endswith("/failed") else mean(values) for name, values in scores.items()},
         **{f"source/{name}/reward/mean": mean(s.reward for s in part) for name, part in by_source(samples).items()},
         "reward/mean": mean(sample.reward for sample in samples),

@@ -9,7 +9,8 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
-from megarl.process_settings import ProcessSettings
+from megarl.process_settings import DEFAULT_PROCESS, ProcessSettings
+from megarl.workers import pickling
 from megarl.workers.fork_service import ExitStatus, ForkService, Serve
 from megarl.workers.protocol import MAX_SECONDS
 from megarl.workers.worker import Crashed, TimedOut, Worker
@@ -48,7 +49,7 @@ class ForkServer:
             self._worker.ready.result()
             with contextlib.suppress(OSError):  # the first request reports it
                 socket.send_fds(self._control, [b"f"], [theirs.fileno()])
-            return ForkedProcess(Connection(ours.detach()))
+            return ForkedProcess(Connection(ours.detach()), self._process)
 
     def close(self) -> None:
         """Stop the worker, and wait until every fork has ended, with all that it started."""
@@ -60,14 +61,15 @@ class ForkServer:
 class ForkedProcess:
     """The owner's connection to one fork."""
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, process: ProcessSettings = DEFAULT_PROCESS) -> None:
+        self._process = process
         self._connection = connection
 
     def request(self, message: Any, seconds: float) -> Any:
         """Sends a message and waits for one. After `TimedOut` or `Crashed` the process is gone."""
         try:
             # Not `send`: its buffer stays in the traceback of a failure, and Python 3.12 crashes on collecting that.
-            self._connection.send_bytes(pickle.dumps(message))
+            self._connection.send_bytes(pickling.dumps(message, self._process))
             answer = self._connection.recv() if self._connection.poll(min(seconds, MAX_SECONDS)) else TimedOut
         except (EOFError, OSError, pickle.UnpicklingError):
             self.end()

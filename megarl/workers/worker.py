@@ -16,11 +16,9 @@ from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any
 
-import cloudpickle
-
 from megarl.errors import UsageError
 from megarl.process_settings import DEFAULT_PROCESS, ProcessSettings
-from megarl.workers import supervisor
+from megarl.workers import pickling, supervisor
 from megarl.workers.interpreter import worker_command, worker_environment
 from megarl.workers.protocol import MAX_SECONDS, Reply, Request
 
@@ -74,11 +72,12 @@ class Worker:
     ) -> None:
         """Start the process, which inherits `descriptors`. If its owner dies, its forks have `grace` seconds to end."""
         try:
-            pickled = cloudpickle.dumps((build,))
+            pickled = pickling.dumps((build,), process)
         except Exception as error:
             raise UsageError(
                 f"A callable cannot be sent to its process ({error}). Open such things inside it."
             ) from None
+        self._process = process
         ours, theirs = socket.socketpair()
         supervised = [sys.executable, "-P", "-S", supervisor.__file__, str(os.getpid()), str(grace)]
         with theirs:
@@ -103,7 +102,7 @@ class Worker:
 
     def call(self, method: str, *arguments: Any, seconds: float) -> Future[Any]:
         """Start a call, without blocking. The future raises `CallError`, or the method's or `build`'s `UsageError`."""
-        return self._request(method, cloudpickle.dumps(arguments), min(seconds, MAX_SECONDS))
+        return self._request(method, pickling.dumps(arguments, self._process), min(seconds, MAX_SECONDS))
 
     def stop(self) -> None:
         """Kill the process and all that it started, and wait until they have gone."""

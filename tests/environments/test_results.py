@@ -8,7 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megarl.environments.results import MAX_NAME_CHARACTERS, MAX_NUMBERS, read_info
+from megarl.reporting.metrics import MAX_INFO_NAMES, reward_metrics
 from tests.rollout.test_environment_contract import Game, Players
+from tests.support.samples import scored
 
 CODE = """
 class Walk:
@@ -42,6 +44,11 @@ def test_a_dict_that_holds_itself_is_read_in_part():
     info = {}
     info |= {"a": info, "b": info, "n": 1}
     assert len(read_info(info)) == MAX_NUMBERS
+
+
+def test_a_step_logs_the_commonest_names():
+    metrics = reward_metrics([scored(info={f"said {number}": 1.0, "won": number % 2}) for number in range(300)])
+    assert metrics["info/won"] == 0.5 and sum(name.startswith("info/") for name in metrics) == MAX_INFO_NAMES
 
 
 @given(st.recursive(st.floats() | st.integers() | st.text(), lambda inner: st.dictionaries(st.text(), inner)))
