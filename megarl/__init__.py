@@ -11,6 +11,7 @@ from megarl.errors import RunError, UsageError
 if TYPE_CHECKING:
     from megarl.datum import Datum
     from megarl.rollout.generator import Generator
+    from megarl.sandbox.api import run_sandboxed
     from megarl.training.trainer import Trainer
     from megarl.trajectories import RolloutRequest, Trajectory
 
@@ -23,6 +24,7 @@ __all__ = [
     "Trajectory",
     "UsageError",
     "once",
+    "run_sandboxed",
     "setup",
     "train",
 ]
@@ -36,6 +38,7 @@ _MODULES = {
     "RolloutRequest": "megarl.trajectories",
     "Trainer": "megarl.training.trainer",
     "Trajectory": "megarl.trajectories",
+    "run_sandboxed": "megarl.sandbox.api",
 }
 
 

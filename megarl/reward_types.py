@@ -65,6 +65,11 @@ def as_chat(prompt: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else _as_text(prompt)
 
 
+def last_user_message(prompt: str | list[dict[str, Any]]) -> str:
+    asked = [message["content"] for message in as_chat(prompt) if message["role"] == "user"]
+    return asked[-1] if asked and isinstance(asked[-1], str) else ""
+
+
 def _as_text(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [m | {"content": with_marks(m["content"])} if isinstance(m.get("content"), list) else m for m in messages]
 

@@ -104,6 +104,11 @@ class DataSettings(Section):
         return False
 
     @property
+    def rows_need_tests(self) -> bool:
+        """Whether each row must have tests for --reward code."""
+        return False
+
+    @property
     def text_is_chat(self) -> bool:
         """Whether text in the column `prompt` is a user's message. Asking for a system prompt or a template says so."""
         return bool(self.system_prompt) or self.chat_template not in ("auto", "none")

@@ -20,7 +20,9 @@ class EpisodeSettings(CodeSettings):
     """Episodes"""
 
     tools: list[str | Callable[..., Any]] = setting(
-        [], "Functions that the model may call: file.py, file.py:name, package.module:name, or a verl tool YAML."
+        [],
+        "What the model may call: python, which runs its code in the sandbox; or your functions, as file.py, "
+        "file.py:name, package.module:name or a verl tool YAML.",
     )
     environment: str | Callable[..., Any] | dict[str, Callable[..., Any]] = setting(
         "", "A class with `reset`, and either `step` or methods that are tools. One instance for each episode."

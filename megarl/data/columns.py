@@ -24,6 +24,8 @@ class Columns:
 
     def __init__(self, settings: DataSettings) -> None:
         self.prompts = (plain_name(settings.prompt_column),) if settings.prompt_column else PROMPT_COLUMNS
+        if settings.rows_need_tests and not settings.prompt_column:
+            self.prompts += ("text",)  # MBPP's
         self.answers = (
             (plain_name(settings.answer_column),) if settings.answer_column else (*ANSWER_COLUMNS, "final_answer")
         )

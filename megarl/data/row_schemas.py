@@ -8,11 +8,13 @@ from megarl.config.data import DataSettings
 from megarl.config.input_size_limits import MAX_COLUMNS, MAX_ROW_DEPTH, TOO_MANY_COLUMNS, limit_violation
 from megarl.data.cell_decoding import decode_cell, without_padding
 from megarl.data.chat_template import TOOLS_COLUMN, VARIABLES_COLUMN, Content, row_tools, row_variables
+from megarl.data.code_tests import TEST_COLUMNS, naming_the_function, read_tests
 from megarl.data.columns import ANSWER_COLUMNS, IMAGE_COLUMNS, PROMPT_COLUMNS, Columns, plain_name
 from megarl.data.image_columns import embeds_images, placed, sources_in
 from megarl.data.messages import read_messages
 from megarl.errors import PastLimit, UsageError
 from megarl.images import MARK, Source, with_marks
+from megarl.reward_types import last_user_message
 
 # Training without what these hold would be training on other prompts, so a row that fills one is refused.
 UNSUPPORTED_COLUMNS = ("videos", "audios")
@@ -49,6 +51,8 @@ class RowReader:
         outer = (name.partition(".")[0] for name in self.columns.answers)
         self.known = _KNOWN.union(self.columns.starters, self.columns.answers, outer, self.columns.images, ["output"])
         self.known |= {self.columns.teacher_prompt} - {""}
+        self.needs_tests = settings.rows_need_tests
+        self.known |= set(TEST_COLUMNS if self.needs_tests else ())
         self.text_is_chat = settings.text_is_chat
         self.aliases: dict[tuple[str, ...], list[tuple[str, str]]] = {}  # by the names of a row's columns
 
@@ -79,11 +83,14 @@ class RowReader:
         if not self.columns.prompt_is_optional or any(map(row.get, self.columns.starters)):
             column, value = self._prompt(row, names)
             content = self._content(column, value)
+        answer = self._answer(row, column)
+        if self.needs_tests:
+            content = _checked_for_code(content, row, answer)
         if isinstance(content, str) and images:
             content = [{"role": "user", "content": content}]
         if not isinstance(content, str):
             content, images = placed(content, images)
-        read = Row(content, self._answer(row, column), str(row.get("data_source") or ""), row, tuple(images))
+        read = Row(content, answer, str(row.get("data_source") or ""), row, tuple(images))
         return read._replace(teacher_content=self._teacher_content(read)) if self.columns.teacher_prompt else read
 
     def _listed_images(self, row: dict[str, Any]) -> list[Source]:
@@ -171,6 +178,17 @@ class RowReader:
             if _is_filled(value):
                 return value
         return None
+
+
+def _checked_for_code(content: Content, row: dict[str, Any], answer: Any) -> Content:
+    """Refuses a row with no usable tests. Returns its prompt, naming the tested function if it is one message."""
+    text = last_user_message(content)
+    tests = read_tests(row, answer, text)
+    if isinstance(content, str):
+        return naming_the_function(text, tests)
+    if content == [{"role": "user", "content": text}]:
+        return [{"role": "user", "content": naming_the_function(text, tests)}]
+    return content
 
 
 def _text_of(message: dict[str, Any]) -> str:

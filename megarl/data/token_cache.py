@@ -26,6 +26,7 @@ class CachedDataset(RawDataset):
         tokenizer = template.tokenizer
         texts = [template.system, template.custom, tokenizer.chat_template, tokenizer.get_vocab()]
         texts += [list(template.tools.items()), self.reader.text_is_chat]
+        texts += ["with the tested function's name"] * self.reader.needs_tests
         texts += [template.image_processor and template.image_processor.recipe, stats.image_files]
         settings = {name: getattr(self.settings, name) for name in DataSettings.model_fields if "data" not in name}
         recipe = json.dumps([version, stats.fingerprint, *texts, settings], sort_keys=True, default=str)

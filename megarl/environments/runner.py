@@ -48,7 +48,7 @@ class LoadedCode:
     def __init__(self, spec: EnvironmentSpec) -> None:
         self.spec = spec
         with seeding.fixed_entropy(0):  # so that every engine, and a resumed run, loads the same
-            self.tools = [tool for target in spec.tools for tool in load_tools(target)]
+            self.tools = [tool for target in spec.tools for tool in load_tools(target, spec.timeout)]
             self.factories = env_classes.load_factories(spec.environment) if spec.environment else {}
             self.agent = (
                 user_code.load_object(spec.agent, "--agent", "run")

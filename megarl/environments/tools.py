@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from megarl.compat import verl_rewards_and_tools
 from megarl.compat.tool_descriptions import FunctionDescription, describe
+from megarl.environments import python_tool
 from megarl.environments.process_messages import Schema
 from megarl.errors import UsageError
 from megarl.workers import user_code
@@ -52,8 +53,10 @@ def by_name(tools: list[Tool]) -> dict[str, Tool]:
     return dict(zip(names, tools, strict=True))
 
 
-def load_tools(target: Any) -> list[Tool]:
-    """Return the tools of one value of --tools."""
+def load_tools(target: Any, timeout: float) -> list[Tool]:
+    """Return the tools of one value of --tools. `timeout` is --tool-timeout."""
+    if target == python_tool.NAME:
+        return [python_tool.PythonTool(timeout)]
     if isinstance(target, verl_rewards_and_tools.ListedTool):
         return [target.build(user_code.import_near)]
     if not isinstance(target, str):

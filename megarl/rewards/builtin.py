@@ -1,4 +1,4 @@
-"""The built-in rewards. Each is a function in megarl's own signature, and gives a score from 0 to 1."""
+"""The built-in rewards. Each gives a score from 0 to 1, and all but `code` are functions in megarl's signature."""
 
 import ast
 import operator
@@ -8,7 +8,7 @@ from fractions import Fraction
 from typing import Any
 
 from megarl.data.cell_decoding import decode_cell
-from megarl.reward_types import RewardContext, RewardInfo, RewardInput, RewardSpec, Score, as_chat
+from megarl.reward_types import RewardContext, RewardInfo, RewardInput, RewardSpec, Score, last_user_message
 from megarl.rewards import answer_extraction
 from megarl.rewards.math_equivalence import same_answer
 from megarl.rewards.native_signature import MegarlForm
@@ -25,7 +25,7 @@ def math(response: str, answer: Any, prompt: str | list[dict[str, Any]] = "", fi
     references = [answer_extraction.reference_answer(one) for one in (answer if isinstance(answer, list) else [answer])]
     if not references or not all(reference.wording for reference in references):
         raise ValueError(f"there is no answer in the reference {answer!r:.200}")
-    question = _last_user_message(prompt)
+    question = last_user_message(prompt)
     text = answer_extraction.outside_thinking(response)
     given = answer_extraction.committed_answer(text, question, finish_reason == "stop")
     if given is None:
@@ -35,11 +35,6 @@ def math(response: str, answer: Any, prompt: str | list[dict[str, Any]] = "", fi
         if same_answer(boxed if set(given.values) < set(boxed.values) else given, reference, question):
             return 1.0
     return 0.0
-
-
-def _last_user_message(prompt: str | list[dict[str, Any]]) -> str:
-    asked = [message["content"] for message in as_chat(prompt) if message["role"] == "user"]
-    return asked[-1] if asked and isinstance(asked[-1], str) else ""
 
 
 def format_(response: str) -> float:
@@ -92,12 +87,14 @@ def length(num_sampled_tokens: int, max_new_tokens: int) -> float:
     return 1 - num_sampled_tokens / max_new_tokens
 
 
-BUILT_IN: dict[str, Callable[..., float]] = {
+_FUNCTIONS: dict[str, Callable[..., float]] = {
     "math": math,
     "format": format_,
     "countdown": countdown,
     "length": length,
 }
+CODE = "code"
+BUILT_IN = (*_FUNCTIONS, CODE)
 
 
 def built_in_info(spec: RewardSpec) -> RewardInfo:
@@ -106,7 +103,7 @@ def built_in_info(spec: RewardSpec) -> RewardInfo:
 
 class BuiltInReward:
     def __init__(self, spec: RewardSpec) -> None:
-        self.function = BUILT_IN[str(spec.target)]
+        self.function = _FUNCTIONS[str(spec.target)]
         self.info = built_in_info(spec)
         parameters = Parameters(self.function)
         self.form = MegarlForm(spec.name, parameters, parameters.required)

@@ -5,7 +5,8 @@ from functools import partial
 from typing import Any
 
 from megarl.reward_types import Reward, RewardSpec
-from megarl.rewards.builtin import BUILT_IN, BuiltInReward
+from megarl.rewards.builtin import BUILT_IN, CODE, BuiltInReward
+from megarl.rewards.code_reward import CodeReward
 from megarl.rewards.custom import CustomReward
 from megarl.rewards.loaded import LoadedRewards
 
@@ -38,6 +39,8 @@ def service_builder(specs: dict[int, RewardSpec]) -> Callable[[], LoadedRewards]
 def _load(spec: RewardSpec) -> Reward:
     """Build one of megarl's rewards, inside a worker. Each kind's libraries are imported only if it is used."""
     target = str(spec.target)
+    if target == CODE:
+        return CodeReward(spec)
     if is_built_in(spec):
         return BuiltInReward(spec)
     if target.startswith(SERVER):

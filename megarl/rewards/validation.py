@@ -9,9 +9,11 @@ from megarl.config.rewards import RewardSettings, callable_name
 from megarl.data.row_checks import DatasetStats
 from megarl.errors import UsageError, collecting, suggest
 from megarl.reward_types import RewardInfo, RewardSpec
-from megarl.rewards.builtin import BUILT_IN, built_in_info
+from megarl.rewards.builtin import BUILT_IN, CODE, built_in_info
+from megarl.rewards.code_reward import limits_of
 from megarl.rewards.kwargs_checks import RewardOptions, read_options
 from megarl.rewards.loading import JUDGE, MODEL, SERVER, is_built_in, is_model, is_users_own, service_builder
+from megarl.sandbox.api import require_sandbox
 from megarl.workers import interpreter
 from megarl.workers.user_code import check_file, split_spec
 from megarl.workers.worker import START_SECONDS, CallError, Worker
@@ -70,6 +72,9 @@ def inspect_rewards(specs: list[RewardSpec]) -> list[RewardInfo]:
 
 def _inspect(spec: RewardSpec) -> RewardInfo:
     target = spec.target
+    if target == CODE:
+        require_sandbox(f"--reward {CODE}", spec.process.sandbox, limits_of(spec))
+        return built_in_info(spec)
     if is_built_in(spec):
         read_options(RewardOptions, spec)
         return built_in_info(spec)

@@ -14,9 +14,9 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--train", action="store_true", help="Writes doctor.json in --out. Default: runs/doctor.")
     given = parse_settings(parser, argv)
     if not given.pop("train"):
-        if given:
+        if given.keys() - {"sandbox"}:
             raise UsageError("Training flags are for `megarl doctor --train`. Add --train, or leave them out.")
-        return _check_installation()
+        return _check_installation({given["sandbox"]} if given else set())
     config, problems = load_config(given)
     if problems:
         raise UsageError(*problems)
@@ -25,13 +25,13 @@ def main(argv: list[str]) -> int:
     return run_trial(config, out=config.out if "out" in given else "runs/doctor")
 
 
-def _check_installation() -> int:
+def _check_installation(sandboxes: set[str]) -> int:
     from megarl.commands.doctor.installation import examine
     from megarl.runtime import world
 
     try:
         ranks = world.start(timeout_minutes=2, save_timeout_minutes=2)
-        rows, problems = examine(ranks.size)
+        rows, problems = examine(ranks.size, sandboxes)
         console.say("\n".join(f"{name:20}{text}" for name, text in rows.items()))
         ranks.raise_problems(problems)
     except UsageError as error:

@@ -2,6 +2,7 @@
 
 import os
 import platform
+from collections.abc import Collection
 from importlib import metadata
 
 import torch
@@ -10,12 +11,16 @@ import torch.distributed as dist
 from megarl.errors import collecting
 from megarl.planning.auto_settings import host_limit
 from megarl.runtime import compilers, device, extensions
+from megarl.sandbox.api import HOW_TO_GET_ONE, sandbox_problem
 
 PINS = {"torch": "2.14.0", "megatron-core": "0.21.0", "vllm": "0.35.0", "transformers": "5.25.1"}
 
 
-def examine(size: int) -> tuple[dict[str, str], list[str]]:
-    """Collective. Returns a description of each part of the installation, and this rank's problems."""
+def examine(size: int, sandboxes: Collection[str] = ()) -> tuple[dict[str, str], list[str]]:
+    """Collective. Returns a description of each part of the installation, and this rank's problems.
+
+    `sandboxes` are the values of --sandbox that have to work. Without any, a missing sandbox is no problem.
+    """
     problems = []
     rows = {"Python": platform.python_version()}
     for name, pin in PINS.items():
@@ -40,6 +45,7 @@ def examine(size: int) -> tuple[dict[str, str], list[str]]:
         with collecting(problems):
             absent = "off: not installed (`make install-gpu` builds it)"
             rows[name] = "on" if extensions.active(module) else absent if device.is_gpu() else "off: it needs a GPU"
+    rows["Sandbox"] = "; ".join(_sandbox(choice, problems) for choice in sorted(sandboxes)) or _sandbox("auto", [])
     if size > 1:
         rows["Collectives"] = _collectives(problems)
     return rows, problems
@@ -50,6 +56,15 @@ def _version(name: str) -> str | None:
         return metadata.version(name)
     except metadata.PackageNotFoundError:
         return None
+
+
+def _sandbox(choice: str, problems: list[str]) -> str:
+    if problem := sandbox_problem(choice):
+        problems.append(f"The model's code cannot run: {problem}. {HOW_TO_GET_ONE}")
+        return f"off: {problem}. --reward code and --tools python need one (see docs/sandbox.md)"
+    if choice == "none":
+        return "none: the model's code runs bare"
+    return f"{'bubblewrap' if choice == 'auto' else choice} ran a program"
 
 
 def _collectives(problems: list[str]) -> str:
