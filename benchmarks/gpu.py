@@ -56,7 +56,7 @@ def with_megarl(folder: Path, model: str, data: str, steps: int, prompts: int, t
 
     def watch(prepared: Any, generator: Any, trainers: Any) -> Callbacks:
         policy = trainers[POLICY]
-        backward, step = policy.forward_backward_packed, policy.optimizer.adam.step
+        backward, begin_step = policy.forward_backward_packed, policy.optimizer.begin_step
 
         def timed(work: Any, *arguments: Any) -> tuple[Any, float]:
             device.synchronize()
@@ -71,8 +71,13 @@ def with_megarl(folder: Path, model: str, data: str, steps: int, prompts: int, t
             passes.append(needed_flops(policy.model.arch, batches) / seconds)
             return records
 
+        def timed_step(lr: float) -> float:
+            (norm, _), seconds = timed(lambda: (begin_step(lr), policy.optimizer.finish_step()))
+            optimizer.append(seconds)
+            return norm
+
         policy.forward_backward_packed = timed_backward
-        policy.optimizer.adam.step = lambda *arguments: optimizer.append(timed(step, *arguments)[1])
+        policy.optimizer.begin_step = timed_step
         planned.update(peak_flops=device.peak_flops(), threads=torch.get_num_threads())
         return Callbacks()
 

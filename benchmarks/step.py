@@ -186,12 +186,12 @@ def host_optimizer(folder: Path) -> dict[str, Any]:
     torch.set_num_threads(1)
     weights: Any = torch.randn(1 << 27).bfloat16()
     weights.main_grad = torch.randn(len(weights))
-    adam, seconds = (
-        HostAdam([], [Shard("", weights, 0, len(weights))], weights.dtype, OptimizerSettings()),
-        time_calls(HostAdam, "step"),
-    )
+    adam = HostAdam([[Shard("", weights, 0, len(weights))]], weights.dtype, OptimizerSettings())
+    seconds = []
     for count in range(1, 7):
-        adam.step(1e-6, count)
+        started = time.perf_counter()
+        list(adam.steps(1e-6, count))
+        seconds.append(time.perf_counter() - started)
     return {"rate": [len(weights) / 1e6 / each for each in seconds]}
 
 

@@ -32,7 +32,7 @@ class OfflineLoop:
                 batch = pack_examples(read, numbers, self.updater.trainer, are_pairs=self.updater.method != "sft")
                 self.bookkeeper.before_updates()
                 self.callbacks.before_batch(numbers, step)
-                metrics = self.updater.update(batch, self.learning_rate(step), self.reference)
+                metrics = self.updater.update(batch, self.learning_rate(step), self.reference, wait=False)
             metrics |= self.step_costs(batch, metrics)
             self.log_batch(step, numbers)
             self.bookkeeper.finish_step(metrics)  # evaluates, reports and saves when due

@@ -36,15 +36,20 @@ class OfflineUpdater:
     settings: OfflineSettings
     callbacks: Callbacks = field(default_factory=Callbacks)
 
-    def update(self, batch: ExampleBatch, lr: float, reference: Reference | None = None) -> Metrics:
-        """Runs one forward and one backward pass, and steps the optimizer."""
+    def update(self, batch: ExampleBatch, lr: float, reference: Reference | None = None, wait: bool = True) -> Metrics:
+        """Runs one forward and one backward pass, and steps the optimizer.
+
+        Without `wait`, a step on the host goes on beside what follows, up to the next pass's first micro-batch.
+        """
         model = self.trainer.model
         ranks = self.trainer.ranks
         sums = MetricSums(offline_losses.TERMS, ranks, model.reports)
         with expert_load(model, ranks) as metrics:
             sums.add(self.trainer.forward_backward_packed(batch.micro_batches, self._loss(batch, reference)))
         self.callbacks.before_optim_step(self.trainer)
-        norm = self.trainer.optim_step(lr)["grad_norm"]
+        norm = self.trainer.begin_optim_step(lr)
+        if wait:
+            self.trainer.finish_optim_step()
         self.callbacks.after_optim_step(self.trainer)
         metrics |= self._means(sums, batch.headers) | pass_metrics(model, [batch.micro_batches], ranks)
         return metrics | {

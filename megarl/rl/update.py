@@ -151,7 +151,8 @@ class Updater:
         norms = []
         for batches, inputs in updates:
             sums.add(critic.forward_backward_packed(batches, partial(loss, inputs)))
-            norms.append(self._optim_step(critic, lr))
+            norms.append(self._begin_optim_step(critic, lr))
+        critic.finish_optim_step()
         return {
             "critic/loss": sums["loss"] / len(updates),
             "critic/clip_fraction": sums.per_token("clipped"),
@@ -184,7 +185,8 @@ class Updater:
                 self._check_gap(sums.per_token("gap", "fresh"))  # before the step, so that wrong weights learn nothing
                 if users_loss and sums["broken"]:
                     raise users_loss.not_finite(sums["broken"])
-                norms.append(0.0 if lr is None else self._optim_step(self.policy, lr))
+                norms.append(0.0 if lr is None else self._begin_optim_step(self.policy, lr))
+            self.policy.finish_optim_step()
         if self.settings.kl_coef:
             metrics |= {"kl": sums.per_token("kl"), "kl_coef": self.kl_coef}
         if self.teacher:
@@ -200,9 +202,10 @@ class Updater:
             "logprob_gap/max": self.ranks.all_reduce_max(max_gap)[0],
         }
 
-    def _optim_step(self, trainer: Trainer, lr: float) -> float:
+    def _begin_optim_step(self, trainer: Trainer, lr: float) -> float:
+        """Returns the gradient's norm. A step on the host goes on beside the next update's first forward pass."""
         self.callbacks.before_optim_step(trainer)
-        norm = trainer.optim_step(lr)["grad_norm"]
+        norm = trainer.begin_optim_step(lr)
         self.callbacks.after_optim_step(trainer)
         return norm
 

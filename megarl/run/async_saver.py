@@ -7,8 +7,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 
-import torch
-
 from megarl import console
 from megarl.checkpoint.manifest import Progress
 from megarl.errors import RunError
@@ -64,7 +62,8 @@ class AsyncSaver:
         self.save_minutes = save_minutes
         self.in_background = in_background
         self._thread_ranks = ranks.in_background()
-        self._thread = ThreadPoolExecutor(1, "checkpoint", initializer=_start_thread)
+        # The main thread's stream may wait for ever on a rank that has raised.
+        self._thread = ThreadPoolExecutor(1, "checkpoint", initializer=device.use_own_stream)
         self._snapshot: Snapshot | None = None
         self._writing: Future[None] | None = None
         self._write_error: Exception | None = None
@@ -132,9 +131,3 @@ class AsyncSaver:
             console.say(f"Saving step {finished.step} before stopping.")
         self._write(snapshot, interim=True)
         return f"Saved step {finished.step}."
-
-
-def _start_thread() -> None:
-    if device.is_gpu():  # the main thread's stream may wait for ever on a rank that has raised
-        torch.cuda.set_device(device.current())
-        torch.cuda.set_stream(torch.cuda.Stream(device.current()))

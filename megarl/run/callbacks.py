@@ -17,7 +17,7 @@ class Callbacks:
         """The trainer's weights and its finished gradient are on the device."""
 
     def after_optim_step(self, trainer: Trainer) -> None:
-        """The trainer's new weights are on the device."""
+        """The step has begun. After `trainer.finish_optim_step()` the new weights are on the device."""
 
     def after_weight_update(self) -> None:
         """The engine is awake and empty, with the policy's weights."""

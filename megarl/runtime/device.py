@@ -4,6 +4,7 @@ import os
 import re
 import resource
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -86,6 +87,20 @@ def synchronize() -> None:
         torch.cuda.synchronize()
 
 
+def recorded_event() -> Any:
+    """Returns an event that happens once this thread's stream has done all that it was given so far."""
+    event = torch.cuda.Event()
+    event.record()
+    return event
+
+
+def use_own_stream() -> None:
+    """Gives a new thread a stream that does not wait for the main thread's."""
+    if is_gpu():
+        torch.cuda.set_device(_device)
+        torch.cuda.set_stream(torch.cuda.Stream(_device))
+
+
 def release_cache() -> None:
     """Frees the blocks that torch has cached, so that vLLM can use them."""
     synchronize()
@@ -126,7 +141,7 @@ def share_cores(local_ranks: int) -> None:
 
 # The makers' dense bfloat16 rates.
 PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "H800": 989, "A100": 312, "A800": 312}
-PEAK_TFLOPS |= {"B200": 2250, "L40S": 362, "RTX 4090": 165, "A6000": 155}
+PEAK_TFLOPS |= {"B200": 2250, "L40S": 362, "RTX 4090": 165, "A6000": 155, "H20": 148}
 
 
 def peak_flops() -> float | None:

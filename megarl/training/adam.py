@@ -1,5 +1,6 @@
 """AdamW over each rank's slice of the weights: Megatron's distributed optimizer, or the same step on the host."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -80,59 +81,63 @@ class HostAdam:
     """Masters and moments stay in host memory. Gradients come down and weights go up in slices,
     through two pinned slots each, while the slice between them is stepped on all of this rank's cores."""
 
-    def __init__(
-        self, wrapped: list[Any], shards: list[Shard], dtype: torch.dtype, settings: OptimizerSettings
-    ) -> None:
-        self.wrapped = wrapped
+    def __init__(self, portions: list[list[Shard]], dtype: torch.dtype, settings: OptimizerSettings) -> None:
+        """The `portions` are stepped in their order."""
         self.settings = settings
-        for shard in shards:
-            master = torch.empty(shard.stop - shard.start).copy_(shard.weights)
-            shard.state = {
-                "master": master,
-                "exp_avg": torch.zeros_like(master),
-                "exp_avg_sq": torch.zeros_like(master),
-            }
-        self.slices = [
-            (shard, slice(start, min(start + STAGING_ELEMENTS, shard.stop - shard.start)))
-            for shard in shards
-            for start in range(0, shard.stop - shard.start, STAGING_ELEMENTS)
-        ]
+        self.slices: list[tuple[Shard, slice]] = []
+        self.portions: list[range] = []  # of the slices
+        for shards in portions:
+            first = len(self.slices)
+            for shard in shards:
+                size = shard.stop - shard.start
+                master = torch.empty(size).copy_(shard.weights)
+                shard.state = {
+                    "master": master,
+                    "exp_avg": torch.zeros_like(master),
+                    "exp_avg_sq": torch.zeros_like(master),
+                }
+                starts = range(0, size, STAGING_ELEMENTS)
+                self.slices += [(shard, slice(start, min(start + STAGING_ELEMENTS, size))) for start in starts]
+            self.portions.append(range(first, len(self.slices)))
         size = max((part.stop - part.start for _, part in self.slices), default=0)
         self.gradients = device.pinned(2 * size, torch.float32).view(2, size)
         self.weights = device.pinned(2 * size, dtype).view(2, size)
+
+    def steps(self, lr: float, count: int) -> Iterator[Any]:
+        """Steps one portion at a time, and yields the event at which its weights are on the device."""
+        arriving = self._fetch(0)
+        for portion in self.portions:
+            for index in portion:
+                # Copies run in order on one stream, so this wait also frees the slot of the upload before last.
+                arrived, arriving = arriving, self._fetch(index + 1)
+                arrived.synchronize()
+                self._step_slice(index, lr, count)
+            yield device.recorded_event()
 
     def _fetch(self, index: int) -> Any:
         if index < len(self.slices):
             shard, part = self.slices[index]
             self.gradients[index % 2, : part.stop - part.start].copy_(shard.gradient[part], non_blocking=True)
-        arrived = torch.cuda.Event()
-        arrived.record()
-        return arrived
+        return device.recorded_event()
 
-    def step(self, lr: float, count: int) -> None:
-        arriving = self._fetch(0)
-        for index, (shard, part) in enumerate(self.slices):
-            # Copies run in order on one stream, so this wait also frees the slot of the upload before last.
-            arrived, arriving = arriving, self._fetch(index + 1)
-            arrived.synchronize()
-            slot = index % 2, slice(part.stop - part.start)
-            master, exp_avg, exp_avg_sq = (shard.state[name][part] for name in ("master", "exp_avg", "exp_avg_sq"))
-            adamw(
-                [master],
-                [self.gradients[slot]],
-                [exp_avg],
-                [exp_avg_sq],
-                [],
-                [torch.tensor(count - 1.0)],
-                fused=True,
-                amsgrad=False,
-                beta1=self.settings.adam_betas[0],
-                beta2=self.settings.adam_betas[1],
-                lr=lr,
-                weight_decay=self.settings.weight_decay if shard.parameter.dim() > 1 else 0.0,
-                eps=self.settings.adam_eps,
-                maximize=False,
-            )
-            shard.weights[part].copy_(self.weights[slot].copy_(master), non_blocking=True)
-        for chunk in self.wrapped:
-            chunk.start_param_sync(force_sync=True)
+    def _step_slice(self, index: int, lr: float, count: int) -> None:
+        shard, part = self.slices[index]
+        slot = index % 2, slice(part.stop - part.start)
+        master, exp_avg, exp_avg_sq = (shard.state[name][part] for name in ("master", "exp_avg", "exp_avg_sq"))
+        adamw(
+            [master],
+            [self.gradients[slot]],
+            [exp_avg],
+            [exp_avg_sq],
+            [],
+            [torch.tensor(count - 1.0)],
+            fused=True,
+            amsgrad=False,
+            beta1=self.settings.adam_betas[0],
+            beta2=self.settings.adam_betas[1],
+            lr=lr,
+            weight_decay=self.settings.weight_decay if shard.parameter.dim() > 1 else 0.0,
+            eps=self.settings.adam_eps,
+            maximize=False,
+        )
+        shard.weights[part].copy_(self.weights[slot].copy_(master), non_blocking=True)

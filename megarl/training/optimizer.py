@@ -13,7 +13,8 @@ from megarl.config.optimizer import OptimizerSettings
 from megarl.models.model_shard import ShardedModel
 from megarl.runtime import device
 from megarl.runtime.ranks import RankGroup
-from megarl.training.adam import STAGING_ELEMENTS, DeviceAdam, HostAdam, Shard
+from megarl.training.adam import STAGING_ELEMENTS, DeviceAdam, Shard
+from megarl.training.host_step import HostStep
 from megarl.weights.layouts import Box, Piece
 from megarl.weights.sources import Slab
 
@@ -45,7 +46,11 @@ class ShardedOptimizer:
         self.buffers = [buffer for chunk in self.wrapped for buffer in chunk.buffers + chunk.expert_parallel_buffers]
         self.shards = list(self._shards())
         device.release_cache()  # DDP has moved the weights into its buffers
-        self.adam = (HostAdam if on_host else DeviceAdam)(self.wrapped, self.shards, model.dtype, settings)
+        self.adam: DeviceAdam | HostStep = (
+            HostStep(model, self.wrapped, self.shards, settings)
+            if on_host
+            else DeviceAdam(self.wrapped, self.shards, model.dtype, settings)
+        )
 
     def _shards(self) -> Iterator[Shard]:
         """Reducing a bucket leaves each data-parallel rank with one equal run of it."""
@@ -70,13 +75,34 @@ class ShardedOptimizer:
         A pass ends by reducing the whole buffer over the ranks, which must not take in an earlier pass a second time.
         So that waits on the host meanwhile.
         """
-        self.move_gradient_to_host()
-        for chunk in self.wrapped:
-            chunk.zero_grad_buffer()
+        self._move_gradient_to_host()
+        for chunk in self.wrapped:  # DDP's `zero_grad_buffer`, less the zeroing
+            for parameter in chunk.params_with_grad:
+                parameter.grad_added_to_main_grad = False
+            for group in chunk.bucket_groups + chunk.expert_parallel_bucket_groups:
+                group.reset()
+        if isinstance(self.adam, HostStep):
+            self.adam.finish_during_forward(then=self._zero_gradient)
+        else:
+            self._zero_gradient()
         yield self.wrapped
         self._gradient_is_on_device = True
 
-    def move_gradient_to_host(self) -> None:
+    def _zero_gradient(self) -> None:
+        for buffer in self.buffers:
+            buffer.reset()
+
+    def finish_step(self) -> None:
+        """Collective. Returns once the device has the last step's weights, and that step has read its gradient."""
+        if isinstance(self.adam, HostStep):
+            self.adam.finish()
+
+    def before_gradient_release(self) -> None:
+        """Collective. Leaves nothing that needs the gradient's buffers."""
+        self.finish_step()
+        self._move_gradient_to_host()
+
+    def _move_gradient_to_host(self) -> None:
         if not self._gradient_is_on_device:
             return
         self._host_gradient = self._host_gradient or [torch.zeros(shard.stop - shard.start) for shard in self.shards]
@@ -92,8 +118,11 @@ class ShardedOptimizer:
         self._host_gradient = []
 
     @torch.no_grad()
-    def step(self, lr: float) -> float:
-        """Clips and updates. Returns the norm before clipping; if that is not finite, nothing changes on any rank."""
+    def begin_step(self, lr: float) -> float:
+        """Clips and updates. Returns the norm before clipping; if that is not finite, nothing changes on any rank.
+
+        On the host the update goes on in the background, until `finish_step` or the next pass.
+        """
         self._add_host_gradient()
         self.clear_gradient()
         squares = torch.zeros((), dtype=torch.float64, device=device.current())
@@ -131,6 +160,8 @@ class ShardedOptimizer:
 
     def slabs(self, state: str, owned_only: bool = False, shards: list[Shard] | None = None) -> Iterator[Slab]:
         """Optimizer state, or the `gradient`, as boxes of Hugging Face tensors, so that any layout can read it."""
+        if isinstance(self.adam, HostStep):
+            self.adam.wait_for_state()
         pieces: dict[str, list[Piece]] = defaultdict(list)
         for piece in self.model.layout.pieces:
             pieces[piece.parameter].append(piece)

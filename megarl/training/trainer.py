@@ -117,9 +117,8 @@ class Trainer:
         self._check_call("trainer.optim_step", rate, problems)
         if not self.optimizer.has_gradient:
             return {"grad_norm": 0.0}
-        with self.offload.using(self.role, training=True):
-            norm = self.optimizer.step(rate)
-        self.weights_version += math.isfinite(norm)
+        norm = self.begin_optim_step(rate)
+        self.finish_optim_step()
         return {"grad_norm": norm}
 
     def save_state(self, folder: Folder) -> None:
@@ -219,8 +218,20 @@ class Trainer:
             with self.optimizer.accumulating() as wrapped:
                 return pipeline.run(self.model, batches, loss, self.temperature, wrapped, self.routing)
 
+    def begin_optim_step(self, lr: float) -> float:
+        """Returns the gradient's norm. A step on the host may still be running, and every later call waits for it."""
+        with self.offload.using(self.role, training=True):
+            norm = self.optimizer.begin_step(lr)
+        self.weights_version += math.isfinite(norm)
+        return norm
+
+    def finish_optim_step(self) -> None:
+        with self.offload.phases.phase(self.role.phase):
+            self.optimizer.finish_step()
+
     def write_export(self, target: Path, adapter: bool) -> None:
         """Replaces whatever `target` holds."""
+        self.optimizer.finish_step()
         self.offload.bring_weights(self.role)
         export.write_export(target, self.model, self.origin, adapter, self.ranks)
 

@@ -47,7 +47,9 @@ def build_trainers(
         if role.trains:
             sharded = ShardedOptimizer(model, optimizer, ranks, on_host=memory.optimizer_offload == "on")
             weights = frozen + [buffer.param_data for buffer in sharded.buffers]  # trained weights are views into these
-            offload.add(role, weights, [buffer.grad_data for buffer in sharded.buffers], sharded.move_gradient_to_host)
+            offload.add(
+                role, weights, [buffer.grad_data for buffer in sharded.buffers], sharded.before_gradient_release
+            )
         else:
             offload.add(role, frozen)
         trainers[role] = Trainer(

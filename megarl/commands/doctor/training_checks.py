@@ -142,6 +142,7 @@ class TrainingProbes(Callbacks):
 
     def after_optim_step(self, trainer: Trainer) -> None:
         """Checks the update. Both optimizers get one gradient, since Adam magnifies the rounding of small ones."""
+        trainer.finish_optim_step()
         role = trainer.role
         weights = self._gathered(role, _own_slabs(trainer))
         slabs = (
