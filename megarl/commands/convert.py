@@ -17,7 +17,7 @@ from megarl.runtime import world
 from megarl.startup.stored_run_migration import migrate_export, migrate_model
 from megarl.weights import dist_checkpoint
 from megarl.weights.adapters import peft_name
-from megarl.weights.assets import copy_assets
+from megarl.weights.assets import copy_assets, record_stacking
 from megarl.weights.export import finish_adapter, wanted_tensors, write_model
 from megarl.weights.hf_files import HfFiles
 from megarl.weights.layouts import matrix, whole
@@ -42,6 +42,7 @@ def to_megatron(name: str, destination: Path, verify: bool) -> None:
         with console.muffled():
             dist_checkpoint.save(folder, slabs, shapes, world.start_alone(), fetch)
         copy_assets(files, folder / "policy")
+        record_stacking(files, folder / "policy")
         Manifest(settings={"model": files.lasting_name} if files.is_plain else {}).write(folder)
         if verify:
             _verify(tensors, source, dist_checkpoint.DistCheckpoint(folder, "policy/"))

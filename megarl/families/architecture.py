@@ -32,6 +32,7 @@ class Architecture:
     context: int
     norm_eps: float
     tied: bool
+    engine_ties: bool = True  # or vLLM's class has a head of its own even then, which gets the embedding
     names: TensorNames = field(default_factory=TensorNames)
     engine_config: tuple[tuple[str, Any], ...] = ()  # fields that vLLM needs and Transformers takes for granted
     text_type: str = ""  # the plain family's model_type, where it is the same but for images

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 from megarl.families.blocks import Block
 from megarl.families.rope import Rope
@@ -20,7 +20,10 @@ class Attention(Block):
     window: int | None = None
     scale: float | None = None  # on the scores; by default one over the root of the head size
     qkv_bias: bool = False
-    qk_norm: bool = False
+    qk_norm: bool = False  # on each head
+    # A norm on all heads' queries together, and one on their keys: whether vLLM cuts its weight or keeps it whole.
+    all_heads_norm: Literal["", "cut", "whole"] = ""
+    input_norm: str = "input_layernorm"  # or "" for none
     gated: bool = False  # q_proj also gives a gate on each head's output
 
     @property
@@ -43,17 +46,23 @@ class Attention(Block):
             weight = self._weight("self_attention.linear_qkv", parts, cols, "qkv", "self_attn.qkv_proj", kind)
             return replace(weight, kv_heads=self.kv_heads, gated=self.gated)
 
-        yield self._weight("input_layernorm", {"input_layernorm": self.hidden}, 0, "whole")
+        if self.input_norm:
+            yield self._weight("input_layernorm", {self.input_norm: self.hidden}, 0, "whole")
         yield qkv("weight", self.hidden).taking_fp8()
         if self.qkv_bias:
             yield qkv("bias", 0)
-        if self.qk_norm:
-            yield self._weight("self_attention.q_layernorm", {"self_attn.q_norm": self.head_size}, 0, "whole")
-            yield self._weight("self_attention.k_layernorm", {"self_attn.k_norm": self.head_size}, 0, "whole")
+        if self.qk_norm or self.all_heads_norm:
+            yield self._qk_norm("q", self.heads)
+            yield self._qk_norm("k", self.kv_heads)
         yield self._weight(
             "self_attention.linear_proj", {"self_attn.o_proj": self.hidden}, queries, "cols"
         ).taking_fp8()
         yield from self._output_norm("self_attn_bda")
+
+    def _qk_norm(self, letter: str, heads: int) -> Weight:
+        size = self.head_size * (heads if self.all_heads_norm else 1)
+        weight = self._weight(f"self_attention.{letter}_layernorm", {f"self_attn.{letter}_norm": size}, 0, "whole")
+        return replace(weight, engine_heads=heads if self.all_heads_norm == "cut" else 0)
 
     @property
     def shape(self) -> str:
@@ -63,6 +72,8 @@ class Attention(Block):
         """Beyond the number of KV heads, Megatron cuts the QKV rows evenly and vLLM repeats heads."""
         if self.heads % tp or (self.kv_heads % tp and tp % self.kv_heads):
             return False
+        if engine and self.all_heads_norm == "whole":  # vLLM gathers the keys for it, which it must not have repeated
+            return self.kv_heads % tp == 0
         return engine or self.projected_heads * self.head_size % tp == 0
 
     def splits_tokens_over(self, tp: int, cp: int) -> bool:
@@ -182,9 +193,12 @@ class DeltaNet(Block):
     key_size: int
     value_size: int
     taps: int  # of the convolution
+    interleaved: bool = False  # its inputs are two projections, whose rows go key head by key head
 
     @property
     def lora_targets(self) -> tuple[str, ...]:
+        if self.interleaved:
+            return "in_proj_qkvz", "in_proj_ba", "out_proj"
         return "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj"
 
     @property
@@ -204,15 +218,19 @@ class DeltaNet(Block):
         sections = (self.keys, self.keys, self.values)
         wide = {"linear_attn.in_proj_qkv": self.channels, "linear_attn.in_proj_z": self.values}
         rates = {"linear_attn.in_proj_b": self.value_heads, "linear_attn.in_proj_a": self.value_heads}
+        if self.interleaved:
+            wide = {"linear_attn.in_proj_qkvz": sum(wide.values())}
+            rates = {"linear_attn.in_proj_ba": sum(rates.values())}
         inputs = self._weight(own + "inputs", wide, self.hidden, "rows", "linear_attn.in_proj_qkvz")
         taps = self._weight(own + "taps", {"linear_attn.conv1d": self.channels}, self.taps, "rows")
         yield self._weight("input_layernorm", {"input_layernorm": self.hidden}, 0, "whole")
-        yield replace(inputs, sections=sections).taking_fp8()
+        yield replace(inputs, sections=() if self.interleaved else sections)  # no FP8: the state would carry its errors
         yield self._weight(own + "rates", rates, self.hidden, "rows", "linear_attn.in_proj_ba")
         yield replace(taps, name=own + "taps", sections=sections, middle=(1,))
-        for vector in ("A_log", "dt_bias"):
-            yield self._weight("self_attention", {"linear_attn": self.value_heads}, 0, "rows", kind=vector)
-        yield self._weight(own + "norm", {"linear_attn.norm": self.value_size}, 0, "whole")
+        by_head = {"linear_attn": self.value_heads}
+        yield self._weight("self_attention", by_head, 0, "rows", kind="A_log").keeping_float32()
+        yield self._weight("self_attention", by_head, 0, "rows", kind="dt_bias")
+        yield self._weight(own + "norm", {"linear_attn.norm": self.value_size}, 0, "whole").keeping_float32()
         yield self._weight(own + "output", {"linear_attn.out_proj": self.hidden}, self.values, "cols").taking_fp8()
 
     @property

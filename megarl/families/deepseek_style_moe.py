@@ -3,19 +3,22 @@
 from megarl.families.blocks import Block
 from megarl.families.family import Family
 from megarl.families.feed_forwards import Experts
-from megarl.families.tensor_names import TensorNames
+from megarl.families.tensor_names import TensorNames, later_layers
 
 
 class BiasedExperts(Family):
+    engine_ties = False
+
+    @property
+    def dense_layers(self) -> int:
+        return self.config.first_k_dense_replace
+
     def names(self) -> TensorNames:
-        """Returns the tensors' names. The heads that predict several tokens are stored as further layers."""
-        first = self.config.num_hidden_layers
-        count = max(1, self.get("num_mtp_layers") or 0)
-        return TensorNames(untrained=rf"model\.layers\.({'|'.join(map(str, range(first, first + count)))})\.")
+        return TensorNames(untrained=later_layers(self.config.num_hidden_layers, self.get("num_mtp_layers")))
 
     def feed_forward(self, layer: int) -> Block:
         config = self.config
-        if layer < config.first_k_dense_replace:
+        if layer < self.dense_layers:
             return super().feed_forward(layer)
         return Experts(
             layer=layer,

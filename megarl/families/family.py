@@ -24,6 +24,7 @@ class Family:
     layer_types: ClassVar[tuple[str, ...]] = ()  # those that one model may mix
     partial_rope: ClassVar = False
     reads_head_size: ClassVar = True  # or Transformers takes it to be the hidden size over the heads
+    engine_ties: ClassVar = True  # whether vLLM's class follows tie_word_embeddings
     vision: ClassVar[type[Vision] | None] = None
 
     def __init__(self, config: Any) -> None:
@@ -48,6 +49,7 @@ class Family:
             context=self.context(),
             norm_eps=config.rms_norm_eps,
             tied=self.whole.tie_word_embeddings,
+            engine_ties=self.engine_ties,
             text_type=self.text_type,
             names=self.names(),
             vision=self.vision(self.whole, self.image_rope()) if self.vision and self.has_tower else None,

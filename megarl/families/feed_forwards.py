@@ -11,7 +11,7 @@ from megarl.families.weight_spec import Weight
 @dataclass(frozen=True, kw_only=True)
 class FeedForward(Block):
     width: int
-    input_norm: str = "post_attention_layernorm"
+    input_norm: str = "post_attention_layernorm"  # an MLP may have none
 
     @property
     def shape(self) -> str:
@@ -38,7 +38,8 @@ class Mlp(FeedForward):
         return "gate_proj", "up_proj", "down_proj"
 
     def weights(self) -> Iterator[Weight]:
-        yield self._norm()
+        if self.input_norm:
+            yield self._norm()
         yield from self._mlp("mlp", "mlp", self.width)
         yield from self._output_norm("mlp_bda")
 
@@ -63,6 +64,8 @@ class Experts(FeedForward):
     module: str = "mlp"  # the block's attribute in checkpoints and in vLLM
     projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
     sigmoid: bool = False  # in place of softmax. The choice, but not the weighting, then adds a stored bias
+    bias_in_router: bool = True  # or that bias is stored in the block itself
+    router_keeps_float32: bool = False
     groups: int = 1  # of neighbouring experts
     groups_per_token: int = 1
     routed_scale: float = 1.0
@@ -81,9 +84,10 @@ class Experts(FeedForward):
         router = {f"{self.module}.gate": self.count}
         shared = f"{self.module}.{self.shared_module}"
         yield self._norm()
-        yield self._weight("mlp.router", router, self.hidden, "whole")
+        yield replace(self._weight("mlp.router", router, self.hidden, "whole"), keeps_float32=self.router_keeps_float32)
         if self.sigmoid:
-            bias = self._weight("mlp.router", router, 0, "whole", kind="e_score_correction_bias")
+            owner = router if self.bias_in_router else {self.module: self.count}
+            bias = self._weight("mlp.router", owner, 0, "whole", kind="e_score_correction_bias")
             yield replace(bias, name="mlp.router.expert_bias", trained=False, is_constant=True)
         if self.shared_width:
             yield from self._mlp("mlp.shared_experts", shared, self.shared_width)

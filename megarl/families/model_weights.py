@@ -22,7 +22,7 @@ def model_weights(arch: Architecture) -> tuple[Weight, ...]:
     ]
     if not arch.value_head:
         parts = ((EMBEDDING if arch.tied else HEAD, arch.vocab),)
-        in_engine = "" if arch.tied else HEAD
+        in_engine = "" if arch.tied and arch.engine_ties else HEAD
         body.append(Weight("output_layer.weight", in_engine, parts, hidden, "vocab", last, is_tied_copy=arch.tied))
     if arch.names.body != "model.":
         body = [replace(w, parts=tuple((arch.names.placed(key), rows) for key, rows in w.parts)) for w in body]
@@ -83,6 +83,12 @@ def shapes(weights: tuple[Weight, ...] | list[Weight]) -> dict[str, tuple[int, .
 def constants(arch: Architecture) -> dict[str, Weight]:
     """Returns the weights that are never trained, by their stored names."""
     return {weight.parts[0][0]: weight for weight in model_weights(arch) if weight.is_constant}
+
+
+@cache
+def engine_float32_names(arch: Architecture) -> frozenset[str]:
+    """Returns vLLM's names of the weights that the engine holds in float32, so that it never rounds the trainer's."""
+    return frozenset(weight.engine_name for weight in model_weights(arch) if weight.keeps_float32)
 
 
 def is_passthrough(arch: Architecture, key: str) -> bool:

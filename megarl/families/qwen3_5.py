@@ -1,7 +1,7 @@
 """Qwen3.5 and its successors, dense and with experts: Gated DeltaNet layers between layers of gated attention."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 from megarl.families.architecture import Architecture
 from megarl.families.attention import DeltaNet
@@ -10,6 +10,7 @@ from megarl.families.family import Family
 from megarl.families.feed_forwards import Experts
 from megarl.families.qwen_vl import Patches, image_rope, interleaved_axes
 from megarl.families.tensor_names import TensorNames
+from megarl.families.vision import Vision
 
 
 class Qwen35(Family):
@@ -18,7 +19,8 @@ class Qwen35(Family):
     other_types = ("qwen3_5",)
     layer_types = ("linear_attention", "full_attention")
     partial_rope = True
-    vision = Patches
+    reads_norm_topk_prob: ClassVar = False  # or Transformers always renormalises
+    vision: ClassVar[type[Vision] | None] = Patches
 
     def architecture(self) -> Architecture:
         state = ("mamba_ssm_dtype", "float32")  # as in the trainer. Without this field vLLM would round it every token
@@ -27,8 +29,8 @@ class Qwen35(Family):
     def names(self) -> TensorNames:
         untrained = r"mtp\.|model\.visual\."
         if self.has_tower:
-            return TensorNames("model.language_model.", untrained=untrained)
-        return TensorNames(saved_as=(("model.language_model.", "model."),), untrained=untrained)
+            return TensorNames("model.language_model.", untrained=untrained, keeps_stacks=True)
+        return TensorNames(saved_as=(("model.language_model.", "model."),), untrained=untrained, keeps_stacks=True)
 
     def image_rope(self) -> dict[str, Any]:
         return image_rope(self.config, [11, 11, 10], interleaved=True)
@@ -54,8 +56,10 @@ class Qwen35(Family):
         """Adds the fields that vLLM follows and Transformers ignores."""
         config = self.config
         found = super().refusals() + self.only(
-            attn_output_gate=True, qkv_bias=False, layer_scale=False, linear_allow_neg_eigval=False, norm_topk_prob=True
+            attn_output_gate=True, qkv_bias=False, layer_scale=False, linear_allow_neg_eigval=False
         )
+        if not self.reads_norm_topk_prob:
+            found += self.only(norm_topk_prob=True)
         if self.get("output_gate_type") != "swish":
             found += self.only(output_gate_type="silu")
         if "full_attention" not in config.layer_types:

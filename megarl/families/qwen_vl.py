@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -86,14 +87,13 @@ class DeepPatches(Patches):
     @contextmanager
     def building_engine(self) -> Iterator[None]:
         """Without a tower of its own, vLLM would take it that there are no later features either."""
-        from vllm.model_executor.models import qwen3_vl
-
-        real = qwen3_vl.StageMissingLayer
-        qwen3_vl.StageMissingLayer = type("Never", (), {})
+        module: Any = import_module(f"vllm.model_executor.models.{self.config.model_type}")
+        real = module.StageMissingLayer
+        module.StageMissingLayer = type("Never", (), {})
         try:
             yield
         finally:
-            qwen3_vl.StageMissingLayer = real
+            module.StageMissingLayer = real
 
 
 def image_rope(config: Any, default_sections: list[int], interleaved: bool) -> dict[str, Any]:

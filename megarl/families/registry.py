@@ -9,19 +9,24 @@ from megarl.families.deepseek_v3 import DeepseekV3
 from megarl.families.family import Family
 from megarl.families.gemma3 import Gemma3
 from megarl.families.glm4_moe import Glm4Moe
+from megarl.families.glm4_moe_lite import Glm4MoeLite
 from megarl.families.granite import Granite
 from megarl.families.idefics3 import Idefics3
 from megarl.families.llama import Llama
+from megarl.families.minimax_m2 import MiniMaxM2
 from megarl.families.mistral import Mistral
 from megarl.families.mixtral import Mixtral
+from megarl.families.olmo3 import Olmo3
 from megarl.families.qwen2 import Qwen2
 from megarl.families.qwen3 import Qwen3
 from megarl.families.qwen3_5 import Qwen35, Qwen35Moe
 from megarl.families.qwen3_moe import Qwen3Moe
+from megarl.families.qwen3_next import Qwen3Next
+from megarl.families.qwen3_vl_moe import Qwen3VlMoe
 from megarl.families.qwen_vl import Qwen3Vl, Qwen25Vl
 
-_DENSE = (Llama, Mistral, Qwen2, Qwen3, Granite, Gemma3, Qwen35, Idefics3, Qwen25Vl, Qwen3Vl)
-_WITH_EXPERTS = (Qwen3Moe, Mixtral, Glm4Moe, DeepseekV3, Qwen35Moe)
+_DENSE = (Llama, Mistral, Qwen2, Qwen3, Granite, Gemma3, Olmo3, Qwen35, Idefics3, Qwen25Vl, Qwen3Vl)
+_WITH_EXPERTS = (Qwen3Moe, Mixtral, Glm4Moe, Glm4MoeLite, DeepseekV3, MiniMaxM2, Qwen3Next, Qwen35Moe, Qwen3VlMoe)
 FAMILIES: dict[str, type[Family]] = {
     name: family for family in (*_DENSE, *_WITH_EXPERTS) for name in (family.model_type, *family.other_types)
 }

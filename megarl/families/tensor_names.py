@@ -14,6 +14,7 @@ class TensorNames:
     modules: tuple[tuple[str, str], ...] = ()
     saved_as: tuple[tuple[str, str], ...] = ()  # other prefixes that are found in files, each with the one it means
     untrained: str = ""  # a pattern for tensors that no block uses, which are handed on unchanged
+    keeps_stacks: bool = False  # whether experts that are stored stacked are exported so, and not one by one
 
     @property
     def embedding(self) -> str:
@@ -36,3 +37,8 @@ class TensorNames:
 
     def is_untrained(self, key: str) -> bool:
         return bool(self.untrained and re.match(self.untrained, key))
+
+
+def later_layers(first: int, count: int | None) -> str:
+    """Returns the pattern of the heads that predict several tokens, which are stored as at least one further layer."""
+    return rf"model\.layers\.({'|'.join(map(str, range(first, first + (count or 1))))})\."

@@ -26,7 +26,9 @@ class Weight:
     gated: bool = False  # likewise: each head's queries are followed by as many rows of its gate
     sections: tuple[int, ...] = ()  # for the rows cut: runs of the first part that are each cut alone
     middle: tuple[int, ...] = ()  # dimensions between the first and the last, which count as rows
+    engine_heads: int = 0  # for a whole weight that vLLM cuts: its heads, which it repeats if there are more ranks
     trained: bool = True
+    keeps_float32: bool = False  # in a bfloat16 run, if the model's files have it in float32. So does the engine
     is_constant: bool = False  # never trained, and float32 in every run
     is_tied_copy: bool = False
     takes_fp8: bool = False  # whether --rollout-dtype fp8 rounds the engine's copy
@@ -37,6 +39,9 @@ class Weight:
 
     def taking_fp8(self) -> "Weight":
         return replace(self, takes_fp8=True)
+
+    def keeping_float32(self) -> "Weight":
+        return replace(self, keeps_float32=True)
 
     @property
     def is_adapter(self) -> bool:

@@ -1,5 +1,6 @@
 """An attention block in Megatron."""
 
+from functools import partial
 from typing import Any
 
 from megatron.core.transformer import ModuleSpec, TransformerLayer, TransformerLayerSubmodules
@@ -7,6 +8,7 @@ from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubm
 from megatron.core.transformer.enums import AttnMaskType
 
 from megarl.families.attention import Attention
+from megarl.models.all_heads_norm import AllHeadsNorm
 from megarl.models.packed_attention import PackedAttention
 from megarl.models.parts import Linears, Norm, ResidualAdd
 
@@ -19,25 +21,31 @@ def options(block: Attention) -> dict[str, Any]:
         "num_attention_heads": block.heads,
         "num_query_groups": block.kv_heads,
         "kv_channels": block.head_size,
-        "qk_layernorm": block.qk_norm,
+        "qk_layernorm": block.qk_norm or bool(block.all_heads_norm),
         "add_qkv_bias": block.qkv_bias,
         "attention_output_gate": block.gated,
     }
 
 
 def spec(block: Attention, linears: Linears) -> ModuleSpec:
-    qk_norm = Norm if block.qk_norm else None
+    linears = linears if block.input_norm else linears.without_norm()
     parts = SelfAttentionSubmodules(
         linear_qkv=linears.column,
         core_attention=PackedAttention,
         linear_proj=linears.row,
-        q_layernorm=qk_norm,
-        k_layernorm=qk_norm,
+        q_layernorm=_qk_norm(block, block.heads),
+        k_layernorm=_qk_norm(block, block.kv_heads),
     )
     attention = ModuleSpec(SelfAttention, params={"attn_mask_type": AttnMaskType.causal}, submodules=parts)
     return ModuleSpec(
         TransformerLayer, submodules=TransformerLayerSubmodules(input_layernorm=linears.norm, self_attention=attention)
     )
+
+
+def _qk_norm(block: Attention, heads: int) -> Any:
+    if block.all_heads_norm:
+        return partial(AllHeadsNorm, heads)
+    return Norm if block.qk_norm else None
 
 
 def finish(layer: Any, block: Attention) -> None:

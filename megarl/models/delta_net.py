@@ -116,8 +116,8 @@ class Mixer(torch.nn.Module):
         if block.taps not in segments.orders:
             segments.orders[block.taps] = Order.of(segments, block.taps - 1)
         order = segments.orders[block.taps]
-        *wide, gate = self.inputs(hidden)[0].squeeze(1).split([*self.sections, self.sections[-1]], -1)
-        strength, step = self.rates(hidden)[0].squeeze(1).float().chunk(2, -1)
+        *wide, gate = self._split(self.inputs(hidden)[0], [*self.sections, self.sections[-1]])
+        strength, step = (x.flatten(1) for x in self._split(self.rates(hidden)[0].float(), [len(self.A_log)] * 2))
         decay = -self.A_log.float().exp() * F.softplus(step + self.dt_bias)
         rates = context_parallel.to_heads(torch.stack([decay, strength.sigmoid()], -1)).index_select(0, order.rows)
         inputs = Steps(*self._convolved(wide, order), *rates.unbind(-1))
@@ -127,11 +127,18 @@ class Mixer(torch.nn.Module):
             begun = states.index_select(0, order.parents)
             mixed = torch.cat([mixed, delta_rule.scan(inputs.part(slice(cut, None)), order.responses, begun)[0]])
         mixed = self.norm(context_parallel.to_tokens(mixed.index_select(0, order.places)))
-        return self.output((mixed.flatten(1) * F.silu(gate))[:, None])
+        return self.output((mixed.flatten(1) * F.silu(gate).flatten(1))[:, None])
+
+    def _split(self, projected: torch.Tensor, sizes: list[int]) -> list[torch.Tensor]:
+        """Cuts a projection's [tokens, 1, outputs] into its parts, each [tokens, key heads, size]."""
+        if self.block.interleaved:
+            by_head = projected.view(len(projected), self.key_heads, -1)
+            return list(by_head.split_with_sizes([size // self.key_heads for size in sizes], 2))
+        return [part.unflatten(1, (self.key_heads, -1)) for part in projected.squeeze(1).split_with_sizes(sizes, 1)]
 
     def _convolved(self, wide: list[torch.Tensor], order: Order) -> tuple[torch.Tensor, ...]:
         """Returns the queries, keys and values after the convolution, each [places, heads, size]."""
-        by_head = context_parallel.to_heads(torch.cat([x.unflatten(1, (self.key_heads, -1)) for x in wide], 2))
+        by_head = context_parallel.to_heads(torch.cat(wide, 2))
         taps = torch.cat([part.unflatten(0, (self.key_heads, -1)) for part in self.taps.split(self.sections)], 1)
         taps = taps[context_parallel.own_run(self.key_heads)].flatten(0, 1)[:, None]
         spaced = F.pad(by_head.flatten(1), (0, 0, 0, 1)).index_select(0, order.spaced)

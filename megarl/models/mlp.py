@@ -21,6 +21,7 @@ def options(block: Mlp) -> dict[str, Any]:
 
 
 def spec(block: Mlp, linears: Linears) -> ModuleSpec:
+    linears = linears if block.input_norm else linears.without_norm()
     first = partial(linears.column, **linears.mlp_options)
     last = partial(linears.row, **linears.mlp_options)
     mlp = partial(MLP.as_mlp_submodule, submodules=MLPSubmodules(linear_fc1=first, linear_fc2=last))

@@ -1,7 +1,7 @@
 """One rank's part of a policy, critic, reference or reward model."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -48,6 +48,7 @@ class ShardedModel:
         self.grid = grid
         self.rank = rank
         self.dtype = dtype
+        self.in_float32: Collection[str] = ()  # Hugging Face tensors that do not take `dtype`
         self.config = transformer_config(arch, grid, dtype, recomputed, balance_coef, trainable, tp_overlap)
         self.chunks = build_chunks(arch, grid, grid.stage(self.rank), self.config)
         self.layout = trainer_layout(arch, grid, self.rank)
@@ -135,6 +136,17 @@ class ShardedModel:
 
     def owned_pieces(self) -> list[Piece]:
         return [piece for piece in self.layout.pieces if not self.is_copy(piece.parameter)]
+
+    def keep_in_float32(self, keys: Collection[str]) -> None:
+        """Makes the parameters that hold these tensors float32. Call it before loading."""
+        self.in_float32 = keys
+        for name, parameter in self.parameters.items():
+            if self.weights[name].parts[0][0] in keys:
+                parameter.data = parameter.data.float()
+
+    def dtype_of(self, key: str) -> torch.dtype:
+        """Returns the type in which the model holds a Hugging Face tensor, on whichever rank."""
+        return torch.float32 if key in self.in_float32 else self.dtype
 
     def load(
         self,

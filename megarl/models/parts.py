@@ -1,6 +1,6 @@
 """Small modules and parameters that several blocks share."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -33,9 +33,10 @@ class Norm(torch.nn.RMSNorm):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         if not device.is_gpu():
             return fusions.RmsNorm.apply(x, self.weight.float() + 1 if self.offset else self.weight, self.eps)
-        if self.offset:
-            return _offset_norm(x.reshape(-1, x.shape[-1]), self.weight, self.eps).view(x.shape)
-        return super().forward(x)
+        if not self.offset and self.weight.dtype == x.dtype:  # torch's kernel takes one type for both
+            return super().forward(x)
+        weight = self.weight if self.offset else self.weight - 1
+        return _offset_norm(x.reshape(-1, x.shape[-1]), weight, self.eps).view(x.shape)
 
 
 @Fused
@@ -124,3 +125,7 @@ class Linears:
         from megatron.core.extensions import transformer_engine as te
 
         return cls(te.TELayerNormColumnParallelLinear, te.TERowParallelLinear, IdentityOp)
+
+    def without_norm(self) -> "Linears":
+        """Returns the layers of a block with no norm before it. Transformer Engine's would bring their own."""
+        return replace(Linears() if self.norm is IdentityOp else self, norm=IdentityOp)

@@ -19,6 +19,10 @@ class Router(TopKRouter):
     block: Experts
     tally: torch.Tensor | None = None  # if set: tokens whose experts differ from the engine's, and tokens compared
 
+    def gating(self, input: torch.Tensor) -> torch.Tensor:
+        """Returns the logits. The weight may be float32, and Transformer Engine's product takes one type for both."""
+        return super().gating(input.to(self.weight.dtype))
+
     def routing(
         self, logits: torch.Tensor, padding_mask: Any = None, input_ids: Any = None, packed_seq_params: Any = None
     ) -> tuple[torch.Tensor, torch.Tensor]:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from megarl.families.architecture import Architecture
+from megarl.families.model_weights import engine_float32_names
 
 
 def language_config(arch: Architecture, config: Any) -> Any:
@@ -63,11 +64,15 @@ def constructing(arch: Architecture) -> Iterator[None]:
     from vllm.distributed.aux_output_connector import worker
 
     attributes = {name: values for block in arch.blocks for name, values in block.engine_attributes.items()}
+    in_float32 = {name.split(".", 3)[3] for name in engine_float32_names(arch)}  # by their names within a layer
 
     def adjust(_: Any, name: str, module: Any) -> None:
         if module is not None:
             vars(module).update(attributes.get(name, {}))
             _extend_yarn_table(module, arch.context)
+            for path, parameter in module.named_parameters(name) if in_float32 else ():
+                if path in in_float32:
+                    parameter.data = parameter.data.float()
 
     def new_group(*args: Any, **options: Any) -> Any:
         """Unless the experts are spread over replicas, their own group would open NCCL and never use it."""

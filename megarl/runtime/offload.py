@@ -37,9 +37,11 @@ class Allocation:
         self.changed = True  # since the host's copies were made
         self.copies: list[torch.Tensor] = []
         if keep_contents and tensors:
-            flat = device.pinned(sum(tensor.numel() for tensor in tensors), tensors[0].dtype)
-            parts = flat.split([tensor.numel() for tensor in tensors])
-            self.copies = [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
+            parts = {}
+            for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
+                counts = [tensor.numel() for tensor in tensors if tensor.dtype == dtype]
+                parts[dtype] = iter(device.pinned(sum(counts), dtype).split(counts))
+            self.copies = [next(parts[tensor.dtype]).view(tensor.shape) for tensor in tensors]
 
     def copy_to_host(self) -> None:
         if self.copies and self.changed:

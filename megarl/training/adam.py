@@ -56,6 +56,8 @@ class DeviceAdam:
                 shard = by_parameter[id(parameter)]
                 master = part._get_main_param_and_optimizer_states(parameter)["param"]
                 assert master.numel() == shard.stop - shard.start
+                if parameter.dtype != dtype:  # a float32 weight's master would be a view of it, and offloaded with it
+                    master.data = master.data.clone()
                 # Made now rather than at the first step, so that memory shows at once and a resume can fill them.
                 moments = {"exp_avg": torch.zeros_like(master), "exp_avg_sq": torch.zeros_like(master)}
                 part.optimizer.state[master].update(moments)
@@ -140,4 +142,5 @@ class HostAdam:
             eps=self.settings.adam_eps,
             maximize=False,
         )
-        shard.weights[part].copy_(self.weights[slot].copy_(master), non_blocking=True)
+        is_staged = shard.parameter.dtype == self.weights.dtype  # all but the few that keep float32
+        shard.weights[part].copy_(self.weights[slot].copy_(master) if is_staged else master, non_blocking=is_staged)

@@ -20,7 +20,7 @@ from megarl.runtime.ranks import RankGroup
 from megarl.training.optimizer import ShardedOptimizer
 from megarl.training.origin import ModelOrigin, own_share
 from megarl.weights import dist_checkpoint
-from megarl.weights.assets import adapter_config
+from megarl.weights.assets import adapter_config, record_stacking
 from megarl.weights.layouts import whole
 from megarl.weights.sources import Slab, fill, passthrough
 
@@ -54,7 +54,7 @@ def write_checkpoint(
         trained = _trained_shapes(one.optimizer)
         slabs += _under(f"{one.role}/", _master_weights(one))
         all_shapes |= {f"{one.role}/{key}": shape for key, shape in trained.items()}
-        dtypes |= {f"{one.role}/{key}": model.dtype for key in trained}
+        dtypes |= {f"{one.role}/{key}": model.dtype_of(key) for key in trained}
         for state in one.optimizer.state_names:
             slabs += _under(f"{one.role}.{state}/", one.optimizer.slabs(state, owned_only=True))
             all_shapes |= {f"{one.role}.{state}/{key}": shape for key, shape in trained.items()}
@@ -169,6 +169,7 @@ def _publish(
         for one in models:
             arch = one.optimizer.model.arch
             one.origin.write_assets(arch, aside / one.role.name)
+            record_stacking(one.origin.files, aside / one.role.name)
             if arch.lora:
                 described.adapters[one.role.name] = adapter_config(one.origin.files, arch)
         described.write(aside)

@@ -30,8 +30,9 @@ def write_export(target: Path, model: ShardedModel, origin: ModelOrigin, adapter
     wanted = {key: shape for key, shape in wanted.items() if not is_passthrough(model.arch, key)}
     names = {key: peft_name(model.arch, key) if adapter else key for key in wanted}
     untrained = {} if adapter else passthrough(model.arch, origin.weights)
-    tensors = {names[key]: Stored(shape, model.dtype) for key, shape in wanted.items()} | untrained
-    writer = SafetensorsWriter(manifest.aside(target), tensors, "adapter_model" if adapter else "model")
+    tensors = {names[key]: Stored(shape, model.dtype_of(key)) for key, shape in wanted.items()} | untrained
+    stem = "adapter_model" if adapter else "model"
+    writer = SafetensorsWriter(manifest.aside(target), tensors, stem, stacked=origin.files.stacked_places)
     size = sum(stored.bytes for stored in tensors.values())
     pieces = {p.box._replace(key=names[p.box.key]): p for p in model.owned_pieces() if p.box.key in wanted}
 

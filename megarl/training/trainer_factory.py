@@ -16,6 +16,7 @@ from megarl.runtime.ranks import RankGroup
 from megarl.training.optimizer import ShardedOptimizer
 from megarl.training.origin import ModelOrigin
 from megarl.training.trainer import Trainer
+from megarl.weights.sources import float32_keys
 from megarl.weights.vllm_bridge import Bridge
 
 
@@ -41,6 +42,8 @@ def build_trainers(
     for role, arch in models.items():
         build = partial(ShardedModel, arch, grid, ranks.rank, dtype, tp_overlap=memory.tp_overlap)
         model = build(True, memory.recomputed(arch.layers), balance_coef) if role.trains else build()
+        if role in origins:
+            model.keep_in_float32(float32_keys(arch, origins[role].weights))
         load(role, model)
         frozen = [p for name, p in model.parameters.items() if not (p.requires_grad or model.weights[name].is_constant)]
         sharded = None

@@ -10,6 +10,7 @@ from typing import Any
 
 from megarl.families.architecture import Architecture
 from megarl.families.family import fp8_block
+from megarl.weights import stacked_experts
 from megarl.weights.hf_filenames import ASSETS, CONFIGS, PROCESSOR
 from megarl.weights.model_files import ModelFiles
 
@@ -44,7 +45,7 @@ def write_assets(
     config = json.loads((destination / "config.json").read_bytes())
     for part in (config, config.get("text_config", {})):
         part |= {name: dtype for name in ("dtype", "torch_dtype") if name == "dtype" or name in part}
-    config |= dict(arch.engine_config)
+    config.get("text_config", config).update(arch.engine_config)
     if arch.value_head:
         labels = {"id2label": {"0": "value"}, "label2id": {"value": 0}, "classifier_dropout": 0.0}
         config |= {"architectures": [f"{arch.class_prefix}ForTokenClassification"], **labels}
@@ -56,6 +57,12 @@ def write_assets(
     if template:
         set_chat_template(destination, template)
     set_max_pixels(files, destination, max_pixels)
+
+
+def record_stacking(files: ModelFiles, folder: Path) -> None:
+    """Notes in a checkpoint's folder how the model's experts were stacked, which the checkpoint's tensors are not."""
+    if files.stacking:
+        (folder / stacked_experts.RECORD).write_text(json.dumps(files.stacking))
 
 
 def declare_reward_model(folder: Path, files: ModelFiles, fields: dict[str, Any]) -> None:

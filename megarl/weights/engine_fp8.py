@@ -9,7 +9,7 @@ from functools import cache
 import torch
 
 from megarl.families.architecture import Architecture
-from megarl.families.model_weights import model_weights
+from megarl.families.model_weights import engine_float32_names, model_weights
 from megarl.weights.layouts import Layout
 from megarl.weights.sources import Stored
 
@@ -30,7 +30,8 @@ def fp8_parameters(arch: Architecture) -> frozenset[str]:
 def engine_parameters(arch: Architecture, layout: Layout, dtype: torch.dtype) -> dict[str, Stored]:
     """Returns every parameter that a sync writes on the rank with this engine layout, as a matrix, scales included."""
     in_fp8 = fp8_parameters(arch)
-    specs = {name: Stored(shape, FP8 if name in in_fp8 else dtype) for name, shape in layout.shapes.items()}
+    dtypes = dict.fromkeys(in_fp8, FP8) | dict.fromkeys(engine_float32_names(arch), torch.float32)
+    specs = {name: Stored(shape, dtypes.get(name, dtype)) for name, shape in layout.shapes.items()}
     return specs | {
         name + SCALE: Stored((rows, 1), torch.float32) for name, (rows, _) in layout.shapes.items() if name in in_fp8
     }

@@ -30,7 +30,8 @@ def write_model(
     files: ModelFiles, source: Source, folder: Path, stem: str = "model", rename: Callable[[str], str] = str
 ) -> None:
     tensors = wanted_tensors(files, source)
-    writer = SafetensorsWriter(folder, {rename(key): stored for key, stored in tensors.items()}, stem)
+    renamed = {rename(key): stored for key, stored in tensors.items()}
+    writer = SafetensorsWriter(folder, renamed, stem, stacked=files.stacked_places)
     writer.create()
     with console.progress("converting", len(tensors)) as advance:
 

@@ -5,7 +5,7 @@ import os
 import pickle
 import struct
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,10 @@ from safetensors import SafetensorError, safe_open
 
 from megarl.errors import UsageError, first_line
 from megarl.families.architecture import Architecture
+from megarl.weights import stacked_experts
 from megarl.weights.layouts import Box, matrix, whole
 from megarl.weights.sources import Slab, Stored
+from megarl.weights.stacked_experts import Place, Stacking
 
 DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F64": torch.float64}
 DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "I64": torch.int64}
@@ -41,8 +43,8 @@ class HfFiles:
 
     def __init__(self, folder: Path, arch: Architecture, stem: str = "model") -> None:
         self.tensors: dict[str, Stored] = {}
-        # file, stored name, then for stacked experts the expert and the first row
-        self.places: dict[str, tuple[Path, str, tuple[int, ...], int]] = {}
+        self.places: dict[str, tuple[Path, str, Place | None]] = {}  # file, stored name, and place in a stack
+        self.stacking: Stacking = {}
         self.contents = {file: _contents(file) for file in weight_files(folder, stem)}
         for file, contents in self.contents.items():
             for name, (stored, _) in contents.items():
@@ -51,18 +53,15 @@ class HfFiles:
     def _add(self, file: Path, name: str, stored: Stored, arch: Architecture) -> None:
         names = arch.expert_blocks[0] if arch.experts else None
         key = arch.names.stored(name.replace(".mlp.", f".{names.module}.") if names else name)
-        block, _, stack = key.rpartition(".")
-        if not names or stack not in ("gate_up_proj", "down_proj") or arch.names.is_untrained(key):
+        if len(stored.shape) != 3 or not stacked_experts.is_stack(arch, key):
             self.tensors[key] = stored
-            self.places[key] = (file, name, (), 0)
+            self.places[key] = (file, name, None)
             return
-        projections = names.projections[:2] if stack == "gate_up_proj" else names.projections[2:]
-        rows = stored.shape[1] // len(projections)
-        for expert in range(stored.shape[0]):
-            for position, projection in enumerate(projections):
-                key = f"{block}.{expert}.{projection}.weight"
-                self.tensors[key] = Stored((rows, stored.shape[2]), stored.dtype)
-                self.places[key] = (file, name, (expert,), position * rows)
+        transposed = stacked_experts.is_transposed(arch, key, stored.shape)
+        self.stacking[key.rpartition(".")[2]] = transposed
+        for own, (shape, place) in stacked_experts.unstacked(arch, key, stored.shape, transposed).items():
+            self.tensors[own] = Stored(shape, stored.dtype)
+            self.places[own] = (file, name, place)
 
     def rename(self, key: str, wanted: str) -> None:
         if key in self.tensors:
@@ -70,15 +69,15 @@ class HfFiles:
             self.places[wanted] = self.places.pop(key)
 
     def read(self, box: Box) -> torch.Tensor:
-        file, name, expert, first_row = self.places[box.key]
-        shape = self.tensors[box.key].shape
-        index = box.within(whole(box.key, shape), first_row)
-        if file.suffix == ".bin":
-            return matrix(_unpickle(file)[name][expert].contiguous())[index]
-        # Not through safe_open, which would parse the header again: a file of experts lists thousands of tensors.
+        file, name, place = self.places[box.key]
         stored, offset = self.contents[file][name]
-        mapped = torch.from_numpy(np.memmap(file, np.uint8, "c", offset, stored.bytes))
-        return matrix(mapped.view(stored.dtype).view(stored.shape)[expert])[index]
+        if file.suffix == ".bin":
+            tensor = _unpickle(file)[name].contiguous()
+        else:  # not through safe_open, which would parse the header again: a file of experts lists thousands of tensors
+            mapped = torch.from_numpy(np.memmap(file, np.uint8, "c", offset, stored.bytes))
+            tensor = mapped.view(stored.dtype).view(stored.shape)
+        values = matrix(tensor)[(place.stored(box) if place else box).within(whole(name, stored.shape))]
+        return values.T if place and place.transposed else values
 
 
 def _contents(file: Path) -> dict[str, tuple[Stored, int]]:
@@ -110,14 +109,25 @@ def _unpickle(file: Path) -> dict[str, torch.Tensor]:
 class SafetensorsWriter:
     """Every tensor's place in the files follows from the shapes, so a node's ranks write their own boxes there."""
 
-    def __init__(self, folder: Path, tensors: dict[str, Stored], stem: str = "model", limit: int = SHARD_BYTES) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        tensors: dict[str, Stored],
+        stem: str = "model",
+        limit: int = SHARD_BYTES,
+        stacked: Mapping[str, Place] = {},
+    ) -> None:
+        """The `stacked` tensors are written into their stacks."""
         self.folder = folder
         self.tensors = tensors
+        self.stacked = {key: place for key, place in stacked.items() if key in tensors}
+        self.stored = {key: stored for key, stored in tensors.items() if key not in stacked}
+        self.stored |= {place.name: Stored(place.shape, tensors[key].dtype) for key, place in self.stacked.items()}
         self.stem = stem
         shards: list[dict[str, Any]] = [{}]
         names = {dtype: name for name, dtype in DTYPES.items()}
         used = 0
-        for key, stored in sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize):  # keeps them aligned
+        for key, stored in sorted(self.stored.items(), key=lambda item: -item[1].dtype.itemsize):  # for alignment
             if used and used + stored.bytes > limit:
                 shards.append({})
                 used = 0
@@ -132,6 +142,7 @@ class SafetensorsWriter:
             text += b" " * (-len(text) % 8)
             self.headers[file] = struct.pack("<Q", len(text)) + text
             self.places |= {key: (file, 8 + len(text) + entry["data_offsets"][0]) for key, entry in shard.items()}
+        self.places |= {key: self.places[place.name] for key, place in self.stacked.items()}
 
     def create(self) -> None:
         """Creates the files. Call it once, before any rank writes."""
@@ -140,7 +151,7 @@ class SafetensorsWriter:
         if len(self.headers) > 1:
             index = {
                 "metadata": {"total_size": sum(stored.bytes for stored in self.tensors.values())},
-                "weight_map": {key: file for key, (file, _) in self.places.items()},
+                "weight_map": {key: self.places[key][0] for key in self.stored},
             }
             (self.folder / f"{self.stem}.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
@@ -149,8 +160,8 @@ class SafetensorsWriter:
         files: dict[str, int] = {}
         written = 0
         try:
-            for box, values in slabs:
-                stored = self.tensors[box.key]
+            for box, values in map(self._as_stored, slabs):
+                stored = self.stored[box.key]
                 file, start = self.places[box.key]
                 if file not in files:
                     files[file] = os.open(self.folder / file, os.O_WRONLY)
@@ -172,3 +183,9 @@ class SafetensorsWriter:
             for descriptor in files.values():
                 os.close(descriptor)
         return written
+
+    def _as_stored(self, slab: Slab) -> Slab:
+        box, values = slab
+        if not (place := self.stacked.get(box.key)):
+            return slab
+        return place.stored(box), values.T if place.transposed else values

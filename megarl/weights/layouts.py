@@ -150,6 +150,9 @@ def engine_shard(arch: Architecture, weight: Weight, tp: int, tp_rank: int, dp: 
     if engine_expert_owner(arch, weight, tp, dp) is not None:
         return Shard([(key, 0, rows) for key, rows in weight.parts], 0, weight.cols)
     spans = _spans(weight, arch.engine_vocab, tp, tp_rank)
+    if weight.engine_heads:
+        shares = min(tp, weight.engine_heads)
+        spans = [(key, tp_rank * shares // tp * (rows // shares), rows // shares) for key, rows in weight.parts]
     if weight.cut == "qkv" and tp > weight.kv_heads:  # vLLM repeats a KV head on several ranks
         head = tp_rank // (tp // weight.kv_heads)
         head_size = weight.parts[1][1] // weight.kv_heads

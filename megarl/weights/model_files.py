@@ -16,7 +16,7 @@ from megarl.families.model_weights import model_weights, shapes
 from megarl.families.registry import TOKENIZER_OPTIONS, describe, read_config
 from megarl.families.weight_spec import SCORE
 from megarl.roles import CRITIC, POLICY, Role
-from megarl.weights import adapters, hub
+from megarl.weights import adapters, hub, stacked_experts
 from megarl.weights.dist_checkpoint import DistCheckpoint
 from megarl.weights.fp8 import Dequantised
 from megarl.weights.hf_filenames import PROCESSOR, WEIGHTS, has_tokenizer, has_weights
@@ -199,6 +199,22 @@ class ModelFiles:
         if not (lora := self.lora_config):
             return source
         return Merged(self.lora_base.weights(), source, lora["lora_alpha"] / lora["r"], self.architecture)
+
+    @cached_property
+    def stacking(self) -> stacked_experts.Stacking:
+        """How its experts are stacked, if an export is to keep that."""
+        if not (self.architecture.experts and self.architecture.names.keeps_stacks):
+            return {}
+        if self.base:
+            return self.base.stacking
+        if self.checkpoint:
+            record = self.folder / stacked_experts.RECORD
+            return json.loads(record.read_bytes()) if record.exists() else {}
+        return HfFiles(self.folder, self.architecture).stacking
+
+    @property
+    def stacked_places(self) -> dict[str, stacked_experts.Place]:
+        return stacked_experts.places(self.architecture, self.stacking)
 
     def trained(self, role: Role) -> Source:
         """Returns a role's tensors in the checkpoint, which stores those of many dimensions as matrices."""

@@ -75,6 +75,12 @@ def passthrough(arch: Architecture, source: Source) -> dict[str, Stored]:
     return {key: stored for key, stored in source.tensors.items() if is_passthrough(arch, key)}
 
 
+def float32_keys(arch: Architecture, source: Source) -> set[str]:
+    """Returns the tensors that stay in float32 whatever the run's type: those that may, and are stored so."""
+    keys = shapes([weight for weight in model_weights(arch) if weight.keeps_float32])
+    return {key for key in keys if source.tensors[key].dtype == torch.float32}
+
+
 class Fresh:
     """A source plus what a first start adds: adapters and a value head, the same under every layout."""
 
@@ -115,8 +121,9 @@ class Merged:
         self.trained = trained
         self.scale = scale
         self.dtype = next(iter(trained.tensors.values())).dtype
+        in_float32 = float32_keys(arch, base)
         self.tensors = {
-            key: stored if is_passthrough(arch, key) else stored._replace(dtype=self.dtype)
+            key: stored if is_passthrough(arch, key) or key in in_float32 else stored._replace(dtype=self.dtype)
             for key, stored in base.tensors.items()
         }
         self.tensors |= {key: stored for key, stored in trained.tensors.items() if ".lora_" not in key}

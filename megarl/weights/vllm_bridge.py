@@ -10,7 +10,7 @@ import torch.distributed as dist
 from megarl.config.process_grid import ProcessGrid
 from megarl.errors import RunError
 from megarl.families.architecture import Architecture
-from megarl.families.model_weights import constants
+from megarl.families.model_weights import constants, engine_float32_names
 from megarl.runtime import device
 from megarl.runtime.ranks import RankGroup
 from megarl.weights import engine_fp8
@@ -50,6 +50,7 @@ class Bridge:
         self.plan = make_plan(arch, grid, rank, self.bucket_elements)
         self.specs = engine_parameters(arch, self.plan.target, dtype)
         self.in_fp8 = fp8_parameters(arch)
+        self.in_float32 = engine_float32_names(arch)
         self.scaled = _scaled_parameters(arch, grid, rank)
         self.tp_group = tp_group
         assert tp_group or not any(is_cut for _, is_cut in self.scaled)
@@ -114,7 +115,9 @@ class Bridge:
         box = transfer.box
         if transfer.target.parameter in self.in_fp8:
             return [Stored((box.rows, box.cols), FP8), Stored((box.rows, 1), torch.float32)]
-        return [Stored((box.rows, box.cols), self.dtype)]
+        return [
+            Stored((box.rows, box.cols), torch.float32 if transfer.target.parameter in self.in_float32 else self.dtype)
+        ]
 
     def _blocks(self, message: torch.Tensor, bucket: list[Transfer]) -> Iterator[tuple[Transfer, list[torch.Tensor]]]:
         at = 0
@@ -154,7 +157,8 @@ class FileWeights:
             if piece.parameter in fp8_parameters(self.arch):
                 self._write_in_fp8(piece.box, _places(targets, piece, piece.box))
             else:
-                targets[piece.parameter][piece.slices()].copy_(self.source.read(piece.box).to(self.dtype))
+                values = self.source.read(piece.box).to(specs[piece.parameter].dtype)
+                targets[piece.parameter][piece.slices()].copy_(values)
         self.ranks.barrier()  # disks differ in speed, and the next collective has the shorter timeout
 
     def _write_in_fp8(self, box: Box, places: list[torch.Tensor]) -> None:

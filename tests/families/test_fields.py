@@ -77,7 +77,7 @@ def matter(family):
     return [change for change in differing if "initializer_range" not in change]
 
 
-@pytest.mark.parametrize("family", tiny.NEWER)
+@pytest.mark.parametrize("family", [*tiny.NEWER, *tiny.SLOW_NEWEST])
 def test_each_field_that_matters_is_mapped_or_refused(family):
     found, before = matter(family), built(family, {})
     assert len(found) > 12
@@ -85,7 +85,7 @@ def test_each_field_that_matters_is_mapped_or_refused(family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", tiny.NEWER)
+@pytest.mark.parametrize("family", [*tiny.NEWER, *tiny.SLOW_NEWEST])
 def test_each_mapped_field_gives_transformers_logits(tmp_path, family):
     mapped = [change for change in matter(family) if built(family, change)]
     folders = [tiny.save(tmp_path / str(number), family, **change) for number, change in enumerate(mapped)]

@@ -62,7 +62,7 @@ def calls(dtype):
     from megatron.core.fusions import fused_bias_geglu
     from megatron.core.transformer.attention import Attention
 
-    from megarl.models import packed_attention, parts
+    from megarl.models import all_heads_norm, packed_attention, parts
     from megarl.runtime.fusing import Fused
     from megarl.training import logprobs
 
@@ -77,6 +77,13 @@ def calls(dtype):
     entropy = by_token(), by_token()
     ours = {
         parts._offset_norm: (values(9, 48, trained=True), values(48, trained=True), 1e-6),
+        all_heads_norm.mean_square: (values(9, 48, trained=True),),
+        all_heads_norm.normalized: (
+            values(9, 48, trained=True),
+            by_token()[:, None] ** 2,
+            values(48, trained=True),
+            1e-6,
+        ),
         packed_attention.rotate_queries: (values(9, 4, 16, trained=True), *rotation),
         packed_attention.pair_keys: (values(9, 2, 16, trained=True), values(9, 2, 16, trained=True), *rotation),
         logprobs._summarize: (values(9, 21), targets, 0.7, True),

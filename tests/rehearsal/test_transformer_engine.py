@@ -86,7 +86,8 @@ def check_models(settings, ranks, rank):
         ]
         blocks = arch.blocks_in(set(grid.layers_on(grid.stage(rank), arch.layers)))
         is_plain = arch.lora or (grid.tp > 1 and config.tp_overlap)
-        assert len(fused) == (0 if is_plain else sum(isinstance(block, Attention | Mlp) for block in blocks))
+        with_norms = [block for block in blocks if isinstance(block, Attention | Mlp) and block.input_norm]
+        assert len(fused) == (0 if is_plain else len(with_norms))
         for layer in fused:
             assert (layer.normalization, layer.eps) == ("RMSNorm", arch.norm_eps)
             assert layer.zero_centered_gamma == arch.offset_norms
@@ -98,8 +99,7 @@ def check_models(settings, ranks, rank):
 
 @pytest.mark.parametrize("family", tiny.VARIANTS)
 def test_every_family(with_transformer_engine, model, family):
-    has_experts = family.endswith(("moe", "v3", "mixtral"))
-    split = {"tp": 2, "pp": 2, "ep": 1 + has_experts, "algo": "ppo", "kl_coef": 0.1}
+    split = {"tp": 2, "pp": 2, "ep": 1 + tiny.has_experts(family), "algo": "ppo", "kl_coef": 0.1}
     with_transformer_engine(check_models, {"model": str(model(family))}, 1, 0)
     with_transformer_engine(check_models, {"model": str(model(family))} | split, 8, 7)
     with_transformer_engine(check_models, {"model": str(model(family)), "tp_overlap": False} | split, 8, 7)

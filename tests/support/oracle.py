@@ -62,7 +62,7 @@ def episodes(samples):
 
 def tensors(model, what="data"):
     """By the names that checkpoints use, with one tensor for each expert."""
-    mixtral, found = model.config.model_type == "mixtral", {}
+    mixtral, found = model.config.model_type in ("mixtral", "minimax_m2"), {}
     for name, parameter in model.named_parameters():
         if (value := getattr(parameter, what)) is None:
             continue

@@ -3,6 +3,7 @@
 import json
 import string
 
+import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -75,9 +76,42 @@ VARIANTS = {
         {"embedding_multiplier": 3.0, "attention_multiplier": 0.4, "residual_multiplier": 0.6, "logits_scaling": 2.0},
     ),
     "mixtral": ("Mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    # These have the keys of their published configs, some of which Transformers reads only as older spellings.
+    "glm4_moe_lite": (
+        "Glm4MoeLite",
+        BIASED
+        | LATENT
+        | {"v_head_dim": 18, "num_key_value_heads": 8, "head_dim": 8, "rope_theta": 100.0, "rope_scaling": None}
+        | {"partial_rotary_factor": 1.0, "topk_method": "noaux_tc", "num_nextn_predict_layers": 1},
+    ),
+    "qwen3_next": (
+        "Qwen3Next",
+        {name: value for name, value in DELTA.items() if name.startswith("linear")}
+        | {"full_attention_interval": 3, "partial_rotary_factor": 0.5, "rope_theta": 100.0, "rope_scaling": None}
+        | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "norm_topk_prob": False}
+        | {"shared_expert_intermediate_size": 24, "use_sliding_window": False},
+    ),
+    "minimax_m2": (
+        "MiniMaxM2",
+        {"num_local_experts": 8, "num_experts_per_tok": 3, "intermediate_size": 16, "shared_intermediate_size": 0}
+        | {"rotary_dim": 8, "rope_theta": 100, "use_qk_norm": True, "qk_norm_type": "per_layer"}
+        | {"scoring_func": "sigmoid", "use_routing_bias": True, "attn_type_list": [1] * 4, "sliding_window": None}
+        | {"use_mtp": True, "num_mtp_modules": 3, "mtp_transformer_layers": 1, "tie_word_embeddings": True},
+    ),
+    "olmo3": (
+        "Olmo3",
+        {"layer_types": ["sliding_attention", "sliding_attention", "full_attention", "sliding_attention"]}
+        | {"sliding_window": 5, "rope_theta": 500000, "rope_scaling": YARN | {"attention_factor": 1.2}},
+    ),
 }
 DENSE = ("llama", "mistral", "qwen2", "qwen3")
 NEWER = ("gemma3", "glm4_moe", "deepseek_v3", "qwen3_5", "qwen3_5_moe")
+NEWEST = ("glm4_moe_lite", "qwen3_next", "minimax_m2", "olmo3")
+SLOW_NEWEST = [pytest.param(family, marks=pytest.mark.slow) for family in NEWEST]
+
+
+def has_experts(family):
+    return "num_experts_per_tok" in VARIANTS[family][1]
 
 
 def tokenizer(template=TEMPLATE):

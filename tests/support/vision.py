@@ -6,10 +6,11 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load_file
 
 from tests.support import tiny
 
-FAMILIES = ("idefics3", "qwen2_5_vl", "qwen3_vl", "qwen3_5")
+FAMILIES = ("idefics3", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_vl_moe")
 QWEN_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 TILE_TOKENS = ["<fake_token_around_image>", "<image>", "<end_of_utterance>", "<global-img>"]
 TILE_TOKENS += [f"<row_{row}_col_{col}>" for row in (1, 2) for col in (1, 2)]
@@ -24,6 +25,9 @@ def save(folder, family, seed=0):
     config, processor = (_tiles if family == "idefics3" else _patches)(family, tokenizer)
     torch.manual_seed(seed)
     tiny.keep(transformers.AutoModelForImageTextToText.from_config(config), folder)
+    if family == "qwen3_vl_moe":  # as it is released, and as vLLM reads it
+        stored = load_file(folder / "model.safetensors")
+        tiny.add_tensors(folder, {key: value.mT.contiguous() for key, value in stored.items() if ".experts." in key})
     (folder / "chat_template.jinja").unlink()
     processor.save_pretrained(folder)
     return folder
@@ -49,6 +53,7 @@ def _patches(family, tokenizer):
         "qwen2_5_vl": ("Qwen2_5_VL", "qwen2"),
         "qwen3_vl": ("Qwen3VL", "qwen3"),
         "qwen3_5": ("Qwen3_5", "qwen3_5"),
+        "qwen3_vl_moe": ("Qwen3VLMoe", "qwen3_moe"),
     }[family]
     text = json.loads(tiny.config(text).to_json_string(use_diff=False))
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2], "mrope_interleaved": True}
@@ -58,8 +63,9 @@ def _patches(family, tokenizer):
         rope, text["hidden_size"] = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [1, 2, 1]}, 64
         tower |= {"out_hidden_size": 64, "window_size": 8, "fullatt_block_indexes": [1]}
         del text["head_dim"]
-    elif family == "qwen3_vl":
+    elif family.startswith("qwen3_vl"):
         tower["deepstack_visual_indexes"] = [0, 1]
+        text |= {"norm_topk_prob": True} if "norm_topk_prob" in text else {}
     else:
         rope |= {"partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
     del text["model_type"]

@@ -13,16 +13,16 @@ from tests.training.test_gradients import BFLOAT16_NORM, SAMPLES, compare
 
 
 def experts(family, size):
-    return {"ep": size} if family.endswith(("moe", "v3")) else {}
+    return {"ep": size} if tiny.has_experts(family) else {}
 
 
-@pytest.mark.parametrize("family", tiny.NEWER)
+@pytest.mark.parametrize("family", [*tiny.NEWER, *tiny.SLOW_NEWEST])
 @pytest.mark.parametrize(
     "layout",
     [
         {"tp": 2, "pp": 2, "recompute": "on", "micro_batch_tokens": 24},
         {"tp": 2, "cp": 2},
-        pytest.param({"tp": 4}, marks=pytest.mark.slow),
+        pytest.param({"tp": 4, "rollout_tp": 2}, marks=pytest.mark.slow),
         pytest.param({"cp": 2, "pp": 2, "virtual_stages": 2, "optimizer_offload": "on"}, marks=pytest.mark.slow),
     ],
 )
@@ -46,7 +46,10 @@ def test_a_state_is_carried_over_many_chunks_and_never_to_another_sample(model):
     compare(learn(1, [samples], model=model("qwen3_5")), oracle.Oracle(oracle.load(model("qwen3_5"))), samples)
 
 
-@pytest.mark.parametrize("family", ["gemma3", "deepseek_v3", "qwen3_5_moe"])
+@pytest.mark.parametrize(
+    "family",
+    ["gemma3", "deepseek_v3", "qwen3_5_moe", *tiny.SLOW_NEWEST],
+)
 def test_lora_matches_peft(model, family):
     plain = oracle.load(model(family))
     linears = [name for name, module in plain.named_modules() if isinstance(module, torch.nn.Linear)]
@@ -57,7 +60,7 @@ def test_lora_matches_peft(model, family):
     )
     adapters = {key: value for key, value in oracle.tensors(adapted).items() if "lora" in key}
     settings = {"lora_rank": 3, "lora_alpha": 5, "kl_coef": 0.3}
-    outcome = learn(4, [SAMPLES], {"policy": adapters}, model=model(family), tp=4, **settings)
+    outcome = learn(4, [SAMPLES], {"policy": adapters}, model=model(family), tp=4, rollout_tp=2, **settings)
     compare(outcome, oracle.Oracle(adapted, reference=oracle.load(model(family)), **settings))
 
 

@@ -10,6 +10,7 @@ from vllm.distributed.aux_output_connector.worker import get_aux_output_connecto
 from vllm.model_executor.layers import utils as layer_utils
 from vllm.model_executor.layers.fused_moe.experts import cpu_moe
 from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
+from vllm.model_executor.layers.minimax_rms_norm import rms_norm_tp
 from vllm.v1.outputs import AsyncModelRunnerOutput
 from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.cpu import block_table
@@ -33,6 +34,7 @@ vars(_cpu_ops).pop("causal_conv1d_weight_pack", None)
 block_table.PAD_SLOT_ID = 0  # a dummy batch writes to vLLM's unused first block, since torch would not skip -1
 layer_utils.check_cpu_sgl_kernel = lambda *args: False
 topk_topp_sampler.HAS_TRITON = False  # vLLM takes an empty CUDA_VISIBLE_DEVICES to mean that a GPU will come
+rms_norm_tp.HAS_TRITON = False
 topk_topp_sampler.apply_top_k_top_p_cpu = topk_topp_sampler.apply_top_k_top_p_pytorch  # chosen on ARM
 torch.ops._C.init_cpu_memory_env = lambda *args: None  # type: ignore[attr-defined]
 redirect_streams()
