@@ -4,7 +4,7 @@ An episode's steps are a Python generator. It yields a `TurnRequest` and is sent
 its process and is sent the result. The driver runs many of them at once.
 """
 
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -57,6 +57,7 @@ class EpisodeConfig:
     environments: EnvironmentPool | None = None  # on an engine's first rank, if there is code to run
     replays_routing: bool = False  # without it, the experts are kept for one sample of each group, to compare
     max_teacher_prompt_tokens: int = 0
+    warned_of: set[str] = field(default_factory=set)  # the subjects of the warnings that an agent's requests have got
 
     @cached_property
     def closing(self) -> str:
@@ -103,7 +104,8 @@ class Episode:
         self.config = config
         self.sequences: list[SequenceBuilder] = []
         self.turns = 0
-        self.tokens_left = request.max_new_tokens or config.max_new_tokens
+        self.max_new_tokens = request.max_new_tokens or config.max_new_tokens  # for each sequence
+        self.new_tokens = 0  # after the prompts of all its sequences
         self.finish_reason = FinishReason.STOPPED
         self.has_stepped = False
         # These become the trajectory's fields of the same names.
@@ -118,10 +120,11 @@ class Episode:
         self.environment = b""
         self.info: dict[str, float] = {}
 
-    def process(self) -> EnvironmentProcess:
+    def process(self, **columns: Any) -> EnvironmentProcess:
+        """Returns the handle on a process for the user's code, which gets the row with these further columns."""
         assert self.config.environments
         prompt = self.request.prompt
-        row = prompt.columns | {"prompt": prompt.columns.get("prompt") or prompt.content}
+        row = prompt.columns | {"prompt": prompt.columns.get("prompt") or prompt.content} | columns
         return EnvironmentProcess(
             self.config.environments, row, Seeds(self.request.environment_seed, self._seed(turn=-1))
         )
@@ -130,9 +133,18 @@ class Episode:
     def is_out_of_turns(self) -> bool:
         return 0 < self.config.settings.max_turns <= self.turns
 
-    def room(self, length: int) -> int:
-        """Returns how many tokens may still follow a sequence of this length."""
-        return min(self.tokens_left, self.config.max_prompt_tokens + self.config.max_new_tokens - length)
+    @property
+    def tokens_left(self) -> int:
+        """Of one sequence's budget, which is what progress is counted in."""
+        return max(0, self.max_new_tokens - self.new_tokens)
+
+    def room(self, sequence: SequenceBuilder) -> int:
+        """Returns how many tokens may still follow: within its budget, the episode's and the engine's context."""
+        return min(
+            self.max_new_tokens - sum(map(len, sequence.parts)),
+            self.config.settings.episode_tokens(self.max_new_tokens) - self.new_tokens,
+            self.config.max_prompt_tokens + self.config.max_new_tokens - len(sequence.ids),
+        )
 
     def begin_sequence(self, prompt: Prompt) -> SequenceBuilder:
         if not self.sequences and len(prompt.ids) > self.config.max_prompt_tokens:
@@ -147,21 +159,27 @@ class Episode:
         return self.sequences[-1]
 
     def sample_turn(
-        self, sequence: SequenceBuilder, limit: int | None = None, stop: tuple[str, ...] = ()
+        self,
+        sequence: SequenceBuilder,
+        limit: int | None = None,
+        stop: tuple[str, ...] = (),
+        forced: Sequence[int] = (),
     ) -> EpisodeSteps[SampledTurn]:
-        room = self.room(len(sequence.ids))
+        """Samples at most `limit` tokens after the `forced` ones, which begin the turn and have no loss."""
+        room = self.room(sequence) - len(forced)
         keeps_routes = self.config.replays_routing or self.request.key.number == 0
         known = sum(map(len, sequence.routes)) if keeps_routes else None
         closing = "" if isinstance(sequence.prompt.content, str) else self.config.closing  # plain text has no template
         stops = [*self.config.settings.stop, *stop, *filter(None, [closing])]
-        request = TurnRequest(
-            sequence.ids, self._seed(self.turns), min(room, limit or room), stops, known, sequence.images
-        )
+        ids = [*sequence.ids, *forced] if forced else sequence.ids
+        request = TurnRequest(ids, self._seed(self.turns), min(room, limit or room), stops, known, sequence.images)
         turn: SampledTurn = yield request
+        if forced:
+            self._extend(sequence, Tokens.observed(forced, int(turn.tokens.versions[0])))
         if known is not None and turn.routes is not None:
             sequence.routes.append(turn.routes[: len(sequence.ids) + len(turn.tokens) - 1 - known])
-        self.last_turn_ids = turn.tokens.ids.tolist()
-        self._extend(sequence, turn.tokens, self.last_turn_ids)
+        self.last_turn_ids = [*forced, *turn.tokens.ids.tolist()]
+        self._extend(sequence, turn.tokens)
         sequence.last_reply = self.config.chat_tokenizer.text_of(self.last_turn_ids) if closing else ""
         self.closing_text = closing if closing in sequence.last_reply else ""
         self.turns += 1
@@ -176,9 +194,9 @@ class Episode:
     def between(
         self, sequence: SequenceBuilder, messages: list[Message], variables: dict[str, Any]
     ) -> list[int] | None:
-        """Returns the tokens up to the next turn, or None if they are far from fitting, which ends the episode."""
+        """Returns the tokens up to the next turn, or None if they are far from fitting."""
         chat_tokenizer = self.config.chat_tokenizer
-        room = self.room(len(sequence.ids))
+        room = self.room(sequence)
         text = "".join(str(value) for message in messages for value in message.values())
         if len(messages) > room or self.config.is_far_over(text, room):
             self.finish_reason = FinishReason.TRUNCATED
@@ -189,12 +207,12 @@ class Episode:
     def add_observation(
         self, sequence: SequenceBuilder, ids: list[int], messages: list[Message], images: tuple[ImageInput, ...] = ()
     ) -> bool:
-        """Returns whether the tokens fit, with room to reply. If not, they are dropped and the episode is over."""
-        if len(ids) >= self.room(len(sequence.ids)):
+        """Returns whether the tokens fit, with room to reply. If not, they are dropped and the sequence is over."""
+        if len(ids) >= self.room(sequence):
             self.finish_reason = FinishReason.TRUNCATED
             return False
         sequence.images += tuple(image.moved(len(sequence.ids)) for image in images)
-        self._extend(sequence, Tokens.observed(ids, int(sequence.parts[-1].versions[-1])), ids)
+        self._extend(sequence, Tokens.observed(ids, int(sequence.parts[-1].versions[-1])))
         self.add_messages(sequence, messages)
         return True
 
@@ -239,16 +257,13 @@ class Episode:
             info=self.info,
         )
 
-    def with_prompt(self, ids: list[int], content: Any) -> Prompt:
-        return replace(self.request.prompt, ids=ids, content=content)
-
     def _seed(self, turn: int) -> int:
         return self.request.key.seed(self.request.seed or 0, turn)
 
-    def _extend(self, sequence: SequenceBuilder, tokens: Tokens, ids: list[int]) -> None:
+    def _extend(self, sequence: SequenceBuilder, tokens: Tokens) -> None:
         sequence.parts.append(tokens)
-        sequence.ids = sequence.ids + ids  # a new list, since the first is the prompt's own
-        self.tokens_left -= len(ids)
+        sequence.ids = sequence.ids + tokens.ids.tolist()  # a new list, since the first is the prompt's own
+        self.new_tokens += len(tokens)
 
 
 def answer(future: Future[Any]) -> EpisodeSteps[Any]:
