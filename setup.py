@@ -37,9 +37,11 @@ setup(
     extras_require={
         "wandb": ["wandb>=0.32"],
         "dev": [
+            "anthropic",
             "hypothesis",
             "import-linter",
             "mypy",
+            "openai-agents",
             "peft",
             "pytest",
             "pytest-xdist",

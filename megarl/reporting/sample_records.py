@@ -20,11 +20,21 @@ class SampleRecords:
 
     def with_messages(self, sample: ScoredTrajectory, trajectory: Trajectory) -> Record:
         record = self._readable(sample, trajectory.sequences[0])
-        return record if trajectory.messages is None else record | {"messages": trajectory.messages}
+        if trajectory.messages is not None:
+            record["messages"] = trajectory.messages
+        if len(trajectory.sequences) > 1:
+            record["sequences"] = [
+                {"prompt": self.decode(_without_repeats(sequence.prompt)), "messages": sequence.messages}
+                for sequence in trajectory.sequences
+            ]
+        return record
 
     def summary(self, sample: ScoredTrajectory, trajectory: Trajectory) -> Record:
         record = self.with_messages(sample, trajectory)
-        if images := trajectory.sequences[0].images:
+        images = list(trajectory.sequences[0].images)
+        for sequence in trajectory.sequences[1:]:
+            images += [image for image in sequence.images if all(image.key != seen.key for seen in images)]
+        if images:
             record["thumbnails"] = [thumbnail(image.source) for image in images[:KEPT_IMAGES]]
         return record
 

@@ -15,7 +15,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megarl import UsageError
 from megarl.config.loading import load_config
 from megarl.config.root_config import Config
 from megarl.data.chat_template import Template
@@ -112,11 +111,13 @@ def with_responses(played, streams, by="items"):
             request["input"] += [*(references if by == "references" else reply.output), *new]
 
 
-def with_messages(played, streams):
+def with_messages(played, streams, by="blocks"):
     tools = [{"name": f["name"], "description": f["description"], "input_schema": SCHEMA} for f in FUNCTIONS]
     system = [{"type": "text", "text": "Be brief.", "cache_control": {"type": "ephemeral"}}]
     request = {"model": "m", "max_tokens": 999, "system": system, "messages": [GO], "tools": tools}
     api = anthropic_client(played).messages
+    if by == "thread":
+        request["extra_body"] = {"thread": {"type": "create"}}
     for turn in range(3):
         if streams:
             with api.stream(**request) as stream:
@@ -129,12 +130,16 @@ def with_messages(played, streams):
         new = [{"type": "tool_result", "tool_use_id": call.id, "content": "7"} for call in calls]
         new += [{"type": "text", "text": "Thanks"}] * turn
         request["messages"] += [{"role": "assistant", "content": reply.content}, {"role": "user", "content": new}]
+        if by == "thread":
+            thread = {"thread": {"type": "continue", "previous_message_id": reply.id}}
+            request = {"model": "m", "max_tokens": 999, "messages": request["messages"][-1:], "extra_body": thread}
 
 
 @pytest.mark.parametrize(
     ("client", "options"),
     [
         *((client, (streams,)) for client in (with_chat, with_responses, with_messages) for streams in (False, True)),
+        (with_messages, (False, "thread")),
         (with_responses, (False, "id")),
         (with_responses, (False, "references")),
     ],
@@ -163,9 +168,9 @@ def test_a_forced_opening_begins_the_call_that_the_template_writes(name):
     prompt = dialogue.prompt([GO], {}, tools=TOOLS)
     for arguments in ({}, {"a": 1}):
         chat = [GO, test_dialogue.calling((0, ("add", arguments)))]
-        whole = dialogue.tokenizer.apply_chat_template(chat, tools=TOOLS, tokenize=True, return_dict=False)
+        whole = dialogue.tokenizer.apply_chat_template(chat, tools=TOOLS, tokenize=False)
         named, either = (call_opening(dialogue, names, {}, {}) for names in (["add"], ["add", "look"]))
-        assert whole[: len(prompt + named)] == prompt + named and named[: len(either)] == either != []
+        assert whole.startswith(dialogue.decode(prompt + named)) and named[: len(either)] == either != []
         assert "add" in dialogue.decode(named) and "add" not in dialogue.decode(either)
 
 
@@ -373,8 +378,8 @@ def test_the_endpoint_needs_only_the_standard_library():
 
 
 def test_a_host_that_is_no_address_is_refused():
-    with pytest.raises(UsageError, match="endpoint.host"):
-        load_config({"model": "m", "agent": "a.py", "steps": 1, "endpoint_host": "everywhere"})
+    _, problems = load_config({"model": "m", "agent": "a.py", "steps": 1, "endpoint_host": "everywhere"})
+    assert any("--endpoint-host" in problem for problem in problems)
 
 
 def ask(played, *texts):

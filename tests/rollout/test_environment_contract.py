@@ -284,7 +284,7 @@ os.kill(os.getpid(), 9)
     ("act", "cause", "ending"),
     [
         ("SHOUT", "no shouting", f"{MAX_REFUSALS} of its requests"),
-        ("two", "n: Input should be 1", f"{MAX_REFUSALS} of its requests"),
+        ("two", "n must be 1", f"{MAX_REFUSALS} of its requests"),
         pytest.param("slowly", "no shouting", "--tool-timeout", marks=pytest.mark.slow),
     ],
 )

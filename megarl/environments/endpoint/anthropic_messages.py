@@ -3,19 +3,32 @@
 import json
 import secrets
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
-from megarl.environments.endpoint.conversation import joined, read_call
+from megarl.environments.endpoint.conversation import Conversation, joined, read_call
 from megarl.environments.endpoint.exchange import NO_GRAMMAR, THINKING_IS_THE_RUNS, Exchange, event
 from megarl.environments.endpoint.fields import Fields
-from megarl.environments.endpoint.records import Completion, Refusal, ToolChoice
+from megarl.environments.endpoint.records import Completion, Refusal, Schema, ToolChoice
 
 _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}
+
+
+class _Thread(NamedTuple):
+    """What a later request continues without repeating it, as those of the client's tool runner do."""
+
+    conversation: Conversation
+    tools: list[Schema]
 
 
 class AnthropicMessages(Exchange):
     def read_conversation(self) -> None:
         fields = self.fields
+        if (thread := fields.child("thread")).one_of("type", "create", "continue") == "continue":
+            if "system" in fields.given or "tools" in fields.given:
+                raise fields.error("thread", "keeps the system and tools that it was created with. Leave them out.")
+            earlier: _Thread = self.read_stored(thread, "previous_message_id", _Thread)
+            self.conversation.extend(earlier.conversation)
+            self.tools += earlier.tools
         if system := self.conversation.read_content(fields, "system"):
             self.conversation.messages.append({"role": "system", "content": system})
         fields.require("messages", list)
@@ -86,8 +99,12 @@ class AnthropicMessages(Exchange):
                 {"type": "tool_use", "id": call["id"], "name": function["name"], "input": function["arguments"]}
             )
         reason = "tool_use" if calls else "stop_sequence" if completion.stop_text else "end_turn"
+        message_id = f"msg_{secrets.token_hex(12)}"
+        if "thread" in self.fields.given:
+            self.conversation.add_to_reply(words, calls)
+            self.stored[message_id] = _Thread(self.conversation, self.tools)
         return {
-            "id": f"msg_{secrets.token_hex(12)}",
+            "id": message_id,
             "type": "message",
             "role": "assistant",
             "model": self.model,

@@ -74,6 +74,12 @@ class Exchange(ABC):
     def error_event(self, refusal: Refusal) -> str:
         """Returns the error for a stream that has begun."""
 
+    def read_stored(self, fields: Fields, name: str, kind: type) -> Any:
+        """Returns what an earlier reply stored under the id in this field."""
+        if not isinstance(found := self.stored.get(fields.require(name, str)), kind):
+            raise fields.error(name, "names nothing that this episode has stored.", 404)
+        return found
+
     def read_tool(self, tool: Fields, schema_name: str) -> Schema:
         """Returns a function's description, as chat completions write it."""
         if tool.get("strict", bool):
@@ -111,7 +117,7 @@ class Exchange(ABC):
         if size > MAX_TEXT_BYTES or len(self.conversation.images) > MAX_IMAGES:
             raise RequestError("The request", f"has over {MAX_TEXT_BYTES:,} bytes of text or {MAX_IMAGES} images.", 413)
         return ChatRequest(
-            messages,
+            list(messages),
             self.conversation.images,
             self.tools,
             self.tool_choice,

@@ -27,7 +27,12 @@ APIS: dict[str, type[Exchange]] = {
     "/messages": AnthropicMessages,
 }
 _MODEL_FOR_OPENAI = {"id": MODEL, "object": "model", "created": 0, "owned_by": "megarl"}
-_MODEL_FOR_ANTHROPIC = {"type": "model", "display_name": MODEL, "created_at": "1970-01-01T00:00:00Z"}
+_MODEL_FOR_ANTHROPIC = {
+    "type": "model",
+    "display_name": MODEL,
+    "created_at": "1970-01-01T00:00:00Z",
+    "lifecycle": "active",
+}
 _MODELS = {"object": "list", "data": [_MODEL_FOR_OPENAI | _MODEL_FOR_ANTHROPIC], "has_more": False}
 
 

@@ -19,7 +19,7 @@ class Responses(OpenAIExchange):
     def read_conversation(self) -> None:
         fields = self.fields
         if "previous_response_id" in fields.given:
-            self.conversation.extend(self._stored(fields, "previous_response_id", Conversation))
+            self.conversation.extend(self.read_stored(fields, "previous_response_id", Conversation))
         if isinstance(text := fields.get("input", str, list), str):
             self.conversation.messages.append({"role": "user", "content": text})
         else:
@@ -32,17 +32,12 @@ class Responses(OpenAIExchange):
             tool.one_of("type", "function", advice="The agent runs its own tools.")
             self.tools.append(self.read_tool(tool, "parameters"))
 
-    def _stored(self, fields: Fields, name: str, kind: type) -> Any:
-        if not isinstance(found := self.stored.get(fields.require(name, str)), kind):
-            raise fields.error(name, "names nothing that this episode has stored.", 404)
-        return found
-
     def _read_item(self, item: Fields) -> None:
         conversation = self.conversation
         kind = item.one_of("type", "message", "function_call", "function_call_output", "item_reference")
         item.accept("id", "status")
         if kind == "item_reference":
-            self._read_item(Fields(self._stored(item, "id", dict)))
+            self._read_item(Fields(self.read_stored(item, "id", dict)))
         elif kind == "function_call":
             conversation.add_to_reply("", [read_call(item.require("call_id", str), item, "arguments")])
         elif kind == "function_call_output":
