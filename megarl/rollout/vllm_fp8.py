@@ -27,9 +27,8 @@ class Fp8Projections(CompressedTensorsConfig):
 
 def quantization_config(arch: Architecture) -> dict[str, Any]:
     """Returns the config of a checkpoint with a scale for each row, whose inputs get a scale for each token."""
-    kept = {
-        weight.engine_name.split(".")[-2] for weight in engine_weights(arch) if weight.cols and not weight.takes_fp8
-    }
+    matrices = (weight for weight in engine_weights(arch) if weight.cols and not weight.in_tower)  # vLLM has no tower
+    kept = {weight.engine_name.split(".")[-2] for weight in matrices if not weight.takes_fp8}
     fp8 = {"num_bits": 8, "type": "float", "symmetric": True}
     return {
         "quant_method": METHOD,

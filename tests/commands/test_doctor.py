@@ -47,6 +47,7 @@ BlockPool.reset_prefix_cache = lambda *args, **kwargs: True
         "prefix cache was not reset",
     ),
 }
+BOTH_IN_FP8 = "--rollout-dtype fp8 --kv-cache-dtype fp8"
 NO_DRAIN = "from megarl.rollout.engine import Engine; Engine._drain = lambda self: None"
 SHAPES = ROOT / "tests" / "fixtures" / "shapes"
 SCRIPT = """
@@ -132,6 +133,9 @@ def subject(model, tmp_path, name):
                 ("idefics3", "idefics3", "--lora-rank 2", ["LoRA", "images"]),
                 ("gemma3", "gemma3_text", "--lora-rank 2 --dtype bfloat16", ["LoRA"]),
                 ("mixtral", "mixtral", "", []),
+                ("qwen3_5", "qwen3_5", f"{BOTH_IN_FP8} --dtype bfloat16", ["images", "FP8 weights", "FP8 cache"]),
+                ("idefics3", "idefics3", "--rollout-dtype fp8 --lora-rank 2", ["LoRA", "images", "FP8 weights"]),
+                ("DeepSeek-V3", "deepseek_v3", f"{BOTH_IN_FP8} --dtype bfloat16", ["FP8 weights", "FP8 cache"]),
             ]
         ),
     ],
