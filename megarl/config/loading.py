@@ -17,6 +17,7 @@ from megarl.config.data import data_sources
 from megarl.config.fields import Amount, flag
 from megarl.config.input_size_limits import MAX_SETTING_DEPTH, TOO_MANY_DIGITS, limit_violation, too_deep
 from megarl.config.methods import COMMAND_OF, DEFAULTS, METHODS, methods_taking
+from megarl.config.planned import left_open
 from megarl.config.presets import PRESETS
 from megarl.config.rollout import FP8_SETTINGS, with_cache_option_as_setting
 from megarl.config.root_config import Config
@@ -107,8 +108,17 @@ def _of_other_methods(name: str, method: str) -> str:
 
 
 def _without_outdated(recipe: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
-    """A run's config.yaml spells out what other settings imply. When a flag changes one of those, the rest follow."""
-    if not any(recipe.keys() >= set(names) for names in (IMPLIED["algo"], ("batch_size", "save_batches", "deadline"))):
+    """A run's config.yaml spells out what other settings imply. When a flag changes one of those, the rest follow.
+
+    It also spells out what was left to the planner, which is left to it again.
+    """
+    is_stored = any(
+        recipe.keys() >= set(names) for names in (IMPLIED["algo"], ("batch_size", "save_batches", "deadline"))
+    )
+    if is_stored or recipe.get("planned"):
+        not_given = left_open(recipe)
+        recipe = {name: value for name, value in recipe.items() if name not in not_given}
+    if not is_stored:
         return recipe
     implied = load_config({name: recipe.get(name) for name in ("method", *IMPLIED)})[0]
     # A cap of 0 in a run with no staleness says nothing about stale tokens, whatever the dtype.
@@ -230,12 +240,18 @@ def _path_as_text(value: Any) -> Any:
 
 
 def _with_defaults(values: dict[str, Any]) -> Config:
+    """Returns the config with the defaults that follow from other settings. They do not count as set."""
     config = Config(**DEFAULTS[values.get("method", "rl")] | PRESETS[values.get("algo", "grpo")] | values)
-    return config.replace(
+    is_open = config.layout == "auto"  # its sizes then start as the smallest that suit the given ones
+    least_pp = max(min(2, config.virtual_stages), len(config.stage_layers) // config.virtual_stages)
+    filled = config.replace(
+        pp=least_pp if is_open and "pp" not in values else config.pp,
         critic_model=config.critic_model or (config.model if config.has_critic else ""),
-        rollout_tp=config.rollout_tp or config.tp,
+        rollout_tp=config.rollout_tp or (1 if is_open else config.tp),
         lora_alpha=config.lora_alpha or 2.0 * config.lora_rank,
         reward_weights=config.reward_weights or [1.0] * len(config.reward),
         samples_per_prompt=values.get("samples_per_prompt", 1 if config.has_critic else 8),
         max_logprob_gap=values.get("max_logprob_gap", FP8_LOGPROB_GAP if config.uses_fp8 else config.max_logprob_gap),
     )
+    given = config.model_fields_set if config.rollout_tp else config.model_fields_set - {"rollout_tp"}
+    return Config.model_construct(given, **dict(filled))

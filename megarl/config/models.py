@@ -1,6 +1,6 @@
 """Settings of the models, and of how they are spread over the ranks."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from megarl.config.fields import Amount, Count, Section, Whole, setting
 
@@ -39,6 +39,12 @@ class ModelSettings(Section):
 class LayoutSettings(Section):
     """Layout"""
 
+    layout: Literal["given", "auto"] = setting(
+        "given",
+        "auto: the planner's fastest, with the flags below that are given staying fixed. given: those flags; with "
+        "none of them, plain data parallelism where that fits, and otherwise auto.",
+        resume="free",
+    )
     tp: Count = setting(1, "Tensor parallel size. Above 1, sequence parallelism is on too.", resume="free")
     pp: Count = setting(1, "Pipeline stages. The ranks left after --tp x --cp x --pp are data parallel.", resume="free")
     cp: Count = setting(
@@ -58,4 +64,17 @@ class LayoutSettings(Section):
     )
     stage_layers: list[Count] = setting(
         [], "Layers in each chunk, in model order. Default: as even as can be.", resume="free"
+    )
+    mean_prompt_tokens: Amount = setting(
+        0.0,
+        "The expected length of a prompt, for predicting time and choosing a layout. "
+        "Default: half of its limit, or a quarter of --max-tokens.",
+        resume="free",
+    )
+    mean_new_tokens: Amount = setting(0.0, "The same for a response. Default: likewise.", resume="free")
+    planned: dict[str, Any] = setting(
+        {},
+        "Written by a run: its hardware, and what the planner chose there. A recipe's setting that has the value "
+        "recorded here counts as not given.",
+        resume="free",
     )

@@ -81,24 +81,29 @@ class Config(
         kinds = {"agent": self.has_agent, "environment": self.environment, "tools": self.tools}
         return next((name for name, is_given in kinds.items() if is_given), "")
 
+    def of_tasks(self, *names: str) -> list[list[Any]]:
+        """Returns each task's values of these settings, without building its config. The planner asks very often."""
+        own = [task.settings for task in self.tasks] or [{}]
+        return [[settings.get(name, getattr(self, name)) for name in names] for settings in own]
+
     @property
     def longest_prompt(self) -> int:
-        return max(task.max_prompt_tokens for task in self.by_task.values())
+        return max(tokens for (tokens,) in self.of_tasks("max_prompt_tokens"))
 
     @property
     def longest_response(self) -> int:
-        return max(task.max_new_tokens for task in self.by_task.values())
+        return max(tokens for (tokens,) in self.of_tasks("max_new_tokens"))
 
     @property
     def sequence_tokens(self) -> int:
         """The longest sequence, with its prompt."""
         if self.is_offline:
             return self.max_tokens
-        return max(task.max_prompt_tokens + task.max_new_tokens for task in self.by_task.values())
+        return max(map(sum, self.of_tasks("max_prompt_tokens", "max_new_tokens")))
 
     @property
     def has_eval_data(self) -> bool:
-        return any(task.eval_data for task in self.by_task.values())
+        return any(data for (data,) in self.of_tasks("eval_data"))
 
     @property
     def only_distils(self) -> bool:

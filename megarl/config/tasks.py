@@ -19,7 +19,7 @@ TASK_SETTINGS = frozenset(
         *NOT_INHERITED,
         *("data_split", "eval_split", "prompt_column", "answer_column", "image_column", "shuffle"),
         *("system_prompt", "chat_template_kwargs", "max_prompt_tokens", "overlong_prompts", "max_new_tokens"),
-        "retire_above",
+        *("retire_above", "mean_prompt_tokens", "mean_new_tokens"),
         *EpisodeSettings.model_fields,
         *RewardSettings.model_fields,
     )

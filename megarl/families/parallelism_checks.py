@@ -1,11 +1,14 @@
 """Which layouts a model can be cut into."""
 
+from functools import cache
+
 from megarl.config.models import LayoutSettings
 from megarl.families.architecture import Architecture
 
 MAX_TP = 256
 
 
+@cache
 def tp_sizes(arch: Architecture, engine: bool = False) -> list[int]:
     sizes = [tp for tp in range(1, MAX_TP + 1) if all(block.splits_over(tp, engine) for block in arch.blocks)]
     return [tp for tp in sizes if arch.engine_vocab % tp == 0] if engine else sizes
@@ -16,6 +19,7 @@ def rollout_dp_sizes(arch: Architecture, rollout_tp: int) -> list[int]:
     return [1, *(dp for dp in range(2, arch.experts + 1) if arch.experts % (rollout_tp * dp) == 0)]
 
 
+@cache
 def cp_sizes(arch: Architecture, tp: int) -> list[int]:
     return [cp for cp in range(1, MAX_TP + 1) if all(block.splits_tokens_over(tp, cp) for block in arch.blocks)]
 

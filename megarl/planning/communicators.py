@@ -26,5 +26,6 @@ def communicators(
         "pipeline": 2 * (grid.pp > 1),  # to each neighbour, or with two stages one each way
         "tied embeddings": grid.pp > 1 and any(arch.tied for arch in models.values()),
         "engine": with_engine and grid.rollout_tp > 1,
+        "engine's replicas and experts": 2 * (with_engine and grid.rollout_dp > 1),
     }
     return {name: int(count) for name, count in counts.items() if count}

@@ -1,29 +1,22 @@
 """What a job needs, by phase and part. Stored state is exact, from the weight layouts; activations come from a
 formula, which a trace can replace; the rest are the allowances below."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from typing import Any, Self
 
 from megarl.config.process_grid import ProcessGrid
+from megarl.config.rollout import EngineLimits
 from megarl.config.root_config import ResolvedConfig
 from megarl.families.architecture import Architecture
 from megarl.families.model_weights import parameter_count
-from megarl.planning import offline_sizes
+from megarl.planning import engine_sizes, offline_sizes
+from megarl.planning.activations import MicroBatchSize, forward_bytes, training_bytes
 from megarl.planning.communicators import communicators
-from megarl.planning.shard_sizes import (
-    GPU_BLOCK_TOKENS,
-    cache_block_tokens,
-    elements,
-    engine_activations,
-    engine_elements,
-    layer_tokens,
-    sequence_cache_bytes,
-    widest_in_a_block,
-)
+from megarl.planning.shard_sizes import elements, trainer_grid
 from megarl.roles import POLICY, Role
 from megarl.runtime import cpu
 from megarl.runtime.offload import is_offloaded
-from megarl.training.logprobs import KEPT_LOGITS, chunk_entries
 from megarl.training.packing import KEYS_PER_BUDGET_TOKEN
 
 GIB = 2**30
@@ -34,7 +27,6 @@ COMMUNICATOR = 0.75 * GIB
 FRAGMENTATION = 0.04  # of all that the allocators hold in a phase, unless a trace finds more
 HEADROOM = 0.04  # of the card, which the KV cache leaves free
 TIGHT = 0.05  # of the card. A plan that leaves less gets a warning
-IMBALANCE = 1.5  # the tokens that the busiest expert-parallel rank gets, over its even share
 HOST_PROCESS = 4 * GIB  # Python, the libraries, staging buffers and reward workers, for each rank
 CPU_PROCESS = 0.9 * GIB  # the same without CUDA
 
@@ -56,6 +48,7 @@ class Hardware:
     gpus_per_node: int
     gpu_bytes: float  # 0 without GPUs: the ranks then share the host's memory
     host_bytes: float
+    card: str = ""  # its name in the table of rates, if it has one
 
     @property
     def ranks(self) -> int:
@@ -67,12 +60,18 @@ def item_size(config: ResolvedConfig) -> int:
 
 
 def pass_tokens(config: ResolvedConfig) -> int:
-    """Returns the most tokens in a micro-batch: the budget, unless a sample is larger or the whole step is smaller."""
+    """Returns the most tokens in a micro-batch: the budget, unless a sample is larger or the whole step is smaller.
+
+    A step may be all of one task.
+    """
     if config.is_offline:
         return offline_sizes.pass_tokens(config)
-    prompts = config.samples_per_step if config.makes_own_prompts else config.prompts_per_step
-    whole_step = prompts * config.max_prompt_tokens + config.samples_per_step * config.max_new_tokens
-    if config.has_agent:  # which may begin any number of sequences
+    whole_step = max(
+        (config.samples_per_step if environment else config.prompts_per_step) * prompt
+        + config.samples_per_step * response
+        for prompt, response, environment in config.of_tasks("max_prompt_tokens", "max_new_tokens", "environment")
+    )
+    if _has_agent(config):  # which may begin any number of sequences
         whole_step = config.micro_batch_tokens
     return max(config.sequence_tokens, min(config.micro_batch_tokens, whole_step))
 
@@ -81,10 +80,14 @@ def pass_keys(config: ResolvedConfig, tokens: int) -> int:
     """Returns the most keys that attention gathers for a micro-batch, in which each answer copies its prompt's."""
     if config.is_offline:
         return offline_sizes.pass_keys(config, tokens)
-    if config.has_agent:
+    if _has_agent(config):
         return KEYS_PER_BUDGET_TOKEN * tokens
-    prompt_copies = min(config.samples_per_prompt * tokens, config.samples_per_step * config.max_prompt_tokens)
+    prompt_copies = min(config.samples_per_prompt * tokens, config.samples_per_step * config.longest_prompt)
     return min(KEYS_PER_BUDGET_TOKEN * tokens, tokens + prompt_copies)
+
+
+def _has_agent(config: ResolvedConfig) -> bool:
+    return any(map(any, config.of_tasks("agent", "agent_command")))
 
 
 def fullest_stages(grid: ProcessGrid) -> list[int]:
@@ -93,6 +96,12 @@ def fullest_stages(grid: ProcessGrid) -> list[int]:
     The first has the most in flight and the last has the head. Others count only if the user made them deeper.
     """
     return list(range(grid.pp)) if grid.stage_layers else sorted({0, grid.pp - 1})
+
+
+@cache
+def _stages_of_nodes(grid: ProcessGrid, per_node: int) -> set[tuple[int, ...]]:
+    """Returns the stages of a node's ranks, for each distinct node."""
+    return {tuple(map(grid.stage, range(first, first + per_node))) for first in range(0, grid.size, per_node)}
 
 
 @dataclass
@@ -107,21 +116,35 @@ class Estimate:
     trains: bool = True
 
     def __post_init__(self) -> None:
-        self.stages = {stage: self._phases(stage) for stage in fullest_stages(self.grid)}
+        self._known: dict[tuple[str, int], Parts] = {}  # most plans that are tried are asked for one phase only
 
-    @property
+    def changed(self, **settings: Any) -> Self:
+        """Returns the plan with other memory settings."""
+        return replace(self, config=self.config.replace(**settings))
+
+    @cached_property
     def sharded(self) -> dict[Role, Architecture]:
         """The models that Megatron holds."""
         return {role: arch for role, arch in self.models.items() if self.trains or role != POLICY}
 
+    @property
+    def phases(self) -> list[str]:
+        return list(dict.fromkeys(["rollout", *(role.phase for role in self.sharded), "sync"]))
+
+    @property
+    def stages(self) -> dict[int, dict[str, Parts]]:
+        """The parts of each phase, on each stage that can have the highest peak."""
+        return {stage: {name: self.parts(name, stage) for name in self.phases} for stage in fullest_stages(self.grid)}
+
+    def parts(self, phase: str, stage: int) -> Parts:
+        if (phase, stage) not in self._known:
+            self._known[phase, stage] = self._completed(self._tensors(phase, stage), phase, stage)
+        return self._known[phase, stage]
+
     def peak(self, phase: str | None = None) -> float:
         """Returns the highest peak in this phase, or in any, without the KV cache."""
-        return max(
-            sum(parts.values())
-            for phases in self.stages.values()
-            for name, parts in phases.items()
-            if phase in (None, name)
-        )
+        names = [phase] if phase else self.phases
+        return max(sum(self.parts(name, stage).values()) for stage in fullest_stages(self.grid) for name in names)
 
     def expected(self, phase: str) -> float:
         """Returns what a run should measure in a phase: the whole card, or without one the whole process."""
@@ -137,25 +160,43 @@ class Estimate:
     def nccl_bytes(self) -> float:
         return COMMUNICATOR * sum(self.communicators.values())
 
-    @property
+    @cached_property
     def runtime_parts(self) -> Parts:
         """What a card holds outside torch's allocator."""
         return {"CUDA, NCCL, graphs": CUDA_CONTEXT + CUDA_GRAPHS + self.nccl_bytes}
 
+    @cached_property
+    def engine_limits(self) -> EngineLimits:
+        return self.config.engine_limits(self.grid.engines)
+
+    @cached_property
+    def engine_bytes(self) -> int:
+        """The engine's weights on a rank."""
+        grid = self.grid
+        size = item_size(self.config)
+        return engine_sizes.engine_weight_bytes(self.models[POLICY], grid.rollout_tp, grid.rollout_dp, size)
+
     @property
     def block_tokens(self) -> int:
         """The tokens in a block of vLLM's cache."""
-        default = GPU_BLOCK_TOKENS if self.hardware.gpu_bytes else cpu.BLOCK_TOKENS
-        base = self.config.engine_options.get("block_size") or default
-        return cache_block_tokens(self.models[POLICY], self.grid.rollout_tp, item_size(self.config), base)
+        config = self.config
+        default = engine_sizes.GPU_BLOCK_TOKENS if self.hardware.gpu_bytes else cpu.BLOCK_TOKENS
+        base = config.engine_options.get("block_size") or default
+        shard = (self.models[POLICY], self.grid.rollout_tp, item_size(config))
+        return engine_sizes.cache_block_tokens(*shard, base, config.kv_cache_dtype == "fp8")
 
-    @property
+    @cached_property
     def sequence_bytes(self) -> int:
-        arch = self.models[POLICY]
-        size = item_size(self.config)
-        return sequence_cache_bytes(arch, self.grid.rollout_tp, size, self.block_tokens, self.config.sequence_tokens)
+        return self.cache_bytes(self.config.sequence_tokens)
 
-    @property
+    def cache_bytes(self, tokens: int) -> int:
+        """Returns what a sequence of so many tokens takes of a rank's cache."""
+        config = self.config
+        shard = (self.models[POLICY], self.grid.rollout_tp, item_size(config))
+        in_fp8 = config.kv_cache_dtype == "fp8"
+        return engine_sizes.sequence_cache_bytes(*shard, self.block_tokens, tokens, in_fp8)
+
+    @cached_property
     def kv_bytes(self) -> float:
         """The KV cache's size: what is left, but no more than the engine's sequences can fill.
 
@@ -163,12 +204,16 @@ class Estimate:
         """
         if self.config.kv_cache_gib:
             return self.config.kv_cache_gib * GIB
-        useful = (self.config.engine_limits(self.grid.engines).sequences + 1) * self.sequence_bytes
+        useful = (self.engine_limits.sequences + 1) * self.sequence_bytes
         return max(0.0, min(useful, self._capacity - self.peak("rollout")))
 
     @property
     def kv_sequences(self) -> int:
-        return int(self.kv_bytes * 0.999 // self.sequence_bytes)
+        """The full-length sequences in the cache of one attention replica."""
+        return self.sequences_held(self.config.sequence_tokens)
+
+    def sequences_held(self, tokens: int) -> int:
+        return int(self.kv_bytes * 0.999 // self.cache_bytes(tokens))
 
     @property
     def _capacity(self) -> float:
@@ -182,32 +227,29 @@ class Estimate:
     def host_bytes(self) -> float:
         """The host memory that the fullest node needs."""
         config = self.config
-        on_gpu = bool(self.hardware.gpu_bytes)
-        by_stage = []
-        for stage in range(self.grid.pp):
-            total = HOST_PROCESS if on_gpu else max(map(self.expected, self.stages[0]))
-            for role, arch in self.sharded.items():
-                weights, _, kept = elements(arch, self.grid, stage)
-                if is_offloaded(config.weight_offload, role):
-                    total += weights * item_size(config)
-                if role.trains and config.optimizer_offload == "on":
-                    total += 12 * kept
-            by_stage.append(total)
-        ranks = [by_stage[self.grid.stage(rank)] for rank in range(self.grid.size)]
-        size = self.hardware.gpus_per_node
-        return max(sum(ranks[first : first + size]) for first in range(0, len(ranks), size))
+        grid = trainer_grid(self.grid)
+        process = HOST_PROCESS if self.hardware.gpu_bytes else max(map(self.expected, self.phases))
+        by_stage = [process] * grid.pp
+        for role, arch in self.sharded.items():
+            weight_bytes = item_size(config) * is_offloaded(config.weight_offload, role)
+            optimizer_bytes = 12 * (role.trains and config.optimizer_offload == "on")
+            for stage in range(grid.pp) if weight_bytes or optimizer_bytes else ():
+                held = elements(arch, grid, stage)
+                by_stage[stage] += weight_bytes * held.weights + optimizer_bytes * held.optimized
+        nodes = _stages_of_nodes(grid, self.hardware.gpus_per_node)
+        return max(sum(by_stage[stage] for stage in stages) for stages in nodes)
 
     @property
     def checkpoint_bytes(self) -> int:
         trained = sum(parameter_count(arch, trained_only=True) for role, arch in self.models.items() if role.trains)
         return trained * (14 if self.config.dtype == "bfloat16" else 12)
 
-    @property
+    @cached_property
     def shortfalls(self) -> list[str]:
         hardware = self.hardware
         found = []
         if hardware.gpu_bytes and self.peak() > hardware.gpu_bytes:
-            phase = max(next(iter(self.stages.values())), key=self.peak)
+            phase = max(self.phases, key=self.peak)
             found.append(
                 f"the {phase} phase needs {self.peak() / GIB:.1f} GiB of a {hardware.gpu_bytes / GIB:.1f} GiB GPU"
             )
@@ -230,39 +272,31 @@ class Estimate:
         return []
 
     @property
-    def warning(self) -> str | None:
-        spare = self.hardware.gpu_bytes - self.peak()
+    def is_tight(self) -> bool:
+        """Whether it fits the card with less to spare than the allowances may be off by."""
         card = self.hardware.gpu_bytes
-        if not 0 <= spare < TIGHT * card:
-            return None
-        offload = "--optimizer-offload on, " * (self.config.optimizer_offload != "on")
-        return (
-            f"The plan leaves only {spare / GIB:.1f} GiB of the {card / GIB:.1f} GiB card, and its allowances are "
-            f"estimates. For more room, try {offload}a lower {self._pass_size_flag} or another layout."
-        )
+        return bool(card) and 0 <= card - self.peak() < TIGHT * card
 
-    @property
-    def _pass_size_flag(self) -> str:
-        return "--micro-batch-tokens"
+    def _tensors(self, phase: str, stage: int) -> Parts:
+        """Returns the parts of a phase that a trace shows too."""
+        if phase in ("rollout", "sync"):
+            parts = self._stored(stage, POLICY if phase == "sync" else None)
+            parts["engine weights"] = float(self.engine_bytes)
+        else:
+            turns = (turn for role in self.sharded if role.phase == phase for turn in self._turns(role, stage))
+            parts = max(turns, key=lambda turn: sum(turn.values()))
+        if self.grid.size > 1:
+            parts["bridge buffers"] = 4 * min(self.config.bucket_mib * 2**20, self.engine_bytes)
+        return parts
 
-    def _phases(self, stage: int) -> dict[str, Parts]:
-        size = item_size(self.config)
-        engine = {"engine weights": float(size * engine_elements(self.models[POLICY], self.grid.rollout_tp))}
-        phases = {"rollout": self._stored(stage) | engine}
-        for role in self.sharded:
-            parts = self._stored(stage, role, role.trains) | {"activations": self.activations(role, stage)}
-            phases[role.phase] = max(phases.get(role.phase, {}), parts, key=lambda found: sum(found.values()))
-            if role == self.config.teacher_role and self.config.teacher_prompt_column:
-                parts = self._stored(stage, role) | {"activations": self.activations(role, stage, as_teacher=True)}
-                phases[role.phase] = max(phases[role.phase], parts, key=lambda found: sum(found.values()))
-        phases["sync"] = self._stored(stage, POLICY) | engine
-        for phase, parts in phases.items():
-            if self.grid.size > 1:
-                parts["bridge buffers"] = 4 * min(self.config.bucket_mib * 2**20, engine["engine weights"])
-            self._complete(parts, phase, stage)
-        return phases
+    def _turns(self, role: Role, stage: int) -> list[Parts]:
+        """Returns the parts of a role's own pass, and of its pass over the teacher's prompts if it has one."""
+        turns = [self._stored(stage, role, role.trains) | {"activations": self.activations(role, stage)}]
+        if self.config.teacher_prompt_column and role == self.config.teacher_role:
+            turns.append(self._stored(stage, role) | {"activations": self.activations(role, stage, as_teacher=True)})
+        return turns
 
-    def _complete(self, parts: Parts, phase: str, stage: int) -> None:
+    def _completed(self, parts: Parts, phase: str, stage: int) -> Parts:
         """Replaces the activations with the trace's, if there is one, and adds what no trace shows."""
         if self.traced:
             parts.pop("activations", None)
@@ -275,19 +309,19 @@ class Estimate:
             stuck = self.traced[stage].held[phase] - self.traced[stage].tensors[phase] if self.traced else 0
             parts["fragmentation"] = max(FRAGMENTATION * sum(parts.values()), stuck)
             parts |= self.runtime_parts
+        return parts
 
     def _stored(self, stage: int, turn: Role | None = None, training: bool = False) -> Parts:
         config = self.config
-        size = item_size(self.config)
         parts = {}
         for role, arch in self.sharded.items():
-            weights, trained, kept = elements(arch, self.grid, stage)
+            held = elements(arch, trainer_grid(self.grid), stage)
             if role == turn or not is_offloaded(config.weight_offload, role):
-                parts[f"{role} weights"] = float(weights * size)
+                parts[f"{role} weights"] = float(held.weights * item_size(config))
             if role.trains and config.optimizer_offload == "off":
-                parts[f"{role} optimizer"] = kept * self._optimizer_bytes
+                parts[f"{role} optimizer"] = held.optimized * self._optimizer_bytes
             if role == turn and training:
-                parts["gradients"] = 4.0 * trained
+                parts["gradients"] = 4.0 * held.trained
         return parts
 
     @property
@@ -295,47 +329,23 @@ class Estimate:
         """On the device, for a parameter: two moments, and a master weight unless the weight is float32 itself."""
         return 12 if item_size(self.config) == 2 else 8
 
+    @cached_property
+    def _micro_batch(self) -> MicroBatchSize:
+        return self._micro_batch_of(self.config)
+
+    def _micro_batch_of(self, sizes: ResolvedConfig) -> MicroBatchSize:
+        tokens = pass_tokens(sizes)
+        return MicroBatchSize(tokens, pass_keys(sizes, tokens), item_size(sizes), bool(self.hardware.gpu_bytes))
+
     def activations(self, role: Role, stage: int, as_teacher: bool = False) -> float:
         """Returns the bytes of a role's own pass, or of its forward pass over the teacher's prompts."""
-        sizes = self.config.for_teacher_prompts() if as_teacher else self.config
-        trains = role.trains and not as_teacher
         arch = self.models[role]
-        grid = self.grid
-        size = item_size(self.config)
-        tokens = -(-pass_tokens(sizes) // grid.cp)
-        keys = pass_keys(sizes, pass_tokens(sizes))
-        residual = tokens * size * arch.hidden / grid.tp  # sequence parallelism splits it
-        kinds = layer_tokens(arch, grid, stage, IMBALANCE)
-        layers = sorted((size * (tokens * own + keys * key) for own, key in kinds.elements()), reverse=True)
-        copied_keys = size * keys * max(key for _, key in kinds)
-        working = layers[0] + 3 * tokens * size * arch.hidden
-        if stage == grid.pp - 1 and not arch.value_head:
-            entries = arch.vocab / grid.tp
-            working += (
-                (8 if size == 4 else 10) * tokens * min(chunk_entries(tokens, bool(self.hardware.gpu_bytes)), entries)
-            )
-            if trains:
-                working += 4 * min(KEPT_LOGITS, tokens * entries)
-        if not trains:
-            return working
-        in_flight = grid.pp - stage if grid.virtual_stages == 1 else grid.pp * (1 + 1 / grid.virtual_stages)
-        longest = max(grid.chunk_layers(arch.layers))
-        again = min(len(layers), self.config.recomputed(longest) * grid.virtual_stages)
-        inputs = 1 if self.config.recomputed(longest) == longest else 2  # of a layer, or of each of its blocks
-        kept = again * inputs * residual + sum(layers[: len(layers) - again])
-        return in_flight * kept + working + copied_keys + self._widest_gradient(arch, stage)  # keys have one too
-
-    def _widest_gradient(self, arch: Architecture, stage: int) -> float:
-        """Returns the bytes of the largest temporary gradient.
-
-        One weight's gradient exists whole before it is added to the buffer; the vocabulary's is the largest.
-        """
-        if arch.lora:
-            return 0.0
-        size = item_size(self.config)
-        widest = widest_in_a_block(arch, self.grid.ep)
-        vocabulary = arch.vocab * arch.hidden * (4 + size) if stage in (0, self.grid.pp - 1) else 0
-        return max(widest * size, vocabulary) / self.grid.tp
+        grid = trainer_grid(self.grid)
+        if as_teacher:
+            return forward_bytes(arch, grid, stage, self._micro_batch_of(self.config.for_teacher_prompts()))
+        if not role.trains:
+            return forward_bytes(arch, grid, stage, self._micro_batch)
+        return training_bytes(arch, grid, stage, self._micro_batch, self.config.recomputed(arch.layers))
 
     def _tower_activations(self, phase: str, stage: int) -> float:
         """Returns the bytes of the vision tower's activations."""
@@ -354,12 +364,14 @@ class Estimate:
     def _image_tokens(self) -> tuple[int, int]:
         """Returns the most tokens of one image, and of a micro-batch's images. At worst a prompt is one image."""
         config = self.config
-        prompts = min(pass_tokens(config), config.prompts_per_step * config.max_prompt_tokens)
-        return config.max_prompt_tokens, pass_tokens(config) if config.has_episodes else prompts
+        tokens = self._micro_batch.tokens
+        has_episodes = any(map(any, config.of_tasks("tools", "environment", "agent", "agent_command")))
+        prompts = min(tokens, config.prompts_per_step * config.longest_prompt)
+        return config.longest_prompt, tokens if has_episodes else prompts
 
     def _engine_workspace(self) -> float:
         """Returns the bytes of one layer's activations in a full engine step, and of the sampler's float32 logits."""
         arch = self.models[POLICY]
-        limits = self.config.engine_limits(self.grid.engines)
-        width = 6 * arch.hidden + engine_activations(arch, self.grid.rollout_tp)
+        limits = self.engine_limits
+        width = 6 * arch.hidden + engine_sizes.engine_activations(arch, self.grid.rollout_tp, self.grid.rollout_dp)
         return limits.batched_tokens * width * item_size(self.config) + 6 * 4 * limits.sequences * arch.vocab

@@ -26,6 +26,7 @@ class Speeds:
     host_optimizer: float  # parameters a second
     operation: float  # seconds to start one from Python
     message: float  # seconds for a small collective
+    fp8_gain: float = 1.0  # the rate of FP8 products, over `matmul`
 
 
 class GpuSpec(NamedTuple):
@@ -36,16 +37,19 @@ class GpuSpec(NamedTuple):
     link: float
     pcie: float
     network: float
+    capability: tuple[int, int]
 
 
 CARDS = {
-    "H100": GpuSpec(79.2, 3350, 450, 64, 50),
-    "A100": GpuSpec(79.2, 2039, 300, 32, 25),
-    "H200": GpuSpec(139.8, 4800, 450, 64, 50),
-    "B200": GpuSpec(178.3, 7700, 900, 64, 50),
-    "L40S": GpuSpec(44.4, 864, 32, 32, 3),
-    "RTX 4090": GpuSpec(23.6, 1008, 32, 32, 1),
+    "H100": GpuSpec(79.2, 3350, 450, 64, 50, (9, 0)),
+    "A100": GpuSpec(79.2, 2039, 300, 32, 25, (8, 0)),
+    "H200": GpuSpec(139.8, 4800, 450, 64, 50, (9, 0)),
+    "B200": GpuSpec(178.3, 7700, 900, 64, 50, (10, 0)),
+    "L40S": GpuSpec(44.4, 864, 32, 32, 3, (8, 9)),
+    "RTX 4090": GpuSpec(23.6, 1008, 32, 32, 1, (8, 9)),
+    "H20": GpuSpec(95.1, 4000, 450, 64, 50, (9, 0)),  # after H200, whose name holds its own
 }
+ONLY_BY_NAME = ("H20",)  # far slower than other cards with as much memory
 # The shares of those figures that real work is taken to reach. Two cards often hang on one PCIe switch.
 MATMUL_SHARE = 0.65
 MEMORY_SHARE = 0.8
@@ -54,6 +58,21 @@ PCIE_SHARE = 0.4
 HOST_OPTIMIZER = 0.7e9  # an eighth of a host's 200 GB/s, at 36 bytes of traffic a parameter
 OPERATION = 8e-6
 MESSAGE = 15e-6
+ATTENTION_SHARE = 0.6  # of the matmul rate
+ACTIVATION_PASSES = 2  # how often a forward pass reads or writes each activation
+# What layouts are ranked by without a GPU: a few cores for each rank, and gloo between them.
+CPU = Speeds(
+    "a typical CPU",
+    matmul=100e9,
+    memory=10e9,
+    decoding=5e9,
+    link=1e9,
+    network=1e9,
+    host_copy=10e9,
+    host_optimizer=0.4e9,
+    operation=OPERATION,
+    message=300e-6,
+)
 
 
 def gpu_named(text: str) -> str:
@@ -68,7 +87,7 @@ def gpu_named(text: str) -> str:
 
 
 def gpu_with_memory(gib: float) -> str:
-    return min(CARDS, key=lambda name: abs(CARDS[name].gib - gib))
+    return min((name for name in CARDS if name not in ONLY_BY_NAME), key=lambda name: abs(CARDS[name].gib - gib))
 
 
 def from_table(name: str) -> Speeds:
@@ -84,7 +103,18 @@ def from_table(name: str) -> Speeds:
         host_optimizer=HOST_OPTIMIZER,
         operation=OPERATION,
         message=MESSAGE,
+        fp8_gain=2.0,
     )
+
+
+def this_card() -> str:
+    """Returns the name that this rank's card has in the table, or else that of the one nearest in memory."""
+    return _listed_card() or gpu_with_memory(torch.cuda.get_device_properties(device.current()).total_memory / 2**30)
+
+
+def _listed_card() -> str | None:
+    here = torch.cuda.get_device_name() if device.is_gpu() else ""
+    return next((name for name in CARDS if name in here), None)
 
 
 def from_measured(found: dict[str, float], source: str) -> Speeds:
@@ -125,7 +155,6 @@ def of_this_job(ranks: RankGroup, weight_bytes: float) -> Speeds:
 
     A card that the table lacks, or a CPU, is measured, which takes a fraction of a second.
     """
-    here = ranks.run_on_first(lambda: torch.cuda.get_device_name() if device.is_gpu() else "")
-    if name := next((name for name in CARDS if name in here), None):
+    if name := ranks.run_on_first(_listed_card):
         return from_table(name)
     return from_measured(microbenchmarks.measure(ranks, weight_bytes), "this machine's rates")

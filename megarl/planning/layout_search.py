@@ -1,137 +1,154 @@
-"""Search the layouts of a job: the fastest that fit, and what would fit when the job does not."""
+"""The layouts of a job that fit, fastest first."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+import heapq
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
+from typing import Any
 
-from megarl.config.fields import flag
-from megarl.config.memory import MemorySettings
-from megarl.config.methods import methods_taking
-from megarl.config.process_grid import ranks_needed
+from megarl.config.planned import ENGINE_SIZES, TRAINER_SIZES
 from megarl.config.root_config import Config
-from megarl.families.parallelism_checks import cp_sizes, tp_sizes
-from megarl.planning.auto_settings import choose, could_fit, resolved_config
+from megarl.families.parallelism_checks import layout_problems, rollout_dp_sizes, tp_sizes
+from megarl.planning.auto_settings import choose, engine_alone, frugal, trainer_alone, without_training
+from megarl.planning.engine_timing import EngineTiming
 from megarl.planning.estimate import Estimate, Hardware, Models
-from megarl.planning.gpu_specs import Speeds
+from megarl.planning.gpu_specs import CPU, Speeds, from_table, gpu_with_memory
 from megarl.planning.offline_timing import timing_of
+from megarl.planning.pass_settings import fullness
 from megarl.planning.workload import Workload
-from megarl.roles import POLICY, REFERENCE, TEACHER
+from megarl.roles import POLICY
 
-SIZES = ("tp", "pp", "cp", "ep", "rollout_tp")
 MAX_PP = 16
 MAX_CP = 16
-MAX_ENGINE_NODES = 4
-MAX_NODES = 128
-OPEN = {name: field.default for name, field in MemorySettings.model_fields.items()}
+MAX_TP_NODES = 4  # of an engine
+MAX_ENGINE_NODES = 8  # with --rollout-dp
+ONE_RANK: dict[str, Any] = dict.fromkeys((*TRAINER_SIZES, *ENGINE_SIZES, "virtual_stages"), 1) | {"stage_layers": []}
+
+Sizes = dict[str, int]
 
 
-def candidates(config: Config, models: Models, hardware: Hardware) -> Iterator[Config]:
-    """Yields every layout that the models and the ranks allow, with tensor parallelism inside a node."""
-    archs = models.values()
-    ranks = hardware.ranks
-    per_node = hardware.gpus_per_node
-    stages = [pp for pp in range(1, min(MAX_PP, *(arch.layers for arch in archs)) + 1) if ranks % pp == 0]
-    engines = [tp for tp in tp_sizes(models[POLICY], engine=True) if tp <= MAX_ENGINE_NODES * per_node]
-    engines = [tp for tp in engines if ranks % tp == 0 and (per_node % tp == 0 or tp % per_node == 0)]
-    experts = [ep for ep in range(1, max(1, models[POLICY].experts) + 1) if all(a.experts % ep == 0 for a in archs)]
-    for tp in sorted(set.intersection(*(set(tp_sizes(arch)) for arch in archs))):
-        cuts = sorted(set(range(MAX_CP + 1)).intersection(*(cp_sizes(arch, tp) for arch in archs)))
-        engine_sizes = [tp] if config.is_offline else engines
-        for sizes in product([tp], stages, cuts, experts, engine_sizes) if per_node % tp == 0 else ():
-            layout = config.replace(**dict(zip(SIZES, sizes, strict=True)), virtual_stages=1, stage_layers=[])
-            if ranks % ranks_needed(layout) == 0:
-                yield layout
+def table_speeds(hardware: Hardware) -> Speeds:
+    """Returns the rates that a layout is chosen by. None is measured, so the choice is the same at every start."""
+    return from_table(hardware.card or gpu_with_memory(hardware.gpu_bytes / 2**30)) if hardware.gpu_bytes else CPU
 
 
-def ranked(
-    config: Config, models: Models, hardware: Hardware, speeds: Speeds, work: Workload
-) -> list[tuple[float, Estimate]]:
-    """Returns the layouts that fit, with the seconds of a step, fastest first. Memory settings that were given stay."""
-    possible = (layout for layout in candidates(config, models, hardware) if could_fit(layout, models, hardware))
-    fitting = (estimate for layout in possible if not (estimate := choose(layout, models, hardware)).shortfalls)
-    timed = ((timing_of(each, speeds, work).phases()["step"], each) for each in fitting)
-    return sorted(timed, key=lambda pair: pair[0])
+@dataclass
+class LayoutSearch:
+    """A layout is a trainer's sizes and an engine's. The memory settings that `config` gives stay fixed."""
+
+    config: Config
+    models: Models
+    hardware: Hardware
+    fixed: Mapping[str, Any]  # the layout settings that stay too
+    trains: bool = True
+
+    def __post_init__(self) -> None:
+        self.config = self.config.replace(**ONE_RANK | dict(self.fixed))
+
+    @cached_property
+    def trainers(self) -> list[Sizes]:
+        """Those that the models and the ranks allow, with tensor parallelism inside a node."""
+        ranks = self.hardware.ranks
+        experts = self.models[POLICY].experts
+        options = (
+            self._options("tp", _divisors(self.hardware.gpus_per_node)),
+            self._options("pp", [pp for pp in _divisors(ranks) if pp <= MAX_PP]),
+            self._options("cp", [cp for cp in _divisors(ranks) if cp <= MAX_CP]),
+            self._options("ep", _divisors(math.gcd(ranks, experts or 1))),
+        )
+        found = (
+            {"tp": tp, "pp": pp, "cp": cp, "ep": ep}
+            for tp, pp, cp, ep in product(*options)
+            if ranks % (tp * pp * math.lcm(cp, ep)) == 0 and (pp > 1 or self.config.virtual_stages == 1)
+        )
+        return [sizes for sizes in found if self._suits_the_models(self.config.replace(**sizes))]
+
+    @cached_property
+    def engines(self) -> list[Sizes]:
+        """Those that the policy and the ranks allow. Unless a size is given, they fill whole nodes or divide one."""
+        if self.config.is_offline:
+            return [{}]
+        arch = self.models[POLICY]
+        per_node = self.hardware.gpus_per_node
+
+        def is_tried(tp: int, dp: int) -> bool:
+            if all(size == self.fixed.get(name, 1) for name, size in zip(ENGINE_SIZES, (tp, dp), strict=True)):
+                return True
+            largest = MAX_TP_NODES if dp == 1 else MAX_ENGINE_NODES if per_node % tp == 0 else 0
+            return tp * dp <= largest * per_node and (per_node % (tp * dp) == 0 or tp * dp % per_node == 0)
+
+        return [
+            {"rollout_tp": tp, "rollout_dp": dp}
+            for tp in tp_sizes(arch, engine=True)
+            for dp in rollout_dp_sizes(arch, tp)
+            if (tp, dp) == (self.fixed.get("rollout_tp", tp), self.fixed.get("rollout_dp", dp))
+            and self.hardware.ranks % (tp * dp) == 0
+            and is_tried(tp, dp)
+        ]
+
+    def _options(self, name: str, sizes: list[int]) -> list[int]:
+        return [self.fixed[name]] if name in self.fixed else sizes
+
+    def _suits_the_models(self, layout: Config) -> bool:
+        return not any(layout_problems(arch, layout, "", role == POLICY, False) for role, arch in self.models.items())
+
+    def plan(self, sizes: Mapping[str, int]) -> Estimate:
+        """Returns the plan of one layout."""
+        return (choose if self.trains else without_training)(self.config.replace(**sizes), self.models, self.hardware)
+
+    def ranked(self, speeds: Speeds | None = None) -> Iterator[tuple[float, Estimate]]:
+        """Yields the layouts that fit, with the seconds of a step, fastest first.
+
+        A step takes at least as long as its trainer and its engine would with the card to themselves. Layouts are
+        planned in the order of that bound, so the first few come after a small part of the work.
+        """
+        speeds = speeds or table_speeds(self.hardware)
+        work = Workload.expected(self.config)
+        engines = [(self._least_rollout(sizes, speeds, work), sizes) for sizes in self.engines]
+        engines = [engine for engine in engines if engine[0] < math.inf]
+        trainers = [(self._least_training(sizes, speeds, work), sizes) for sizes in self.trainers] if engines else []
+        bounded = [(first[0] + second[0], first[1] | second[1]) for first, second in product(trainers, engines)]
+        waiting: list[tuple[float, int, Estimate]] = []
+        for number, (bound, sizes) in enumerate(sorted(bounded, key=lambda pair: pair[0])):
+            if bound == math.inf:
+                break
+            while waiting and waiting[0][0] <= bound:
+                seconds, _, estimate = heapq.heappop(waiting)
+                yield seconds, estimate
+            if not (estimate := self.plan(sizes)).shortfalls:
+                heapq.heappush(waiting, (timing_of(estimate, speeds, work).phases()["step"], number, estimate))
+        yield from ((seconds, estimate) for seconds, _, estimate in sorted(waiting))
+
+    def fastest(self) -> Estimate | None:
+        return next((estimate for _, estimate in self.ranked()), None)
+
+    def closest(self) -> Estimate:
+        """Returns the plan of the layout that comes nearest to fitting, for a job that no layout holds."""
+
+        def need(sizes: Sizes) -> float:
+            return min(map(fullness, frugal(self.config.replace(**sizes), self.models, self.hardware)))
+
+        def engine_need(sizes: Sizes) -> float:
+            alone = engine_alone(self.config.replace(**sizes), self.models, self.hardware)[0]
+            return alone.peak("rollout") + alone.sequence_bytes
+
+        engine = {} if self.config.is_offline else min(self.engines, key=engine_need)
+        return self.plan(min((trainer | engine for trainer in self.trainers), key=need))
+
+    def _least_rollout(self, sizes: Sizes, speeds: Speeds, work: Workload) -> float:
+        if self.config.is_offline:
+            return 0.0
+        plans = engine_alone(self.config.replace(**sizes), self.models, self.hardware)
+        return min((EngineTiming(one, speeds, work).seconds() for one in plans if not one.shortfalls), default=math.inf)
+
+    def _least_training(self, sizes: Sizes, speeds: Speeds, work: Workload) -> float:
+        if self.config.is_offline or not self.trains:
+            return 0.0
+        plans = trainer_alone(self.config.replace(**sizes), self.models, self.hardware)
+        return min((sum(timing_of(one, speeds, work).trainer_phases().values()) for one in plans), default=math.inf)
 
 
-def sizes_of(estimate: Estimate) -> dict[str, int]:
-    """Returns the layout's sizes that its method takes as settings."""
-    return {name: getattr(estimate.grid, name) for name in SIZES if estimate.config.method in methods_taking(name)}
-
-
-def _flags(estimate: Estimate) -> str:
-    sizes = sizes_of(estimate).items()
-    return " ".join(f"{flag(name)} {size}" for name, size in sizes if name not in ("cp", "ep") or size > 1)
-
-
-def _nearest(config: Config, models: Models, hardware: Hardware) -> Iterator[Estimate]:
-    """Yields the other layouts that fit, those with the fewest changes first."""
-
-    def distance(layout: Config) -> tuple[int, int]:
-        changes = sum(getattr(layout, name) != getattr(config, name) for name in SIZES[:-1])
-        changes += layout.rollout_tp not in (config.rollout_tp, layout.tp)
-        return changes, layout.tp * layout.pp * layout.cp * layout.ep
-
-    seen = set()
-    for layout in sorted(candidates(config, models, hardware), key=distance):
-        trainer = tuple(getattr(layout, name) for name in SIZES[:-1])
-        if trainer in seen or not could_fit(layout, models, hardware):
-            continue
-        if not (estimate := choose(layout, models, hardware)).shortfalls:
-            seen.add(trainer)
-            yield estimate
-
-
-def pasted(given: Config, found: Estimate) -> str:
-    """Returns the layout's flags, with those that undo the user's own layout settings."""
-    undone = [f"{flag(name)} 1" for name in ("cp", "ep") if getattr(given, name) > 1 == getattr(found.grid, name)]
-    undone += ["--virtual-stages 1"] * (given.virtual_stages > 1) + ["and no --stage-layers"] * bool(given.stage_layers)
-    return " ".join([_flags(found), *undone])
-
-
-def remedies(config: Config, models: Models, hardware: Hardware) -> list[str]:
-    """Returns changes that would each make the job fit, smallest first."""
-    found = []
-    open_config = config.replace(**OPEN)
-    if not (fixed := choose(open_config, models, hardware)).shortfalls:
-        resolved = resolved_config(fixed)
-        changed = [name for name in OPEN if getattr(config, name) not in (OPEN[name], getattr(resolved, name))]
-        found.append(" ".join(f"{flag(name)} {_shown(getattr(resolved, name))}" for name in changed))
-    for other in _nearest(open_config, models, hardware):
-        if other.grid != fixed.grid:
-            found.append(f"{pasted(config, other)} --optimizer-offload {other.config.optimizer_offload}")
-        if len(found) == 3:
-            break
-    if found := [remedy for remedy in found if remedy]:
-        return found
-    if not config.lora_rank:
-        lora = open_config.replace(lora_rank=16, lora_alpha=32.0)
-        adapted = {role: arch.with_lora(lora) if role.trains else arch for role, arch in models.items()}
-        adapted.pop(REFERENCE, None)
-        if lora.teacher_role == POLICY:
-            adapted.pop(TEACHER, None)
-        if not choose(lora, adapted, hardware).shortfalls:
-            found.append("--lora-rank 16")
-    for more in _larger(hardware):
-        if other_size := next(_nearest(open_config, models, more), None):
-            place = f"{more.nodes} nodes" if more.nodes > 1 else "one node"
-            return [*found, f"{more.ranks} GPUs, the fewest that would do: {place} with {pasted(config, other_size)}"]
-    return [*found, "GPUs with more memory, a smaller model, or shorter sequences"]
-
-
-def _larger(hardware: Hardware) -> Iterator[Hardware]:
-    """Yields larger hardware: first a fuller node, with the same host memory for each GPU, and then more nodes."""
-    while hardware.gpu_bytes and hardware.nodes == 1 and hardware.gpus_per_node <= 4:
-        hardware = replace(hardware, gpus_per_node=2 * hardware.gpus_per_node, host_bytes=2 * hardware.host_bytes)
-        yield hardware
-    while hardware.nodes < MAX_NODES:  # in steps of a quarter at most, so that a hopeless job is refused quickly
-        hardware = replace(hardware, nodes=hardware.nodes + max(1, 2 ** (hardware.nodes.bit_length() - 3)))
-        yield hardware
-
-
-def _shown(value: object) -> str:
-    return f"{value:.3g}" if isinstance(value, float) else str(value)
-
-
-def refusal(given: Config, estimate: Estimate) -> str:
-    fixes = "; or ".join(remedies(given, estimate.models, estimate.hardware))
-    return f"This job does not fit: {', and '.join(estimate.shortfalls)}. What would: {fixes}."
+def _divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]

@@ -33,7 +33,8 @@ class StepCosts:
         costs = _memory_and_speed(estimate, self.phases, self.ranks, tokens, trained)
         costs["sync/bytes_received"] = int(self.ranks.all_reduce_max(self.sync_bytes)[0])
         prompts = [len(group[0].sequences[0].prompt_ids) for group in groups_of(samples)]
-        work = Workload.seen(prompts, [sample.sequences[0].length for sample in samples], metrics["tokens/trained"])
+        lengths = [sum(sequence.length for sequence in sample.sequences) for sample in samples]
+        work = Workload.seen(prompts, lengths, metrics["tokens/trained"])
         rows = (group[0].request.prompt for group in groups_of(samples))
         if extra := sum(len(row.teacher.ids) - len(row.ids) for row in rows if row.teacher):
             work = replace(work, teacher_prompt_ratio=1 + extra / sum(prompts))
@@ -60,7 +61,7 @@ class OfflineStepCosts:
 def offline_step_costs(estimate: Estimate, phases: Phases, ranks: RankGroup) -> OfflineStepCosts:
     """Collective. Call it just before the first step, whose time then leaves out DPO's reference log-probs."""
     phases.seconds.clear()
-    weight_bytes = item_size(estimate.config) * elements(estimate.models[POLICY], estimate.grid, 0)[0]
+    weight_bytes = item_size(estimate.config) * elements(estimate.models[POLICY], estimate.grid, 0).weights
     return OfflineStepCosts(estimate, of_this_job(ranks, weight_bytes), phases, ranks)
 
 
@@ -69,7 +70,7 @@ def _memory_and_speed(
 ) -> dict[str, float]:
     """Collective. Returns the phases' measured figures, their predicted memory, and the step's speed."""
     costs = phases.collect(ranks)
-    for phase in estimate.stages[0]:
+    for phase in estimate.phases:
         costs[f"memory/predicted/{phase}_gib"] = estimate.expected(phase) / GIB
     costs["speed/tokens_per_device_second"] = tokens / costs["time/step"] / ranks.size
     if peak := device.peak_flops():

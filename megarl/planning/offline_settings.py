@@ -7,7 +7,15 @@ from megarl.config.root_config import Config
 from megarl.planning.estimate import Estimate, Hardware, Models
 from megarl.planning.offline_estimate import OfflineEstimate
 from megarl.planning.offline_sizes import longest_example
-from megarl.planning.pass_settings import closest, dtype_of, has_room, least_recompute, pass_cost, to_try, token_budgets
+from megarl.planning.pass_settings import (
+    dtype_of,
+    fullness,
+    has_room,
+    least_recompute,
+    pass_cost,
+    to_try,
+    token_budgets,
+)
 
 
 def choose(config: Config, models: Models, hardware: Hardware) -> Estimate:
@@ -25,18 +33,11 @@ def choose(config: Config, models: Models, hardware: Hardware) -> Estimate:
         ]
         tried += passes
         if usable := [estimate for estimate in passes if not estimate.shortfalls]:
-            best = min(usable, key=lambda e: (bool(e.warning), not has_room(e), pass_cost(e, update_tokens)))
-            if not best.warning:
+            best = min(usable, key=lambda e: (e.is_tight, not has_room(e), pass_cost(e, update_tokens)))
+            if not best.is_tight:
                 return best
             fitting.append(best)
-    return min(fitting, key=lambda estimate: estimate.peak()) if fitting else closest(tried)
-
-
-def could_fit(config: Config, models: Models, hardware: Hardware) -> bool:
-    """Returns whether the most frugal passes fit, with the optimizer on the host or on the card."""
-    tokens = _budgets(config, hardware)[-1]
-    frugal = config.replace(recompute_layers=0)
-    return any(not _recomputing(frugal, models, hardware, tokens, optimizer).shortfalls for optimizer in ("on", "off"))
+    return min(fitting, key=lambda estimate: estimate.peak()) if fitting else min(tried, key=fullness)
 
 
 def _recomputing(config: Config, models: Models, hardware: Hardware, tokens: int, optimizer: str) -> Estimate:

@@ -4,12 +4,10 @@ import math
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from megarl.config.root_config import Config
 from megarl.planning.estimate import Estimate
 from megarl.planning.gpu_specs import Speeds
-from megarl.planning.offline_sizes import sides
 from megarl.planning.timing import Timing
-from megarl.planning.workload import Workload, log_normal_lengths
+from megarl.planning.workload import Workload
 from megarl.roles import POLICY, REFERENCE
 
 if TYPE_CHECKING:  # it imports Megatron's layers, which need the device first
@@ -26,14 +24,17 @@ class OfflineTiming(Timing):
         self.work = replace(self.work, trained_share=busiest * self.grid.dp / self.work.prompts)
 
     def phases(self) -> dict[str, float]:
-        seconds = self._pass(POLICY, training=True) + self._update(POLICY)
-        return {"policy": seconds, "step": seconds}
+        found = self.trainer_phases()
+        return found | {"step": found["policy"]}
+
+    def trainer_phases(self) -> dict[str, float]:
+        return {"policy": self._trainer(POLICY).training_pass(updates_followed=1)}
 
     def reference_seconds(self) -> float:
         """Returns the seconds of one batch's reference log-probs, which DPO computes before it trains."""
         if self.config.method != "dpo":
             return 0.0
-        return self._pass(REFERENCE if REFERENCE in self.estimate.models else POLICY, training=False)
+        return self._starting_model(REFERENCE if REFERENCE in self.estimate.models else POLICY).forward_pass()
 
     def _batch_tokens(self, most: int) -> float:
         return max(min(most, self.config.micro_batch_tokens), self.work.tokens / self.work.prompts)
@@ -42,15 +43,6 @@ class OfflineTiming(Timing):
 def timing_of(estimate: Estimate, speeds: Speeds, work: Workload) -> Timing:
     """Returns the time model of the estimate's method."""
     return (OfflineTiming if estimate.config.is_offline else Timing)(estimate, speeds, work)
-
-
-def expected_workload(config: Config, prompt_tokens: float = 0, new_tokens: float = 0) -> Workload:
-    """Returns log-normal lengths. Each mean defaults to a quarter of --max-tokens, or to what the other leaves."""
-    limit = config.max_tokens
-    prompt_tokens = prompt_tokens or min(limit / 4, limit - new_tokens)
-    room = max(1.0, limit - prompt_tokens)
-    lengths = log_normal_lengths(new_tokens or min(limit / 4, room), room)
-    return Workload(config.batch_size, prompt_tokens, lengths, sides(config) * config.batch_size)
 
 
 def seen_workload(headers: list["ExampleHeader"], are_pairs: bool) -> Workload:

@@ -1,7 +1,7 @@
 """What every method's choice of memory settings has in common: the size of a pass, and how much it recomputes."""
 
 from bisect import bisect_left
-from dataclasses import replace
+from functools import cache
 
 from megarl.config.root_config import Config
 from megarl.planning.estimate import Estimate, pass_tokens
@@ -40,15 +40,17 @@ def least_recompute(given: Config, estimate: Estimate) -> Estimate:
     """Returns the plan with the fewest recomputed layers that leave room, unless the user has chosen."""
     layers = max(max(estimate.grid.chunk_layers(arch.layers)) for role, arch in estimate.models.items() if role.trains)
 
+    @cache
     def with_recomputed(count: int) -> Estimate:
-        changes = {"recompute": "on" if count else "off", "recompute_layers": count % layers}
-        return replace(estimate, config=estimate.config.replace(**changes))
+        return estimate.changed(recompute="on" if count else "off", recompute_layers=count % layers)
 
     if given.recompute == "off":
         return with_recomputed(0)
-    if given.recompute == "on" or given.recompute_layers:
+    if given.recompute == "on" or given.recompute_layers or not has_room(estimate):
         return estimate
-    return with_recomputed(bisect_left(range(layers), True, key=lambda count: has_room(with_recomputed(count))))
+    if has_room(with_recomputed(0)):
+        return with_recomputed(0)
+    return with_recomputed(bisect_left(range(layers), True, lo=1, key=lambda count: has_room(with_recomputed(count))))
 
 
 def pass_cost(estimate: Estimate, update_tokens: float) -> float:
@@ -61,12 +63,8 @@ def pass_cost(estimate: Estimate, update_tokens: float) -> float:
     return (1 + config.recomputed(layers) / layers / 3) * (1 + PASS_OVERHEAD * grid.cp / tokens) * (1 + idle)
 
 
-def closest(tried: list[Estimate]) -> Estimate:
-    """Returns the plan that comes nearest to fitting both the card and the host."""
-
-    def fullness(estimate: Estimate) -> float:
-        hardware = estimate.hardware
-        on_the_device = estimate.peak() / (hardware.gpu_bytes or hardware.host_bytes)
-        return max(on_the_device, estimate.host_bytes / hardware.host_bytes)
-
-    return min(tried, key=fullness)
+def fullness(estimate: Estimate) -> float:
+    """Returns the larger of the shares that a plan needs of the card and of the host."""
+    hardware = estimate.hardware
+    on_the_device = estimate.peak() / (hardware.gpu_bytes or hardware.host_bytes)
+    return max(on_the_device, estimate.host_bytes / hardware.host_bytes)

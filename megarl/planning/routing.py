@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from megarl.planning.estimate import IMBALANCE
+from megarl.planning.activations import IMBALANCE
 
 
 def assume_imbalance() -> None:

@@ -1,17 +1,47 @@
-"""How many elements a rank holds. Ranking layouts asks thousands of times, so each answer is kept."""
+"""How many elements a rank of the trainer holds. Ranking layouts asks thousands of times, so each answer is kept."""
 
-import math
 from collections import Counter
+from dataclasses import replace
 from functools import cache
+from typing import NamedTuple
 
 from megarl.config.process_grid import ProcessGrid
 from megarl.families.architecture import Architecture
+from megarl.families.blocks import Block
 from megarl.families.feed_forwards import Experts
-from megarl.families.model_weights import model_weights
-from megarl.weights.layouts import engine_layout, trainer_vocab
+from megarl.families.model_weights import model_weights, parameter_count
+from megarl.weights.layouts import trainer_vocab
 
-GPU_BLOCK_TOKENS = 64  # vLLM's CacheConfig.DEFAULT_BLOCK_SIZE
-STATES_A_SEQUENCE = 2  # with prefix caching: the running one, and the one at the last block's end
+
+class Elements(NamedTuple):
+    """On one rank."""
+
+    weights: int
+    trained: int
+    optimized: float  # those whose optimizer state it keeps
+    trained_experts: int
+
+
+@cache
+def trainer_grid(grid: ProcessGrid) -> ProcessGrid:
+    """Returns the grid without its engines, so that layouts that differ only in those share their answers."""
+    return replace(grid, rollout_tp=1, rollout_dp=1)
+
+
+@cache
+def block_kinds(arch: Architecture) -> list[tuple[Block, int]]:
+    """Returns each distinct block, with how often the model has it."""
+    return list(Counter(replace(block, layer=0) for block in arch.blocks).items())
+
+
+@cache
+def adapted_share(arch: Architecture) -> float:
+    """Returns the share of the parameters that lie in a fused projection with a LoRA adapter."""
+    if not arch.lora:
+        return 0.0
+    weights = model_weights(arch)
+    adapted = {weight.name.removesuffix("lora.down") + "weight" for weight in weights if weight.is_adapter}
+    return sum(w.cols * rows for w in weights if w.name in adapted for _, rows in w.parts) / parameter_count(arch)
 
 
 @cache
@@ -26,71 +56,27 @@ def _by_kind(arch: Architecture, tp: int) -> Counter[tuple[int, bool, bool, bool
 
 
 @cache
-def elements(arch: Architecture, grid: ProcessGrid, stage: int) -> tuple[int, int, float]:
-    """Returns the elements on one rank of a stage: all, the trained, and those whose optimizer state it keeps."""
+def elements(arch: Architecture, grid: ProcessGrid, stage: int) -> Elements:
     layers = grid.layers_on(stage, arch.layers)
     weights = 0
     trained = 0
-    kept = 0.0
+    optimized = 0.0
+    trained_experts = 0
     for (layer, is_trained, is_expert, is_tied_copy), size in _by_kind(arch, grid.tp).items():
         if layer in layers and not (is_tied_copy and grid.pp == 1):
             held = size // grid.ep if is_expert else size
             weights += held
             trained += is_trained * held
-            kept += is_trained * size / grid.copies
-    return weights, trained, kept
-
-
-@cache
-def engine_elements(arch: Architecture, tp: int) -> int:
-    return engine_layout(arch, tp, 0).elements
+            optimized += is_trained * size / grid.copies
+            trained_experts += is_trained * is_expert * held
+    return Elements(weights, trained, optimized, trained_experts)
 
 
 @cache
 def widest_in_a_block(arch: Architecture, ep: int) -> int:
     """Returns the elements of any block's largest parameter. A rank's experts are stacked into one parameter."""
-    weights = (weight for block in arch.blocks for weight in block.weights() if not weight.expert)
+    weights = (weight for block, _ in block_kinds(arch) for weight in block.weights() if not weight.expert)
     return max(w.cols * sum(r for _, r in w.parts) * (1 if w.expert is None else arch.experts // ep) for w in weights)
-
-
-@cache
-def engine_activations(arch: Architecture, tp: int) -> float:
-    """Returns the engine's activations for one token, in the widest block."""
-    return max(block.engine_activations(tp) for block in arch.blocks)
-
-
-@cache
-def cache_block_tokens(arch: Architecture, tp: int, item_size: int, base: int) -> int:
-    """Returns a cache block's tokens: the least multiple of `base` whose page can hold a layer's recurrent state.
-
-    That is `_align_hybrid_block_size` in vLLM's platforms/interface.py, which needs a built model.
-    """
-    state = max(block.state_bytes(tp, item_size) for block in arch.blocks)
-    return base * max(1, math.ceil(state / (base * _page_token_bytes(arch, tp, item_size))))
-
-
-@cache
-def sequence_cache_bytes(arch: Architecture, tp: int, item_size: int, block_tokens: int, tokens: int) -> int:
-    """Returns what a sequence of so many tokens takes of vLLM's cache, in whole pages.
-
-    Layers of a kind are put in groups of one size, and the last of each kind is padded (v1/core/kv_cache_planning.py).
-    """
-    kinds = Counter(
-        (bool(block.engine_cache(tp)), getattr(block, "window", None))
-        for block in arch.blocks
-        if block.engine_cache(tp) or block.state_bytes(tp, item_size)
-    )
-    fewest, most = min(kinds.values()), max(kinds.values())
-    group = most if most < 1.5 * fewest else fewest
-    pages = sum(
-        math.ceil(layers / group) * group * (math.ceil(tokens / block_tokens) if has_keys else STATES_A_SEQUENCE)
-        for (has_keys, _), layers in kinds.items()
-    )
-    return pages * block_tokens * _page_token_bytes(arch, tp, item_size)
-
-
-def _page_token_bytes(arch: Architecture, tp: int, item_size: int) -> int:
-    return item_size * max(block.engine_cache(tp) for block in arch.blocks)
 
 
 @cache

@@ -3,7 +3,7 @@
 `meta` plays the GPU, so host and device memory stay apart, and a tensor on the wrong side is an error.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -31,14 +31,16 @@ from megarl.trajectories import (
     Trajectory,
     TrajectoryHeader,
 )
+from megarl.weights.engine_fp8 import engine_parameters
+from megarl.weights.sources import Stored
 
 
 class EngineWeights:
     """The memory of vLLM's parameters. What else the engine needs is an allowance."""
 
-    def __init__(self, shapes: dict[str, tuple[int, int]], dtype: torch.dtype, phases: Phases) -> None:
+    def __init__(self, specs: Mapping[str, Stored], phases: Phases) -> None:
         self.parameters = {
-            name: torch.zeros(shape, dtype=dtype, device=device.current()) for name, shape in shapes.items()
+            name: torch.zeros(spec.shape, dtype=spec.dtype, device=device.current()) for name, spec in specs.items()
         }
         if isinstance(phases, MemoryTracker):
             phases.give_to_the_engine(self.parameters.values())
@@ -80,11 +82,13 @@ def fullest_steps(config: ResolvedConfig, grid: ProcessGrid) -> list[list[Scored
     Each answer copies its prompt's keys.
     """
     tokens = pass_tokens(config)
-    prompt = config.max_prompt_tokens
+    longest = max(config.by_task.values(), key=lambda task: task.sequence_tokens)
+    room = max(2, tokens - longest.max_prompt_tokens)
+    few = (longest.max_prompt_tokens, room, max(2, -(-room // longest.max_new_tokens)))
+    prompt = config.longest_prompt
     room = max(2, tokens - prompt)
-    few = max(2, -(-room // config.max_new_tokens))
-    many = min(room // 2, (pass_keys(config, tokens) - tokens) // prompt)
-    return [_full_batches(grid, prompt, room, answers) for answers in sorted({few, max(few, many)})]
+    many = (prompt, room, max(2, min(room // 2, max(few[2], (pass_keys(config, tokens) - tokens) // prompt))))
+    return [_full_batches(grid, *shape) for shape in dict.fromkeys([few, many])]
 
 
 def _full_batches(grid: ProcessGrid, prompt_tokens: int, room: int, answers: int) -> list[ScoredTrajectory]:
@@ -116,8 +120,8 @@ def run_fullest_steps(
     config = config.replace(micro_batch_tokens=pass_tokens(config), max_logprob_gap=0)
     config = config.replace(updates_per_step=1, passes_per_step=1, critic_warmup=0)
     offload = OffloadManager(config.weight_offload, phases)
-    layout = engine_layout(models[POLICY], grid.rollout_tp, ranks.rank % grid.rollout_tp)
-    engine = EngineWeights(layout.shapes, getattr(torch, config.dtype), phases)
+    layout = engine_layout(models[POLICY], grid.rollout_tp, ranks.rank, grid.rollout_dp)
+    engine = EngineWeights(engine_parameters(models[POLICY], layout, getattr(torch, config.dtype)), phases)
     trainers = build_trainers(
         models,
         grid,
@@ -139,7 +143,7 @@ def run_fullest_steps(
         ranks,
         algorithm=config,
         optimizer=config,
-        max_new_tokens=config.max_new_tokens,
+        max_new_tokens=config.longest_response,
         schedule_steps=1,
         teacher=teacher,
     )

@@ -13,7 +13,7 @@ from megarl.config.loading import load_config
 from megarl.config.process_grid import ProcessGrid
 from megarl.config.root_config import Config, ResolvedConfig
 from megarl.errors import UsageError
-from megarl.planning.auto_settings import resolved_config, this_hardware, without_training
+from megarl.planning.auto_settings import resolved_config
 from megarl.reporting import records
 from megarl.reporting.reporter import Reporter
 from megarl.reward_types import RewardContext
@@ -24,6 +24,7 @@ from megarl.runtime.offload import OffloadManager
 from megarl.runtime.phase_timers import Phases
 from megarl.runtime.ranks import RankGroup
 from megarl.startup import preflight
+from megarl.startup.job_plan import plan_evaluation
 from megarl.startup.preflight import Inputs
 from megarl.startup.preparation import open_weights
 from megarl.startup.process_setup import job_process
@@ -68,12 +69,13 @@ def launch_eval(given: dict[str, Any]) -> Path:
         if config.out and (folder.steps() or folder.result or records.read(folder.path / "metrics.jsonl")):
             problems.append(f"--out {folder.path} already holds results. Choose a new folder.")
         inputs = preflight.check(config, problems, ranks, trains=False)
-        resolved, grid = _planned(config, inputs, ranks)
+        estimate = plan_evaluation(config, inputs.models.architectures, ranks)
+        resolved = resolved_config(estimate)
         ranks.run_on_first(folder.lock)
         cleanup.callback(folder.unlock)
         log_in(folder.path)
         with failure.together(ranks, on_error=lambda: folder.set_status("failed")):
-            metrics = _evaluate(resolved, grid, inputs, folder, ranks, cleanup)
+            metrics = _evaluate(resolved, estimate.grid, inputs, folder, ranks, cleanup)
         ranks.run_on_first(
             lambda: write_atomically(folder.path / "config.yaml", yaml.safe_dump(resolved.plain(), sort_keys=False))
         )
@@ -103,16 +105,6 @@ def _with_recipes_teacher(config: Config, given: dict[str, Any]) -> Config:
         return config
     start = load_config({"config": given.get("config")})[0].model
     return config if start == config.model else config.replace(teacher_model=start)
-
-
-def _planned(config: Config, inputs: Inputs, ranks: RankGroup) -> tuple[ResolvedConfig, ProcessGrid]:
-    estimate = without_training(config, inputs.models.architectures, this_hardware(ranks))
-    if estimate.shortfalls and config.memory_check:
-        raise UsageError(
-            f"This evaluation does not fit: {', and '.join(estimate.shortfalls)}. Use more GPUs with a larger "
-            "--rollout-tp, or lower the lengths. To try it regardless, pass --no-memory-check."
-        )
-    return resolved_config(estimate), estimate.grid
 
 
 def _evaluate(

@@ -117,7 +117,8 @@ def overview(prepared: Prepared) -> str:
         + f"tensor {grid.tp} x pipeline {grid.pp} x data {grid.dp}"
         + (f" x context {grid.cp}" if grid.cp > 1 else "")
         + (f" (expert {grid.ep})" if grid.ep > 1 else "")
-        + ("" if config.is_offline else engines),
+        + ("" if config.is_offline else engines)
+        + ("; the planner's choice" if config.layout == "auto" else ""),
         **(_offline_rows if config.is_offline else _rl_rows)(prepared),
         "Run": f"{_count(prepared.length.total_steps, 'step')} over {_count(prepared.length.prompts, _unit(prepared))}"
         + (f", with {_held_out(prepared):,} held out" if prepared.held_out else "")

@@ -1,4 +1,4 @@
-"""From checked inputs to a job that can start: the memory plan, the run folder, the data and the weights' files."""
+"""From checked inputs and a plan to a job that can start: the run folder, the data and the weights' files."""
 
 import hashlib
 import shutil
@@ -19,9 +19,8 @@ from megarl.data.prompts import Prompts
 from megarl.data.task_mix import TaskMix
 from megarl.errors import UsageError, collecting
 from megarl.families.model_weights import parameter_count
-from megarl.planning.auto_settings import choose, resolved_config, this_hardware
+from megarl.planning.auto_settings import resolved_config
 from megarl.planning.estimate import Estimate, item_size
-from megarl.planning.layout_search import refusal
 from megarl.roles import CRITIC, POLICY, REFERENCE, TEACHER, Role
 from megarl.run.length import RunLength
 from megarl.runtime.ranks import RankGroup
@@ -58,19 +57,6 @@ class Prepared[Data: (dict[str, Prompts], Examples)]:
             return RunLength(config, self.progress, len(self.train_data), config.batch_size)
         rows = sum(len(self.mix.streams[name].prompts) for name, task in config.by_task.items() if task.data)
         return RunLength(config, self.progress, rows or config.prompts_per_step, config.prompts_per_step)
-
-
-def plan_memory(config: Config, inputs: Inputs, ranks: RankGroup) -> Estimate:
-    estimate = choose(config, inputs.models.architectures, this_hardware(ranks))
-    if estimate.shortfalls and config.memory_check:
-        raise UsageError(f"{refusal(config, estimate)} To try it regardless, pass --no-memory-check.")
-    if estimate.warning:
-        console.warn(estimate.warning)
-    if not config.is_offline and estimate.kv_sequences < 1:
-        return choose(
-            config.replace(kv_cache_gib=2 * estimate.sequence_bytes / 2**30), estimate.models, estimate.hardware
-        )
-    return estimate
 
 
 def prepare(inputs: Inputs, estimate: Estimate, folder: RunFolder, ranks: RankGroup) -> Prepared[Any]:

@@ -21,7 +21,8 @@ from megarl.runtime.offload import OffloadManager
 from megarl.runtime.phase_timers import Phases
 from megarl.runtime.ranks import END_OF_BLOCK, RankGroup
 from megarl.startup import preflight
-from megarl.startup.preparation import open_weights, plan_memory
+from megarl.startup.job_plan import plan_training
+from megarl.startup.preparation import open_weights
 from megarl.startup.process_setup import job_process
 
 if TYPE_CHECKING:
@@ -57,7 +58,7 @@ def setup(given: dict[str, Any]) -> Iterator[tuple["Trainer", "Generator"]]:
             console.warn(
                 f"megarl.setup builds the policy alone, from `model`, so these have no effect: {', '.join(unused)}."
             )
-        estimate = plan_memory(config, inputs, ranks)
+        estimate = plan_training(config, inputs.models.architectures, ranks)
         resolved = resolved_config(estimate)
         resolved = resolved.replace(micro_batch_tokens=min(resolved.micro_batch_tokens, pass_tokens(resolved)))
         if config.out:

@@ -15,9 +15,10 @@ from megarl.runtime.ranks import RankGroup
 from megarl.runtime.stopping import Stop
 from megarl.startup import branch, preflight
 from megarl.startup.config_warnings import config_warnings
+from megarl.startup.job_plan import plan_training
 from megarl.startup.model_specs import within_context
 from megarl.startup.overview import overview
-from megarl.startup.preparation import Prepared, plan_memory, prepare
+from megarl.startup.preparation import Prepared, prepare
 from megarl.startup.process_setup import job_process
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ def launch(given: dict[str, Any], make_callbacks: "MakeCallbacks | None" = None)
     with job_process(config) as (ranks, cleanup, log_in):
         inputs = preflight.check(config, problems, ranks)
         config = within_context(config, inputs.models.architectures.values())
-        estimate = plan_memory(config, inputs, ranks)
+        estimate = plan_training(config, inputs.models.architectures, ranks)
         if config.resume_from and not folder.steps():  # before --out is made, which might be inside the other run
             ranks.run_on_first(lambda: branch.origin(config.resume_from, folder.path))
         ranks.run_on_first(folder.lock)

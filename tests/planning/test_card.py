@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 
 from megarl.planning.caching_allocator import MIB, CachingAllocator
 from megarl.planning.communicators import communicators
+from megarl.planning.engine_sizes import cache_block_tokens, sequence_cache_bytes
+from megarl.planning.engine_timing import EngineTiming
 from megarl.planning.estimate import GIB, Estimate, Traced
 from megarl.planning.gpu_specs import from_table
-from megarl.planning.shard_sizes import cache_block_tokens, sequence_cache_bytes
-from megarl.planning.timing import Timing
 from megarl.planning.workload import Workload
 from megarl.weights.model_files import ModelFiles
 from tests.planning.test_estimate import estimate
@@ -133,9 +133,13 @@ def test_block_sizes_on_a_gpu(name, tp, tokens):
     assert cache_block_tokens(ModelFiles.find(str(SHAPES / name)).architecture, tp, 2, 64) == tokens
 
 
-@pytest.mark.parametrize(("family", "base"), [("qwen3_5", 4), pytest.param("qwen2", 64, marks=slow)])
-def test_a_sequence_takes_the_blocks_that_vllm_gives_it(job, model, family, base):
+@pytest.mark.parametrize(
+    ("family", "base", "fp8"),
+    [("qwen3_5", 4, False), pytest.param("qwen2", 64, False, marks=slow), pytest.param("qwen3_5", 4, True, marks=slow)],
+)
+def test_a_sequence_takes_the_blocks_that_vllm_gives_it(job, model, family, base, fp8):
     settings = job(model=str(model(family)), kv_cache_gib=0.01, dtype="bfloat16", engine_options={"block_size": base})
+    settings["kv_cache_dtype"] = "fp8" if fp8 else "auto"
 
     def on_rank():
         from megarl.config.loading import load_config
@@ -149,14 +153,14 @@ def test_a_sequence_takes_the_blocks_that_vllm_gives_it(job, model, family, base
 
     ((block, size),) = on_ranks(1, on_rank)
     arch = ModelFiles.find(settings["model"]).architecture
-    assert cache_block_tokens(arch, 1, 2, base) == block
-    assert sequence_cache_bytes(arch, 1, 2, block, 52) == pytest.approx(size, rel=0.02)  # vLLM rounds to whole blocks
+    assert cache_block_tokens(arch, 1, 2, base, fp8) == block
+    assert sequence_cache_bytes(arch, 1, 2, block, 52, fp8) == pytest.approx(size, rel=0.02)  # vLLM rounds to blocks
 
 
 def test_a_prompt_under_one_block_is_computed_by_every_sample():
     def prefill(block_size):
-        plan = estimate(engine_options={"block_size": block_size})
-        return Timing(plan, from_table("H100"), Workload.expected(plan.config, prompt_tokens=500))._prefill()
+        plan = estimate(engine_options={"block_size": block_size}, mean_prompt_tokens=500)
+        return EngineTiming(plan, from_table("H100"), Workload.expected(plan.config)).prefill()
 
     assert prefill(512) == pytest.approx(8 * 500 / (500 + 7 * 8.5) * prefill(16), rel=0.1)
     assert estimate().block_tokens == 64

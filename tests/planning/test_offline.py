@@ -110,11 +110,11 @@ def test_packing_stays_within_the_planned_pass(arch, method, budget, lengths):
 @pytest.mark.parametrize("method", ["sft", pytest.param("dpo", marks=slow), pytest.param("rm", marks=slow)])
 def test_advice_names_only_flags_that_the_method_takes(capsys, method):
     ranking = output_of(capsys, method)
-    refusal = output_of(capsys, method, "--gpu-memory-gib", "30", "--layouts", "0")
+    refusal = output_of(capsys, method, "--gpu-memory-gib", "30", "--tp", "1", "--layouts", "0")
     fixed = ["--recompute", "on", "--optimizer-offload", "off", "--micro-batch-tokens", "4096", "--layouts", "0"]
     peak = answer_to(capsys, method, *fixed)["peak_gpu_gib"]
     tight = output_of(capsys, method, *fixed, "--gpu-memory-gib", str(1.01 * peak))
-    assert "layouts that fit" in ranking and "What would: --tp" in refusal and "a lower --max-tokens" in tight
+    assert "layouts that fit" in ranking and "What would: --tp" in refusal and "What would leave" in tight
     assert not refused_flags(method, ranking + refusal + tight + " ".join(OFFLINE_REMEDIES.values()))
     assert not re.search("KV|rollout|engine|sync|weight-offload|rewards", ranking + refusal + tight)
 

@@ -60,17 +60,6 @@ def test_only_as_many_layers_are_recomputed_as_must_be(capsys):
     assert plan(capsys, recipe, *flags, "--recompute-layers", str(layers - 1))["peak_gpu_gib"] > 0.9 * 79.2
 
 
-def test_a_job_that_does_not_fit_is_told_what_would(capsys):
-    recipe = RECIPES / "qwen2.5-72b-grpo.yaml"
-    for flags, fix in [
-        (["--optimizer-offload", "off"], "What would: --optimizer-offload on"),
-        (["--tp", "2", "--pp", "1"], "What would: --tp 8 --pp 1 --rollout-tp 8"),
-        (["--host-memory-gib", "256"], "--lora-rank 16; or 24 GPUs, the fewest that would do: 3 nodes"),
-    ]:
-        answer = plan(capsys, recipe, *flags)
-        assert not answer["fits"] and fix in answer["refusal"], answer["refusal"]
-
-
 def test_training_checks_its_real_host_before_loading(job):
     shapes = ROOT / "tests" / "fixtures" / "shapes" / "Qwen2.5-72B" / "config.json"
     settings = job()

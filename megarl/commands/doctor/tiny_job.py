@@ -124,12 +124,12 @@ def _tokenizer() -> Any:
 
 def _longest_prompt(given: Config, folder: Path) -> int:
     """Returns a length above one block of vLLM's cache on a GPU, so that a group shares part of its prompt."""
-    from megarl.planning.shard_sizes import GPU_BLOCK_TOKENS, cache_block_tokens
+    from megarl.planning.engine_sizes import GPU_BLOCK_TOKENS, cache_block_tokens
     from megarl.weights.model_files import ModelFiles
 
     arch = ModelFiles.find(str(folder / "model")).architecture
     base = given.engine_options.get("block_size") or GPU_BLOCK_TOKENS
-    return cache_block_tokens(arch, given.rollout_tp or given.tp, 2, base) + 7
+    return cache_block_tokens(arch, given.rollout_tp or given.tp, 2, base, given.kv_cache_dtype == "fp8") + 7
 
 
 def _write_images(folder: Path) -> list[str]:

@@ -1,0 +1,64 @@
+"""The layout and the memory settings that a job starts with."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from megarl import console
+from megarl.checkpoint.manifest import Manifest
+from megarl.checkpoint.run_folder import RunFolder
+from megarl.config.root_config import Config
+from megarl.errors import UsageError
+from megarl.planning.advice import refusal, tight_warning
+from megarl.planning.auto_settings import choose, this_hardware, without_training
+from megarl.planning.estimate import GIB, Estimate, Hardware, Models
+from megarl.planning.layout_choice import chosen_layout, layout_flags, may_search, with_record
+from megarl.planning.layout_search import LayoutSearch
+from megarl.planning.workload import check_means
+from megarl.runtime.ranks import RankGroup
+from megarl.startup import branch
+
+REGARDLESS = "To try it regardless, pass --no-memory-check."
+
+
+def layout_of(config: Config, models: Models, hardware: Hardware) -> dict[str, Any]:
+    """Returns the settings that give a training job its layout, if the planner chooses it."""
+    check_means(config)
+    return chosen_layout(config, models, hardware, _checkpoint_settings(config) if may_search(config) else {})
+
+
+def _checkpoint_settings(config: Config) -> dict[str, Any]:
+    """Returns the settings of the checkpoint that the job begins from. `prepare` reports any fault of it."""
+    folder = RunFolder(Path(config.out).expanduser())
+    with suppress(UsageError):
+        if config.out and (manifest := folder.latest()):
+            return manifest.settings
+        if config.resume_from:
+            return Manifest.read(branch.origin(config.resume_from, folder.path)).settings
+    return {}
+
+
+def plan_training(config: Config, models: Models, ranks: RankGroup) -> Estimate:
+    """Collective. Returns the job's plan, or raises if it does not fit. The first rank chooses the layout for all."""
+    hardware = this_hardware(ranks)
+    chosen = config.replace(**ranks.run_on_first(lambda: layout_of(config, models, hardware)))
+    estimate = choose(chosen, models, hardware)
+    if estimate.shortfalls and config.memory_check:
+        raise UsageError(f"{refusal(config, estimate)} {REGARDLESS}")
+    if ranks.rank == 0 and (warning := tight_warning(config, estimate)):
+        console.warn(warning)
+    if not config.is_offline and estimate.kv_sequences < 1:
+        estimate = choose(chosen.replace(kv_cache_gib=2 * estimate.sequence_bytes / GIB), models, hardware)
+    return with_record(config, estimate)
+
+
+def plan_evaluation(config: Config, models: Models, ranks: RankGroup) -> Estimate:
+    """Collective. The same for `megarl eval`, in which only the engine holds the policy."""
+    hardware = this_hardware(ranks)
+    sizes = ranks.run_on_first(lambda: chosen_layout(config, models, hardware, {}, trains=False))
+    estimate = without_training(config.replace(**sizes), models, hardware)
+    if estimate.shortfalls and config.memory_check:
+        other = LayoutSearch(config, models, hardware, {"pp": 1, "cp": 1, "ep": 1}, trains=False).fastest()
+        fix = f"What would: {layout_flags(config, other.grid)}." if other else "Nor does it in another layout."
+        raise UsageError(f"This evaluation does not fit: {', and '.join(estimate.shortfalls)}. {fix} {REGARDLESS}")
+    return with_record(config, estimate)
