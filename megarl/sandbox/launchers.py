@@ -9,7 +9,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from megarl.sandbox.records import SandboxUnavailable
-from megarl.sandbox.visible_paths import library_folders, masked_paths, package_folders, visible_paths
+from megarl.sandbox.visible_paths import library_folders, links_to, masked_paths, package_folders, visible_paths
 
 WORK_FOLDER = "/tmp/megarl-sandbox"
 _CAP_SYS_ADMIN = 21
@@ -74,9 +74,8 @@ def _bubblewrap(program: str, disk_bytes: int, private: tuple[str, ...]) -> Laun
 
 def _mounts(visible: list[Path], masked: list[Path]) -> list[str]:
     """Return the options that show the visible paths, read-only, without the masked ones."""
-    executable = Path(sys.executable)
-    is_linked = not any(executable.is_relative_to(path) for path in visible)
-    parents = sorted({parent for path in visible + [executable] * is_linked for parent in path.parents[:-1]})
+    links = links_to(visible)
+    parents = sorted({parent for path in visible + links for parent in path.parents[:-1]})
     # Where Python lives below a writable folder, a solution could otherwise move it and plant modules for the tests.
     sealed = [parent for parent in parents if str(parent.parent) in ("/tmp", "/dev/shm")]
     options = []
@@ -84,8 +83,8 @@ def _mounts(visible: list[Path], masked: list[Path]) -> list[str]:
         options += ["--tmpfs" if parent in sealed else "--dir", str(parent)]
     for path in visible:
         options += ["--ro-bind", str(path), str(path)]
-    if is_linked:
-        options += ["--symlink", str(executable.resolve()), str(executable)]
+    for link in links:
+        options += ["--symlink", str(link.resolve()), str(link)]
     for path in masked:
         options += ["--tmpfs", str(path)] if path.is_dir() else ["--ro-bind", os.devnull, str(path)]
     for folder in sealed + [path for path in masked if path.is_dir()]:
@@ -99,7 +98,7 @@ def apptainer(image: str) -> Launcher:
     if not path.exists():
         raise SandboxUnavailable(f"there is no image {image}")
     program = _find("apptainer")
-    command = [program, "--silent", "exec", "--containall", "--no-init", "--net", "--network", "none", "--cwd", "/"]
+    command = [program, "--silent", "--nocolor", "exec", "--containall", "--no-init", "--net", "--network", "none", "--cwd", "/"]
     command += ["--no-mount", "home,cwd,hostfs,bind-paths,sys"]
     for name, value in _environment(WORK_FOLDER).items():
         command += ["--env", f"{name}={value}"]

@@ -5,9 +5,10 @@ import site
 import sys
 from pathlib import Path
 
+_OFTEN_LINKS = ("/bin", "/lib", "/lib64")
 # Not all of /usr: projects live in /usr/src and data in /usr/share.
 _SYSTEM = (
-    *("/bin", "/lib", "/lib64", "/usr/bin", "/usr/lib", "/usr/lib64", "/usr/libexec", "/usr/local/lib"),
+    *("/usr/bin", "/usr/lib", "/usr/lib64", "/usr/libexec", "/usr/local/lib"),
     *("/usr/share/zoneinfo", "/etc/alternatives", "/etc/ld.so.cache"),
 )
 
@@ -33,9 +34,17 @@ def visible_paths() -> list[Path]:
         *(f"{prefix}/{name}" for prefix in (sys.base_prefix, sys.base_exec_prefix) for name in ("lib", sys.platlibdir)),
         *(f"{sys.prefix}/pyvenv.cfg", *package_folders(), *library_folders()),
     ]
-    paths = {Path(path) for path in (*_SYSTEM, *python, *map(os.path.realpath, (*python, sys.executable)))}
+    targets = map(os.path.realpath, (*python, *_OFTEN_LINKS, sys.executable))
+    paths = {Path(path) for path in (*_SYSTEM, *python, *targets)}
     existing = {path for path in paths if path.exists()}
     return sorted(path for path in existing if existing.isdisjoint(path.parents))
+
+
+def links_to(visible: list[Path]) -> list[Path]:
+    """Return the paths outside the visible ones that must lead into them, such as a virtual environment's Python."""
+    paths = [Path(path) for path in (*_OFTEN_LINKS, sys.executable) if os.path.exists(path)]
+    outside = [path for path in paths if {path, *path.parents}.isdisjoint(visible)]
+    return [path for path in outside if set(outside).isdisjoint(path.parents)]
 
 
 def masked_paths(visible: list[Path], private: list[str]) -> list[Path]:
