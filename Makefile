@@ -12,7 +12,7 @@ NEWER_CUBLAS := $(PIP) --quiet --no-deps nvidia-cublas==13.4.1.1
 APEX := git+https://github.com/NVIDIA/apex.git@10417aceddd7d5d05d7cbf7b0fc2daad1105f8b4
 SITE = $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 
-.PHONY: install install-gpu demo demo-rlhf lint test test-rehearsal test-slow test-gpu bench bench-gpu docs lock
+.PHONY: install install-sandbox install-gpu demo demo-rlhf lint test test-rehearsal test-slow test-gpu bench bench-gpu docs lock
 
 install: $(READY)
 
@@ -22,6 +22,10 @@ $(READY): setup.py requirements.txt
 	@$(PIP) --quiet --constraints requirements.txt --editable '.[dev]'
 	@if $(BIN)/uv pip show --quiet --python $(BIN)/python transformer-engine >/dev/null 2>&1; then $(NEWER_CUBLAS); fi
 	@touch $@
+
+# bubblewrap, for --reward code, --tools python and their tests.
+install-sandbox: $(READY)
+	@tools/install_bubblewrap.sh
 
 # Optional. Compiles against the pinned torch, so it needs nvcc from CUDA 13.0. It needs no GPU, and so does not
 # use `vllm download-kernels`, whose command line asks for a device first.
@@ -56,7 +60,7 @@ lint: $(READY)
 	$(BIN)/shellcheck -x .ci/run tools/*.sh examples/slurm/*
 
 TEST_WORKERS := 2
-test: $(READY)
+test: install-sandbox
 	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -q --numprocesses $(TEST_WORKERS)
 
 # Transformer Engine without its compiled half, and what it imports. It stays out of .venv, where Megatron would import it and fail.
@@ -69,7 +73,7 @@ $(REHEARSAL): | $(READY)
 test-rehearsal: $(READY) $(REHEARSAL)
 	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -q -m '' tests/rehearsal
 
-test-slow: test-rehearsal
+test-slow: test-rehearsal install-sandbox
 	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -q -m slow --ignore tests/rehearsal
 
 # These two run in .venv if there is one, and otherwise in the environment at hand, such as a container's.

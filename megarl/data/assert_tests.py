@@ -9,7 +9,14 @@ import sys
 import textwrap
 from typing import NamedTuple
 
-from megarl.data.python_source import bound_names, defined_at_top, fenced_blocks, parse, used_names
+from megarl.data.python_source import (
+    bound_names,
+    defined_at_top,
+    fenced_blocks,
+    functions_and_classes,
+    parse,
+    used_names,
+)
 from megarl.errors import UsageError
 from megarl.sandbox.records import FunctionTests
 
@@ -60,10 +67,11 @@ def entry_point_tests(source: str, entry_point: str, prompts: list[str]) -> Asse
         raise UsageError("has a test that asserts nothing. Give it a function check(candidate) with assertions.")
     free, definitions = _free_names([tree])
     others = [name for name in free if name not in entry]
-    open_code, given_code = _code_in(prompts)
-    if given_code and others:
+    open_code, given_code = _code_in(prompts, entry[0])
+    given = defined_at_top(_parsed(given_code)) if others else set()
+    names = entry + [name for name in others if given.isdisjoint((name, "*"))]
+    if len(names) <= len(others):
         definitions.append(given_code)
-    names = entry if given_code else entry + others
     tests = FunctionTests(definitions, names, f"_candidate = {entry_point}", [source])
     return AssertTests(tests, given_code, open_code, f"{entry_point}(...)")
 
@@ -129,10 +137,12 @@ def _example(trees: list[ast.Module], names: list[str]) -> str:
     return ""
 
 
-def _code_in(prompts: list[str]) -> tuple[str, str]:
+def _code_in(prompts: list[str], entry: str) -> tuple[str, str]:
     """Return a prompt's code as it is, and with a body for a last function that has none. Both are "" without any."""
-    for code in (code for prompt in prompts for code in (prompt, *reversed(fenced_blocks(prompt)))):
-        for completed in (code, code + _EMPTY_BODY):
-            if (tree := parse(completed)) and defined_at_top(tree):
-                return code, completed
+    for prompt in prompts:
+        for code in (prompt, *reversed(fenced_blocks(prompt))):
+            for completed in (code, code + _EMPTY_BODY):
+                defined = functions_and_classes(tree) if (tree := parse(completed)) else set()
+                if entry in defined or (defined and code is prompt):  # any other block may be a mere example
+                    return code, completed
     return "", ""

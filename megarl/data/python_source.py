@@ -6,7 +6,7 @@ import textwrap
 import warnings
 from collections.abc import Iterable, Iterator
 
-_FENCE = re.compile(r"(?P<before>.*?)(?P<marks>`{3,}|~{3,})[ \t]*(?P<language>[\w+#.-]*)(?P<after>[^`]*)")
+_FENCE = re.compile(r"(?P<before>.*?)(?P<marks>`{3,}+|~{3,}+)[ \t]*+(?P<language>[\w+#.-]*+)(?P<after>[^`]*+)")
 _PYTHON = re.compile(r"py(thon)?[23]?|pypy3?")
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
@@ -65,10 +65,13 @@ def _unindented(lines: list[str], opening: re.Match[str]) -> str:
     return textwrap.dedent(code) if opening["before"].isspace() else code
 
 
+def functions_and_classes(tree: ast.Module) -> set[str]:
+    return {node.name for node in tree.body if isinstance(node, _DEFINITIONS)}
+
+
 def defined_at_top(tree: ast.Module) -> set[str]:
     """Return the names that a module's own statements bind, outside its functions and classes."""
-    definitions = {node.name for node in tree.body if isinstance(node, _DEFINITIONS)}
-    return definitions | bound_names(node for node in tree.body if not isinstance(node, _DEFINITIONS))
+    return functions_and_classes(tree) | bound_names(node for node in tree.body if not isinstance(node, _DEFINITIONS))
 
 
 def bound_names(trees: Iterable[ast.AST]) -> set[str]:

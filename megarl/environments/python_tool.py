@@ -6,7 +6,7 @@ from typing import Any
 
 from megarl.environments.process_messages import Schema
 from megarl.sandbox.api import require_sandbox
-from megarl.sandbox.records import Limits, SandboxResult
+from megarl.sandbox.records import MAX_LIMIT, Limits, SandboxResult
 from megarl.sandbox.session import Sandbox
 
 NAME = "python"
@@ -21,7 +21,7 @@ class PythonTool:
     def __init__(self, timeout: float) -> None:
         """`timeout` is --tool-timeout, which goes by the clock. The program's own limit stays well inside it."""
         require_sandbox(f"--tools {NAME}")
-        self.limits = Limits(seconds=min(Limits.seconds, timeout / 2), output_mib=1)
+        self.limits = Limits(seconds=min(timeout / 3, MAX_LIMIT), output_mib=1)
 
     def schema(self) -> Schema:
         description = (

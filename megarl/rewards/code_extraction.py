@@ -9,10 +9,11 @@ import warnings
 from collections.abc import Collection
 from functools import cache
 
-from megarl.data.python_source import defined_at_top, fenced_blocks, parse, used_names
+from megarl.data.python_source import defined_at_top, fenced_blocks, functions_and_classes, parse, used_names
 from megarl.rewards.answer_extraction import outside_thinking, tagged_answer
 
 _READS_INPUT = re.compile(r"\binput\b|stdin|open\(0|read\(0")
+_UNINDENTED_LINE = re.compile(r"\n(?=\S)")  # where a base model has gone on to something else
 # What LeetCode imports for a solution. Of two modules that have a name, the first gives it.
 _IMPLIED_NAMES_FROM = ("collections", "typing", "itertools", "functools", "heapq", "bisect", "math")
 _IMPLIED_MODULES = (*_IMPLIED_NAMES_FROM, "copy", "datetime", "json", "operator", "random", "re", "string", "sys")
@@ -35,10 +36,13 @@ def solution_in(response: str, names: Collection[str], open_code: str = "") -> l
     blocks = [_dedented(block) for block in (*_blocks(text), before_fence)]
     trees = {block: tree for block in blocks if (tree := parse(block))}
     ordered = [*reversed(blocks[:-1]), blocks[-1]]
-    defining = [block for block in ordered if block in trees and not defined_at_top(trees[block]).isdisjoint(names)]
-    if defining:
-        return [*_helpers(trees.pop(defining[0]), list(trees.values())), defining[0]]
-    bodies = [*reversed(fenced_blocks(text)), before_fence] if open_code else []
+    for defined in (functions_and_classes, defined_at_top):  # a block that only imports a name may show its use
+        for block in ordered:
+            if block in trees and not defined(trees[block]).isdisjoint(names):
+                return [*_helpers(trees.pop(block), list(trees.values())), block]
+    bodies = (
+        [*reversed(fenced_blocks(text)), before_fence, _UNINDENTED_LINE.split(before_fence)[0]] if open_code else []
+    )
     return next(([source] for body in bodies if (source := _continued(open_code, body))), [])
 
 

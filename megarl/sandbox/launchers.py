@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 
+from megarl.sandbox.inside.restrictions import is_in_user_namespace
 from megarl.sandbox.records import SandboxUnavailable
 from megarl.sandbox.visible_paths import library_folders, links_to, masked_paths, package_folders, visible_paths
 
@@ -25,7 +26,6 @@ class Launcher:
     runs_this_python: bool = True
     packages: list[str] = field(default_factory=list)  # to add to sys.path. Running `site` would cost more
     drops_root: bool = False
-    counts_own_processes: bool = False  # whether RLIMIT_NPROC counts only those in the sandbox
 
 
 def _environment(folder: str) -> dict[str, str]:
@@ -62,13 +62,11 @@ def _bubblewrap(program: str, disk_bytes: int, private: tuple[str, ...]) -> Laun
         command += ["--perms", "1777", "--size", str(disk_bytes), "--tmpfs", folder]
     command += _mounts(visible, masked_paths(visible, list(private)))
     command += ["--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/", sys.executable, "-S"]
-    kernel = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
     return Launcher(
         command,
         _this_pythons_environment(WORK_FOLDER),
         packages=package_folders(),
         drops_root=drops_root,
-        counts_own_processes=drops_root or kernel >= (5, 14),  # from which it counts by user namespace
     )
 
 
@@ -98,8 +96,10 @@ def apptainer(image: str) -> Launcher:
     if not path.exists():
         raise SandboxUnavailable(f"there is no image {image}")
     program = _find("apptainer")
-    command = [program, "--silent", "--nocolor", "exec", "--containall", "--no-init", "--net", "--network", "none", "--cwd", "/"]
+    command = [program, "--silent", "exec", "--containall", "--no-init", "--net", "--network", "none", "--cwd", "/"]
     command += ["--no-mount", "home,cwd,hostfs,bind-paths,sys"]
+    if not os.geteuid():
+        command += ["--no-privs", "--add-caps", "CAP_SETUID,CAP_SETGID"] if _is_root() else ["--no-privs"]
     for name, value in _environment(WORK_FOLDER).items():
         command += ["--env", f"{name}={value}"]
     environment = {"PATH": f"{os.path.dirname(program)}:{_SYSTEM_PATH}:/usr/sbin:/sbin"}
@@ -115,7 +115,7 @@ def _find(name: str) -> str:
 
 def _is_root() -> bool:
     """Whether this is the machine's own root, with the right to make namespaces, and not a container's stand-in."""
-    if os.geteuid() or Path("/proc/self/uid_map").read_text().split() != ["0", "0", str(2**32 - 1)]:
+    if os.geteuid() or is_in_user_namespace():
         return False
     capabilities = re.findall(r"^CapEff:\s*(\w+)", Path("/proc/self/status").read_text(), re.MULTILINE)
     return bool(int(capabilities[0], 16) >> _CAP_SYS_ADMIN & 1)

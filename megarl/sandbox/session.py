@@ -3,6 +3,7 @@
 import contextlib
 import marshal
 import os
+import re
 import signal
 import subprocess
 import tempfile
@@ -25,6 +26,7 @@ TOLERANCE = 1e-6  # for an expected float: absolute up to 1, and relative above
 
 # Under root, each sandbox runs as this user plus its process id, so that Linux counts its processes apart.
 _FIRST_USER = 2_100_000_000
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _MODULES = ("messages", "restrictions", "usage", "values", "remote", "programs", "first_process")  # each after its own
 _BOOTSTRAP = """
 import marshal, sys
@@ -109,7 +111,6 @@ class Sandbox:
             "isolated": launcher.isolated,
             "packages": launcher.packages,
             "user": _FIRST_USER + self._process.pid if launcher.drops_root else 0,
-            "counts_own_processes": launcher.counts_own_processes,
             "seconds": self.limits.seconds,
             "total_seconds": self.total_seconds,
             "processes": int(self.limits.processes),
@@ -130,7 +131,7 @@ class Sandbox:
         try:
             return marshal.loads(messages.receive(self._process.stdout.fileno()))
         except EOFError:
-            lines = self._process.stderr.read().decode(errors="replace").strip().splitlines()
+            lines = _COLOUR.sub("", self._process.stderr.read().decode(errors="replace")).strip().splitlines()
         if self._was_killed:
             raise RunError(f"the sandbox did not finish in {self._wall_seconds:g} s. Is the machine overloaded?")
         self._kill()  # with no sandbox, its children may still run

@@ -14,7 +14,9 @@ from megarl.environments import process_pool
 from megarl.environments.process_messages import Seeds
 from megarl.errors import UsageError
 from tests.rewards.test_code import ADD, CALLS, ENTRY, LISTED, MAIN, STDIN
-from tests.support import tiny
+from tests.support import episodes, tiny
+from tests.support.ranks import ROOT
+from tests.support.runs import Run
 
 ROWS = [
     LISTED | {"test_imports": [], "test_setup_code": "", "reply": ADD},
@@ -49,6 +51,30 @@ def test_each_form_in_each_kind_of_file(tmp_path, capfd):
     tiny.write_rows(tmp_path / "rows.jsonl", ROWS)
     files = sorted(tmp_path.iterdir())
     assert score(capfd, "--reward", "code", "--data", *files) == [1, 1, 1, 1, 1, 0, 0] * 4
+
+
+def test_the_example(capfd):
+    flags = ["--reward", "code", "--data", ROOT / "examples/data/code.jsonl", "--response-column", "reference"]
+    assert score(capfd, *flags) == [1] * 8
+
+
+@pytest.mark.slow
+def test_a_run_with_the_tool_and_the_reward_matches_the_oracle(tmp_path):
+    """Some of the model's tokens are whole calls, and some are whole programs, of which one is right."""
+    programs = [f"\n```python\nprint({number})\n```\n" for number in (41, 42)]
+    calls = [episodes.call("python", code=f"6 * {number}") for number in range(7, 13)]
+    model = episodes.save(tmp_path / "model", [*calls, *programs])
+    rows = [{"question": f"Q{number}", "inputs": [""], "outputs": ["42"]} for number in range(4)]
+    settings = {"model": str(model), "data": str(tiny.write_rows(tmp_path / "rows.jsonl", rows)), "steps": 1}
+    settings |= {"out": str(tmp_path / "run"), "save_rollouts": True, "dtype": "float32", "lr": 1e-3, "max_turns": 2}
+    settings |= {"prompts_per_step": 4, "samples_per_prompt": 16, "max_prompt_tokens": 40, "max_new_tokens": 60}
+    run = Run(1, settings | {"tools": ["python"], "reward": ["code"]})
+    run.assert_matches_the_oracle()
+    samples = run.rollouts(1)
+    results = {message["content"] for row in samples for message in row["messages"] if message["role"] == "tool"}
+    assert results and results <= {str(6 * number) for number in range(7, 13)}
+    assert {row["reward"] for row in samples} == {0, 1}
+    assert all("print(42)" in row["messages"][-1]["content"] for row in samples if row["reward"])
 
 
 def test_a_prompt_names_the_function_and_no_result(tmp_path):

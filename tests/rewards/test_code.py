@@ -158,6 +158,8 @@ def test_what_tests_may_do_with_a_solution(test, solution, more):
         (fenced(ENTRY["prompt"] + "    return a + b"), 1),
         (fenced("from __future__ import annotations\ndef add(a: List, b):\n    return twice(a + b) // 2"), 1),
         (ADD, 1),
+        ("    return a + b\n\ndef subtract(a, b):\n    return (a -", 1),
+        (fenced(ADD) + fenced("from my_file import add\nprint(add(1, 2))"), 1),
         (f"<think>{fenced(WRONG)}</think><answer>{ADD}</answer>", 1),
         (f"{fenced(WRONG)}\nNo:{fenced(ADD)}\nUse it so:{fenced('print(add(1, 2))')}\n```\n3\n```", 1),
         (fenced("import operator\nplus = operator.add") + fenced("def add(a, b): return plus(a, b)"), 1),

@@ -53,6 +53,10 @@ def run_trial(config: Config, out: str) -> int:
     return int(not findings.passed)
 
 
+def _runs_code(task: Config) -> bool:
+    return "code" in task.reward or "python" in task.tools or task.sandbox != "auto"
+
+
 def _scratch(report: Path) -> Path:
     return report.with_suffix("")
 
@@ -111,7 +115,8 @@ def _run_job(config: Config, report: Path, findings: Findings, dtype: str, steps
         ranks = world.start(10, 10, name=f"doctor/{dtype}/{steps}")
         device.select(world.local_rank())
         if is_first:
-            findings.installation, problems = installation.examine(ranks.size)
+            sandboxes = {task.sandbox for task in config.by_task.values() if _runs_code(task)}
+            findings.installation, problems = installation.examine(ranks.size, sandboxes)
             ranks.raise_problems(problems)
             findings.warnings += ranks.run_on_first(lambda: write_model_and_data(config, scratch))
         from megarl.commands.doctor.offline_checks import OfflineProbes

@@ -49,6 +49,9 @@ class Supervisor:
         self.settings = settings
         if settings["user"]:
             restrictions.become_user(settings["user"])
+        self.is_counted_apart = settings["user"] or (
+            settings["isolated"] and restrictions.counts_processes_by_namespace()
+        )
         # Files and not pipes, since programs ask for the size of their input.
         self.streams = [os.memfd_create(name) for name in ("stdin", "stdout", "stderr")]
         self.null = os.open(os.devnull, os.O_RDWR)
@@ -128,7 +131,7 @@ class Supervisor:
         restrictions.limit_resources(
             self.settings["memory_bytes"],
             max(self.settings["disk_bytes"], self.settings["output_bytes"] + 1),
-            self.settings["processes"] + children if self.settings["counts_own_processes"] else None,
+            self.settings["processes"] + children if self.is_counted_apart else None,
         )
 
     def _watch(self, child: int, children: int, tests_passed: Callable[[], int]) -> tuple[int, str]:

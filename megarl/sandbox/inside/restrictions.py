@@ -82,6 +82,17 @@ def become_user(user: int) -> None:
     _prctl(_PR_SET_PDEATHSIG, _signal.SIGKILL)  # a change of user clears it
 
 
+def is_in_user_namespace() -> bool:
+    with open("/proc/self/uid_map", "rb") as file:
+        return file.read().split() != [b"0", b"0", b"4294967295"]
+
+
+def counts_processes_by_namespace() -> bool:
+    """Whether RLIMIT_NPROC leaves out the user's processes outside this user namespace, as it does from Linux 5.14."""
+    major, minor = os.uname().release.replace("-", ".").split(".")[:2]
+    return (int(major), int(minor)) >= (5, 14) and is_in_user_namespace()
+
+
 def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
