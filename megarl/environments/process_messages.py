@@ -23,6 +23,7 @@ class EnvironmentSpec:
     max_characters: int = 20_000
     process: ProcessSettings = DEFAULT_PROCESS
     folder: str = ""  # for the files of --agent-command
+    endpoint_host: str = "127.0.0.1"
 
     @property
     def has_agent(self) -> bool:

@@ -13,6 +13,7 @@ from megarl import console
 from megarl.compat.tool_descriptions import FunctionDescription, schema_of
 from megarl.compat.verl_tool_file import read_tool_file
 from megarl.config.episodes import EpisodeSettings
+from megarl.environments.endpoint.server import check_host
 from megarl.environments.process_messages import CallFailure, EnvironmentSpec, MethodCall, Observation, Schema, Seeds
 from megarl.environments.runner import LoadedCode
 from megarl.errors import UsageError
@@ -40,12 +41,15 @@ def environment_spec(settings: EpisodeSettings, folder: str = "") -> Environment
         settings.max_observation_chars,
         interpreter.process_settings(settings),
         folder,
+        settings.endpoint_host,
     )
 
 
 def tool_schemas(settings: EpisodeSettings) -> dict[str | None, list[Schema]]:
     """Load the user's code in a worker, and return the tools' schemas for each environment."""
     spec = environment_spec(settings)
+    if settings.has_agent:
+        check_host(settings.endpoint_host)
     given: dict[str, list[Any]] = {
         "--tools": settings.tools,
         "--environment": [settings.environment],

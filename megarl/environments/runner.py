@@ -14,6 +14,7 @@ from megarl.compat.environment_copies import pickle_environment
 from megarl.compat.tool_descriptions import FunctionDescription
 from megarl.environments import env_classes, seeding
 from megarl.environments.agent_command import CommandFailed, check_command, run_command
+from megarl.environments.endpoint import variables
 from megarl.environments.observations import as_text, read_content, read_messages
 from megarl.environments.process_messages import (
     CallFailure,
@@ -47,6 +48,7 @@ class LoadedCode:
 
     def __init__(self, spec: EnvironmentSpec) -> None:
         self.spec = spec
+        variables.set_before_loading(spec.has_agent)
         with seeding.fixed_entropy(0):  # so that every engine, and a resumed run, loads the same
             self.tools = [tool for target in spec.tools for tool in load_tools(target, spec.timeout)]
             self.factories = env_classes.load_factories(spec.environment) if spec.environment else {}
@@ -202,7 +204,7 @@ class EnvironmentRunner:
 
         assert self.connection
         run = self._run_command if self.spec.agent_command else _agent_function(self.loaded.agent)
-        with serving(self.connection, on_first_request=self._seed_by_sample) as (base_url, api_key):
+        with serving(self.connection, self._seed_by_sample, self.spec.endpoint_host) as (base_url, api_key):
             result = self._wait(run(self.row, base_url, api_key, **self._with_seed(run)))
         return read_result(result)
 
