@@ -20,8 +20,10 @@ def tiny_text_config(config: Any, layout: LayoutSettings) -> dict[str, Any]:
     """
     family = FAMILIES[config.model_type]
     fields = config.get_text_config().to_dict()
-    ranks = math.lcm(layout.tp * layout.cp, layout.rollout_tp or layout.tp)
+    engine_tp = layout.rollout_tp or layout.tp
+    ranks = math.lcm(layout.tp * layout.cp, engine_tp)
     heads = 2 * ranks
+    experts = math.lcm(8, 2 * layout.ep, 1 if layout.rollout_dp == 1 else engine_tp * layout.rollout_dp)
     kinds = list(dict.fromkeys(fields.get("layer_types") or ()))
     head_size = fields.get("head_dim") or fields["hidden_size"] // fields["num_attention_heads"]
     layers = max(layout.pp * layout.virtual_stages + 1, len(kinds))
@@ -35,7 +37,7 @@ def tiny_text_config(config: Any, layout: LayoutSettings) -> dict[str, Any]:
         "num_experts_per_tok": 2,
         "n_group": min(2, fields.get("n_group") or 1),
         "topk_group": 1,
-        **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), math.lcm(8, 2 * layout.ep)),
+        **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), experts),
         **dict.fromkeys(("intermediate_size", "shared_expert_intermediate_size"), 64 * ranks),
         "moe_intermediate_size": ranks * (128 if ranks < 8 else 16),
     }

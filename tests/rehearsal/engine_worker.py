@@ -6,7 +6,8 @@ from unittest import mock
 import torch
 from vllm.config import set_current_vllm_config
 from vllm.distributed import parallel_state
-from vllm.distributed.device_communicators import cuda_communicator, shm_broadcast
+from vllm.distributed.device_communicators import cuda_communicator, pynccl, shm_broadcast
+from vllm.distributed.device_communicators.cuda_communicator import CudaCommunicator
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.model_loader.reload import direct
 from vllm.v1.worker import gpu_worker
@@ -17,13 +18,20 @@ from vllm.v1.worker.workspace import init_workspace_manager
 from tests.rehearsal.hopper import returning
 
 
+def only_for_experts(**options):
+    """The communicator of spread experts is vLLM's own, since it chooses their all-to-all."""
+    return CudaCommunicator(**options) if options["use_all2all"] else SimpleNamespace(all2all_manager=None)
+
+
 class Worker(gpu_worker.Worker):
     def init_device(self):
         self.device = torch.device("cuda", 0)
-        # These three would wait for the other ranks.
+        # These would wait for the other ranks.
         parallel_state._node_count = returning(1)
+        parallel_state.in_the_same_node_as = returning([True])
+        pynccl.PyNcclCommunicator = returning(None)
         shm_broadcast.MessageQueue.create_from_process_group = returning(None)
-        cuda_communicator.CudaCommunicator = returning(SimpleNamespace(all2all_manager=None))
+        cuda_communicator.CudaCommunicator = only_for_experts
         gpu_worker.init_worker_distributed_environment(self.vllm_config, self.rank, "env://", self.local_rank)
         init_workspace_manager(self.device)
 

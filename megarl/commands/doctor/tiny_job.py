@@ -11,7 +11,7 @@ from megarl.config.rollout import FP8_SETTINGS
 from megarl.config.root_config import Config
 from megarl.errors import UsageError
 
-LAYOUT = ("tp", "pp", "cp", "ep", "rollout_tp", "virtual_stages")
+LAYOUT = ("tp", "pp", "cp", "ep", "rollout_tp", "rollout_dp", "virtual_stages")
 FEATURES: tuple[str, ...] = (
     "lora_rank",
     "lora_alpha",
@@ -85,7 +85,7 @@ def _users_config(given: Config) -> tuple[Any, list[str]]:
     from megarl.families.registry import SAMPLE_DENSE, SAMPLE_WITH_EXPERTS
     from megarl.weights.model_files import ModelFiles
 
-    name = SAMPLE_WITH_EXPERTS if given.ep > 1 or given.routing_replay else SAMPLE_DENSE
+    name = SAMPLE_WITH_EXPERTS if given.ep > 1 or given.rollout_dp > 1 or given.routing_replay else SAMPLE_DENSE
     warnings = []
     if given.model:
         try:
