@@ -86,10 +86,9 @@ class _Placed(NamedTuple):
     @property
     def kind(self) -> Hashable:
         """Equal for weights that make the same ranks exchange equally many elements, such as a rank's experts."""
-        weight = self.weight
-        shape = (tuple(rows for _, rows in weight.parts), weight.cols)
-        cut = (weight.cut, weight.kv_heads, weight.gated, weight.sections)
-        return shape, cut, tuple(source.ranks for source in self.sources), self.engine_owner
+        heights = tuple(rows for _, rows in self.weight.parts)
+        unnamed = vars(self.weight) | {"name": "", "engine_name": "", "layer": 0, "expert": None, "parts": heights}
+        return *unnamed.values(), tuple(source.ranks for source in self.sources), self.engine_owner
 
 
 class _Replica:
