@@ -256,6 +256,7 @@ def test_every_recipes_tiny_model_suits_its_layout(recipe):
     [
         ("--tp 2 --pp 2 --algo ppo", None),
         ("--tp 2 --cp 2 --ep 2 --dtype bfloat16", None),
+        ("--tp 2 --ep 2 --rollout-dp 2", None),
         ("--tp 2 --pp 2", "scale"),
         ("--tp 2 --pp 2 --method dpo", None),
         ("--tp 2 --cp 2 --ep 2 --method rm", None),

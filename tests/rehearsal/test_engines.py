@@ -67,7 +67,7 @@ def planned(flags, with_images):
 
 
 def check_engine(flags, with_images):
-    """Builds the last rank of an engine, which holds the vocabulary's padding. Returns the kernels that it chose."""
+    """Builds a job's last rank, which holds the vocabulary's padding. Returns the kernels that it chose."""
     from megarl.families.model_weights import constants
     from megarl.planning.auto_settings import resolved_config
     from megarl.roles import POLICY
@@ -80,12 +80,12 @@ def check_engine(flags, with_images):
     files, arch, tp = models.files[POLICY], models.architectures[POLICY], estimate.grid.rollout_tp
     worker = {"worker_cls": "tests.rehearsal.engine_worker.Worker"}
     config = resolved_config(estimate).replace(engine_options=estimate.config.engine_options | worker)
-    os.environ.update(RANK=str(tp - 1), LOCAL_RANK="0")
-    hopper.stub_collectives(tp - 1, tp)
+    rank, dp = estimate.grid.size - 1, estimate.grid.rollout_dp
+    os.environ.update(RANK=str(rank), LOCAL_RANK="0")
+    hopper.stub_collectives(rank, estimate.grid.size)
     image_processor = ImageProcessor(arch.vision, files.processor, config.max_pixels) if with_images else None
-    engine = Engine(
-        files, config, config, config.engine_limits(estimate.grid.engines), tp, [2], image_processor=image_processor
-    )
+    limits = config.engine_limits(estimate.grid.engines)
+    engine = Engine(files, config, config, limits, tp, [2], image_processor=image_processor, dp=dp)
 
     vllm, dtype = engine.llm.vllm_config, getattr(torch, config.dtype)
     assert vllm.device_config.device_type == "cuda" and not vllm.model_config.enforce_eager
@@ -96,7 +96,7 @@ def check_engine(flags, with_images):
     parameters = engine.wake_weights()
     for weight in constants(arch).values():
         del parameters[weight.engine_name]
-    specs = engine_parameters(arch, engine_layout(arch, tp, tp - 1), dtype)
+    specs = engine_parameters(arch, engine_layout(arch, tp, rank, dp), dtype)
     assert {name: matrix(weight).shape for name, weight in parameters.items()} == {n: s.shape for n, s in specs.items()}
     for name, weight in parameters.items():
         assert weight.is_contiguous() and weight.dtype in {
@@ -107,6 +107,8 @@ def check_engine(flags, with_images):
         engine.wake_cache()
     assert memory_layouts(engine.model) == for_the_kernels  # as when the CUDA graphs were captured
     check_fp8_projections(engine.model)
+    if dp > 1:
+        check_spread_experts(engine, arch, tp, dp)
 
     choices = kernel_choices(engine.model)
     if not compilers.has_flashinfer_kernels():
@@ -126,6 +128,23 @@ def check_fp8_projections(model):
         assert type(module.scheme.fp8_linear).__name__ == "CutlassFP8ScaledMMLinearKernel"
         assert module.weight.dtype == FP8 and module.weight.stride() == (1, inputs) and inputs % 16 == outputs % 16 == 0
         assert module.weight_scale.shape == (outputs, 1) and module.weight_scale.dtype == torch.float32
+
+
+def check_spread_experts(engine, arch, tp, dp):
+    """The last rank has the last experts, and tokens reach them by NCCL's all-gather, inside CUDA graphs."""
+    from vllm.distributed import get_ep_group
+
+    vllm = engine.llm.vllm_config
+    assert vllm.parallel_config.data_parallel_rank == dp - 1
+    assert vllm.compilation_config.cudagraph_mode.has_full_cudagraphs()
+    assert type(get_ep_group().device_communicator.all2all_manager).__name__ == "AgRsAll2AllManager"
+    layers = [module for name, module in engine.model.named_modules() if name.endswith(".routed_experts")]
+    assert len(layers) == len(arch.expert_blocks)
+    for layer in layers:
+        assert (layer.moe_config.ep_rank, layer.moe_config.ep_size) == (tp * dp - 1, tp * dp)
+        assert "_expert_map" in dict(layer.named_buffers())  # so it outlasts a sleep
+        exchange = layer.quant_method.moe_kernel.prepare_finalize
+        assert type(exchange).__name__ == "MoEPrepareAndFinalizeNaiveDPEPModular" and not exchange.is_sequence_parallel
 
 
 def kernel_choices(model):
@@ -186,6 +205,25 @@ def test_fp8_where_cutlass_pads_and_with_images(on_a_card, model, tmp_path, fami
     on_a_card(check_engine, [*small_job(folder), *BOTH_IN_FP8], family in vision.FAMILIES)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("recipe", "tp", "dp", "flags"),
+    [
+        ("deepseek-v3", 4, 8, []),
+        ("deepseek-v3", 1, 32, BOTH_IN_FP8),
+        ("qwen3-30b-a3b", 1, 8, []),
+        ("glm-4.5-air", 2, 4, []),
+        (QUICK, 2, 4, []),
+    ],
+)
+def test_recipes_with_attention_replicas(on_a_card, recipe, tp, dp, flags):
+    (path,) = (path for path in gpu_recipes() if path.stem == recipe)
+    layout = ["--rollout-tp", str(tp), "--rollout-dp", str(dp)]
+    choices = on_a_card(check_engine, [*plan_flags(path), *layout, *flags], False)
+    experts = [choice for choice in choices if "unquantized_backend" in choice or "fp8_backend" in choice]
+    assert experts and all(choice.endswith((".TRITON", ".VLLM_CUTLASS")) for choice in experts)
+
+
 def with_flashinfer(flags):
     compilers.unhide_flashinfer()
     compilers.has_flashinfer_kernels = hopper.returning(True)
@@ -201,6 +239,12 @@ def test_vllm_may_choose_the_expert_kernels_that_repack(on_a_card, model):
     assert "unquantized_backend=UnquantizedMoeBackend.FLASHINFER_CUTEDSL" in on_a_card(
         with_flashinfer, small_job(folder)
     )
+
+
+@pytest.mark.slow
+def test_attention_replicas_where_flashinfer_is_installed(on_a_card, model):
+    folder = model("qwen3_moe", moe_intermediate_size=256)
+    on_a_card(with_flashinfer, [*small_job(folder), "--rollout-tp", "1", "--rollout-dp", "2"])
 
 
 def small_job(folder):
