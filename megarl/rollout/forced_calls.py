@@ -32,9 +32,9 @@ def _written(
     call_format = chat_tokenizer.call_format
     call = Call(_NAME, arguments).plain(0)
     chat: list[Message] = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
-    variables = template.variables_for(chat, columns, **variables | {"tools": None})
-    prompt = template.render(chat[:1], None, **variables)
-    whole = template.render_prepared(*template.prepared(chat, variables))
+    variables = variables | {"tools": None}
+    prompt = template.render(chat[:1], columns, **variables)
+    whole = template.render_prepared(*template.prepared(chat, template.variables_for(chat, columns, **variables)))
     if _NAME in whole and whole.startswith(prompt):
         return whole.removeprefix(prompt)
     thinking_end = "".join(THINKING_TAGS[tag] for tag in call_format.thinking if prompt.rstrip().endswith(tag))

@@ -371,6 +371,31 @@ def test_clients_with_their_defaults_find_the_episode(relay, plain, tmp_path, mo
     monkeypatch.delenv("OPENAI_AGENTS_DISABLE_TRACING")
     with closing(Relay(tmp_path)) as other, playing(other.config(plain)) as later:
         assert later.environ["OPENAI_AGENTS_DISABLE_TRACING"] == "1" and later.api_key != played.api_key
+        assert later.environ_at_import["OPENAI_AGENTS_DISABLE_TRACING"] == "1"
+    assert "the user's own" not in played.environ_at_import.values()
+    made_at_import = openai.OpenAI(base_url=played.environ_at_import["OPENAI_BASE_URL"], api_key="a", max_retries=0)
+    with pytest.raises(openai.APIConnectionError) as caught:
+        made_at_import.models.list()
+    assert "unsupported protocol 'make-the-client-inside-run" in str(caught.value.__cause__)
+
+
+def test_the_endpoint_listens_where_it_is_asked_to(plain, tmp_path):
+    with closing(Relay(tmp_path, endpoint_host="127.0.0.2")) as other, playing(other.config(plain), "a<end>") as played:
+        assert played.base_url.startswith("http://127.0.0.2:") and "127.0.0.2" in played.environ["no_proxy"]
+        assert [post(played, "/responses", headers).status_code for headers in ({}, None)] == [401, 200]
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3_5_nothink"])
+def test_no_schema_of_an_agents_tool_stops_the_job(relay, name):
+    odd = [{"a": True}, {"a": {"type": 3}}, {"a": {"anyOf": [True, 3]}}, {"a": {"anyOf": 3}}, {"a": None}, ["a"], 3]
+    turn = episodes.call("add", a="1")
+    if name == "qwen3_5_nothink":
+        turn = "<tool_call>\n<function=add>\n<parameter=a>\n<parameter=b>\n</parameter>\n</function>\n</tool_call>"
+    with playing(relay.config(dialogue_of(name)), *[f"{turn}<|im_end|>"] * len(odd)) as played:
+        for properties in odd:
+            tool = {"type": "function", "name": "add", "parameters": {"type": "object", "properties": properties}}
+            assert post(played, "/responses", tools=[tool]).status_code in (200, 400)
+    assert played.trajectory.turns and played.trajectory.reward == 1
 
 
 def test_the_endpoint_needs_only_the_standard_library():

@@ -15,9 +15,11 @@ RELAY = """
 import os
 from multiprocessing.connection import Client
 
+AT_IMPORT = dict(os.environ)
+
 async def run(row, base_url, api_key):
     with Client(row["test"]) as test:
-        test.send((row, base_url, api_key, dict(os.environ)))
+        test.send((row, base_url, api_key, dict(os.environ), AT_IMPORT))
         if test.recv() == "raise":
             raise RuntimeError("gave up")
     return 1.0
@@ -84,7 +86,7 @@ def playing(config, *turns, prompt=None):
         driver = threading.Thread(target=played.drive, daemon=True)
         driver.start()
         with listener.accept() as agent:
-            played.row, played.base_url, played.api_key, played.environ = agent.recv()
+            played.row, played.base_url, played.api_key, played.environ, played.environ_at_import = agent.recv()
             try:
                 yield played
             finally:
