@@ -89,6 +89,9 @@ class Exchange(ABC):
             "description": tool.get("description", str, default=""),
             "parameters": tool.get(schema_name, dict, default={"type": "object", "properties": {}}),
         }
+        properties = function["parameters"].get("properties") or {}
+        if not isinstance(properties, dict) or not all(map(_has_listed_unions, properties.values())):
+            raise tool.error(schema_name, "is no JSON schema: properties must be an object, and anyOf or oneOf a list.")
         return {"type": "function", "function": function}
 
     def read_max_tokens(self, name: str) -> None:
@@ -138,6 +141,12 @@ class Exchange(ABC):
             raise RequestError("tool_choice", f"names {choice.name!r:.80}, which is none of the request's tools.")
         if choice.required and self.conversation.messages[-1]["role"] == "assistant":
             raise RequestError("tool_choice", "cannot force a call in a reply that the last message has begun.")
+
+
+def _has_listed_unions(schema: Any) -> bool:
+    """Whether the trainer can read an argument's types from its schema."""
+    unions = [schema.get(name) or [] for name in ("anyOf", "oneOf")] if isinstance(schema, dict) else []
+    return all(isinstance(union, list) and all(map(_has_listed_unions, union)) for union in unions)
 
 
 def event(data: dict[str, Any]) -> str:
