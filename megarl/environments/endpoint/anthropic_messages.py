@@ -116,7 +116,9 @@ class AnthropicMessages(Exchange):
 
     def events(self, reply: dict[str, Any]) -> list[str]:
         ending = {name: reply[name] for name in ("stop_reason", "stop_sequence")}
-        begun = reply | dict.fromkeys(ending) | {"content": [], "usage": reply["usage"] | {"output_tokens": 0}}
+        begun: dict[str, Any] = (
+            reply | dict.fromkeys(ending) | {"content": [], "usage": reply["usage"] | {"output_tokens": 0}}
+        )
         events: list[dict[str, Any]] = [{"type": "message_start", "message": begun}]
         for index, block in enumerate(reply["content"]):
             if block["type"] == "text":

@@ -107,8 +107,13 @@ class Responses(OpenAIExchange):
         return response
 
     def events(self, reply: dict[str, Any]) -> list[str]:
-        begun = reply | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
-        events = [("created", {"response": begun}), ("in_progress", {"response": begun})]
+        begun: dict[str, Any] = reply | {
+            "status": "in_progress",
+            "incomplete_details": None,
+            "output": [],
+            "usage": None,
+        }
+        events: list[tuple[str, dict[str, Any]]] = [(kind, {"response": begun}) for kind in ("created", "in_progress")]
         for index, item in enumerate(reply["output"]):
             events += [(kind, data | {"output_index": index}) for kind, data in _item_events(item)]
         events.append((reply["status"], {"response": reply}))
