@@ -46,9 +46,10 @@ def four_tasks(job, talker, tmp_path):
     (tmp_path / "agent.py").write_text(AGENT)
     sums = rows_in(tmp_path / "sums.jsonl", 12)
     code = rows_in(tmp_path / "code.jsonl", 6, answer=None, test_list=["assert f(7) == 7"])
+    longer = {"max_prompt_tokens": 160, "max_new_tokens": 48}
     tasks = [
         {"name": "maths", "data": sums, "eval_data": rows_in(tmp_path / "test.jsonl", 2), "weight": 2},
-        {"name": "code", "data": code, "reward": "code", "max_new_tokens": 48, "system_prompt": "Code."},
+        {"name": "code", "data": code, "reward": "code", "system_prompt": "Code."} | longer,
         {"name": "game", "environment": f"{tmp_path}/game.py:Game", "reward": [], "max_turns": 3},
         {"name": "agent", "data": sums, "agent": f"{tmp_path}/agent.py", "reward": [], "episode_concurrency": 2},
     ]
