@@ -16,7 +16,7 @@ from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.cpu import block_table
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from megarl.runtime.cpu import delta_net, kernels
+from megarl.runtime.cpu import delta_net, kernels, linear
 from megarl.runtime.cpu.megatron import redirect_streams
 
 # In every byte, this gives about 1e4. It is finite, because attention multiplies masked cache entries by zero.
@@ -33,6 +33,7 @@ cpu_moe.CPUUnquantizedExperts.output_alignment = 1
 vars(_cpu_ops).pop("causal_conv1d_weight_pack", None)
 block_table.PAD_SLOT_ID = 0  # a dummy batch writes to vLLM's unused first block, since torch would not skip -1
 layer_utils.check_cpu_sgl_kernel = lambda *args: False
+layer_utils.cpu_unquantized_gemm = linear.linear  # type: ignore[assignment]
 topk_topp_sampler.HAS_TRITON = False  # vLLM takes an empty CUDA_VISIBLE_DEVICES to mean that a GPU will come
 rms_norm_tp.HAS_TRITON = False
 topk_topp_sampler.apply_top_k_top_p_cpu = topk_topp_sampler.apply_top_k_top_p_pytorch  # chosen on ARM
@@ -95,11 +96,10 @@ class Worker(CPUWorker):
             for storage, size in self._sizes.pop(tag):
                 if not storage.nbytes():
                     storage.resize_(size)
-            for tensor in self._tensors(tag):
-                if tag == "weights":
-                    tensor.data.fill_(torch.nan)
-                else:
-                    tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).fill_(CACHE_POISON)
+                    if tag == "kv_cache":  # by storage, since the layers share one
+                        torch.empty(0, dtype=torch.uint8).set_(storage).fill_(CACHE_POISON)
+            for tensor in self._tensors(tag) if tag == "weights" else ():
+                tensor.data.fill_(torch.nan)
 
     def execute_model(self, scheduler_output: Any) -> Any:
         if self._sizes:
