@@ -5,10 +5,11 @@ from itertools import accumulate
 import numpy as np
 import torch
 
-from megarl.models import context_parallel, tp_overlap
+from megarl.models import context_parallel
 from megarl.models.model_shard import ShardedModel
 from megarl.models.packed_attention import Segments
 from megarl.runtime import device
+from megarl.runtime.tp_parts import wanted_parts
 from megarl.training import image_inputs
 from megarl.training.train_sequence import TrainSequence
 
@@ -64,7 +65,7 @@ class MicroBatch:
         """Returns its length in a pass, which the tensor- and context-parallel ranks must share evenly."""
         multiple = model.grid.tp * model.grid.cp
         if model.config.tp_overlap:  # and cut into equal parts
-            multiple *= tp_overlap.wanted_parts(len(self.ids) // model.grid.cp, model.arch.hidden)
+            multiple *= wanted_parts(len(self.ids) // model.grid.cp, model.arch.hidden)
         return -(-len(self.ids) // multiple) * multiple
 
     def scored_in(self, run: slice) -> torch.Tensor:

@@ -16,9 +16,9 @@ from tests.training.test_gradients import SAMPLES, compare, slow_unless
 
 def cut_small_activations():
     """On a rank. The tiny models' micro-batches of 2 to 30 tokens then have 1, 2 or 4 parts."""
-    from megarl.models import tp_overlap
+    from megarl.runtime import tp_parts
 
-    tp_overlap.PART_ELEMENTS = 200
+    tp_parts.PART_ELEMENTS = 200
 
 
 CASES = [
