@@ -11,12 +11,14 @@ from typing import Any
 
 import transformers
 
+from benchmarks import overlap, random_models
 from benchmarks.bridge import print_plan_times
 from benchmarks.offline import write_rows
 from benchmarks.prediction import WORKLOADS
+from benchmarks.profiling import print_profiles
 from benchmarks.running import child, median, spread, write
 from benchmarks.step import GROUP
-from benchmarks.tail import PROMPTS
+from benchmarks.tail import MAX_TOKENS, PROMPTS
 from megarl.config.data import DataSettings
 from megarl.data.prompts import DataSet
 
@@ -24,7 +26,11 @@ PARTS = (
     "short",
     "long",
     "tail",
+    "bfloat16",
+    "moe",
     "pass",
+    "profile",
+    "overlap",
     "scaling",
     "optimizer",
     "save",
@@ -63,6 +69,13 @@ def against_trl(scratch: Path, name: str, micro_batch: int, **workload: Any) -> 
     achieved = median(ours["pass_flops"])
     print(f"\nTraining pass: {achieved / 1e9:.0f} of {rate / 1e9:.0f} GFLOP/s, or {achieved / rate:.0%}.", flush=True)
     return ours
+
+
+def on_a_random_model(scratch: Path, config: Any, workload: dict[str, Any]) -> dict[str, Any]:
+    """Returns the workload for a new model, with prompts as long as the short ones."""
+    model = scratch / config.model_type
+    print(f"\nA random {config.model_type} of {random_models.write_model(model, config) / 1e6:.0f} M parameters")
+    return workload | {"model": str(model), "data": write(scratch / "letters.jsonl", random_models.texts([45] * 400))}
 
 
 def tail(scratch: Path, data: str, steps: int) -> None:
@@ -150,7 +163,9 @@ def main() -> None:
         scratch, ask = Path(name), "What is {} + {}? Please answer with one number."
         sums = [[{"role": "user", "content": ask.format(rng.randint(1, 20), rng.randint(1, 20))}] for _ in range(400)]
         short = {"data": write(scratch / "short.jsonl", sums), "tokens": 12, "prompts": 4, "steps": args.steps + 1}
-        if {"long", "tail", "pass", "plan"} & set(args.only):  # read first, so that a missing data set shows at once
+        if {"long", "tail", "pass", "profile", "plan"} & set(
+            args.only
+        ):  # read first, so that a missing data set shows at once
             data = DataSet([args.gsm8k], "train", "--gsm8k", DataSettings())
             questions = [data.reader.read(row).content for _, row in islice(data.files()[0].rows(), 400)]
             long = short | {"data": write(scratch / "long.jsonl", questions), "tokens": 128}
@@ -165,6 +180,20 @@ def main() -> None:
             )
         if "long" in args.only:
             against_trl(scratch, "Long answers", args.trl_micro_batch, **long)
+        if "bfloat16" in args.only:
+            small = on_a_random_model(scratch, random_models.dense(layers=2), short) | {"prompts": 2}
+            against_trl(scratch, "In bfloat16", args.trl_micro_batch, dtype="bfloat16", **small)
+        if {"moe", "profile"} & set(args.only):
+            moe = on_a_random_model(scratch, random_models.with_experts(layers=8), short)
+        if "moe" in args.only:
+            against_trl(scratch, "With experts", args.trl_micro_batch, **moe)
+        if "profile" in args.only:
+            fixed = {"steps": 2, "every": 1, "sampling_options": {"ignore_eos": True}}
+            long_tail = long | {"steps": 1, "every": 8, "prompts": PROMPTS, "tokens": MAX_TOKENS}
+            print_profiles(scratch, {"Short": short | fixed, "Long tail": long_tail, "Experts": moe | fixed})
+        if "overlap" in args.only:
+            overlap.print_padding_at_full_size()
+            overlap.print_measured(scratch)
         for method in ("sft", "dpo", "rm"):
             if method in args.only:
                 offline(scratch, method, args.steps + 1)

@@ -5,8 +5,6 @@ Without a card it runs a small shape on the CPU, where TRL generates with Transf
 
 import argparse
 import json
-import random
-import string
 import sys
 import tempfile
 import time
@@ -14,7 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 
+from benchmarks import random_models
 from benchmarks.running import child, median, spread, write
 from benchmarks.step import GROUP, needed_flops, never_ties, with_trl
 
@@ -25,20 +25,11 @@ PROMPT_TOKENS = 128
 
 
 def write_model(folder: Path, on_gpu: bool) -> dict[str, Any]:
-    import transformers
-    from tokenizers import Tokenizer, models
-
     config = json.loads((SHAPE / "config.json").read_text()) | ({} if on_gpu else SMALL)
     config.pop("layer_types", None)
     with torch.device("cuda" if on_gpu else "cpu"):
-        model = transformers.AutoModelForCausalLM.from_config(transformers.Qwen2Config(**config), dtype=torch.bfloat16)
-    model.save_pretrained(folder.parent / "model")
-    symbols = ["<end>", *string.ascii_letters]
-    symbols += [f"<{number}>" for number in range(len(symbols), config["vocab_size"])]
-    core = Tokenizer(models.BPE({symbol: number for number, symbol in enumerate(symbols)}, []))
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", pad_token="<end>")
-    tokenizer.save_pretrained(folder.parent / "model")
-    return {"card": torch.cuda.get_device_name() if on_gpu else "the CPU", "parameters": model.num_parameters()}
+        parameters = random_models.write_model(folder.parent / "model", transformers.Qwen2Config(**config))
+    return {"card": torch.cuda.get_device_name() if on_gpu else "the CPU", "parameters": parameters}
 
 
 def with_megarl(folder: Path, model: str, data: str, steps: int, prompts: int, tokens: int, **more: Any) -> dict:
@@ -94,7 +85,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=3, help="Timed steps, after one warm-up.")
     parser.add_argument("--no-trl", action="store_true")
-    args, rng, on_gpu = parser.parse_args(), random.Random(0), torch.cuda.device_count() > 0
+    args, on_gpu = parser.parse_args(), torch.cuda.device_count() > 0
     prompts, tokens = (16, 512) if on_gpu else (2, 8)
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
@@ -103,7 +94,7 @@ def main() -> None:
             return child(scratch, ["benchmarks.gpu", "--child", function], json.dumps(arguments))
 
         model = run("write_model", on_gpu=on_gpu)
-        texts = ["".join(rng.choices(string.ascii_letters, k=PROMPT_TOKENS)) for _ in range(prompts * (args.steps + 1))]
+        texts = random_models.texts([PROMPT_TOKENS] * prompts * (args.steps + 1))
         job = {"model": str(scratch / "model"), "data": write(scratch / "data.jsonl", texts)}
         job |= {"steps": args.steps + 1, "prompts": prompts, "tokens": tokens}
         print(f"{model['parameters'] / 1e6:,.0f} M parameters on {model['card']}.")

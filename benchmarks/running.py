@@ -1,6 +1,7 @@
 """What the benchmarks share: a process for each trainer, and medians."""
 
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -9,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 
-def child(scratch: Path, command: list[str], *arguments: str) -> dict[str, Any]:
+def child(scratch: Path, command: list[str], *arguments: str, **environment: str) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        done = subprocess.run([sys.executable, "-m", *command, folder, *arguments], capture_output=True, text=True)
+        line = [sys.executable, "-m", *command, folder, *arguments]
+        done = subprocess.run(line, capture_output=True, text=True, env=os.environ | environment)
         if done.returncode:
             sys.exit(done.stdout[-2000:] + done.stderr[-4000:])
         return json.loads((Path(folder) / "result.json").read_text())

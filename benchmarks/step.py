@@ -28,6 +28,8 @@ def with_megarl(
     tokens: int,
     ties: bool = False,
     paired: bool = False,
+    model: str = MODEL,
+    dtype: str = "float32",
 ) -> dict[str, Any]:
     """`paired` measures the machine around each training pass, which spoils the step's time and memory."""
     import psutil
@@ -40,8 +42,10 @@ def with_megarl(
     from megarl.rewards.scorer import Scorer
     from megarl.rollout.engine import Engine
     from megarl.rollout.generator import Generator
+    from megarl.run.checkpointer import Checkpointer
     from megarl.training.trainer import Trainer
 
+    Checkpointer.save = Checkpointer.export = lambda *_, **__: []  # TRL saves nothing either
     generating = time_calls(Generator, "poll")
     not_driving = [time_calls(Engine, "step"), time_calls(Engine, "submit"), time_calls(Scorer, "begin")]
     passes, others, machine, backward = [], [], [], Trainer.forward_backward_packed
@@ -59,7 +63,8 @@ def with_megarl(
     Trainer.forward_backward_packed = timed  # type: ignore[method-assign,assignment]
     device.reset_peak = lambda: None  # so that the kernel's figure covers the whole run, as it does for TRL
     settings = {
-        "model": MODEL,
+        "model": model,
+        "dtype": dtype,
         "data": data,
         "out": folder / "run",
         "reward": half_tie if ties else never_ties,
@@ -99,12 +104,14 @@ def with_trl(
     micro_batch: int = GROUP,
     model: str = MODEL,
     on_gpu: bool = False,
+    dtype: str = "float32",
 ) -> dict[str, Any]:
     import datasets
     import trl
 
     lengths = {"ignore_eos": True} if on_gpu else {"min_new_tokens": tokens}
     config = trl_config(folder, steps, prompts, tokens, micro_batch, on_gpu, generation_kwargs=lengths)
+    config.model_init_kwargs["dtype"] = "bfloat16" if on_gpu else dtype
     rows = datasets.Dataset.from_list([json.loads(line) for line in Path(data).read_text().splitlines()])
     return timed_trl(trl.GRPOTrainer(model, never_ties, config, rows))
 
@@ -123,7 +130,7 @@ def trl_config(
         vllm_max_model_length=256 + tokens,
         gradient_checkpointing=False,
         optim="adamw_torch_fused",
-        model_init_kwargs={"dtype": "bfloat16" if on_gpu else "float32", "attn_implementation": "sdpa"},
+        model_init_kwargs={"dtype": "float32", "attn_implementation": "sdpa"},
         beta=0.0,
         max_steps=steps,
         num_generations=GROUP,

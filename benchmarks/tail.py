@@ -12,7 +12,12 @@ PROMPTS, MAX_TOKENS = 2, 384
 
 def with_megarl(folder: Path, data: str, steps: int, staleness: int) -> dict[str, Any]:
     import megarl
+    from megarl.runtime import device
 
+    device.select()
+    from megarl.run.checkpointer import Checkpointer
+
+    Checkpointer.save = Checkpointer.export = lambda *_, **__: []  # TRL saves nothing either
     settings = {"model": MODEL, "data": data, "out": folder / "run", "reward": never_ties, "steps": steps}
     settings |= {"prompts_per_step": PROMPTS, "samples_per_prompt": GROUP, "shuffle": False}
     out = megarl.train(settings | {"max_prompt_tokens": 256, "max_new_tokens": MAX_TOKENS, "max_staleness": staleness})
