@@ -5,7 +5,8 @@ import torch
 
 import megarl
 from tests.run.test_carrying import assert_matches_each_version
-from tests.support import episodes, oracle, tiny
+from tests.run.test_images import replayed
+from tests.support import episodes, oracle, tiny, vision
 from tests.support.ranks import Ranks
 from tests.support.runs import Run, lines, refusal
 
@@ -43,6 +44,8 @@ class Game:
         pytest.param("qwen3_5_moe", 4, {"tp": 2, "adam_eps": 1e-4}, marks=slow),
         pytest.param("glm4_moe", 2, {"ep": 2, "engine_options": {"async_scheduling": False}}, marks=slow),
         pytest.param("mixtral", 2, {"weight_offload": "all"}, marks=slow),
+        pytest.param("glm4_moe_lite", 4, {"rollout_tp": 2}, marks=slow),
+        pytest.param("minimax_m2", 4, {"tp": 2}, marks=slow),
     ],
 )
 def test_a_run_matches_the_oracle(job, model, tmp_path, family, size, layout):
@@ -99,6 +102,14 @@ def test_carried_episodes_keep_their_experts(carrying):
         run = Run(2, carrying | {"steps": steps, "lr": 0, "routing_replay": True})
     assert any(len(set(row["versions"])) > 1 for step in (2, 3) for row in run.rollouts(step))
     assert all(row["moe/routing_mismatch"] < 1e-3 and row["logprob_gap/max"] < 1e-3 for row in run.metrics)
+
+
+@slow
+def test_images(job, tmp_path):
+    data = vision.write_rows(tmp_path)
+    folder = vision.save(tmp_path / "model", "qwen3_vl_moe")
+    run = Run(2, job(model=str(folder), data=str(data), max_prompt_tokens=96, rollout_dp=2, eval_data=str(data)))
+    replayed(run, data)
 
 
 @slow
