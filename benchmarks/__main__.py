@@ -37,6 +37,7 @@ PARTS = (
     "experts",
     "bridge",
     "judge",
+    "sandbox",
     "episodes",
     "launches",
     "plan",
@@ -234,6 +235,10 @@ def main() -> None:
         if "judge" in args.only:
             seconds = child(scratch, ["benchmarks.judge"])["seconds"]
             print(f"\n256 samples are scored in {spread(seconds)} s by a judge that takes 1 s a call.")
+        if "sandbox" in args.only:
+            print("\n| A sample, ms | --reward code | bare python | bare python -S |\n|---|---|---|---|")
+            for label, ways in child(scratch, ["benchmarks.sandbox"]).items():
+                print(f"| {label} | {' | '.join(f'{milliseconds:.1f}' for milliseconds in ways.values())} |")
         if "launches" in args.only:
             for name, changes in (("as planned", {}), ("with every layer recomputed", {"recompute": "on"})):
                 found = child(scratch, ["benchmarks.launches"], json.dumps(changes))

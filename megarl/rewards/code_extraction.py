@@ -54,7 +54,7 @@ def implied_imports(sources: list[str]) -> str:
 
 @cache
 def _implied() -> dict[str, str]:
-    imports = {}
+    imports: dict[str, str] = {}
     for module in map(importlib.import_module, reversed(_IMPLIED_NAMES_FROM)):
         names = [name for name in getattr(module, "__all__", dir(module)) if not name.startswith("_")]
         imports |= {name: f"from {module.__name__} import {name}" for name in names if not hasattr(builtins, name)}

@@ -54,6 +54,7 @@ class Sandbox:
             raise UsageError(f"--sandbox or ${SANDBOX_VARIABLE} is {self.choice}, and must be {CHOICES}.")
         self._wall_seconds = max(MAX_SLOWDOWN * self.total_seconds, MIN_WALL_SECONDS)
         self._was_killed = False
+        self._process: Any = None
 
     def __enter__(self) -> "Sandbox":
         with contextlib.ExitStack() as self._cleanup:
@@ -92,7 +93,7 @@ class Sandbox:
 
     def _start(self, launcher: launchers.Launcher) -> None:
         pipe = subprocess.PIPE
-        self._process: Any = subprocess.Popen(
+        self._process = subprocess.Popen(
             [*launcher.command, "-c", _BOOTSTRAP],
             bufsize=0,
             stdin=pipe,
@@ -164,7 +165,7 @@ class Sandbox:
 @cache
 def _modules(compiled: bool) -> list[tuple[str, Any]]:
     """Return the modules that run inside, as sources or, for this interpreter, as the code that is quicker to start."""
-    sources = {name: Path(messages.__file__).with_name(f"{name}.py").read_text() for name in _MODULES}
+    sources = {name: Path(messages.__file__).with_name(f"{name}.py").read_text("utf-8") for name in _MODULES}
     return [
         (name, compile(source, f"<sandbox {name}>", "exec", dont_inherit=True, optimize=2) if compiled else source)
         for name, source in sources.items()

@@ -53,7 +53,7 @@ class Supervisor:
             settings["isolated"] and restrictions.counts_processes_by_namespace()
         )
         # Files and not pipes, since programs ask for the size of their input.
-        self.streams = [os.memfd_create(name) for name in ("stdin", "stdout", "stderr")]
+        self.streams = [restrictions.file_in_memory(name) for name in (b"stdin", b"stdout", b"stderr")]
         self.null = os.open(os.devnull, os.O_RDWR)
         self.owner = select.poll()
         self.owner.register(0, select.POLLHUP)

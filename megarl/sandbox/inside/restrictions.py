@@ -74,6 +74,13 @@ def _prctl(option: int, *arguments: int) -> None:
         raise OSError(ctypes.get_errno(), f"prctl {option}: {os.strerror(ctypes.get_errno())}")
 
 
+def file_in_memory(name: bytes) -> int:
+    """Return a descriptor from `memfd_create`, which conda's builds of Python leave out of `os`."""
+    if (descriptor := _libc.memfd_create(name, 0)) < 0:
+        raise OSError(ctypes.get_errno(), f"memfd_create: {os.strerror(ctypes.get_errno())}")
+    return descriptor
+
+
 def become_user(user: int) -> None:
     """Give up root for good. Linux holds root to no limit on processes."""
     os.setgroups([])
