@@ -10,7 +10,7 @@ import torch
 
 from megarl.config.algorithm import AlgorithmSettings
 
-POLICY_SUMS = ("loss", "tokens", "fresh", "gap", "entropy", "kl", "clipped", "teacher_kl", "broken")
+POLICY_SUMS = ("loss", "tokens", "fresh", "gap", "capped_gap", "entropy", "kl", "clipped", "teacher_kl", "broken")
 VALUE_SUMS = ("loss", "tokens", "clipped")
 MAX_LOG_RATIO = 20.0
 
@@ -82,6 +82,7 @@ def policy_loss(
     settings: AlgorithmSettings,
     kl_coef: float,
     users: Callable[[Mapping[str, torch.Tensor]], torch.Tensor] | None = None,
+    gap_cap: float = 0.0,
 ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
     """Returns the loss, and sums for the metrics. The teacher's term joins the advantage here, where `old` is known."""
     advantage = inputs.advantages
@@ -118,6 +119,8 @@ def policy_loss(
     gap = (old - inputs.engine_logprobs).abs() * inputs.is_fresh
     stats |= {"loss": loss, "tokens": mask, "gap": gap, "entropy": entropy * mask, "kl": kl, "clipped": clipped * mask}
     stats["fresh"] = inputs.is_fresh
+    if gap_cap:
+        stats["capped_gap"] = gap.clamp(max=gap_cap)
     sums_and_max = {name: values.detach().sum() for name, values in stats.items()}
     return loss, sums_and_max | {"max_gap": torch.cat([gap, gap.new_zeros(1)]).max()}
 

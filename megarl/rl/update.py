@@ -52,6 +52,7 @@ class Updater:
         teacher: Teacher | None = None,
         functions: Mapping[str, UserFunction] = {},  # the user's `advantage` and `loss`
         callbacks: Callbacks | None = None,
+        engine_uses_fp8: bool = False,
     ) -> None:
         self.trainers = trainers
         self.policy = trainers[POLICY]
@@ -64,6 +65,8 @@ class Updater:
         self.functions = functions
         self.callbacks = callbacks or Callbacks()
         self.kl_coef = algorithm.kl_coef
+        # FP8 moves a rare token by several nats, and a group repeats it. A wrong weight moves most tokens.
+        self.gap_cap = 2 * algorithm.max_logprob_gap if engine_uses_fp8 else 0.0
 
     def update(self, samples: list[ScoredTrajectory], step: int) -> UpdateResult:
         """Collective. `samples` is the whole step, on every rank, and `step` counts from 1."""
@@ -170,7 +173,7 @@ class Updater:
         def loss(inputs: LossInputs, batch: MicroBatch, logprobs: torch.Tensor, entropy: torch.Tensor) -> Any:
             own = inputs.for_policy(batch, self.settings.aggregation, self.max_new_tokens, version, teacher_vocab)
             users = partial(token_losses, users_loss, lengths=batch.lengths) if users_loss else None
-            return losses.policy_loss(logprobs, entropy, own, self.settings, self.kl_coef, users)
+            return losses.policy_loss(logprobs, entropy, own, self.settings, self.kl_coef, users, self.gap_cap)
 
         sums = MetricSums(losses.POLICY_SUMS, self.ranks, model.reports)
         norms = []
@@ -182,7 +185,7 @@ class Updater:
                 )
                 sums.add(records)
                 max_gap = max([max_gap, *(record["max_gap"].item() for record in records)])
-                self._check_gap(sums.per_token("gap", "fresh"))  # before the step, so that wrong weights learn nothing
+                self._check_gap(sums)  # before the step, so that wrong weights learn nothing
                 if users_loss and sums["broken"]:
                     raise users_loss.not_finite(sums["broken"])
                 norms.append(0.0 if lr is None else self._begin_optim_step(self.policy, lr))
@@ -209,12 +212,13 @@ class Updater:
         self.callbacks.after_optim_step(trainer)
         return norm
 
-    def _check_gap(self, gap: float) -> None:
+    def _check_gap(self, sums: MetricSums) -> None:
+        gap = sums.per_token("capped_gap" if self.gap_cap else "gap", "fresh")
         if self.settings.max_logprob_gap and not gap <= self.settings.max_logprob_gap:
             raise RunError(
                 f"The trainer's log-probs differ from the engine's by {gap:.3g} on average, above --max-logprob-gap "
                 f"{self.settings.max_logprob_gap:g}. Rounding alone gives about 1e-5 in float32, 0.01 in bfloat16 "
-                "and up to 0.15 with FP8, so the two hold different weights or compute different things. The policy "
+                "and 0.1 with FP8, so the two hold different weights or compute different things. The policy "
                 "was not updated on this. Remove any --engine-options or FP8, and run `megarl doctor --train`; if the "
                 "gap is expected, raise the limit."
             )

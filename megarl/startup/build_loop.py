@@ -107,6 +107,7 @@ def build_loop(
         teacher=teacher,
         functions=inputs.functions,
         callbacks=callbacks,
+        engine_uses_fp8=config.uses_fp8,
     )
     if config.kl_target and progress.kl_coef:
         updater.kl_coef = progress.kl_coef

@@ -167,6 +167,19 @@ def test_the_gap_check_passes_rounding_and_stops_at_a_wrong_weight(job):
     assert 0.02 < healthy["logprob_gap/mean"] < 0.12 and "above --max-logprob-gap 0.25" in str(run.error)
 
 
+def with_rare_large_gaps():
+    """One token of each response is off by 4, as FP8 leaves a few of a real model's."""
+    from megarl.rollout import engine
+
+    read = engine._sampled_logprobs
+    engine._sampled_logprobs = lambda flat: [value - 4 * (at == 5) for at, value in enumerate(read(flat))]
+
+
+def test_a_few_large_gaps_do_not_stop_a_run(job):
+    (row,) = Run(1, job(dtype="bfloat16", steps=1, **BOTH), with_rare_large_gaps).metrics
+    assert row["logprob_gap/mean"] > 0.3
+
+
 @slow
 @in_float32
 def test_a_run_is_corrected_and_eval_rounds_alike(job, tmp_path):

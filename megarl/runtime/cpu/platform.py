@@ -31,7 +31,7 @@ class TorchCpuPlatform(CpuPlatform):
 
     @classmethod
     def get_moe_backends(cls) -> dict[str, Any]:
-        from megarl.runtime.cpu.fp8_experts import Fp8Experts  # vLLM loads the platform while importing its layers
+        from megarl.runtime.cpu.fp8 import Fp8Experts  # vLLM loads the platform while importing its layers
 
         return {"torch_fp8": Fp8Experts}
 

@@ -7,6 +7,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 from vllm import _cpu_ops
 from vllm.distributed.aux_output_connector.worker import get_aux_output_connector
+from vllm.model_executor.kernels.linear.scaled_mm.pytorch import ChannelWiseTorchFP8ScaledMMLinearKernel
 from vllm.model_executor.layers import utils as layer_utils
 from vllm.model_executor.layers.fused_moe.experts import cpu_moe
 from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
@@ -16,7 +17,7 @@ from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.cpu import block_table
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from megarl.runtime.cpu import delta_net, kernels, linear
+from megarl.runtime.cpu import delta_net, fp8, kernels, linear
 from megarl.runtime.cpu.megatron import redirect_streams
 
 # In every byte, this gives about 1e4. It is finite, because attention multiplies masked cache entries by zero.
@@ -26,6 +27,7 @@ for _name in dir(kernels):
     if "cpu" in _name:
         setattr(_cpu_ops, _name, getattr(kernels, _name))
 cpu_moe.CPUUnquantizedExperts.apply = kernels.apply_experts
+ChannelWiseTorchFP8ScaledMMLinearKernel.apply_scaled_mm = fp8.scaled_mm  # type: ignore[assignment]
 gdn_attention.cpu_gdn_attention_core = delta_net.core
 # The bridge writes into plain weights, so nothing may repack them or ask for the packed kernels' alignment.
 cpu_moe.CPUUnquantizedExperts.process_weights_after_loading = lambda *args: None
