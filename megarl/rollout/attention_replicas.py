@@ -44,11 +44,11 @@ def without_sequence_parallel_experts() -> Iterator[None]:
     from vllm.config import ParallelConfig
 
     real = ParallelConfig.use_sequence_parallel_moe
-    ParallelConfig.use_sequence_parallel_moe = False  # type: ignore[method-assign, assignment]
+    ParallelConfig.use_sequence_parallel_moe = False
     try:
         yield
     finally:
-        ParallelConfig.use_sequence_parallel_moe = real  # type: ignore[method-assign]
+        ParallelConfig.use_sequence_parallel_moe = real
 
 
 def on_any_replica(condition: bool) -> bool:
