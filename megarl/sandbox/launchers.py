@@ -14,6 +14,7 @@ from megarl.sandbox.visible_paths import library_folders, links_to, masked_paths
 
 WORK_FOLDER = "/tmp/megarl-sandbox"
 _CAP_SYS_ADMIN = 21
+_APPTAINER_THREADS = 64
 _SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
 
 
@@ -26,6 +27,7 @@ class Launcher:
     runs_this_python: bool = True
     packages: list[str] = field(default_factory=list)  # to add to sys.path. Running `site` would cost more
     drops_root: bool = False
+    own_threads: int = 0  # at most this many of the launcher's count against RLIMIT_NPROC too
 
 
 def _environment(folder: str) -> dict[str, str]:
@@ -103,7 +105,13 @@ def apptainer(image: str) -> Launcher:
     for name, value in _environment(WORK_FOLDER).items():
         command += ["--env", f"{name}={value}"]
     environment = {"PATH": f"{os.path.dirname(program)}:{_SYSTEM_PATH}:/usr/sbin:/sbin"}
-    return Launcher([*command, str(path), "python3", "-s"], environment, runs_this_python=False, drops_root=_is_root())
+    return Launcher(
+        [*command, str(path), "python3", "-s"],
+        environment,
+        runs_this_python=False,
+        drops_root=_is_root(),
+        own_threads=0 if _is_root() else _APPTAINER_THREADS,
+    )
 
 
 def _find(name: str) -> str:

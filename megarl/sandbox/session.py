@@ -112,6 +112,7 @@ class Sandbox:
             "isolated": launcher.isolated,
             "packages": launcher.packages,
             "user": _FIRST_USER + self._process.pid if launcher.drops_root else 0,
+            "launcher_threads": launcher.own_threads,
             "seconds": self.limits.seconds,
             "total_seconds": self.total_seconds,
             "processes": int(self.limits.processes),

@@ -128,10 +128,11 @@ class Supervisor:
             _signal.signal(_signal.SIGINT, _signal.default_int_handler)
             with open("/proc/self/oom_score_adj", "wb") as file:  # short of memory, Linux kills this before the job
                 file.write(b"1000")
+        processes = self.settings["processes"] + children + self.settings["launcher_threads"]
         restrictions.limit_resources(
             self.settings["memory_bytes"],
             max(self.settings["disk_bytes"], self.settings["output_bytes"] + 1),
-            self.settings["processes"] + children if self.is_counted_apart else None,
+            processes if self.is_counted_apart else None,
         )
 
     def _watch(self, child: int, children: int, tests_passed: Callable[[], int]) -> tuple[int, str]:
