@@ -5,6 +5,7 @@ import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,17 @@ class ImageInput:
     @property
     def stop(self) -> int:
         return self.start + len(self.ids)
+
+    def runs_of(self, token: int) -> list[range]:
+        """Returns each unbroken run of this token, as places in its sequence."""
+        runs = []
+        at = self.start
+        for found, run in groupby(self.ids):
+            length = len(list(run))
+            if found == token:
+                runs.append(range(at, at + length))
+            at += length
+        return runs
 
     def moved(self, by: int) -> "ImageInput":
         return replace(self, start=self.start + by)
@@ -89,11 +101,16 @@ def encode(image: Any) -> bytes:
 
 def thumbnail(source: Source) -> str:
     """A small copy, as a data URI."""
+    return data_uri(source, THUMBNAIL, "jpeg", quality=80)
+
+
+def data_uri(source: Source, longest_side: int, kind: str, **options: Any) -> str:
+    """Returns the decoded image in this format, scaled down if it is larger. `options` are Pillow's."""
     image = decode(source)
     file = io.BytesIO()
-    image.thumbnail((THUMBNAIL, THUMBNAIL))
-    image.save(file, "JPEG", quality=80)
-    return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
+    image.thumbnail((longest_side, longest_side))
+    image.save(file, kind, **options)
+    return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
 def _checked(path: str) -> Path:

@@ -29,6 +29,8 @@ class RewardInput:
     tool_rewards: list[float] = field(default_factory=list)
     environment: bytes = b""
     images: tuple[Source, ...] = ()  # the prompt's
+    observed_images: tuple[Source, ...] = ()  # those that tools or an environment returned
+    raw_images: tuple[str, ...] = ()  # each of both, as its tokens read in `raw_prompt` and `raw_response`
 
     @property
     def response(self) -> str:
@@ -54,6 +56,13 @@ class RewardInput:
     def before_response(self) -> list[dict[str, Any]]:
         """The conversation up to the last turn."""
         return self.chat + _as_text(self.replies[:-1])
+
+    @property
+    def before_response_with_images(self) -> tuple[list[dict[str, Any]], list[Source]]:
+        """The conversation up to the last turn, with {"type": "image"} in each image's place, and the images."""
+        chat = [*(self.chat if isinstance(self.prompt, str) else self.prompt), *self.replies[:-1]]
+        parts = [part for message in chat if isinstance(message.get("content"), list) for part in message["content"]]
+        return chat, [*self.images, *self.observed_images][: sum("text" not in part for part in parts)]
 
     @property
     def finish_reason(self) -> str:
@@ -124,6 +133,7 @@ class RewardSpec:
     include_prompt: bool = False
     swift_args: dict[str, Any] = field(default_factory=dict)  # for the `args` of an ms-swift class
     process: ProcessSettings = DEFAULT_PROCESS
+    max_pixels: int = 0  # for a model that reads images
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from megarl import images
 from megarl.config.data import DataSettings
-from megarl.data.control_tokens import ControlTokens, encode_marked, has_marks, mark
+from megarl.data.control_tokens import ControlTokens, any_unmarked, encode_marked, has_marks, mark
 from megarl.errors import UsageError, first_line
 from megarl.images import ImageInput, Source
 from megarl.text_files import read_text
@@ -86,6 +86,7 @@ class ImageTokenizer(Protocol):
     """The part of a model's processor that turns images into tokens."""
 
     token: int  # the placeholder that the template writes for each
+    margin: str  # text on both sides of it, which is tokenized together with its neighbours
 
     @property
     def recipe(self) -> str: ...
@@ -208,10 +209,8 @@ class Template:
 
     def _apply(self, content: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         if self.plain:
-            placeholder = (
-                self.tokenizer.convert_ids_to_tokens(self.image_processor.token) if self.image_processor else ""
-            )
-            return "\n\n".join(images.with_marks(message["content"], placeholder) for message in content)
+            texts = (images.with_marks(message["content"], self._placeholder) for message in content)
+            return self._with_margins("\n\n".join(texts))
         content, variables = self.prepared(content, variables)
         continues = content[-1]["role"] == "assistant"
         return self.render_prepared(
@@ -239,11 +238,21 @@ class Template:
     def render_prepared(self, content: list[dict[str, Any]], variables: dict[str, Any], **options: bool) -> str:
         """Runs the template on what `prepared` returned. `options` are those of `apply_chat_template`."""
         try:
-            return self.tokenizer.apply_chat_template(
+            text = self.tokenizer.apply_chat_template(
                 content, chat_template=self.custom, tokenize=False, **options, **variables
             )
         except Exception as error:  # a template can raise anything
             raise UsageError(f"is refused by the chat template: {first_line(error)}") from None
+        return self._with_margins(text)
+
+    @property
+    def _placeholder(self) -> str:
+        return self.tokenizer.convert_ids_to_tokens(self.image_processor.token) if self.image_processor else ""
+
+    def _with_margins(self, text: str) -> str:
+        if not self.image_processor or not (margin := self.image_processor.margin):
+            return text
+        return any_unmarked([self._placeholder]).sub(lambda found: margin + found[0] + margin, text)
 
     def encode(self, contents: list[Content], texts: list[str]) -> list[list[int]]:
         """Returns each text's ids. A template writes its own special tokens; plain text gets the tokenizer's, once."""

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from megarl.config.data import DataSettings
 from megarl.data.chat_renderer import ChatRenderer
-from megarl.data.chat_template import TOOLS_COLUMN, Content, Template
+from megarl.data.chat_template import TOOLS_COLUMN, Content, ImageTokenizer, Template
 from megarl.data.conversations import read_conversation
 from megarl.data.messages import Message
 from megarl.data.transcripts import as_transcript
@@ -46,13 +46,14 @@ def without_padding_tokens(ids: list[int], pad_token: int | None) -> list[int]:
 class TrainedFormat:
     """Tokenizes a prompt with its replies as a recorded `reward_format` says."""
 
-    def __init__(self, recorded: dict[str, Any], tokenizer: Any) -> None:
+    def __init__(self, recorded: dict[str, Any], tokenizer: Any, image_processor: ImageTokenizer | None = None) -> None:
         settings = DataSettings(
             chat_template=recorded["chat_template"], chat_template_kwargs=recorded["chat_template_kwargs"]
         )
         self.forms = recorded["forms"]
         self.template = Template(settings, tokenizer)
         self.template.system = recorded["system_prompt"]  # this is the text, even if it also names a file
+        self.template.image_processor = image_processor
         self.renderer = ChatRenderer(self.template)
 
     def ids(self, prompt: Content, replies: list[Message], columns: dict[str, Any]) -> list[int]:

@@ -31,6 +31,11 @@ class Attention(Block):
         return "q_proj", "k_proj", "v_proj", "o_proj"
 
     @property
+    def engine_attributes(self) -> dict[str, dict[str, Any]]:
+        """Turns off the fused all-reduce of a norm that is cut. Sleep would discard its table of addresses."""
+        return {norm: {"workspace": None} for norm in ("q_norm", "k_norm") if self.all_heads_norm == "cut"}
+
+    @property
     def projected_heads(self) -> int:
         return self.heads * (2 if self.gated else 1) + 2 * self.kv_heads
 

@@ -1,6 +1,7 @@
 """DeepSeek-V3, R1, Moonlight and Kimi-K2: biased experts and latent attention."""
 
 from dataclasses import replace
+from typing import ClassVar
 
 from megarl.families.architecture import Architecture
 from megarl.families.attention import LatentAttention
@@ -11,7 +12,7 @@ from megarl.families.rope import Rope
 class DeepseekV3(BiasedExperts):
     model_type = "deepseek_v3"
     class_prefix = "DeepseekV3"
-    other_types = ("kimi_k2",)
+    other_types: ClassVar[tuple[str, ...]] = ("kimi_k2",)
 
     def architecture(self) -> Architecture:
         return replace(super().architecture(), engine_config=(("scoring_func", "sigmoid"), ("topk_method", "noaux_tc")))

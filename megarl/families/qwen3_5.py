@@ -16,7 +16,7 @@ from megarl.families.vision import Vision
 class Qwen35(Family):
     model_type = "qwen3_5_text"
     class_prefix = "Qwen3_5"
-    other_types = ("qwen3_5",)
+    other_types: ClassVar[tuple[str, ...]] = ("qwen3_5",)
     layer_types = ("linear_attention", "full_attention")
     partial_rope = True
     reads_norm_topk_prob: ClassVar = False  # or Transformers always renormalises
@@ -72,7 +72,7 @@ class Qwen35(Family):
 class Qwen35Moe(Qwen35):
     model_type = "qwen3_5_moe_text"
     class_prefix = "Qwen3_5Moe"
-    other_types = ("qwen3_5_moe",)
+    other_types: ClassVar[tuple[str, ...]] = ("qwen3_5_moe",)
 
     def feed_forward(self, layer: int) -> Experts:
         config = self.config

@@ -72,6 +72,9 @@ class Patches(Vision):
         later = output.deepstack_features if self.later_layers else []
         return torch.cat([output.pooler_output[0], *(level[0] for level in later)], 1)
 
+    def model_inputs(self, ids: torch.Tensor, pixels: Any) -> dict[str, torch.Tensor]:
+        return super().model_inputs(ids, pixels) | {"mm_token_type_ids": (ids == self.token).int()}
+
     def engine_fields(self, features: torch.Tensor, grid: tuple[int, int] | None) -> dict[str, torch.Tensor]:
         assert grid
         return {"image_embeds": features, "image_grid_thw": torch.tensor([1, *(side * self.merge for side in grid)])}

@@ -2,8 +2,14 @@
 
 import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from megarl.families.weight_spec import EMBEDDING, HEAD
+
+
+class Spelling(NamedTuple):
+    pattern: str  # of a tensor that only files with these names have
+    names: "TensorNames"
 
 
 @dataclass(frozen=True)
@@ -15,6 +21,7 @@ class TensorNames:
     saved_as: tuple[tuple[str, str], ...] = ()  # other prefixes that are found in files, each with the one it means
     untrained: str = ""  # a pattern for tensors that no block uses, which are handed on unchanged
     keeps_stacks: bool = False  # whether experts that are stored stacked are exported so, and not one by one
+    other_spelling: Spelling | None = None  # which a model keeps, if its files have it
 
     @property
     def embedding(self) -> str:
@@ -29,7 +36,7 @@ class TensorNames:
     def stored(self, key: str) -> str:
         """Returns a tensor's stored name, from any of its spellings."""
         return next(
-            (new + key.removeprefix(old) for old, new in self.modules + self.saved_as if key.startswith(old)), key
+            (new + key.removeprefix(old) for old, new in self.saved_as + self.modules if key.startswith(old)), key
         )
 
     def in_module(self, key: str) -> str:

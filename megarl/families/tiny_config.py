@@ -27,8 +27,10 @@ def tiny_text_config(config: Any, layout: LayoutSettings) -> dict[str, Any]:
     kinds = list(dict.fromkeys(fields.get("layer_types") or ()))
     head_size = fields.get("head_dim") or fields["hidden_size"] // fields["num_attention_heads"]
     layers = max(layout.pp * layout.virtual_stages + 1, len(kinds))
+    repeats_kv_heads = ranks in (2, 4, 8) and getattr(family(config).mixer(0), "all_heads_norm", "") != "whole"
     shrunk = {
         "layer_types": list(islice(cycle(kinds), layers)),
+        "mlp_layer_types": ["dense"] + ["sparse"] * (layers - 1),
         "sliding_window": WINDOW,
         "first_k_dense_replace": 1,
         "q_lora_rank": HIDDEN,
@@ -46,7 +48,7 @@ def tiny_text_config(config: Any, layout: LayoutSettings) -> dict[str, Any]:
     return fields | {
         "num_hidden_layers": layers,
         "num_attention_heads": heads,
-        "num_key_value_heads": heads if "kv_lora_rank" in fields else 2 if ranks in (2, 4, 8) else ranks,
+        "num_key_value_heads": heads if "kv_lora_rank" in fields else 2 if repeats_kv_heads else ranks,
         "head_dim": head_size,
         "hidden_size": HIDDEN if family.reads_head_size else heads * head_size,
         "max_position_embeddings": max(CONTEXT, fields["max_position_embeddings"]),

@@ -18,6 +18,8 @@ class Vision:
     engine_body: ClassVar[str]  # vLLM's prefixes, in its class that takes images
     engine_head: ClassVar[str]
     engine_scratch: ClassVar[str] = ""  # a list of tensors there that must be zero, and that sleep discards
+    is_bidirectional: ClassVar[bool] = False  # whether an image's tokens also attend to its later ones
+    margin: ClassVar[str] = ""  # the text that the processor puts before and after an image's tokens
 
     config: Any = field(compare=False, repr=False)  # Transformers', of the whole model
     rope_fields: dict[str, Any] = field(compare=False, repr=False)  # what vLLM must find in `rope_parameters`
@@ -27,6 +29,11 @@ class Vision:
     def token(self) -> int:
         """The id of the token whose embedding an image's features replace."""
         return self.config.image_token_id
+
+    @property
+    def placeholder(self) -> int:
+        """The id of the token that the chat template writes for an image."""
+        return self.token
 
     @property
     def later_layers(self) -> int:
@@ -88,8 +95,15 @@ class Vision:
         """[tokens, width x (1 + later layers)], from the processor's output for one image."""
         raise NotImplementedError
 
+    def model_inputs(self, ids: torch.Tensor, pixels: Any) -> dict[str, torch.Tensor]:
+        """Returns the arguments of Transformers' whole model, from [1, tokens] and its image processor's output."""
+        return {"input_ids": ids, **pixels}
+
     def engine_fields(self, features: torch.Tensor, grid: tuple[int, int] | None) -> dict[str, torch.Tensor]:
         return {"image_embeds": features}
+
+    def adapt_engine(self, model: Any) -> None:
+        """Prepares vLLM's built model to be given features."""
 
     @contextmanager
     def building_engine(self) -> Iterator[None]:

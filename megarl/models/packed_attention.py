@@ -69,6 +69,12 @@ class Segments(PackedSeqParams):
     orders: dict[int, Any] = field(default_factory=dict)  # for recurrent blocks, which work out their own
     routes: Any = None
     image_features: Any = None
+    images: "Segments | None" = None  # one for each image whose tokens all see each other, with all keys to its end
+    query_rows: Any = None  # of those: [queries] the token behind each query
+
+    @property
+    def is_causal(self) -> bool:
+        return self.query_rows is None
 
 
 class PackedAttention(torch.nn.Module):
@@ -96,14 +102,19 @@ class PackedAttention(torch.nn.Module):
         # flash attention's log-sum-exp, which torch silently drops.
         key, value = pairs.index_select(0, segments.key_rows).unbind(2)
         attend = flash if query.device.type != "cpu" and query.dtype != torch.float32 else segment_by_segment
-        return context_parallel.to_tokens(attend(query, key, value, segments, self.block))
+        mixed = attend(query, key, value, segments, self.block)
+        if images := segments.images:  # a second call, whose result replaces that of their tokens
+            key, value = pairs.index_select(0, images.key_rows).unbind(2)
+            own = attend(query.index_select(0, images.query_rows), key, value, images, self.block)
+            mixed = mixed.index_copy(0, images.query_rows, own)
+        return context_parallel.to_tokens(mixed)
 
 
 def flash(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments, block: Attention | LatentAttention
 ) -> Any:
     options: dict[str, Any] = {"scale": block.scale}
-    options["window_size"] = (block.window - 1 if block.window else -1, 0)  # the 0 makes it causal
+    options["window_size"] = (block.window - 1 if block.window else -1, 0 if segments.is_causal else -1)
     if _FLASH_HAS_GQA:
         options["enable_gqa"] = True
     else:
@@ -134,7 +145,9 @@ def segment_by_segment(
         if (queries, keys, block.window) not in segments.masks:
             positions = torch.arange(keys, device=q.device)
             back = positions[-queries:, None] - positions
-            hidden = ((back < 0) | (back >= (block.window or keys))).repeat_interleave(sharing, 0)
+            hidden = (((back < 0) & segments.is_causal) | (back >= (block.window or keys))).repeat_interleave(
+                sharing, 0
+            )
             segments.masks[queries, keys, block.window] = q.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
         q = q.view(count, queries, kv_heads, sharing, -1).transpose(1, 2).flatten(2, 3)
         k, v = (x.view(count, keys, kv_heads, -1).transpose(1, 2) for x in (k, v))

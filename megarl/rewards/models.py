@@ -1,17 +1,19 @@
 """Reward models: which text each is given, and how its output becomes a score."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
+from megarl.data.chat_template import Template
 from megarl.data.control_tokens import ControlTokens, encode_marked, has_marks
-from megarl.data.reward_format import TrainedFormat
+from megarl.data.reward_format import TrainedFormat, without_padding_tokens
 from megarl.errors import UsageError
 from megarl.families.weight_spec import SCORE
 from megarl.reward_types import RewardContext, RewardInfo, RewardInput, RewardSpec, Score
 from megarl.rewards.kwargs_checks import RewardOptions, read_options
+from megarl.rewards.model_images import ModelInput, chat_input, image_template, may_read_images, text_input
 from megarl.rewards.return_values import as_score
 from megarl.weights.assets import REWARD_FORMAT
 from megarl.weights.model_files import ModelFiles
@@ -37,6 +39,7 @@ class RewardModel:
     label: int
     text_option: str | None
     include_prompt: bool  # --reward-text full
+    max_pixels: int = 0
     sharded: bool = False  # whether it runs on Megatron, which depends on the job's layout
 
     @classmethod
@@ -53,7 +56,7 @@ class RewardModel:
                 + (" If this is the adapter/ of megarl rm, give that run's folder." if files.adapter else "")
             )
         label = -1 if files.is_openrlhf_reward else _label_index(files, options.label or spec.label)
-        return cls(files, label, options.text, spec.include_prompt)
+        return cls(files, label, options.text, spec.include_prompt, spec.max_pixels)
 
     @property
     def text(self) -> str:
@@ -61,26 +64,80 @@ class RewardModel:
             return self.text_option
         if getattr(self.files.config, REWARD_FORMAT, None):
             return "trained"
-        if self.files.tokenizer.chat_template:
+        if self._has_chat_template:
             return "chat"
         if self.files.is_openrlhf_reward:
             return "raw"
         return "given" if self.include_prompt else "response"
 
+    @cached_property
+    def _has_chat_template(self) -> bool:
+        return bool((self.files.chat_tokenizer if may_read_images(self.files) else self.files.tokenizer).chat_template)
+
+    @cached_property
+    def template(self) -> Template | None:
+        """The template and the image processor of a model that reads images."""
+        return image_template(self.files, self.max_pixels)
+
+    @property
+    def _limit(self) -> int:
+        context = getattr(self.files.config.get_text_config(), "max_position_embeddings", 1 << 20)
+        return min(self.files.tokenizer.model_max_length, context)
+
     def describe(self, name: str) -> RewardInfo:
-        if self.text == "chat" and not self.files.tokenizer.chat_template:
+        if self.text == "chat" and not self._has_chat_template:
             raise UsageError(f"--reward-kwargs gives {name} the text chat, but it has no chat template. Choose full.")
         description = TEXT_DESCRIPTIONS["raw" if self.text == "given" else self.text]
         if self.text == "response" and not self.text_option:
             description += f""". To add the prompt, give --reward-kwargs '{{"{name}": {{"text": "full"}}}}'"""
         return RewardInfo(name, input_description=description)
 
+    def input(self, item: RewardInput) -> ModelInput:
+        """Returns the model's input, with the images in their places if it reads any."""
+        with_images = self._with_images(item, self.template) if self.template else None
+        return with_images.last(self._limit) if with_images else ModelInput(self.ids(item))
+
+    def _with_images(self, item: RewardInput, template: Template) -> ModelInput | None:
+        """Returns None where the text holds no image, and is tokenized as for any other model."""
+        chat, sources = item.before_response_with_images
+        if self.text == "chat":  # also with no image, since some templates show only content that is in parts
+            return chat_input(template, [*chat, {"role": "assistant", "content": item.response}], sources)
+        if not sources or self.text == "response":
+            return None
+        if self.text == "trained":
+            if "chat" not in self._trained_format.forms:
+                return None
+            ids = self._trained_format.ids(
+                chat, [{"role": "assistant", "content": item.response_with_tags}], item.columns
+            )
+            return ModelInput(*template.with_images(ids, sources))
+        if self.text == "full":
+            texts = [""]
+            for content in (message["content"] for message in chat):
+                for part in [{"text": content}] if isinstance(content, str) else content:
+                    texts[-1:] = [texts[-1] + part["text"]] if "text" in part else [texts[-1], ""]
+                texts[-1] += "\n\n"
+            texts[-1] += item.response
+        else:
+            texts = [item.raw_prompt + item.raw_response]
+            for tokens in item.raw_images:
+                texts[-1:] = texts[-1].split(tokens, 1)
+            sources = [*item.images, *item.observed_images][: len(texts) - 1]
+        texts[-1] = self._with_ending(texts[-1])
+        return text_input(template, texts, sources, is_templated=self.text != "full") if sources else None
+
+    def _with_ending(self, text: str) -> str:
+        """Returns the text with the end token that OpenRLHF trains its models on."""
+        if not self.files.is_openrlhf_reward:
+            return text
+        text = text.rstrip("\n")
+        return text if text.endswith(end := self.files.tokenizer.eos_token) else f"{text} {end}"
+
     def ids(self, item: RewardInput) -> list[int]:
         """Tokenize the model's input. Text with the prompt is cut from the left, a response alone from the right."""
         tokenizer = self.files.tokenizer
-        config = self.files.config
         text = self.text
-        limit = min(tokenizer.model_max_length, getattr(config.get_text_config(), "max_position_embeddings", 1 << 20))
+        limit = self._limit
         if text == "trained":
             replies = [
                 *item.before_response[len(item.chat) :],
@@ -90,9 +147,7 @@ class RewardModel:
             return self._trained_format.ids(prompt, replies, item.columns)[-limit:]
         templated = text in ("chat", "raw")
         tokenizer.truncation_side = "right" if text == "response" else "left"
-        input_text = self._input_text(item)
-        if self.files.is_openrlhf_reward and not (input_text := input_text.rstrip("\n")).endswith(tokenizer.eos_token):
-            input_text += f" {tokenizer.eos_token}"  # as OpenRLHF trains it
+        input_text = self._with_ending(self._input_text(item))
         if text == "chat" and has_marks(input_text):
             return encode_marked(tokenizer, input_text)[-limit:]
         ids = tokenizer(input_text, add_special_tokens=not templated, truncation=True, max_length=limit)["input_ids"]
@@ -100,7 +155,8 @@ class RewardModel:
 
     @cached_property
     def _trained_format(self) -> TrainedFormat:
-        return TrainedFormat(getattr(self.files.config, REWARD_FORMAT), self.files.chat_tokenizer)
+        image_processor = self.template.image_processor if self.template else None
+        return TrainedFormat(getattr(self.files.config, REWARD_FORMAT), self.files.chat_tokenizer, image_processor)
 
     @cached_property
     def _controls(self) -> ControlTokens:
@@ -119,16 +175,11 @@ class RewardModel:
             return "\n\n".join([*(message["content"] for message in item.before_response), item.response])
         return item.response if self.text == "response" and self.include_prompt else item.text
 
-    def scored_ids(self, item: RewardInput) -> list[int]:
-        """Return the ids up to the token whose value is the score: for Transformers, the last that is not padding."""
-        ids = self.ids(item)
-        while (
-            ids[1:]
-            and ids[-1] == self.files.config.get_text_config().pad_token_id
-            and not self.files.is_openrlhf_reward
-        ):
-            ids.pop()
-        return ids
+    def scored_input(self, item: RewardInput) -> ModelInput:
+        """Returns the input up to the token whose value is the score: for Transformers, the last that is no padding."""
+        whole = self.input(item)
+        padding = None if self.files.is_openrlhf_reward else self.files.config.get_text_config().pad_token_id
+        return replace(whole, ids=without_padding_tokens(whole.ids, padding))
 
     def as_score(self, value: torch.Tensor) -> Score:
         config = self.files.config
@@ -180,7 +231,11 @@ class CpuRewardModel:
         return [self.reward.as_score(self._outputs(item)[self.reward.label]) for item in items]
 
     def _outputs(self, item: RewardInput) -> torch.Tensor:
-        result = self.model(
-            input_ids=torch.tensor([self.reward.ids(item) if self.head is None else self.reward.scored_ids(item)])
-        )
+        given = self.reward.input(item) if self.head is None else self.reward.scored_input(item)
+        arguments = {"input_ids": torch.tensor([given.ids])}
+        if self.reward.template:
+            self.model.base_model.rope_deltas = None  # or a row without images would take the last row's
+            processor: Any = self.reward.template.image_processor
+            arguments = processor.model_inputs(given.ids, given.images) if given.images else arguments
+        result = self.model(**arguments)
         return result.logits[0] if self.head is None else self.head @ result.last_hidden_state[0, -1]

@@ -35,6 +35,7 @@ def reward_specs(settings: RewardSettings) -> list[RewardSpec]:
             settings.reward_text == "full",
             swift_rewards.run_arguments(dict(settings)),
             process if is_users_own(target) else process._replace(python=""),
+            getattr(settings, "max_pixels", 0),
         )
         for index, (name, target) in enumerate(zip(names, settings.reward, strict=True))
     ]

@@ -85,6 +85,8 @@ class Engine:
         self.block_tokens = self.llm.vllm_config.cache_config.block_size  # a prompt is reused in whole blocks only
         self.model = self.llm.apply_model(lambda model: model)[0]
         self.tower = Tower(image_processor, getattr(torch, memory.dtype)) if image_processor else None
+        if image_processor:
+            image_processor.vision.adapt_engine(self.model)
         getattr(self.model, "language_model", self.model).logits_processor.register_forward_hook(
             self._apply_temperature
         )

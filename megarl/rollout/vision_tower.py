@@ -4,7 +4,6 @@ So an image passes through a tower once, for all of its samples and, while that 
 """
 
 from collections import OrderedDict
-from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -52,15 +51,11 @@ class Tower:
         if not self.vision.trained:
             image.features[FROZEN] = features
         runs = []
-        at = image.start
         taken = 0
-        for token, run in groupby(image.ids):
-            length = len(list(run))
-            if token == self.vision.token:
-                fields = self.vision.engine_fields(features[taken : taken + length], image.grid)
-                runs.append(EngineImage(f"{name} {taken}", at, length, fields))
-                taken += length
-            at += length
+        for run in image.runs_of(self.vision.token):
+            fields = self.vision.engine_fields(features[taken : taken + len(run)], image.grid)
+            runs.append(EngineImage(f"{name} {taken}", run.start, len(run), fields))
+            taken += len(run)
         return runs
 
 

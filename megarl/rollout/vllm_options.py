@@ -125,6 +125,7 @@ def engine_options(
     seconds = int(timeout.total_seconds())
     options: dict[str, Any] = {
         "model": str(files.folder),
+        "tokenizer": str(files.tokenizer_folder if reads_text and not with_images else files.folder),
         "tensor_parallel_size": tp,
         **replica_options(dp),
         "distributed_executor_backend": "external_launcher",
@@ -157,6 +158,8 @@ def engine_options(
             "enable_mm_embeds": True,
             "mm_processor_cache_gb": 0,
         }
+        # A GPU's platform sets this itself. An image whose tokens all see each other must be prefilled in one pass.
+        options["disable_chunked_mm_input"] = bool(arch.vision and arch.vision.is_bidirectional)
         options |= {"hf_overrides": partial(whole_config, arch), "skip_tokenizer_init": False}
     if arch.experts:
         options["enable_return_routed_experts"] = True

@@ -16,6 +16,7 @@ from megarl.families.registry import FAMILIES
 from megarl.images import MARK
 from megarl.rewards import validation as reward_validation
 from megarl.rewards.loading import is_model
+from megarl.rewards.model_images import may_read_images
 from megarl.rewards.models import RewardModel
 from megarl.roles import CRITIC, POLICY, REFERENCE, TEACHER, Role, reward_role
 from megarl.weights.image_encoding import ImageProcessor
@@ -51,7 +52,8 @@ def find_models(config: Config, with_images: bool = True) -> Models:
         arch = files.architecture.with_value_head() if role.gives_values else files.architecture
         if config.method == "rm":
             arch = arch.with_score_head()
-        if not with_images or role.reward_index is not None or not models.architectures.get(POLICY, arch).vision:
+        is_blind = role.reward_index is not None and not may_read_images(files)
+        if not with_images or is_blind or not models.architectures.get(POLICY, arch).vision:
             arch = arch.text_only()
         elif config.train_vision and role.trains:
             arch = arch.with_trained_tower()

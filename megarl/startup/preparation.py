@@ -31,6 +31,7 @@ from megarl.startup.resume_checks import check_continues, check_same_method, fin
 from megarl.startup.tis_default import with_tis_cap
 from megarl.startup.tokenization import tokenized, tokenized_examples
 from megarl.weights.sources import Source
+from megarl.weights.validation import has_tower
 
 _DECIDE_THE_ORDER = ("seed", "shuffle", "max_tokens")
 
@@ -157,6 +158,16 @@ def open_weights(inputs: Inputs, fingerprints: dict[str, str], ranks: RankGroup)
                 stored = fingerprints.get({POLICY: "model", CRITIC: "critic"}.get(role, ""))
                 models.files[role] = stored_run_migration.migrate_model(files, stored)
         sources = {role: files.weights() for role, files in models.files.items() if role not in same}
+        for role, source in sources.items():
+            if (
+                role.reward_index is None
+                and (arch := models.architectures[role]).vision
+                and not has_tower(source, arch)
+            ):
+                problems.append(
+                    f"The {role}, {models.files[role].name}, was saved without its vision tower, and this job may "
+                    "have images. Give a model that has its tower."
+                )
     ranks.raise_problems(problems)
     return sources | dict.fromkeys(same, sources[POLICY])
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
+from megarl.families.vision import Vision
 from megarl.images import ImageInput
 from megarl.models import context_parallel
 from megarl.models.model_shard import ShardedModel
@@ -22,6 +23,15 @@ def _placed(by_prompt: list[list[TrainSequence]]) -> Iterator[tuple[int, ImageIn
         for sequence in shared:
             yield from ((at + p.start - prompt, p) for p in sequence.images if p.start >= prompt)
             at += sequence.length - 1
+
+
+def bidirectional_rows(by_prompt: list[list[TrainSequence]], vision: Vision | None) -> list[range]:
+    """Returns the micro-batch's runs of rows whose tokens all attend to each other."""
+    if not vision or not vision.is_bidirectional:
+        return []
+    return [
+        run for start, image in _placed(by_prompt) for run in image.moved(start - image.start).runs_of(vision.token)
+    ]
 
 
 def positions(by_prompt: list[list[TrainSequence]]) -> torch.Tensor | None:

@@ -1,6 +1,8 @@
 """One micro-batch as tensors: each prompt once, followed by its responses."""
 
+from bisect import bisect_left
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
@@ -88,25 +90,46 @@ class MicroBatch:
 
     def segments(self, model: ShardedModel, padded: int) -> Segments:
         """Padding is a segment of its own. That costs less than cutting it off in every layer."""
-
-        def starts(lengths: list[int]) -> torch.Tensor:
-            return device.upload(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32))
-
         padding, mine = torch.arange(len(self.ids), padded), context_parallel.own_run(padded)
         runs = [len(padding)] if len(padding) else []
-        query_lengths, key_lengths = self.query_lengths + runs, self.key_lengths + runs
         positions = image_inputs.positions(self.by_prompt) if model.arch.vision else None
         positions = self.positions if positions is None else positions
         positions = torch.cat([positions, positions.new_zeros(len(padding), *positions.shape[1:])])
-        return Segments(
-            qkv_format="thd",
-            cu_seqlens_q=starts(query_lengths),
-            cu_seqlens_kv=starts(key_lengths),
-            max_seqlen_q=max(query_lengths),
-            max_seqlen_kv=max(key_lengths),
-            query_lengths=query_lengths,
-            key_lengths=key_lengths,
+        return _segments(
+            self.query_lengths + runs,
+            self.key_lengths + runs,
+            torch.cat([self.key_rows, padding]),
             prompts=self.prompts + [None] * len(runs),
-            key_rows=device.upload(torch.cat([self.key_rows, padding])),
             rotations=model.rotations(device.upload(positions[mine])),
+            images=self._image_segments(image_inputs.bidirectional_rows(self.by_prompt, model.arch.vision)),
         )
+
+    def _image_segments(self, images: list[range]) -> Segments | None:
+        """Returns a segment for each of these runs of rows, with the keys of the one that holds it, up to its end."""
+        if not images:
+            return None
+        query_stops = list(accumulate(self.query_lengths))
+        keys_by_segment = self.key_rows.split(self.key_lengths)
+        keys = []
+        for rows in images:
+            segment = bisect_left(query_stops, rows.stop)
+            keys.append(keys_by_segment[segment][: self.key_lengths[segment] - (query_stops[segment] - rows.stop)])
+        query_rows = device.upload(torch.tensor([row for rows in images for row in rows]))
+        return _segments(list(map(len, images)), list(map(len, keys)), torch.cat(keys), query_rows=query_rows)
+
+
+def _segments(query_lengths: list[int], key_lengths: list[int], key_rows: torch.Tensor, **fields: Any) -> Segments:
+    def starts(lengths: list[int]) -> torch.Tensor:
+        return device.upload(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32))
+
+    return Segments(
+        qkv_format="thd",
+        cu_seqlens_q=starts(query_lengths),
+        cu_seqlens_kv=starts(key_lengths),
+        max_seqlen_q=max(query_lengths),
+        max_seqlen_kv=max(key_lengths),
+        query_lengths=query_lengths,
+        key_lengths=key_lengths,
+        key_rows=device.upload(key_rows),
+        **fields,
+    )

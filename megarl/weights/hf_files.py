@@ -38,6 +38,10 @@ def weight_files(folder: Path, stem: str = "model") -> list[Path]:
     raise UsageError(f"{folder} has no {stem}.safetensors or {pickled}, and no index of shards.")
 
 
+def tensor_names(folder: Path) -> list[str]:
+    return [name for file in weight_files(folder) for name in _contents(file)]
+
+
 class HfFiles:
     """A tensor is mapped anew for each read, so that its pages leave this process's memory again."""
 

@@ -18,7 +18,8 @@ class ImageProcessor:
     def __init__(self, vision: Vision, processor: Any, max_pixels: int) -> None:
         self.vision = vision
         self.processor = processor
-        self.token = vision.token
+        self.token = vision.placeholder
+        self.margin = vision.margin
         self.options = vision.processing(processor.image_processor, max_pixels) if max_pixels else {}
         self.tokens = lru_cache(4096)(self._tokens)
 
@@ -43,11 +44,18 @@ class ImageProcessor:
             raise UsageError(
                 f"has an image of {width} x {height} pixels that the processor refuses: {first_line(error)}"
             ) from None
-        return tuple(inputs["input_ids"][0].tolist()), self.vision.grid(inputs)
+        ids = inputs["input_ids"][0].tolist()
+        margin = len(self.processor.tokenizer.encode(self.margin, add_special_tokens=False))  # the template adds it
+        return tuple(ids[margin : len(ids) - margin]), self.vision.grid(inputs)
 
     def features(self, tower: Any, image: ImageInput) -> torch.Tensor:
         inputs = {name: device.upload(values) for name, values in self._processed(image.read()).items()}
         return self.vision.features(tower, inputs)
+
+    def model_inputs(self, ids: list[int], images: tuple[ImageInput, ...]) -> dict[str, torch.Tensor]:
+        """Returns the arguments of Transformers' whole model for one sequence."""
+        pixels = self.processor.image_processor([[one.read() for one in images]], return_tensors="pt", **self.options)
+        return self.vision.model_inputs(torch.tensor([ids]), pixels)
 
     def _processed(self, image: Any) -> Any:
         options = {"add_special_tokens": False, "return_tensors": "pt"} | self.options

@@ -1,8 +1,10 @@
 """A model on the hub or on disk, as Hugging Face files or as a Megatron checkpoint."""
 
 import json
+import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,7 @@ from typing import Any
 from megarl.checkpoint.manifest import Manifest, is_checkpoint
 from megarl.checkpoint.run_folder import RunFolder
 from megarl.errors import UsageError, first_line
+from megarl.families import tiktoken_files
 from megarl.families.architecture import Architecture
 from megarl.families.family import fp8_block
 from megarl.families.model_weights import model_weights, shapes
@@ -20,7 +23,7 @@ from megarl.weights import adapters, hub, stacked_experts
 from megarl.weights.dist_checkpoint import DistCheckpoint
 from megarl.weights.fp8 import Dequantised
 from megarl.weights.hf_filenames import PROCESSOR, WEIGHTS, has_tokenizer, has_weights
-from megarl.weights.hf_files import HfFiles
+from megarl.weights.hf_files import HfFiles, tensor_names
 from megarl.weights.hub_assets import fetch_assets
 from megarl.weights.sources import Merged, Source, fingerprint_of, fingerprint_of_every_kind
 from megarl.weights.validation import check_tensors
@@ -82,9 +85,14 @@ class ModelFiles:
 
     @property
     def tokenizer_folder(self) -> Path:
-        if self.adapter and has_tokenizer(self.adapter):
-            return self.adapter
-        return self.base.tokenizer_folder if self.base else self.folder
+        """The folder from which Transformers and vLLM read the tokenizer, and an export copies it."""
+        folder = self.adapter if self.adapter and has_tokenizer(self.adapter) else self.folder
+        if self.base and folder == self.folder:
+            return self.base.tokenizer_folder
+        try:
+            return Path(tiktoken_files.converted(folder).name) if tiktoken_files.needs_conversion(folder) else folder
+        except (ValueError, LookupError, AttributeError, TypeError) as error:
+            raise UsageError(f"{self.name}: cannot load its tokenizer: {first_line(error)}. Copy it again.") from None
 
     @property
     def is_plain(self) -> bool:
@@ -106,7 +114,22 @@ class ModelFiles:
 
     @cached_property
     def architecture(self) -> Architecture:
-        return describe(self.config, self.name)
+        arch = describe(self.config, self.name)
+        if (other := arch.names.other_spelling) and any(re.match(other.pattern, key) for key in self._stored_names()):
+            return replace(arch, names=other.names)
+        return arch
+
+    def _stored_names(self) -> list[str]:
+        """Returns the names of the tensors in those of the model's files that are at hand."""
+        with suppress(UsageError):
+            if self.base or self.lora_config:
+                return (self.base or self.lora_base)._stored_names()
+            return list(
+                DistCheckpoint(self.checkpoint, f"{self.role}/").tensors
+                if self.checkpoint
+                else tensor_names(self.folder)
+            )
+        return []
 
     @property
     def is_classifier(self) -> bool:

@@ -57,7 +57,7 @@ def unstacked(
 
 def places(arch: Architecture, stacking: Stacking) -> dict[str, Place]:
     """Returns the place of every expert's matrices in a model that is stored with this stacking."""
-    found = {}
+    found: dict[str, Place] = {}
     for block in arch.expert_blocks:
         sizes = dict(zip(STACKS, [(2 * block.width, block.hidden), (block.hidden, block.width)], strict=True))
         for stack, transposed in stacking.items():

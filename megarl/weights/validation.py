@@ -10,11 +10,15 @@ from megarl.weights.layouts import whole
 from megarl.weights.sources import Source
 
 
+def has_tower(source: Source, arch: Architecture) -> bool:
+    """Whether the files hold a vision model's tower. One that was trained on text may have been saved without."""
+    return any(key in source.tensors for key in shapes([weight for weight in model_weights(arch) if weight.in_tower]))
+
+
 def check_tensors(source: Source, arch: Architecture, name: str, is_classifier: bool) -> None:
     stored = source.tensors
+    arch = arch if has_tower(source, arch) else arch.text_only()
     wanted = shapes(model_weights(arch.with_value_head() if is_classifier else arch))
-    if is_classifier:  # which may have been saved without its tower
-        wanted = {key: shape for key, shape in wanted.items() if key in stored or not arch.names.is_untrained(key)}
     wanted.pop(SCORE_BIAS, None)
     head_key = arch.names.head
     embedding_key = arch.names.embedding

@@ -102,13 +102,15 @@ def test_a_planted_fault_is_named(tmp_path, fault):
 
 def test_a_batch_left_in_flight_is_caught_on_an_moe_recipe(tmp_path):
     recipe = ["--config", str(ROOT / "examples/recipes/qwen3-30b-a3b.yaml"), "--model", str(SHAPES / "Qwen3-30B-A3B")]
-    code, output = in_a_fork(tmp_path, "--train", *recipe, "--tp=1", "--ep=1", "--rollout-tp=1", fault=NO_DRAIN)
+    code, output = in_a_fork(
+        tmp_path, "--train", *recipe, "--tp=1", "--ep=1", "--rollout-tp=1", "--rollout-dp=1", fault=NO_DRAIN
+    )
     found = json.loads((tmp_path / "doctor.json").read_text())
     assert code == 1 and found["job"]["family"] == "qwen3_moe" and "output in flight" in output, output
 
 
 def subject(model, tmp_path, name):
-    if name in vision.FAMILIES:
+    if name in vision.FAMILIES and name != "gemma3":  # whose text model has a case of its own
         return vision.save(tmp_path / "given", name)
     return model(name) if name in tiny.VARIANTS else SHAPES / name
 
@@ -133,6 +135,12 @@ def subject(model, tmp_path, name):
                 ("idefics3", "idefics3", "--lora-rank 2", ["LoRA", "images"]),
                 ("gemma3", "gemma3_text", "--lora-rank 2 --dtype bfloat16", ["LoRA"]),
                 ("mixtral", "mixtral", "", []),
+                ("GLM-4.7-Flash", "glm4_moe_lite", "", []),
+                ("Qwen3-Next-80B-A3B", "qwen3_next", "--lora-rank 2", ["LoRA"]),
+                ("MiniMax-M2", "minimax_m2", "--dtype bfloat16", []),
+                ("Olmo-3-32B", "olmo3", "--algo ppo", ["critic"]),
+                ("Qwen3-VL-30B-A3B", "qwen3_vl_moe", "", ["images"]),
+                ("Gemma-3-27B", "gemma3", "--train-vision", ["images", "trained vision tower"]),
                 ("qwen3_5", "qwen3_5", f"{BOTH_IN_FP8} --dtype bfloat16", ["images", "FP8 weights", "FP8 cache"]),
                 ("idefics3", "idefics3", "--rollout-dtype fp8 --lora-rank 2", ["LoRA", "images", "FP8 weights"]),
                 ("DeepSeek-V3", "deepseek_v3", f"{BOTH_IN_FP8} --dtype bfloat16", ["FP8 weights", "FP8 cache"]),

@@ -238,7 +238,9 @@ def test_images_are_expanded_in_each_sequence_that_shows_them():
 
     tokenizer = tokenizer_of("qwen3_5_nothink")
     token = tokenizer.convert_tokens_to_ids("<|image_pad|>")
-    processor = SimpleNamespace(token=token, recipe="", tokens=lambda width, height: ((token,) * width, None))
+    processor = SimpleNamespace(
+        token=token, margin="", recipe="", tokens=lambda width, height: ((token,) * width, None)
+    )
     red, blue = png("red"), png("blue")
     chat = [user("<image>a"), assistant("b"), user("<image>c"), assistant("d")]
     (example,) = examples_of([{"messages": chat, "images": [red, blue]}], tokenizer, images=processor)
@@ -280,6 +282,7 @@ def test_a_reward_model_scores_the_ids_that_it_was_trained_on(name, row, prompt,
     config = SimpleNamespace(megarl_reward_format=json.loads(json.dumps(examples.reward_format)))
     config.get_text_config = lambda: SimpleNamespace(pad_token_id=tokenizer.pad_token_id)
     files = SimpleNamespace(config=config, tokenizer=tokenizer, chat_tokenizer=tokenizer, is_openrlhf_reward=False)
+    files.architecture = SimpleNamespace(vision=None)
     item = RewardInput(" b", prompt=prompt, columns=row)
-    assert RewardModel(files, -1, None, False).scored_ids(item) == examples[0].sequences[0].ids.tolist()
-    assert RewardModel(files, -1, "response", False).scored_ids(item) == tokenizer.encode(" b")
+    assert RewardModel(files, -1, None, False).scored_input(item).ids == examples[0].sequences[0].ids.tolist()
+    assert RewardModel(files, -1, "response", False).scored_input(item).ids == tokenizer.encode(" b")

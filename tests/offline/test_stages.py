@@ -122,7 +122,7 @@ def test_a_run_folder_means_its_last_export_and_a_resume_notices_that_it_changed
 
 
 @slow
-@pytest.mark.parametrize("family", ["granite", "glm4_moe", "gemma3", "qwen3_5_moe"])
+@pytest.mark.parametrize("family", ["granite", "glm4_moe", "gemma3", "qwen3_5_moe", *tiny.SLOW_NEWEST])
 def test_every_familys_reward_model_serves_on_megatron_and_on_the_cpu(tmp_path, model, family):
     """Transformers has no classifier for some of these. The score must be the one that training last computed."""
     from megarl.reward_types import RewardContext, RewardInput

@@ -16,6 +16,7 @@ from megarl.rollout.vllm_options import dtype_problems
 from megarl.runtime import compilers
 from tests.rehearsal import hopper, process
 from tests.support import vision
+from tests.support.ranks import ROOT
 from tools.make_docs import gpu_recipes, method_of, plan_flags
 
 QUICK = "qwen3.5-35b-a3b"  # experts, DeltaNet, and a model class that only CUDA has
@@ -90,6 +91,7 @@ def check_engine(flags, with_images):
     vllm, dtype = engine.llm.vllm_config, getattr(torch, config.dtype)
     assert vllm.device_config.device_type == "cuda" and not vllm.model_config.enforce_eager
     assert vllm.scheduler_config.async_scheduling and vllm.cache_config.enable_prefix_caching
+    assert vllm.model_config.is_mm_prefix_lm == bool(arch.vision and arch.vision.is_bidirectional)
     assert engine.block_tokens == estimate.block_tokens
 
     for_the_kernels = memory_layouts(engine.model)
@@ -201,8 +203,9 @@ def test_recipes_in_fp8(on_a_card, recipe, attention):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_vl"])
 def test_fp8_where_cutlass_pads_and_with_images(on_a_card, model, tmp_path, family):
-    folder = vision.save(tmp_path, family) if family in vision.FAMILIES else model(family, intermediate_size=72)
-    on_a_card(check_engine, [*small_job(folder), *BOTH_IN_FP8], family in vision.FAMILIES)
+    with_images = family == "qwen3_vl"
+    folder = vision.save(tmp_path, family) if with_images else model(family, intermediate_size=72)
+    on_a_card(check_engine, [*small_job(folder), *BOTH_IN_FP8], with_images)
 
 
 @pytest.mark.slow
@@ -255,6 +258,33 @@ def small_job(folder):
 @pytest.mark.parametrize("family", ["gemma3", "granite", "mistral", "mixtral"])
 def test_the_families_that_have_no_recipe(on_a_card, model, family):
     on_a_card(check_engine, small_job(model(family)), False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "family_with_images", "flags"),
+    [
+        ("GLM-4.7-Flash", "", "--tp 4 --ep 2"),
+        ("Qwen3-Next-80B-A3B", "", "--tp 2 --ep 8 --rollout-tp 4"),
+        ("Qwen3-Next-80B-A3B", "", "--tp 2 --ep 8 --rollout-tp 4 --rollout-dtype fp8"),
+        ("MiniMax-M2", "", "--tp 4 --ep 8 --pp 2 --rollout-tp 16"),
+        ("Olmo-3-32B", "", "--tp 8 --rollout-dtype fp8 --kv-cache-dtype fp8"),
+        ("Qwen3-VL-30B-A3B", "qwen3_vl_moe", "--tp 2 --ep 4"),
+        ("Gemma-3-27B", "gemma3", "--tp 4"),
+    ],
+)
+def test_published_shapes_that_have_no_recipe(on_a_card, tmp_path, name, family_with_images, flags):
+    if family_with_images:  # with a small tokenizer and processor
+        vision.save(tmp_path, family_with_images)
+    if family_with_images == "qwen3_vl_moe":  # whose images must hold the real tower's patches
+        processor = transformers.AutoProcessor.from_pretrained(tmp_path)
+        sizes = {"size": {"shortest_edge": 256 * 256, "longest_edge": 4096 * 4096}, "patch_size": 16}
+        processor.image_processor = transformers.Qwen2VLImageProcessor(**sizes)
+        processor.video_processor = transformers.Qwen3VLVideoProcessor(**sizes)
+        processor.save_pretrained(tmp_path)
+    shutil.copy(ROOT / "tests/fixtures/shapes" / name / "config.json", tmp_path)
+    cluster = ["--nodes", "8", "--gpus-per-node", "8", "--gpu-memory-gib", "79.2", "--host-memory-gib", "2000"]
+    on_a_card(check_engine, ["--model", str(tmp_path), *cluster, *flags.split()], bool(family_with_images))
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """Whole runs with images, replayed through plain Transformers with the model's own processor."""
 
 import json
+import shutil
 from functools import cache
 
 import peft
@@ -8,6 +9,7 @@ import pytest
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import save_file
 
 from megarl import UsageError
 from megarl.config.loading import load_config
@@ -18,6 +20,7 @@ from tests.support import oracle, tiny, vision
 from tests.support.learn import assemble
 from tests.support.ranks import on_ranks
 from tests.support.runs import Run, assert_identical, assert_same_change, lines, weights
+from tests.training.test_packing import use_the_flash_branch
 
 slow = pytest.mark.slow
 
@@ -44,7 +47,7 @@ def watch(folder):
     from megarl.training.optimizer import ShardedOptimizer
     from megarl.weights.image_encoding import ImageProcessor
 
-    step, features = ShardedOptimizer.step, ImageProcessor.features
+    step, features = ShardedOptimizer.begin_step, ImageProcessor.features
 
     def keeping(optimizer, lr):
         if not optimizer.updates and not optimizer.model.arch.value_head:
@@ -57,7 +60,7 @@ def watch(folder):
             file.write(image.key + "\n")
         return features(image_processor, tower, image)
 
-    ShardedOptimizer.step, ImageProcessor.features = keeping, counting
+    ShardedOptimizer.begin_step, ImageProcessor.features = keeping, counting
 
 
 def replayed(run, data, later=lambda sample: (), **options):
@@ -78,10 +81,13 @@ def replayed(run, data, later=lambda sample: (), **options):
 
 
 def is_tower(name):
-    return "vis" in name or "connector" in name
+    return "vis" in name or "connector" in name or "projector" in name
 
 
 def in_modules(tensors, family):
+    if family == "gemma3":
+        renamed = {key.replace("vision_model.", ""): value for key, value in tensors.items()}
+        return {f"model.{key}".replace("language_model.model.", "language_model."): v for key, v in renamed.items()}
     if family != "qwen2_5_vl":
         return tensors
     renamed = {key.replace("model.", "model.language_model.", 1): value for key, value in tensors.items()}
@@ -112,6 +118,12 @@ def test_gradients_and_the_engines_logprobs(vision_job, data, tmp_path, family, 
     if not trained:  # for the engine, the old policy, the reference and both passes of both steps
         passes = (tmp_path / "passes").read_text().split()
         assert len(set(passes)) == 4 and len(passes) <= 8 and max(map(passes.count, passes)) <= 2
+
+
+@slow
+def test_flash_attention_is_told_that_an_images_tokens_see_each_other(vision_job, data):
+    run = Run(1, vision_job("gemma3", steps=1, engine_options={"max_num_batched_tokens": 20}), use_the_flash_branch)
+    assert run.metrics[0]["grad_norm"] == pytest.approx(replayed(run, data).norms["policy"][0], rel=1e-4)
 
 
 def test_equal_texts_with_other_images_share_nothing_and_a_drawn_placeholder_is_a_token(vision_job, data, tmp_path):
@@ -156,7 +168,8 @@ class Camera:
 
 @slow
 @pytest.mark.parametrize(
-    ("family", "changes"), [("qwen3_vl", {"cp": 2, "train_vision": True}), ("idefics3", {"pp": 2})]
+    ("family", "changes"),
+    [("qwen3_vl", {"cp": 2, "train_vision": True}), ("idefics3", {"pp": 2}), ("gemma3", {"cp": 2})],
 )
 def test_an_environment_returns_images(vision_job, data, tmp_path, family, changes):
     (tmp_path / "camera.py").write_text(CAMERA)
@@ -196,7 +209,7 @@ def test_ppo_resumes_with_its_towers_and_both_converters_keep_them(vision_job, t
 
 
 @slow
-@pytest.mark.parametrize(("family", "trained"), [("idefics3", False), ("qwen2_5_vl", True)])
+@pytest.mark.parametrize(("family", "trained"), [("idefics3", False), ("qwen2_5_vl", True), ("gemma3", True)])
 def test_an_adapter_loads_in_peft_and_the_export_in_vllm(vision_job, data, tmp_path, family, trained):
     settings = vision_job(family, lora_rank=2, lr=0.02, train_vision=trained, kl_coef=0.1)
     run = Run(1, settings)
@@ -223,7 +236,16 @@ def test_an_adapter_loads_in_peft_and_the_export_in_vllm(vision_job, data, tmp_p
 
 
 @slow
-@pytest.mark.parametrize("family", vision.FAMILIES[:3])
+def test_a_model_saved_without_its_tower_takes_text_and_no_images(job, vision_job, vision_model, tmp_path):
+    folder = shutil.copytree(vision_model("gemma3"), tmp_path / "blind")
+    save_file({k: v for k, v in weights(folder).items() if not is_tower(k)}, folder / "model.safetensors")
+    assert Run(1, job(model=str(folder), steps=1)).metrics[0]["logprob_gap/max"] < 1e-3
+    refused = Run(1, vision_job("gemma3", out="other") | {"model": str(folder)}, refused=True)
+    assert "without its vision tower" in str(refused.error)
+
+
+@slow
+@pytest.mark.parametrize("family", [*vision.FAMILIES[:3], "qwen3_vl_moe"])
 def test_text_alone_needs_no_tower(job, vision_model, family):
     run = Run(1, job(model=str(vision_model(family))))
     assert max(row["logprob_gap/max"] for row in run.metrics) < 1e-3

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from tests.commands.test_convert import round_trip
-from tests.support import oracle, tiny, vision
+from tests.support import fp8_oracle, oracle, tiny, vision
 from tests.support.commands import command
 from tests.support.ranks import on_ranks
 from tests.support.runs import Run, assert_identical, weights
@@ -91,6 +91,19 @@ def test_every_name_and_bit_is_kept_and_a_fresh_vllm_loads_the_export(job, model
     assert token == wanted.argmax() and logprob == pytest.approx(wanted.max().item(), abs=2e-2)
 
 
+@slow
+@pytest.mark.parametrize("family", tiny.NEWEST)
+def test_fp8_rounds_as_documented(job, model, family):
+    settings = {"rollout_dtype": "fp8", "rollout_tp": 2}
+    run = Run(2, job(model=str(model(family)), steps=1, max_logprob_gap=0, **settings))
+    rounded, plain = fp8_oracle.load(model(family), **settings), oracle.load(model(family))
+    gaps = [
+        torch.cat([fp8_oracle.logprobs(one, s) - torch.tensor(s["logprobs"]) for s in run.rollouts(1)]).abs().median()
+        for one in (rounded, plain)
+    ]
+    assert gaps[0] < gaps[1] / 10  # the median, since a value on a boundary may round either way
+
+
 def keep_the_engines_weights(folder):
     from megarl.runtime import world
     from megarl.training.trainer import Trainer
@@ -128,6 +141,24 @@ def test_float32_tensors_stay_so_in_a_bfloat16_run_that_resumes(job, model, tmp_
     assert_identical(synced[1], {key: after[key] for key in trained})
     shutil.rmtree(run.path / "checkpoints" / "step_000002")
     assert_identical(weights(Run(2, settings).path / "hf"), after)
+
+
+def round_every_weight():
+    """As version 0.1.0 did."""
+    from megarl.training import trainer_factory
+
+    trainer_factory.float32_keys = lambda *_: ()
+
+
+@slow
+def test_a_run_that_rounded_them_resumes_from_its_masters(job, model, tmp_path):
+    folder = in_bfloat16(published(model, tmp_path / "model", "qwen3_5"))
+    settings = job(model=str(folder), dtype="bfloat16", lr=1e-5, steps=1)
+    key = "model.layers.0.linear_attn.A_log"
+    stored = Run(2, settings, round_every_weight).stored(1)
+    resumed = weights(Run(2, settings | {"steps": 2}).path / "hf")[key]
+    assert (stored[f"policy/{key}"].dtype, resumed.dtype) == (torch.bfloat16, torch.float32)
+    assert 0 < (resumed - stored[f"policy.master/{key}"]).abs().max() < 2e-5
 
 
 @slow

@@ -39,10 +39,11 @@ def _with_images(model, ids, sample):
     drawn = (ids == token) & torch.tensor([[0] * len(sample["prompt_ids"]) + sample["loss_mask"]], dtype=torch.bool)
     ids = ids.masked_fill(drawn, 0)
     kinds = {"mm_token_type_ids": (ids == token).int()} if "image_grid_thw" in sample["pixels"] else {}
+    if model.config.model_type == "gemma3":
+        kinds = {"token_type_ids": (ids == token).int()}
     model.base_model.rope_deltas = None  # or a row without images would take the last row's
-    with embedding.register_forward_hook(
-        lambda _, __, out: torch.where(drawn[..., None], embedding.weight[token], out)
-    ):
+    own = embedding(torch.tensor(token))
+    with embedding.register_forward_hook(lambda _, __, out: torch.where(drawn[..., None], own, out)):
         return model(input_ids=ids, **sample["pixels"], **kinds)
 
 

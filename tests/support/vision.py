@@ -6,14 +6,15 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from tests.support import tiny
 
-FAMILIES = ("idefics3", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_vl_moe")
+FAMILIES = ("idefics3", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_vl_moe", "gemma3")
 QWEN_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 TILE_TOKENS = ["<fake_token_around_image>", "<image>", "<end_of_utterance>", "<global-img>"]
 TILE_TOKENS += [f"<row_{row}_col_{col}>" for row in (1, 2) for col in (1, 2)]
+SQUARE_TOKENS = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
 # Like SmolVLM's own, the first shows nothing of a message whose content is plain text.
 PARTS = "{% for p in m.content %}{% if p.type == 'image' %}IMAGE{% elif p.text %}{{ p.text }}{% endif %}{% endfor %}"
 EITHER = "{% if m.content is string %}{{ m.content }}{% else %}" + PARTS + "{% endif %}"
@@ -21,13 +22,20 @@ EITHER = "{% if m.content is string %}{{ m.content }}{% else %}" + PARTS + "{% e
 
 def save(folder, family, seed=0):
     tokenizer = tiny.tokenizer(None)
-    tokenizer.add_tokens(TILE_TOKENS if family == "idefics3" else QWEN_TOKENS, special_tokens=True)
-    config, processor = (_tiles if family == "idefics3" else _patches)(family, tokenizer)
+    kinds = {"idefics3": (TILE_TOKENS, _tiles), "gemma3": (list(SQUARE_TOKENS.values()), _squares)}
+    tokens, make = kinds.get(family, (QWEN_TOKENS, _patches))
+    tokenizer.add_tokens(tokens, special_tokens=True)
+    config, processor = make(family, tokenizer)
     torch.manual_seed(seed)
     tiny.keep(transformers.AutoModelForImageTextToText.from_config(config), folder)
     if family == "qwen3_vl_moe":  # as it is released, and as vLLM reads it
         stored = load_file(folder / "model.safetensors")
         tiny.add_tensors(folder, {key: value.mT.contiguous() for key, value in stored.items() if ".experts." in key})
+    if family == "gemma3":  # likewise, and with a projection that is not Transformers' zeros
+        stored = load_file(folder / "model.safetensors")
+        stored["multi_modal_projector.mm_input_projection_weight"] = torch.randn(16, 48) / 4
+        stored = {key.replace("vision_tower.", "vision_tower.vision_model."): value for key, value in stored.items()}
+        save_file(stored, folder / "model.safetensors", {"format": "pt"})
     (folder / "chat_template.jinja").unlink()
     processor.save_pretrained(folder)
     return folder
@@ -46,6 +54,21 @@ def _tiles(family, tokenizer):
     )
     pixels = transformers.Idefics3ImageProcessor(size={"longest_edge": 16}, max_image_size={"longest_edge": 8})
     return config, transformers.Idefics3Processor(pixels, tokenizer, 4, _template(PARTS, "<image>"))
+
+
+def _squares(family, tokenizer):
+    """An image has more tokens than the window. As in Gemma's own tokenizer, a run of newlines is one token."""
+    tokenizer.add_tokens(["\n" * count for count in (2, 3, 4)])
+    tokenizer._set_model_specific_special_tokens(SQUARE_TOKENS)
+    tower = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(
+        text_config=tiny.config("gemma3").to_dict(),
+        vision_config=tower | {"image_size": 12, "patch_size": 2, "vision_use_head": False},
+        mm_tokens_per_image=9,
+        **{f"{name}_index": tokenizer.convert_tokens_to_ids(token) for name, token in SQUARE_TOKENS.items()},
+    )
+    pixels = transformers.Gemma3ImageProcessor(size={"height": 12, "width": 12})
+    return config, transformers.Gemma3Processor(pixels, tokenizer, _template(EITHER, "\n<start_of_image>"), 9)
 
 
 def _patches(family, tokenizer):
@@ -117,4 +140,4 @@ def processed(model, data, sample, later=(), **options):
     ]
     everything = [*images, *later]
     pixels = processor.image_processor([everything], return_tensors="pt", **options) if everything else {}
-    return sample | {"pixels": dict(pixels)}, ids
+    return sample | {"pixels": {name: value for name, value in pixels.items() if name != "num_crops"}}, ids

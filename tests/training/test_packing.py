@@ -150,25 +150,32 @@ def test_sharded_logprobs_in_chunks_match_dense_ones():
         torch.testing.assert_close(got, wanted, atol=1e-4, rtol=1e-4)
 
 
+def by_definition(q, k, v, cu_q, cu_k, max_q, max_k, window_size, enable_gqa, scale):
+    assert cu_q.dtype == cu_k.dtype == torch.int32 and (max_q, max_k) == (cu_q.diff().max(), cu_k.diff().max())
+    rows, cols = torch.arange(len(q)), torch.arange(len(k))
+    segment = torch.bucketize(rows, cu_q[1:], right=True)
+    back = (rows - cu_q[segment + 1] + cu_k[segment + 1])[:, None] - cols
+    left, right = (len(k) if side < 0 else side for side in window_size)
+    seen = (cols >= cu_k[segment, None]) & (cols < cu_k[segment + 1, None]) & (back >= -right) & (back <= left)
+    heads_first = (x.transpose(0, 1) for x in (q, k, v))
+    return torch.nn.functional.scaled_dot_product_attention(
+        *heads_first, seen, enable_gqa=enable_gqa, scale=scale
+    ).transpose(0, 1)
+
+
+def use_the_flash_branch():
+    from megarl.models import packed_attention as attention
+
+    attention.varlen_attn, attention.segment_by_segment = by_definition, attention.flash
+
+
 def test_the_arguments_for_flash_attention_describe_the_same_attention(model):
     """Runs the GPU branch with the kernel's documented meaning in its place: offsets, and a lower-right window."""
 
     def on_rank():
-        from megarl.models import packed_attention as attention
         from tests.support.learn import build, take_step
 
-        def by_definition(q, k, v, cu_q, cu_k, max_q, max_k, window_size, enable_gqa, scale):
-            assert cu_q.dtype == cu_k.dtype == torch.int32 and (max_q, max_k) == (cu_q.diff().max(), cu_k.diff().max())
-            rows, cols = torch.arange(len(q)), torch.arange(len(k))
-            segment = torch.bucketize(rows, cu_q[1:], right=True)
-            back = (rows - cu_q[segment + 1] + cu_k[segment + 1])[:, None] - cols
-            seen = (cols >= cu_k[segment, None]) & (back >= -window_size[1]) & (back <= window_size[0])
-            heads_first = (x.transpose(0, 1) for x in (q, k, v))
-            return torch.nn.functional.scaled_dot_product_attention(
-                *heads_first, seen, enable_gqa=enable_gqa, scale=scale
-            ).transpose(0, 1)
-
-        attention.varlen_attn, attention.segment_by_segment = by_definition, attention.flash
+        use_the_flash_branch()
         return take_step(build({"model": folder}), samples)["grad_norm"]
 
     folder, samples = model("mistral"), make_samples()

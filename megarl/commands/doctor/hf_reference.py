@@ -96,8 +96,8 @@ class HfModel:
         if not response.images:
             return {"input_ids": ids}
         pixels = self.processor.image_processor([response.images], return_tensors="pt")
-        is_image = (ids == self.model.config.image_token_id).int()
-        return {"input_ids": ids, **pixels} | ({"mm_token_type_ids": is_image} if "image_grid_thw" in pixels else {})
+        assert self.arch.vision
+        return self.arch.vision.model_inputs(ids, pixels)
 
     def logprobs(self, response: Response | Continuation) -> torch.Tensor:
         logits = self.model(**self._inputs(response)).logits[0, len(response.prompt) - 1 :]

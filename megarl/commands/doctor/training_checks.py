@@ -71,6 +71,7 @@ class TrainingProbes(Callbacks):
         self.dtype = getattr(torch, config.dtype)
         self.replicas: dict[Role, ExpectedState] = {}
         trained = {role: trainer for role, trainer in trainers.items() if role.trains}
+        self.dtype_of = {role: trainer.model.dtype_of for role, trainer in trained.items()}
         if self.ranks.rank == 0:
             for role, trainer in trained.items():
                 model = HfModel(scratch / "model", trainer.model.arch, config.temperature)
@@ -116,8 +117,9 @@ class TrainingProbes(Callbacks):
         self._on_first(compare)
 
     def _check_weights(self, role: Role, weights: Tensors) -> None:
-        masters = self.replicas[role].masters
-        if wrong := [key for key in masters if not torch.equal(weights[key], masters[key].to(self.dtype).float())]:
+        if wrong := [
+            key for key, wanted in self._rounded_masters(role).items() if not torch.equal(weights[key], wanted)
+        ]:
             source = "the checkpoint or the last update" if self.step > 1 else "the model's files"
             raise RunError(f"The {role}'s {wrong[0]} is not what {source} should have left, after offload.")
 
@@ -180,8 +182,10 @@ class TrainingProbes(Callbacks):
 
     def _trained_weights(self) -> Tensors:
         """Returns what an engine or an export should hold of the policy."""
-        replica = self.replicas[POLICY]
-        return replica.model.merged({key: one.to(self.dtype).float() for key, one in replica.masters.items()})
+        return self.replicas[POLICY].model.merged(self._rounded_masters(POLICY))
+
+    def _rounded_masters(self, role: Role) -> Tensors:
+        return {key: one.to(self.dtype_of[role](key)).float() for key, one in self.replicas[role].masters.items()}
 
     def _is_same(self, got: torch.Tensor, wanted: torch.Tensor) -> bool:
         """Returns whether the two are equal.

@@ -49,6 +49,10 @@ class Builder(AttentionMetadataBuilder):
             blocks = -(-int(lengths.max()) // self.block_tokens)
             positions = (lengths - count)[:, None] + offsets
             distance = positions[:, None, :, None] - torch.arange(blocks * self.block_tokens)
+            for row, request in enumerate(requests.tolist()) if batch.mm_req_doc_ranges else ():
+                for first, last in batch.mm_req_doc_ranges.get(request, ()):  # an image's tokens see its later ones
+                    inside = (first <= positions[row]) & (positions[row] <= last)
+                    distance[row, 0, inside, : last + 1] = distance[row, 0, inside, : last + 1].clamp(min=0)
             # Entries past a request's end may name a recurrent state's page, whose bits can be NaN even when masked.
             own = torch.arange(blocks).minimum((lengths[:, None] - 1) // self.block_tokens)
             table = batch.block_table_tensor[requests[:, None], own].long()
@@ -146,6 +150,10 @@ class Backend(AttentionBackend):
     @staticmethod
     def get_builder_cls() -> type[Builder]:
         return Builder
+
+    @classmethod
+    def supports_mm_prefix(cls) -> bool:
+        return True
 
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[Any, ...]:
