@@ -54,7 +54,6 @@ def step(scratch: Path, name: str, **arguments: Any) -> dict[str, Any]:
 
 
 def against_trl(scratch: Path, name: str, micro_batch: int, **workload: Any) -> dict[str, Any]:
-    rate = step(scratch, "matmul_rate")["best"]
     ours, theirs = (
         step(scratch, "with_megarl", **workload),
         step(scratch, "with_trl", micro_batch=micro_batch, **workload),
@@ -67,8 +66,7 @@ def against_trl(scratch: Path, name: str, micro_batch: int, **workload: Any) -> 
     ratios = median(ours["step"]) / median(theirs["step"]), ours["peak_bytes"] / theirs["peak_bytes"]
     print("| ratio | {:.2f} | | | | {:.2f} |".format(*ratios))
     print(f"\nThe rollout driver takes {ours['driver_share'][0]:.2%} of a step.")
-    achieved = median(ours["pass_flops"])
-    print(f"\nTraining pass: {achieved / 1e9:.0f} of {rate / 1e9:.0f} GFLOP/s, or {achieved / rate:.0%}.", flush=True)
+    print(f"\nTraining pass: {median(ours['pass_flops']) / 1e9:.0f} GFLOP/s.", flush=True)
     return ours
 
 

@@ -14,7 +14,7 @@ from typing import Any
 from benchmarks import random_models
 from benchmarks.running import child, median, spread
 
-ROUNDS = 5  # after one to warm up
+ROUNDS = 4  # after one to warm up
 # By name: the ranks, the lengths of a step's examples, and the settings.
 CASES: dict[str, tuple[int, list[int], dict[str, Any]]] = {
     "padding": (2, [96, 120, 136, 152, 176, 200, 224, 256], {"pp": 2}),

@@ -52,12 +52,12 @@ def with_megarl(
 
     def timed(trainer: Trainer, batches: list[Any], *args: Any, **options: Any) -> Any:
         trainer.offload.sleep_engine()  # which is no part of the pass
-        before = matmul_rate(folder) if paired else None
+        before = matmul_rate() if paired else None
         started, records = time.perf_counter(), backward(trainer, batches, *args, **options)
         passes.append(needed_flops(trainer.model.arch, batches) / (time.perf_counter() - started))
         others.append(sum(child.memory_info().rss for child in psutil.Process().children()))
         if before:
-            machine.append((before["sustained"] + matmul_rate(folder)["sustained"]) / 2)
+            machine.append((before + matmul_rate()) / 2)
         return records
 
     Trainer.forward_backward_packed = timed  # type: ignore[method-assign,assignment]
@@ -202,16 +202,16 @@ def host_optimizer(folder: Path) -> dict[str, Any]:
     return {"rate": [len(weights) / 1e6 / each for each in seconds]}
 
 
-def matmul_rate(folder: Path) -> dict[str, Any]:
-    """Forty large float32 products on all cores: the rate of the best one, and of all together."""
+def matmul_rate() -> float:
+    """Returns the operations a second of twelve large float32 products on all cores."""
     import torch
 
-    left, right, out, times = torch.randn(2048, 2048), torch.randn(2048, 2048), torch.zeros(2048, 2048), []
-    for _ in range(40):
-        started = time.perf_counter()
+    left, right, out = torch.randn(3, 2048, 2048)
+    torch.mm(left, right, out=out)
+    started = time.perf_counter()
+    for _ in range(12):
         torch.mm(left, right, out=out)
-        times.append(time.perf_counter() - started)
-    return {"best": 2 * 2048**3 / min(times), "sustained": 2 * 2048**3 * len(times) / sum(times)}
+    return 12 * 2 * 2048**3 / (time.perf_counter() - started)
 
 
 if __name__ == "__main__":
