@@ -29,6 +29,14 @@ _MODULE_IMPORTS = {name: f"import {name}" for name in (*sys.stdlib_module_names,
     "np": "import numpy as np"
 }
 _SEEDING = "__import__('random').seed(0)"
+# unittest's runners only record a failure, and `main(exit=False)` then returns as if all was well.
+_STOP_AT_A_FAILURE = """
+def _stop_at_a_failure():
+    import os, unittest
+    unittest.TestResult.addError = unittest.TestResult.addFailure = lambda *_: os._exit(1)
+    unittest.TestResult.addSubTest = lambda result, test, subtest, error: error and os._exit(1)
+_stop_at_a_failure()
+"""
 _EMPTY_BODY = "\n" + " " * 32 + "pass\n"
 MAX_EXAMPLE_CHARACTERS = 300
 
@@ -100,7 +108,7 @@ def _runs_a_check(source: str) -> bool:
 
 
 def _free_names(trees: list[ast.Module]) -> tuple[list[str], list[str]]:
-    """Return the names that only the solution can define, and the imports that the tests leave out."""
+    """Return the names that only the solution can define, and the sources to run first, such as missing imports."""
     used = used_names(trees)
     bound = bound_names(trees)
     free = [name for name in used if name not in bound and not hasattr(builtins, name)]
@@ -110,7 +118,9 @@ def _free_names(trees: list[ast.Module]) -> tuple[list[str], list[str]]:
     if set(free) - imports.keys() - _USUAL_IMPORTS.keys():  # or else one of these is what the solution is to write
         imports |= {name: _USUAL_IMPORTS[name] for name in free if name in _USUAL_IMPORTS}
     seeding = [_SEEDING] if "random" in {*used, *bound} else []
-    return [name for name in free if name not in imports], [*imports.values(), *seeding]
+    modules = {node.module for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
+    strictness = [_STOP_AT_A_FAILURE] if "unittest" in {*used, *bound, *modules} else []
+    return [name for name in free if name not in imports], [*imports.values(), *seeding, *strictness]
 
 
 def _calls(trees: list[ast.Module]) -> list[tuple[str, ast.Call]]:

@@ -9,10 +9,16 @@ import warnings
 from collections.abc import Collection
 from functools import cache
 
-from megarl.data.python_source import defined_at_top, fenced_blocks, functions_and_classes, parse, used_names
+from megarl.data.python_source import (
+    bound_names,
+    defined_at_top,
+    fenced_blocks,
+    functions_and_classes,
+    parse,
+    used_names,
+)
 from megarl.rewards.answer_extraction import outside_thinking, tagged_answer
 
-_READS_INPUT = re.compile(r"\binput\b|stdin|open\(0|read\(0")
 _UNINDENTED_LINE = re.compile(r"\n(?=\S)")  # where a base model has gone on to something else
 # What LeetCode imports for a solution. Of two modules that have a name, the first gives it.
 _IMPLIED_NAMES_FROM = ("collections", "typing", "itertools", "functools", "heapq", "bisect", "math")
@@ -21,9 +27,12 @@ _DEEP_RECURSION = "__import__('sys').setrecursionlimit(100_000)"
 
 
 def program_in(response: str) -> str:
-    """Return the last block that reads its input, or else the last one. A block after it may only show its use."""
-    blocks = _blocks(_final_text(response))
-    return _dedented(next((block for block in reversed(blocks) if _READS_INPUT.search(block)), blocks[-1]))
+    """Return the last block that reads its input, or else the last one, after the other blocks' helpers. Or ""."""
+    trees = _compiling(list(map(_dedented, _blocks(_final_text(response)))))
+    blocks = [block for block, tree in trees.items() if _reads_input(tree)] or list(trees)
+    if not blocks:
+        return ""
+    return "\n".join([*_helpers(trees.pop(blocks[-1]), list(trees.values())), blocks[-1]])
 
 
 def solution_in(response: str, names: Collection[str], open_code: str = "") -> list[str]:
@@ -34,7 +43,7 @@ def solution_in(response: str, names: Collection[str], open_code: str = "") -> l
     text = _final_text(response)
     before_fence = text.partition("```")[0]
     blocks = [_dedented(block) for block in (*_blocks(text), before_fence)]
-    trees = {block: tree for block in blocks if (tree := parse(block))}
+    trees = _compiling(blocks)
     ordered = [*reversed(blocks[:-1]), blocks[-1]]
     for defined in (functions_and_classes, defined_at_top):  # a block that only imports a name may show its use
         for block in ordered:
@@ -75,16 +84,33 @@ def _dedented(code: str) -> str:
     return code if parse(code) else textwrap.dedent(code)
 
 
+def _compiling(blocks: list[str]) -> dict[str, ast.Module]:
+    """Return the tree of each block that is a program with a statement, in the order in which they last appear."""
+    unique = reversed(dict.fromkeys(reversed(blocks)))
+    return {block: tree for block in unique if (tree := parse(block)) and tree.body and _compiles(tree)}
+
+
+def _reads_input(tree: ast.Module) -> bool:
+    for node in ast.walk(tree):
+        match node:
+            case ast.Name("input" | "stdin" | "fileinput") | ast.Attribute(attr="stdin") | ast.Constant("/dev/stdin"):
+                return True
+            case ast.Call(ast.Name("open") | ast.Attribute(attr="read" | "fdopen" | "FileIO"), [ast.Constant(0), *_]):
+                return True
+    return False
+
+
 def _helpers(solution: ast.Module, others: list[ast.Module]) -> list[str]:
     """Return the imports and definitions of the other blocks that have a name which the solution lacks."""
-    lacking = set(used_names([solution])) - defined_at_top(solution)
+    own = bound_names([solution]) | set(dir(builtins))
+    lacking = set(used_names([solution])) - own
     kinds = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.ClassDef, ast.Assign)
     statements = [ast.Module([node], []) for tree in others for node in tree.body if isinstance(node, kinds)]
     needed = []
     for statement in reversed(statements):
         if names := defined_at_top(statement) & lacking:
             needed.append(statement)
-            lacking = (lacking | set(used_names([statement]))) - names - defined_at_top(solution)
+            lacking = (lacking | (set(used_names([statement])) - bound_names([statement]))) - names - own
     return [ast.unparse(statement) for statement in reversed(needed)]
 
 

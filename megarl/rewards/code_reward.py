@@ -58,7 +58,7 @@ class CodeReward:
 
     def _prints_outputs(self, program: str, tests: ProgramTests) -> bool:
         """The expected outputs never enter the sandbox."""
-        if not parse(program):
+        if not program:
             return False
         with Sandbox(self.limits, self.total_seconds) as sandbox:
             for stdin, expected in tests.cases:

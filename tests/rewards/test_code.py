@@ -184,6 +184,35 @@ def test_a_program_is_the_last_block_that_reads_input():
     assert score(STDIN, fenced(ADD + MAIN + "raise SystemExit(1)")) == Score(0.0)
 
 
+@pytest.mark.parametrize(
+    "response",
+    [
+        fenced(ADD + MAIN) + fenced("# Sample input: 3"),
+        f"```\n{ADD + MAIN}```\nRun:\n```\npython a.py < input.txt\n```",
+        fenced(ADD) + fenced(MAIN),
+        fenced("line = input()")
+        + fenced("def main():\n    line = open(0).read()\n    print(eval(line.replace(' ', '+')))\nmain()"),
+    ],
+)
+def test_other_blocks_do_not_spoil_a_program(response):
+    assert score(STDIN, response) == Score(1.0)
+
+
+def test_a_continuation_may_have_a_local_with_the_functions_name():
+    assert score(ENTRY, "    add = a + b\n    return add\n") == Score(1.0)
+
+
+@pytest.mark.parametrize(
+    "ending",
+    ["unittest.main()", "unittest.main(exit=False)", "unittest.TextTestRunner().run(Tests('test_add'))"],
+)
+def test_a_failure_that_unittest_only_records(ending):
+    test = "import unittest\nclass Tests(unittest.TestCase):\n    def test_add(self): self.assertEqual(add(1, 2), 3)\n"
+    row = {"test": test + ending, "entry_point": "add"}
+    solutions = (ADD, WRONG, "def add(a, b): raise ValueError")
+    assert [score(row, fenced(solution)).value for solution in solutions] == [1, 0, 0]
+
+
 METHOD = (
     "class Solution:\n    def f(self, a: List[int]):\n        return {k: (v, v / 3) for k, v in Counter(a).items()}"
 )
