@@ -22,6 +22,7 @@ def is_checkpoint(folder: Path) -> bool:
 @dataclass
 class TaskProgress:
     position: int = 0  # in its own stream of prompts
+    drawn: int = 0  # of those, the ones that had not retired
     carried: int = 0  # its groups that have begun and have not been trained
     owed: str = "0"  # as a fraction: how many groups short of its weight it is
     ties_in_a_row: int | None = None  # under dynamic sampling; None while all of its groups have tied
@@ -41,6 +42,7 @@ class Progress:
     best: dict[str, Any] = field(default_factory=dict)  # for --keep-best: the metric, its value and the step
     unreported: dict[str, float] = field(default_factory=dict)  # the step's metrics, until they are in metrics.jsonl
     tasks: dict[str, TaskProgress] = field(default_factory=dict)
+    forgotten: int = 0  # prompts drawn that do not count towards --epochs, since their data has changed
     is_dry: bool = False  # every prompt has retired
 
     @classmethod

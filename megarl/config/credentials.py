@@ -30,9 +30,9 @@ _PARAMETER = re.compile(r"(?<=[?&#])(?:(?P<name>[^=&#]*)=)?(?P<value>[^&#]*[^&#'
 _PLAIN_VALUE = re.compile(r"[a-z]{1,12}|True|False|-?\d{1,5}(?:\.\d{1,5})?|v\d{1,2}|\d{4}-\d\d-\d\d(?:-preview)?")
 _KNOWN_SHAPE = re.compile(r"\b(?:Bearer|Basic) [\w.~+/=-]{8,}|\b(?:sk-|hf_(?=[a-zA-Z0-9]{20})|ghp_)[\w-]{16,}")
 _PAIR = re.compile(r"""(?P<name>[\w-]{1,64})(?P<between>["']?\s*[:=]\s*(?P<quote>["']))(?P<value>(?:(?!\3).)+)""")
-# NAME=value, --name=value or --name value, unless the shell fills the value in. A list's words are joined by NUL.
+# NAME=value, --name value or Name: value, unless the shell fills the value in. A list's words are joined by NUL.
 _COMMAND_VALUE = re.compile(
-    r"""(?<![^\s\0])(?P<name>[\w-]+=|--[\w-]+[\s\0]+)(?P<quote>["']?)(?![$`-])"""
+    r"""(?<![\w-])(?P<name>[\w-]+=|[\w-]+: +|--[\w-]+[\s\0]+)(?P<quote>["']?)(?![$`-])"""
     r"""(?P<value>(?<=')[^'\0]+|(?<=")[^"\0]+|(?<!["'])[^\s\0;&|"']+)"""
 )
 _SECRET_WORD = re.compile(
@@ -160,11 +160,15 @@ def _in_settings(settings: Mapping[str, Any], replace: Replace) -> dict[str, Any
 
 
 def _in_command(command: str, replace: Replace) -> str:
-    def in_argument(found: re.Match[str]) -> str:
-        is_secret = _is_secret(found["name"].strip("-=\0 \t\n"))
-        return found["name"] + found["quote"] + replace(found["value"]) if is_secret else found[0]
-
-    return _COMMAND_VALUE.sub(in_argument, command)
+    parts = []
+    done = 0
+    while found := _COMMAND_VALUE.search(command, done):
+        parts.append(command[done : found.start("value")])
+        done = found.start("value")  # another name's value may hold a pair, as in --env TOKEN=a
+        if _is_secret(found["name"].strip("-=:\0 \t\n")):
+            parts.append(replace(found["value"]))
+            done = found.end()
+    return "".join(parts) + command[done:]
 
 
 def _in_value(value: Any, replace: Replace, secret: bool = False) -> Any:

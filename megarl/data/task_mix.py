@@ -34,6 +34,7 @@ class PromptStream:
             position = self.progress.position
             self.progress.position += 1
             if self.retired is None or not self.retired[self.prompts.rows[self._number(position)]]:
+                self.progress.drawn += 1
                 return position
 
     def at(self, position: int) -> Prompt:

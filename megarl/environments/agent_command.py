@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +53,9 @@ def _shell_knows(word: str) -> bool:
     return not subprocess.run([SHELL, "-c", f"command -v {shlex.quote(word)}"], capture_output=True).returncode
 
 
-def run_command(command: str | list[str], row: dict[str, Any], seed: Any, parent_folder: str) -> Any:
+def run_command(
+    command: str | list[str], row: dict[str, Any], seed: Any, parent_folder: str, secrets: Sequence[str]
+) -> Any:
     """Run the command to its end, and return the JSON value in its reward file, or None if it wrote none."""
     with tempfile.TemporaryDirectory(dir=parent_folder, ignore_cleanup_errors=True) as folder:
         row_file = Path(folder, "row.json")
@@ -70,31 +73,43 @@ def run_command(command: str | list[str], row: dict[str, Any], seed: Any, parent
                 env=os.environ | variables,
                 start_new_session=True,  # a script's `kill 0` must not reach the endpoint
             )
-        output = _relay_output(process)
+        output = _relay_output(process, secrets)
         if status := process.returncode:
             how = f"was killed by signal {-status}" if status < 0 else f"ended with exit status {status}"
             raise CommandFailed(f"its command {how}" + (f". The end of its output:\n{output}" if output else ""))
         return _read_reward_file(reward_file)
 
 
-def _relay_output(process: "subprocess.Popen[bytes]") -> str:
+def _relay_output(process: "subprocess.Popen[bytes]", secrets: Sequence[str]) -> str:
     """Copy the output to the log until the process ends, and return its end. A child may still hold the pipe."""
     assert process.stdout
     pipe = process.stdout.fileno()
     watched = select.poll()
     watched.register(pipe, select.POLLIN)
     last = b""
+    unfinished = b""
     has_ended = False
     while not has_ended:
         has_ended = process.poll() is not None
         if watched.poll(0 if has_ended else 1000 * CHECK_SECONDS):
             if not (printed := os.read(pipe, PIPE_BYTES)):
                 break
-            sys.stdout.buffer.write(printed)
-            sys.stdout.flush()
+            lines, newline, unfinished = (unfinished + printed).rpartition(b"\n")  # a secret may span two reads
+            if len(unfinished) > PIPE_BYTES:
+                lines += newline + unfinished
+                unfinished = b""
+            _log(lines + newline, secrets)
             last = (last + printed)[-SHOWN_OUTPUT_BYTES:]
+    _log(unfinished, secrets)
     process.wait()
     return last.decode(errors="replace").strip()
+
+
+def _log(output: bytes, secrets: Sequence[str]) -> None:
+    for secret in secrets:
+        output = output.replace(secret.encode(errors="replace"), b"<hidden>")
+    sys.stdout.buffer.write(output)
+    sys.stdout.flush()
 
 
 def _read_reward_file(file: Path) -> Any:

@@ -24,6 +24,7 @@ class EnvironmentSpec:
     process: ProcessSettings = DEFAULT_PROCESS
     folder: str = ""  # for the files of --agent-command
     endpoint_host: str = "127.0.0.1"
+    secrets: tuple[str, ...] = ()  # in --agent-command, longest first, to be kept out of the log
 
     @property
     def has_agent(self) -> bool:

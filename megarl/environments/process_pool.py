@@ -12,6 +12,7 @@ from typing import Any
 from megarl import console
 from megarl.compat.tool_descriptions import FunctionDescription, schema_of
 from megarl.compat.verl_tool_file import read_tool_file
+from megarl.config.credentials import secrets_in
 from megarl.config.episodes import EpisodeSettings
 from megarl.environments.endpoint.server import check_host
 from megarl.environments.process_messages import CallFailure, EnvironmentSpec, MethodCall, Observation, Schema, Seeds
@@ -42,6 +43,7 @@ def environment_spec(settings: EpisodeSettings, folder: str = "") -> Environment
         interpreter.process_settings(settings),
         folder,
         settings.endpoint_host,
+        tuple(sorted(secrets_in({"agent_command": settings.agent_command}), key=len, reverse=True)),
     )
 
 

@@ -219,7 +219,7 @@ class EnvironmentRunner:
     def _run_command(self, row: dict[str, Any], *_: str, seed: Any = None) -> Any:
         """Run --agent-command, which finds the endpoint in its environment."""
         seed = self.seeds.sample % 2**31 if seed is None else seed
-        return run_command(self.spec.agent_command, row, seed, self.spec.folder)
+        return run_command(self.spec.agent_command, row, seed, self.spec.folder, self.spec.secrets)
 
     def _observed(self, value: Any) -> tuple[str, Images, tuple[ObservedMessage, ...]]:
         """Read what `reset` or `step` returned: a text with images, or else messages."""

@@ -21,7 +21,8 @@ class RunLength:
             return 0
         if self.settings.steps:
             return math.inf
-        return max(0, math.ceil((self.settings.epochs or 1) * self.prompts) - self.progress.position)
+        drawn = self.progress.position - self.progress.forgotten
+        return max(0, math.ceil((self.settings.epochs or 1) * self.prompts) - drawn)
 
     @property
     def total_steps(self) -> int:

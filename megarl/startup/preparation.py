@@ -27,7 +27,7 @@ from megarl.runtime.ranks import RankGroup
 from megarl.startup import branch, stored_run_migration
 from megarl.startup.model_specs import warn_of_unsharded_rewards
 from megarl.startup.preflight import Inputs
-from megarl.startup.resume_checks import check_continues, check_same_method, fingerprint_key, stored_tasks
+from megarl.startup.resume_checks import check_continues, check_same_method, fingerprint_key, keep_unchanged_tasks
 from megarl.startup.tis_default import with_tis_cap
 from megarl.startup.tokenization import tokenized, tokenized_examples
 from megarl.weights.sources import Source
@@ -186,7 +186,7 @@ def _resume_point(
     branches = not folder.steps()
     progress = Progress.from_stored(manifest.progress)
     changes = check_continues(config, fingerprints, manifest, branches)
-    same_data = _keep_unchanged_tasks(progress, config, fingerprints, manifest)
+    same_data = keep_unchanged_tasks(progress, config, fingerprints, manifest)
     if (
         same_data
         and config.is_offline
@@ -196,26 +196,6 @@ def _resume_point(
     if branches or (config.keep_best and progress.best.get("metric") != config.keep_best):
         progress.best = {}
     return progress, changes
-
-
-def _keep_unchanged_tasks(progress: Progress, config: Config, fingerprints: dict[str, str], manifest: Manifest) -> bool:
-    """Forgets the progress of each task whose data has changed or gone. Returns whether any has the data that it had.
-
-    A place in the old data means nothing in the new, nor do the prompts under way. Nor does a prompt stay retired by
-    a threshold that has been raised or turned off.
-    """
-    keys = {name: fingerprint_key("data", name) for name in config.by_task}
-    same = [name for name, key in keys.items() if manifest.fingerprints.get(key) == fingerprints[key]]
-    progress.tasks = {name: own for name, own in progress.tasks.items() if name in same}
-    progress.carried = sum(own.carried for own in progress.tasks.values())
-    if not same:
-        progress.position = 0
-    before = stored_tasks(manifest.settings)
-    for name, own in progress.tasks.items():
-        threshold = config.by_task[name].retire_above
-        if own.retired and (threshold is None or threshold > (manifest.settings | before[name])["retire_above"]):
-            own.retired = ""
-    return bool(same)
 
 
 def _check_schedule(prepared: Prepared) -> None:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from megarl.checkpoint.manifest import Manifest
+from megarl.checkpoint.manifest import Manifest, Progress
 from megarl.config import credentials
 from megarl.config.fields import flag
 from megarl.config.methods import COMMAND_OF
@@ -34,7 +34,7 @@ def stored_tasks(settings: dict[str, Any]) -> dict[str, dict[str, Any]]:
 def _changed_tasks(before: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
     old = stored_tasks(before)
     new = stored_tasks(now)
-    if old.keys() != new.keys():
+    if list(old) != list(new):  # their order decides between equal weights, and the held-out seeds
         return {"tasks": f"its tasks ({', '.join(old) or 'none'}, now {', '.join(new) or 'none'})"}
     changed = {}
     for name in new:
@@ -87,3 +87,27 @@ def check_continues(
             "Restore that, choose a new --out, or pass --accept-changes."
         )
     return list(changed.values())
+
+
+def keep_unchanged_tasks(progress: Progress, config: Config, fingerprints: dict[str, str], manifest: Manifest) -> bool:
+    """Forgets the progress of each task whose data has changed or gone. Returns whether any has the data that it had.
+
+    A place in the old data means nothing in the new, nor do the prompts under way. Nor does a prompt stay retired by
+    a threshold that has been raised or turned off.
+    """
+    keys = {name: fingerprint_key("data", name) for name in config.by_task}
+    same = [name for name, key in keys.items() if manifest.fingerprints.get(key) == fingerprints[key]]
+    progress.forgotten += sum(own.drawn for name, own in progress.tasks.items() if name not in same)
+    changed = progress.tasks.keys() - same
+    progress.tasks = {name: own for name, own in progress.tasks.items() if name in same}
+    progress.carried = sum(own.carried for own in progress.tasks.values())
+    if not same:
+        progress.position = 0
+    if not same or (changed and not any(config.by_task[name].data for name in same)):
+        progress.forgotten = progress.position
+    before = stored_tasks(manifest.settings)
+    for name, own in progress.tasks.items():
+        threshold = config.by_task[name].retire_above
+        if own.retired and (threshold is None or threshold > (manifest.settings | before[name])["retire_above"]):
+            own.retired = ""
+    return bool(same)

@@ -38,7 +38,9 @@ def migrate_manifest(manifest: Manifest, config: Config) -> Manifest:
     """
     defaults = Config(method=manifest.settings.get("method", "rl"), failure_reward=config.failure_reward)
     progress = {name: value for name, value in manifest.progress.items() if name != "slowest_step_seconds"}
-    only_task = {name: progress.get(name, 0) for name in ("position", "carried")}
+    only_task = {name: progress.get(name, 0) for name in ("position", "carried")} | {
+        "drawn": progress.get("position", 0)
+    }
     return replace(
         manifest,
         progress={"tasks": {UNNAMED: only_task}} | progress,

@@ -6,11 +6,12 @@ import pytest
 import yaml
 
 from megarl import UsageError
-from megarl.checkpoint.manifest import Manifest
+from megarl.checkpoint.manifest import Manifest, Progress, TaskProgress
 from megarl.cli import main
 from megarl.config import credentials
 from megarl.config.loading import load_config
-from megarl.startup.resume_checks import check_continues
+from megarl.run.length import RunLength
+from megarl.startup.resume_checks import check_continues, keep_unchanged_tasks
 from tests.support import tiny
 from tests.support.runs import refusal
 
@@ -117,3 +118,12 @@ def test_score_goes_by_task(tmp_path, capfd):
     out, errors = capfd.readouterr()
     scores = [(row["task"], row["scores"]) for row in map(json.loads, out.splitlines())]
     assert scores == [("math", {"math": 1}), ("format", {"format": 0})] and "game" in errors
+
+
+@pytest.mark.parametrize(("other", "left"), [({"weight": 0, "eval_data": "b"}, 100), ({"data": "b"}, 70)])
+def test_new_data_in_one_task_gets_its_epoch(other, left):
+    config = load_config({"reward": "math", "tasks": [{"name": "a", "data": "a"}, {"name": "b"} | other]})[0]
+    progress = Progress(position=100, tasks={"a": TaskProgress(75, drawn=70), "b": TaskProgress(30, drawn=30)})
+    manifest = Manifest(settings=config.plain(), fingerprints={"data/a": "old", "data/b": "same"})
+    keep_unchanged_tasks(progress, config, {"data/a": "new", "data/b": "same"}, manifest)
+    assert list(progress.tasks) == ["b"] and RunLength(config, progress, 100, 10).prompts_left == left
