@@ -36,10 +36,10 @@ def engine_config(arguments: Any) -> Any:
 
 @contextmanager
 def without_sequence_parallel_experts() -> Iterator[None]:
-    """Makes vLLM build every family's experts as it builds Mixtral's, where a replica's ranks all have all its tokens.
+    """Makes vLLM give every rank of a replica all of its tokens around the experts, as it does for some families.
 
-    Otherwise, with replicas of several ranks, some families split the tokens among those ranks. Each then keeps the
-    shared experts whole, and an eager DeepSeek takes a step's only token to be unsplit (models/deepseek_v2.py).
+    For the others it would split the tokens among those ranks. Each rank then keeps the shared experts whole, and one
+    model class, run eagerly, takes a step's only token to be unsplit (`input_is_sequence_parallel`).
     """
     from vllm.config import ParallelConfig
 
