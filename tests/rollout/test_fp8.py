@@ -18,7 +18,7 @@ from megarl.weights import engine_fp8
 from megarl.weights.layouts import engine_layout
 from megarl.weights.model_files import ModelFiles
 from megarl.weights.vllm_bridge import FileWeights
-from tests.support import fp8_oracle, oracle
+from tests.support import fp8_oracle, oracle, tiny
 from tests.support.ranks import GPUS, Ranks
 from tests.support.runs import Run, lines
 
@@ -57,6 +57,7 @@ def assert_rounded_alike(folder, samples, settings):
         pytest.param("qwen3", 4, BOTH | {"tp": 2, "pp": 2, "rollout_tp": 4}, marks=slow),
         pytest.param("qwen3_5_moe", 2, BOTH | {"tp": 2, "rollout_tp": 2}, marks=slow),
         pytest.param("glm4_moe", 4, BOTH | {"tp": 2, "ep": 2, "rollout_tp": 2, "rollout_dp": 2}, marks=slow),
+        *(pytest.param(family, 1, BOTH, marks=slow) for family in tiny.NEWEST),
         pytest.param("mixtral", 2, WEIGHTS | {"ep": 2, "rollout_tp": 1}, marks=slow),
     ],
 )

@@ -13,7 +13,7 @@ from megarl.rollout.engine import EngineRequest
 from megarl.rollout.generator import Generator
 from megarl.trajectories import ScoredTrajectory, TokenSequence
 from megarl.weights.engine_fp8 import SCALE
-from megarl.weights.layouts import Piece, matrix
+from megarl.weights.layouts import Box, Piece, matrix
 
 
 class RLProbes(TrainingProbes):
@@ -35,7 +35,7 @@ class RLProbes(TrainingProbes):
 
     def check_sync(self) -> None:
         """Syncs once more, and reads the engine's weights before vLLM repacks them for its kernels."""
-        held = []
+        held: list[tuple[Box, torch.Tensor, torch.Tensor | None]] = []
 
         def write_and_read(parameters: dict[str, torch.Tensor]) -> None:
             assert self.policy.bridge

@@ -27,7 +27,7 @@ for _name in dir(kernels):
     if "cpu" in _name:
         setattr(_cpu_ops, _name, getattr(kernels, _name))
 cpu_moe.CPUUnquantizedExperts.apply = kernels.apply_experts
-ChannelWiseTorchFP8ScaledMMLinearKernel.apply_scaled_mm = fp8.scaled_mm  # type: ignore[assignment]
+ChannelWiseTorchFP8ScaledMMLinearKernel.apply_scaled_mm = fp8.scaled_mm
 gdn_attention.cpu_gdn_attention_core = delta_net.core
 # The bridge writes into plain weights, so nothing may repack them or ask for the packed kernels' alignment.
 cpu_moe.CPUUnquantizedExperts.process_weights_after_loading = lambda *args: None
@@ -35,7 +35,7 @@ cpu_moe.CPUUnquantizedExperts.output_alignment = 1
 vars(_cpu_ops).pop("causal_conv1d_weight_pack", None)
 block_table.PAD_SLOT_ID = 0  # a dummy batch writes to vLLM's unused first block, since torch would not skip -1
 layer_utils.check_cpu_sgl_kernel = lambda *args: False
-layer_utils.cpu_unquantized_gemm = linear.linear  # type: ignore[assignment]
+layer_utils.cpu_unquantized_gemm = linear.linear
 topk_topp_sampler.HAS_TRITON = False  # vLLM takes an empty CUDA_VISIBLE_DEVICES to mean that a GPU will come
 rms_norm_tp.HAS_TRITON = False
 topk_topp_sampler.apply_top_k_top_p_cpu = topk_topp_sampler.apply_top_k_top_p_pytorch  # chosen on ARM
