@@ -66,12 +66,16 @@ def method_of(recipe: Path) -> str:
 
 
 def recipe_section(recipe: Path) -> str:
-    """Returns the planner's output for a recipe, under its name and hardware and above its notes."""
     command = [sys.executable, "-m", "megarl", "plan", *plan_flags(recipe)]
-    table = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    return section_of(recipe, subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout)
+
+
+def section_of(recipe: Path, output: str) -> str:
+    """Returns the planner's output for a recipe, under its name and hardware and above its notes."""
+    table = output.partition("\nTo train")[0]  # that command names the tests' copy of the model
     source = recipe.read_text().splitlines()
     hardware = source[0].removeprefix("# Hardware: ")
-    notes = [f"\n{line.removeprefix('# Note: ')}" for line in source if "# Note: " in line]
+    notes = [f"\n{line.partition(': ')[2]}" for line in source if line.startswith(("# Note: ", "# Layout: "))]
     return "\n".join([f"## {recipe.stem}\n", f"`{hardware}`\n", f"```text\n{table}```", *notes])
 
 
@@ -88,11 +92,14 @@ def summary_row(section: str) -> str:
     method = "distillation" if "teacher_model" in settings else settings.get("algo", "grpo")
     method = {"sft": "sft", "dpo": "dpo", "rm": "reward model"}.get(settings.get("method"), method)
     layout = [f"{size.upper()}{settings[size]}" for size in ("tp", "pp", "cp", "ep") if settings.get(size, 1) > 1]
+    engine = [f"TP{settings.get('rollout_tp', settings.get('tp', 1))}"]
+    engine += [f"DP{settings['rollout_dp']}"] if "rollout_dp" in settings else []
     cells = [
         f"[{name}](#{name.replace('.', '')})",
         f"{method}, LoRA" if settings.get("lora_rank") else method,
         find(r"--nodes (\d+)") + " x " + find(r"--gpus-per-node (\d+)") + " " + find(r"the table's (.+?),"),
         " x ".join(layout) or "none",
+        "" if "method" in settings else " x ".join(engine),
         find(r"with a peak of ([\d.]+) GiB") + " of " + find(r"--gpu-memory-gib ([\d.]+)"),
         find(r"\(activations (traced|by formula)"),
         find(r"^Host memory: (\d+) GiB"),
@@ -106,11 +113,12 @@ def recipes_page(sections: list[str]) -> str:
         "# GPU recipes\n",
         "Written by `python tools/make_docs.py --recipes` from those in `examples/recipes/`. The figures are traced or",
         "computed. None of these recipes has run on a GPU, and their learning rates are starting points.\n",
-        "| Recipe | Method | Nodes x GPUs | Model parallelism | Peak, GiB a GPU | Activations | Host, GiB a node "
+        "| Recipe | Method | Nodes x GPUs | Trainer | Engine | Peak, GiB a GPU | Activations | Host, GiB a node "
         "| Step, s |",
-        "|---|---|---|---|---|---|---|---|",
+        "|---|---|---|---|---|---|---|---|---|",
         *map(summary_row, sections),
         "\nThe peak leaves out the KV cache. Step times are [predictions](planning.md), for each recipe's own lengths.",
+        "Each has the planner's fastest layout, unless its section says why not.",
         "Each section is the output of `tools/plan.py` for the hardware shown; [Memory](memory.md) explains its rows.",
     ]
     return "\n\n".join(["\n".join(lines), *sections]) + "\n"

@@ -1,5 +1,6 @@
 # `make demo`: GRPO trains a small model to get sums right within a few tokens, over two pipeline stages.
 # Data: python tools/prepare_data.py sums data/sums
+# Layout: Two stages, to show a pipeline at work. It is not chosen for speed.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: data/sums/train.jsonl
 eval_data: data/sums/test.jsonl

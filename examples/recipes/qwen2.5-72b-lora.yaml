@@ -6,7 +6,8 @@ eval_data: data/gsm8k/test.jsonl
 eval_every: 25
 reward: math
 out: runs/qwen2.5-72b-lora
-tp: 8
+pp: 8
+rollout_tp: 8
 lora_rank: 32
 lr: 1.0e-5
 kl_coef: 0.001

@@ -10,7 +10,7 @@ eval_samples: 2
 keep_best: eval/teacher/kl
 out: runs/qwen2.5-7b-distil
 tp: 4
-rollout_tp: 1
+pp: 2
 prompts_per_step: 256
 samples_per_prompt: 1
 max_new_tokens: 2048

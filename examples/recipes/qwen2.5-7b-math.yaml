@@ -8,7 +8,7 @@ reward: [math, format]
 reward_weights: [1.0, 0.2]
 out: runs/qwen2.5-7b-math
 tp: 2
-rollout_tp: 1
+rollout_tp: 4
 prompts_per_step: 128
 max_new_tokens: 3072
 epochs: 3

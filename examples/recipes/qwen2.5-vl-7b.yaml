@@ -8,6 +8,7 @@ eval_every: 25
 reward: math
 out: runs/qwen2.5-vl-7b
 tp: 2
+rollout_tp: 4
 max_pixels: 1003520  # 1,280 tokens
 max_prompt_tokens: 2048
 max_new_tokens: 2048

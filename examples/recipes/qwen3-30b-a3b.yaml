@@ -6,10 +6,8 @@ eval_data: data/gsm8k/test.jsonl
 eval_every: 25
 reward: math
 out: runs/qwen3-30b-a3b
-tp: 2
-ep: 4
-rollout_tp: 4
+ep: 8
+rollout_dp: 8
 algo: gspo
 updates_per_step: 4
 max_new_tokens: 7168
-optimizer_offload: "on"  # it would just fit without, but only while the experts are evenly loaded

@@ -9,7 +9,6 @@ eval_every: 25
 reward: math
 out: runs/qwen3-32b-128k
 tp: 8
-cp: 2
 prompts_per_step: 16
 max_prompt_tokens: 8192
 max_new_tokens: 122880

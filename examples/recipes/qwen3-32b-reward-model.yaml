@@ -7,8 +7,9 @@ eval_data: data/gsm8k/test.jsonl
 eval_every: 25
 reward: model:models/Qwen3-32B-reward
 out: runs/qwen3-32b-reward-model
-tp: 8
-rollout_tp: 4
+tp: 4
+pp: 2
+rollout_tp: 8
 chat_template_kwargs: {enable_thinking: false}
 max_new_tokens: 3072
 kl_coef: 0.01

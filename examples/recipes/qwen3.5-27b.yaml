@@ -7,7 +7,6 @@ eval_data: data/gsm8k/test.jsonl
 eval_every: 25
 reward: math
 out: runs/qwen3.5-27b
-tp: 2
-rollout_tp: 4
-pp: 2
+tp: 4
+cp: 2
 max_new_tokens: 7168

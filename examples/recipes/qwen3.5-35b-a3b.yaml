@@ -8,7 +8,7 @@ eval_every: 25
 reward: math
 out: runs/qwen3.5-35b-a3b
 ep: 8
-rollout_tp: 4
+rollout_dp: 8
 algo: gspo
 updates_per_step: 4
 routing_replay: true

@@ -30,6 +30,7 @@ HARDWARE = {
     "host_memory_gib": (float, "Host memory that the job may use on one machine."),
 }
 MAX_RANKS = 1 << 16
+JSON_LAYOUTS = 100  # a large MoE job has thousands
 
 
 def _parser() -> Parser:
@@ -91,7 +92,7 @@ def main(argv: list[str]) -> int:
     flags = layout_flags(config, estimate.grid)
     answer["command"] = _command(given, config, flags, nodes, gpus) if answer["fits"] else None
     search = LayoutSearch(config, models, hardware, given_layout(config) if config.layout == "auto" else {})
-    ranking = islice(search.ranked(speeds), None if as_json else shown) if shown > 0 else ()
+    ranking = islice(search.ranked(speeds), max(shown, JSON_LAYOUTS) if as_json else shown) if shown > 0 else ()
     answer["layouts"] = summary.ranking_summary(config, ranking)
     print(json.dumps(answer) if as_json else summary.text(answer))
     return 0 if answer["fits"] else 1

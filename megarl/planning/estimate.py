@@ -99,6 +99,12 @@ def fullest_stages(grid: ProcessGrid) -> list[int]:
 
 
 @cache
+def _first_equal(arch: Architecture) -> Architecture:
+    """Returns one object for all equal architectures, which the planner's caches then need not compare by block."""
+    return arch
+
+
+@cache
 def _stages_of_nodes(grid: ProcessGrid, per_node: int) -> set[tuple[int, ...]]:
     """Returns the stages of a node's ranks, for each distinct node."""
     return {tuple(map(grid.stage, range(first, first + per_node))) for first in range(0, grid.size, per_node)}
@@ -116,6 +122,7 @@ class Estimate:
     trains: bool = True
 
     def __post_init__(self) -> None:
+        self.models = {role: _first_equal(arch) for role, arch in self.models.items()}
         self._known: dict[tuple[str, int], Parts] = {}  # most plans that are tried are asked for one phase only
 
     def changed(self, **settings: Any) -> Self:

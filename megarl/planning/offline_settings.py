@@ -16,6 +16,7 @@ from megarl.planning.pass_settings import (
     to_try,
     token_budgets,
 )
+from megarl.planning.shard_sizes import trainer_grid
 
 
 def choose(config: Config, models: Models, hardware: Hardware) -> Estimate:
@@ -48,7 +49,7 @@ def _recomputing(config: Config, models: Models, hardware: Hardware, tokens: int
         optimizer_offload=optimizer,
         weight_offload="off",  # the only model is never idle
     )
-    return OfflineEstimate(resolved, ProcessGrid.of(config, hardware.ranks), models, hardware)
+    return OfflineEstimate(resolved, trainer_grid(ProcessGrid.of(config, hardware.ranks)), models, hardware)
 
 
 def _budgets(config: Config, hardware: Hardware) -> list[int]:

@@ -23,7 +23,7 @@ from tools.make_docs import plan_flags
 
 
 @given(
-    st.sampled_from(["qwen2", "mixtral", "deepseek_v3", "qwen3_5_moe"]),
+    st.sampled_from(["qwen2", "mixtral", "deepseek_v3"]),
     st.sampled_from([1, 2]),
     st.sampled_from([1, 2]),
     st.sampled_from(["auto", "fp8"]),

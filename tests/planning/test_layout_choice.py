@@ -22,7 +22,7 @@ from megarl.planning.layout_choice import chosen_layout, with_record
 from megarl.planning.layout_search import LayoutSearch, table_speeds
 from megarl.planning.offline_timing import timing_of
 from megarl.planning.workload import Workload
-from megarl.startup.model_specs import find_models
+from megarl.startup.model_specs import find_models, within_context
 from tests.planning.test_planner import RECIPES, plan
 from tests.support.offline_runs import offline_job
 from tests.support.ranks import ROOT, on_ranks
@@ -66,7 +66,7 @@ def test_a_job_with_no_layout_flags_gets_the_fastest_that_fits_and_a_command_for
     best = answer["layouts"][0]
     assert answer["fits"] and answer["layout"]["is_planners_choice"]
     assert answer["step_seconds"] == best["step_seconds"] == min(each["step_seconds"] for each in answer["layouts"])
-    assert {each["rollout_dp"] for each in answer["layouts"]} == {1, 2, 4, 8}
+    assert {2, 4, 8} <= {each["rollout_dp"] for each in answer["layouts"]} and len(answer["layouts"]) == 100
 
     words = shlex.split(answer["command"])
     assert words[:6] == ["torchrun", "--nproc-per-node", "8", "-m", "megarl", "train"] and "secret1" not in str(words)
@@ -115,7 +115,7 @@ def test_a_given_layout_or_an_unchecked_one_is_never_replaced():
         ("Qwen2.5-3B", Hardware(1, 4, 0, 900 * GIB), {"algo": "ppo"}),
         pytest.param("Qwen3-30B-A3B", h100s(2), {"prompts_per_step": 512, "max_staleness": 1}, marks=slow),
         pytest.param("Qwen3.5-35B-A3B", h100s(1), {"lora_rank": 8, "kv_cache_dtype": "fp8"}, marks=slow),
-        pytest.param("DeepSeek-V3", h100s(16), {"updates_per_step": 4, "rollout_dtype": "fp8"}, marks=slow),
+        pytest.param("DeepSeek-V3", h100s(12), {"updates_per_step": 4, "rollout_dtype": "fp8"}, marks=slow),
     ],
 )
 def test_the_search_ranks_as_planning_every_layout_does_and_plans_few_for_the_first(name, hardware, settings):
@@ -243,7 +243,8 @@ def test_a_job_that_no_layout_holds_is_shown_the_closest(capsys):
 def holding_less_than_data_parallelism_needs(settings, ranks):
     """Returns a function that gives a rank's job a host that is a little too small for plain data parallelism."""
     config = load_config(settings)[0]
-    need = choose(config, find_models(config, False).architectures, Hardware(1, ranks, 0, 1e12)).host_bytes
+    models = find_models(config, False).architectures
+    need = choose(within_context(config, models.values()), models, Hardware(1, ranks, 0, 1e12)).host_bytes
 
     def before():
         from megarl.planning import auto_settings

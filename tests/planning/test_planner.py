@@ -37,7 +37,7 @@ def plan(capsys, recipe, *flags):
 @pytest.mark.parametrize("method", ["formula", pytest.param("traced", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("recipe", gpu_recipes(), ids=lambda path: path.stem)
 def test_every_recipe_fits(capsys, monkeypatch, tmp_path, recipe, method):
-    if method == "traced" and yaml.safe_load(recipe.read_text()).get("ep"):
+    if method == "traced" and yaml.safe_load(recipe.read_text()).get("rollout_dp"):  # an MoE model
         monkeypatch.setattr("megarl.commands.plan._trace_stages", lambda e: extrapolated(e.config, e.grid, e.models))
         (tmp_path / recipe.name).write_text(recipe.read_text().replace(" --quick", ""))
         recipe = tmp_path / recipe.name
