@@ -4,6 +4,8 @@ import re
 from statistics import fmean
 from typing import Any
 
+from megarl.config.algorithm import FP8_LOGPROB_GAP
+
 WINDOW = 5
 RISE = 1.05  # of the held-out loss over its lowest, above which it is not noise
 
@@ -14,7 +16,7 @@ def series(rows: list[dict[str, Any]], name: str) -> list[tuple[float, float]]:
     ]
 
 
-def findings(rows: list[dict[str, Any]]) -> list[str]:
+def findings(rows: list[dict[str, Any]], uses_fp8: bool = False) -> list[str]:
     def values(name: str) -> list[float]:
         return [value for _, value in series(rows, name)] or [0.0]
 
@@ -52,7 +54,7 @@ def findings(rows: list[dict[str, Any]]) -> list[str]:
             f"Mostly truncated: {late('length/truncated'):.0%} of recent responses hit --max-new-tokens.",
         ),
         (
-            late("logprob_gap/mean") > 0.05,
+            late("logprob_gap/mean") > (FP8_LOGPROB_GAP if uses_fp8 else 0.05),
             f"Trainer and engine differ by {late('logprob_gap/mean'):.3f} in log-prob. Keep --tis-cap above 0.",
         ),
         (

@@ -11,6 +11,7 @@ import jinja2
 
 from megarl import console
 from megarl.config import credentials
+from megarl.config.rollout import FP8_SETTINGS
 from megarl.config.yaml_recipe import read_recipe
 from megarl.errors import UsageError
 from megarl.images import with_marks
@@ -105,6 +106,10 @@ class Run:
         return str(self.settings.get("method", "rl"))
 
     @property
+    def uses_fp8(self) -> bool:
+        return any(self.settings.get(name) == "fp8" for name in FP8_SETTINGS)
+
+    @property
     def figures(self) -> dict[str, str]:
         return {title: self.course(name) for title, name in FIGURES.get(self.method, PAIR_FIGURES).items()}
 
@@ -140,7 +145,7 @@ def page(runs: list[Run]) -> str:
     return templates.get_template("report.html").render(
         runs=runs,
         figure_titles=list(dict.fromkeys(title for run in runs for title in run.figures)),
-        notes=[(run, note) for run in runs for note in findings(run.rows)],
+        notes=[(run, note) for run in runs for note in findings(run.rows, run.uses_fp8)],
         charts=[Chart(title, lines) for title, pattern in charts.items() if (lines := _lines(runs, pattern))],
         setting_names=names,
         shown_changes=SHOWN_CHANGES,
