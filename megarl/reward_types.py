@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from megarl.images import Source, with_marks
+from megarl.images import MARK, Source, with_marks
 from megarl.process_settings import DEFAULT_PROCESS, ProcessSettings
 
 
@@ -59,10 +59,29 @@ class RewardInput:
 
     @property
     def before_response_with_images(self) -> tuple[list[dict[str, Any]], list[Source]]:
-        """The conversation up to the last turn, with {"type": "image"} in each image's place, and the images."""
-        chat = [*(self.chat if isinstance(self.prompt, str) else self.prompt), *self.replies[:-1]]
-        parts = [part for message in chat if isinstance(message.get("content"), list) for part in message["content"]]
-        return chat, [*self.images, *self.observed_images][: sum("text" not in part for part in parts)]
+        """The conversation up to the last turn, with {"type": "image"} in each image's place, and the images.
+
+        An image that is not at hand stays a mark. A truncated prompt has lost its first ones.
+        """
+        prompt = self.chat if isinstance(self.prompt, str) else self.prompt
+        lost = _count_images(prompt) - len(self.images)
+        sources = [*[None] * lost, *self.images, *self.observed_images]
+        left = iter(sources)
+        shown: list[Source] = []
+
+        def placed(part: dict[str, Any]) -> dict[str, Any]:
+            if "text" in part:
+                return part
+            if (source := next(left, None)) is None:
+                return {"type": "text", "text": MARK}
+            shown.append(source)
+            return {"type": "image"}
+
+        chat = [
+            m | {"content": list(map(placed, m["content"]))} if isinstance(m.get("content"), list) else m
+            for m in (*prompt, *self.replies[:-1])
+        ]
+        return chat, shown
 
     @property
     def finish_reason(self) -> str:
@@ -77,6 +96,10 @@ def as_chat(prompt: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
 def last_user_message(prompt: str | list[dict[str, Any]]) -> str:
     asked = [message["content"] for message in as_chat(prompt) if message["role"] == "user"]
     return asked[-1] if asked and isinstance(asked[-1], str) else ""
+
+
+def _count_images(messages: list[dict[str, Any]]) -> int:
+    return sum("text" not in part for m in messages if isinstance(m.get("content"), list) for part in m["content"])
 
 
 def _as_text(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -80,7 +80,7 @@ class TaskScorer:
         stopped = trajectory.finish_reason is FinishReason.STOPPED
         item = RewardInput("", ids, stopped, prompt.content, prompt.answer, prompt.source, prompt.columns)
         item.images = tuple(image.source for image in prompt.images)
-        shown = trajectory.sequences[0].images
+        shown = prompt.images if trajectory.sequences[1:] else trajectory.sequences[0].images  # or their order is lost
         item.observed_images = tuple(image.source for image in shown[len(prompt.images) :])
         item.raw_images = tuple(self.texts.decode(list(image.ids)) for image in shown)
         if trajectory.messages is not None:

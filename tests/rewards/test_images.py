@@ -62,6 +62,13 @@ def test_a_judge_of_text_is_asked_again_without_images_unless_they_are_required(
     assert [score.value for score in only_text] == [1, 1]
 
 
+def test_an_image_that_truncation_dropped_or_that_is_not_at_hand_stays_a_mark():
+    prompt = [{"role": "user", "content": [IMAGE, IMAGE]}]
+    chat, shown = RewardInput("So.", prompt=prompt, messages=CHAT[1:], images=("b.png",)).before_response_with_images
+    mark = {"type": "text", "text": "<image>"}
+    assert (chat[0]["content"], chat[2]["content"][1], shown) == ([mark, IMAGE], mark, ["b.png"])
+
+
 def reward_model(folder, family):
     """A vision model with a score head. Transformers has a class for few, so the oracle applies the head itself."""
     vision.save(folder, family, seed=1)
