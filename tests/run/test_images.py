@@ -126,6 +126,12 @@ def test_flash_attention_is_told_that_an_images_tokens_see_each_other(vision_job
     assert run.metrics[0]["grad_norm"] == pytest.approx(replayed(run, data).norms["policy"][0], rel=1e-4)
 
 
+@slow
+def test_images_with_expert_parallelism(vision_job, data):
+    run = Run(2, vision_job("qwen3_vl_moe", steps=1, ep=2, rollout_dp=2, routing_replay=True))
+    assert run.metrics[0]["grad_norm"] == pytest.approx(replayed(run, data).norms["policy"][0], rel=1e-4)
+
+
 def test_equal_texts_with_other_images_share_nothing_and_a_drawn_placeholder_is_a_token(vision_job, data, tmp_path):
     """One engine runs a sample at a time, so that each finds its predecessors' prompts in the cache."""
     reward = tmp_path / "reward.py"
