@@ -135,7 +135,7 @@ class _Overlapped:
 
 
 class OverlappedColumn(_Overlapped, ColumnParallelLinear):
-    def forward(self, own: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def forward(self, own: Tensor) -> tuple[Tensor, None]:
         """From [this rank's tokens, 1, inputs] to [all tokens, 1, this rank's outputs]."""
         cut = self.cut(len(own) * self.tp_group.size(), self.input_size, self.output_size_per_partition)
         output = _ColumnProduct.apply(own.squeeze(1), self.weight, cut)[:, None]
@@ -143,7 +143,7 @@ class OverlappedColumn(_Overlapped, ColumnParallelLinear):
 
 
 class OverlappedRow(_Overlapped, RowParallelLinear):
-    def forward(self, rows: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def forward(self, rows: Tensor) -> tuple[Tensor, None]:
         """From [all tokens, 1, this rank's inputs] to [this rank's tokens, 1, outputs]. It has no bias."""
         cut = self.cut(len(rows), self.output_size, self.input_size_per_partition)
         return _RowProduct.apply(rows.squeeze(1), self.weight, cut)[:, None], None
