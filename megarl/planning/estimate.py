@@ -13,7 +13,7 @@ from megarl.families.model_weights import parameter_count
 from megarl.planning import engine_sizes, offline_sizes
 from megarl.planning.activations import MicroBatchSize, forward_bytes, training_bytes
 from megarl.planning.communicators import communicators
-from megarl.planning.shard_sizes import elements, trainer_grid
+from megarl.planning.shard_sizes import adapted_tensors, elements, trainer_grid
 from megarl.roles import POLICY, Role
 from megarl.runtime import cpu
 from megarl.runtime.offload import is_offloaded
@@ -289,6 +289,9 @@ class Estimate:
         if phase in ("rollout", "sync"):
             parts = self._stored(stage, POLICY if phase == "sync" else None)
             parts["engine weights"] = float(self.engine_bytes)
+            if phase == "sync" and (adapted := adapted_tensors(self.models[POLICY])):
+                largest = max(adapted) / max(self.grid.tp, self.grid.rollout_tp)
+                parts["activations"] = largest * (8 + 8 + item_size(self.config))  # a shard, merged in float64
         else:
             turns = (turn for role in self.sharded if role.phase == phase for turn in self._turns(role, stage))
             parts = max(turns, key=lambda turn: sum(turn.values()))

@@ -35,13 +35,16 @@ def block_kinds(arch: Architecture) -> list[tuple[Block, int]]:
 
 
 @cache
-def adapted_share(arch: Architecture) -> float:
-    """Returns the share of the parameters that lie in a fused projection with a LoRA adapter."""
-    if not arch.lora:
-        return 0.0
-    weights = model_weights(arch)
+def adapted_tensors(arch: Architecture) -> list[int]:
+    """Returns the elements of each Hugging Face tensor that lies in a fused projection with a LoRA adapter."""
+    weights = model_weights(arch) if arch.lora else ()
     adapted = {weight.name.removesuffix("lora.down") + "weight" for weight in weights if weight.is_adapter}
-    return sum(w.cols * rows for w in weights if w.name in adapted for _, rows in w.parts) / parameter_count(arch)
+    return [weight.cols * rows for weight in weights if weight.name in adapted for _, rows in weight.parts]
+
+
+@cache
+def adapted_share(arch: Architecture) -> float:
+    return sum(adapted_tensors(arch)) / parameter_count(arch) if arch.lora else 0.0
 
 
 @cache

@@ -73,7 +73,21 @@ def join_as_stage(grid: ProcessGrid, stage: int) -> RankGroup:
     device.select(stand_in="meta")
     join_fake_world(ranks.rank, ranks.size)
     world.split(grid, ranks.timeout)
+    _wait_for_host_steps()
     return ranks
+
+
+def _wait_for_host_steps() -> None:
+    """Keeps the host optimizer's thread from running beside the main one, which fake tensors do not survive."""
+    from megarl.training.host_step import HostStep
+
+    begin = HostStep.step
+
+    def step(self: HostStep, lr: float, count: int) -> None:
+        begin(self, lr, count)
+        self.wait_for_state()
+
+    HostStep.step = step  # type: ignore[method-assign]
 
 
 def fullest_steps(config: ResolvedConfig, grid: ProcessGrid) -> list[list[ScoredTrajectory]]:

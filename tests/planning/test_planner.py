@@ -207,6 +207,31 @@ def test_the_traced_steps_reach_the_most_keys_that_packing_allows(model):
     assert traced(config, grid, models)[0]["policy"] > 1.05 * traced(alone, grid, models)[0]["policy"]
 
 
+def _steps_left_running(config, grid, models):
+    from megarl.planning import trace
+
+    running, join = [], trace.join_as_stage
+
+    def joined(*args):
+        ranks = join(*args)
+        from megarl.training.host_step import HostStep
+
+        step = HostStep.step
+        HostStep.step = lambda *call: (step(*call), running.append(not all(f.done() for f in call[0]._stepping)))
+        return ranks
+
+    trace.join_as_stage = joined
+    trace.trace(config, grid, models, 0)
+    return running
+
+
+@pytest.mark.slow
+def test_the_host_optimizer_never_runs_beside_a_trace(model):
+    """Fake tensors of one mode fail now and then if two threads use them at once."""
+    with CONTEXT.Pool(1) as pool:
+        assert set(pool.apply(_steps_left_running, rehearsal(model, 1, optimizer_offload="on"))) == {False}
+
+
 def test_a_tensor_on_the_wrong_side_is_caught(model):
     config, grid, models = rehearsal(model, 1)
     with CONTEXT.Pool(1) as pool, pytest.raises(RuntimeError, match="(?s)cpu.*meta|meta.*cpu"):
