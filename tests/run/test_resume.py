@@ -108,7 +108,7 @@ def test_what_changed_is_named(job, model, tmp_path):
     with open(settings["data"], "a") as file:
         file.write('{"question": "new"}\n')
     (tmp_path / "system.txt").write_text("two")
-    assert "the content of --data, the text of the system prompt" in refusal()
+    assert "the content of --data (which is taken from its start), the text of the system prompt" in refusal()
     assert len(first.metrics) == 1
     assert "Resuming with changes" in Run(1, settings | {"steps": 2, "accept_changes": True}).output
 

@@ -62,7 +62,7 @@ def at(moment, step, action, rank=0):
 
         owner, name, wanted = {
             "rollout": (Generator, "collect_metrics", 1),  # the data's position and the carried turns have moved on
-            "updates": (Trainer, "optim_step", 2),
+            "updates": (Trainer, "begin_optim_step", 2),
             "evaluation": (Evaluator, "evaluate", 1),
         }[moment]
         run, method, calls = TrainingLoop.run, getattr(owner, name), []

@@ -1,12 +1,14 @@
 """The doctor's oracle: plain Transformers models on the host, in float32, with GRPO's and PPO's losses written out."""
 
 import statistics
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
 
 from megarl.families.architecture import Architecture
 from megarl.families.model_weights import adapter_key, model_weights, shapes
@@ -29,6 +31,24 @@ class Response(NamedTuple):
     reward: float
     engine_logprobs: torch.Tensor
     is_fresh: torch.Tensor  # for each token, whether this step's weights sampled it
+    routes: torch.Tensor | None = None  # [tokens, layers, experts a token], if the policy is to replay older weights'
+
+
+class _ReplayingRoutes(TorchFunctionMode):
+    """Inside it, each layer's router takes the given experts in place of its best ones, where they are known."""
+
+    def __init__(self, routes: torch.Tensor, experts: int) -> None:
+        super().__init__()
+        self.layers = iter(routes.long().unbind(1))
+        self.scores_shape = (len(routes), experts)
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        if function is not torch.topk or args[0].shape != self.scores_shape:
+            return result
+        given = next(self.layers)
+        chosen = torch.where(given >= 0, given, result.indices)
+        return args[0].gather(1, chosen), chosen
 
 
 class HfModel:
@@ -99,8 +119,9 @@ class HfModel:
         assert self.arch.vision
         return self.arch.vision.model_inputs(ids, pixels)
 
-    def logprobs(self, response: Response | Continuation) -> torch.Tensor:
-        logits = self.model(**self._inputs(response)).logits[0, len(response.prompt) - 1 :]
+    def logprobs(self, response: Response | Continuation, routes: torch.Tensor | None = None) -> torch.Tensor:
+        with nullcontext() if routes is None else _ReplayingRoutes(routes, self.arch.experts):
+            logits = self.model(**self._inputs(response)).logits[0, len(response.prompt) - 1 :]
         return (logits / self.temperature).log_softmax(-1)[range(len(logits)), response.ids]
 
     def values(self, response: Response | Continuation) -> torch.Tensor:
@@ -142,7 +163,7 @@ def policy_backward(
     """Adds the gradient of a step's first update, in which the ratio is 1, averaged over tokens."""
     tokens = sum(len(response.ids) for response in responses)
     for response, advantage in zip(responses, advantages, strict=True):
-        logprobs = policy.logprobs(response)
+        logprobs = policy.logprobs(response, response.routes)
         importance = (logprobs.detach() - response.engine_logprobs).exp().clamp(max=tis_cap)
         with torch.no_grad():
             reference_logprobs = reference.logprobs(response)

@@ -95,7 +95,10 @@ class RLProbes(TrainingProbes):
         def response(sample: ScoredTrajectory, sequence: TokenSequence) -> Response:
             tokens = sequence.response
             images = [image.read() for image in sequence.prompt.images]
-            per_token = (torch.tensor(tokens.logprobs), torch.tensor(tokens.versions == step - 1))
+            is_fresh = torch.tensor(tokens.versions == step - 1)
+            replays = self.config.routing_replay and not is_fresh.all()  # these weights might choose other experts
+            routes = torch.tensor(sequence.routed_experts) if replays else None
+            per_token = (torch.tensor(tokens.logprobs), is_fresh, routes)
             return Response(
                 sample.key.group, sequence.prompt.ids, images, tokens.ids.tolist(), sample.reward, *per_token
             )
