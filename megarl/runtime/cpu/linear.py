@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-FEW_ROWS = range(2, 33)
+FEW_ROWS = range(2, 25)
 LANES = 8  # of AVX2 in float32
 LEAST_ELEMENTS = 1 << 18  # of a weight; with fewer, calling oneDNN costs more than it saves
 
@@ -15,7 +15,7 @@ def linear(layer: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None = Non
     """Returns `F.linear`'s result, in the place of vLLM's `cpu_unquantized_gemm`.
 
     A matrix library repacks its second operand at each call, which for a few rows costs as much as the product. So the
-    two change places, and the weight is read where it lies. That takes about 0.7 of the time.
+    two change places, and the weight is read where it lies. That takes 0.7 to 0.9 of the time.
     """
     rows = inputs.reshape(-1, inputs.shape[-1])
     is_worth_it = len(rows) in FEW_ROWS and weight.numel() >= LEAST_ELEMENTS and weight.dtype == torch.float32
