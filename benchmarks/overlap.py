@@ -57,7 +57,7 @@ def alternate(folder: Path, case: str, model: str, data: str) -> dict[str, Any]:
     out = launch(settings | changes, lambda *_: Alternating())
     rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
     seconds = [after - before for before, after in pairwise(marks)]
-    shares = [row["pipeline/padding_share"] for row in rows[1:3]]
+    shares = [row["pipeline/padding_share"] for row in rows[:2]]  # computed after the switch
     return {"with": seconds[::2], "without": seconds[1::2], "padding": shares}
 
 
