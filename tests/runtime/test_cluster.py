@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from datetime import timedelta
+from functools import partialmethod
 from types import SimpleNamespace
 
 import pytest
@@ -48,7 +49,7 @@ def test_triton_needs_a_compiler_and_pythons_headers(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("built", [False, True])
 def test_flashinfer_is_off_without_its_kernels(monkeypatch, model, built):
-    from megarl.config.rollout import EngineLimits
+    from megarl.config.rollout import EngineLimits, RolloutSettings
     from megarl.rollout.vllm_options import engine_options, overridden
     from megarl.weights.model_files import ModelFiles
 
@@ -56,7 +57,8 @@ def test_flashinfer_is_off_without_its_kernels(monkeypatch, model, built):
     monkeypatch.setattr(os, "environ", {})
     device.prepare_environment()
     memory = SimpleNamespace(dtype="float32", kv_cache_gib=1)
-    options = engine_options(ModelFiles.find(str(model())), memory, EngineLimits(1, 1, 1), 2, timedelta(minutes=1))
+    files = ModelFiles.find(str(model()))
+    options = engine_options(files, RolloutSettings(), memory, EngineLimits(1, 1, 1), 2, timedelta(minutes=1))
     compiler = overridden(options, {"compilation_config": {"mode": 0}})["compilation_config"]
     assert compiler == {"mode": 0} | ({} if built else {"pass_config": {"fuse_allreduce_rms": False}})
     switches = [os.environ.get(name) for name in ("VLLM_ALLREDUCE_USE_FLASHINFER", "VLLM_USE_FLASHINFER_SAMPLER")]
@@ -99,7 +101,8 @@ def test_each_export_file_has_one_writing_node(job, model, tmp_path):
         from megarl.weights import hf_files
 
         os.environ.update(LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1")
-        hf_files.SafetensorsWriter.__init__.__defaults__, write = ("model", 100_000), os.pwrite
+        hf_files.SafetensorsWriter.__init__ = partialmethod(hf_files.SafetensorsWriter.__init__, limit=100_000)
+        write = os.pwrite
 
         def recorded(descriptor, *args):
             with (tmp_path / "writes").open("a") as file:

@@ -11,5 +11,5 @@ def test_a_reward_model_that_the_layout_does_not_divide_runs_on_the_cpu(job, mod
     models = find_models(config)
     warn_of_unsharded_rewards(config, models)
     warning = capsys.readouterr().err
-    assert models.rewards[0].sharded == sharded
+    assert models.reward_models[0].sharded == sharded
     assert not warning if sharded else "on the CPU" in warning and str(folder) in warning
