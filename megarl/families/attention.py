@@ -20,6 +20,9 @@ class Attention(Block):
     window: int | None = None
     scale: float | None = None  # on the scores; by default one over the root of the head size
     qkv_bias: bool = False
+    output_bias: bool = False
+    sinks: bool = False  # each head has one more logit in its softmax, which belongs to no value
+    engine_repeats_kv_heads: bool = True  # or vLLM's class needs a KV head for each rank
     qk_norm: bool = False  # on each head
     # A norm on all heads' queries together, and one on their keys: whether vLLM cuts its weight or keeps it whole.
     all_heads_norm: Literal["", "cut", "whole"] = ""
@@ -62,6 +65,10 @@ class Attention(Block):
         yield self._weight(
             "self_attention.linear_proj", {"self_attn.o_proj": self.hidden}, queries, "cols"
         ).taking_fp8()
+        if self.output_bias:
+            yield self._weight("self_attn_bda", {"self_attn.o_proj": self.hidden}, 0, "whole", kind="bias")
+        if self.sinks:
+            yield self._weight("self_attention.core_attention", {"self_attn": self.heads}, 0, "rows", kind="sinks")
         yield from self._output_norm("self_attn_bda")
 
     def _qk_norm(self, letter: str, heads: int) -> Weight:
@@ -77,7 +84,8 @@ class Attention(Block):
         """Beyond the number of KV heads, Megatron cuts the QKV rows evenly and vLLM repeats heads."""
         if self.heads % tp or (self.kv_heads % tp and tp % self.kv_heads):
             return False
-        if engine and self.all_heads_norm == "whole":  # vLLM gathers the keys for it, which it must not have repeated
+        # vLLM gathers the keys for a whole norm, so it must not have repeated them.
+        if engine and (self.all_heads_norm == "whole" or not self.engine_repeats_kv_heads):
             return self.kv_heads % tp == 0
         return engine or self.projected_heads * self.head_size % tp == 0
 

@@ -2,10 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from megarl.families.blocks import Block
 from megarl.families.weight_spec import Weight
+
+# Of the clamped activation: gate * sigmoid(gain * gate) * (up + 1). vLLM's kernels have these two built in.
+CLAMPED_GAIN = 1.702
+CLAMP_LIMIT = 7.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +66,12 @@ class Experts(FeedForward):
     per_token: int
     renormalize: bool = True  # the chosen experts' probabilities
     module: str = "mlp"  # the block's attribute in checkpoints and in vLLM
-    projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    router_module: str = "gate"
+    # All but the last read the block's input. Where that is one tensor, its rows are a gate's and an up's by turns.
+    projections: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
+    activation: Literal["silu", "clamped"] = "silu"
+    has_biases: bool = False  # on the router and on each expert's projections
+    transposed: bool = False  # whether Transformers' class stacks them as [experts, inputs, outputs]
     sigmoid: bool = False  # in place of softmax. The choice, but not the weighting, then adds a stored bias
     bias_in_router: bool = True  # or that bias is stored in the block itself
     router_keeps_float32: bool = False
@@ -81,10 +90,12 @@ class Experts(FeedForward):
         return self.width % tp == self.shared_width % tp == 0
 
     def weights(self) -> Iterator[Weight]:
-        router = {f"{self.module}.gate": self.count}
+        router = {f"{self.module}.{self.router_module}": self.count}
         shared = f"{self.module}.{self.shared_module}"
         yield self._norm()
         yield replace(self._weight("mlp.router", router, self.hidden, "whole"), keeps_float32=self.router_keeps_float32)
+        if self.has_biases:
+            yield self._weight("mlp.router", router, 0, "whole", kind="bias")
         if self.sigmoid:
             owner = router if self.bias_in_router else {self.module: self.count}
             bias = self._weight("mlp.router", owner, 0, "whole", kind="e_score_correction_bias")
@@ -94,15 +105,25 @@ class Experts(FeedForward):
         if self.shared_gate:
             gate_row = self._weight("", {f"{shared}_gate": 1}, self.hidden, "whole")
             yield replace(gate_row, name="mlp.shared_experts.gate_weight")
-        stacked = f"model.layers.{self.layer}.{self.module}.experts.routed_experts."
         for expert in range(self.count):
-            gate, up, down = (f"{self.module}.experts.{expert}.{name}" for name in self.projections)
-            first = self._weight("", {gate: self.width, up: self.width}, self.hidden, "rows")
-            second = self._weight("", {down: self.hidden}, self.width, "cols")
-            for weight, name, engine_name in ((first, "gate_up", "w13_weight"), (second, "down", "w2_weight")):
-                yield replace(
-                    weight, name=f"mlp.experts.{name}", engine_name=stacked + engine_name, expert=expert, takes_fp8=True
-                )
+            yield from self._expert(expert)
+
+    def _expert(self, expert: int) -> Iterator[Weight]:
+        stacked = f"model.layers.{self.layer}.{self.module}.experts.routed_experts."
+        *inputs, down = (f"{self.module}.experts.{expert}.{name}" for name in self.projections)
+        first = dict.fromkeys(inputs, 2 * self.width // len(inputs))
+        last = {down: self.hidden}
+
+        def placed(weight: Weight, name: str, engine_name: str, **fields: Any) -> Weight:
+            return replace(
+                weight, name=f"mlp.experts.{name}", engine_name=stacked + engine_name, expert=expert, **fields
+            )
+
+        yield placed(self._weight("", first, self.hidden, "rows"), "gate_up", "w13_weight", takes_fp8=True)
+        yield placed(self._weight("", last, self.width, "cols"), "down", "w2_weight", takes_fp8=True)
+        if self.has_biases:
+            yield placed(self._weight("", first, 0, "rows", kind="bias"), "gate_up_bias", "w13_bias")
+            yield placed(self._weight("", last, 0, "whole", kind="bias"), "down_bias", "w2_bias", engine_adds_once=True)
 
     @property
     def multiplies(self) -> int:

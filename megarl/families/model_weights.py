@@ -26,6 +26,8 @@ def model_weights(arch: Architecture) -> tuple[Weight, ...]:
         body.append(Weight("output_layer.weight", in_engine, parts, hidden, "vocab", last, is_tied_copy=arch.tied))
     if arch.names.body != "model.":
         body = [replace(w, parts=tuple((arch.names.placed(key), rows) for key, rows in w.parts)) for w in body]
+    if arch.names.engine_parts:
+        body = [replace(weight, engine_name=arch.names.in_engine(weight.engine_name)) for weight in body]
     if arch.lora:
         adapters = [adapter for weight in body for adapter in _adapters(arch, weight)]
         body = [replace(weight, trained=False) for weight in body] + adapters

@@ -19,6 +19,7 @@ class TensorNames:
     # Pairs of prefixes, where Transformers' module has another path than the model's release stores. The first counts.
     modules: tuple[tuple[str, str], ...] = ()
     saved_as: tuple[tuple[str, str], ...] = ()  # other prefixes that are found in files, each with the one it means
+    engine_parts: tuple[tuple[str, str], ...] = ()  # parts of plain names, each with what vLLM's class has for it
     untrained: str = ""  # a pattern for tensors that no block uses, which are handed on unchanged
     keeps_stacks: bool = False  # whether experts that are stored stacked are exported so, and not one by one
     other_spelling: Spelling | None = None  # which a model keeps, if its files have it
@@ -41,6 +42,12 @@ class TensorNames:
 
     def in_module(self, key: str) -> str:
         return next((old + key.removeprefix(new) for old, new in self.modules if key.startswith(new)), key)
+
+    def in_engine(self, name: str) -> str:
+        """Returns vLLM's name for a parameter that its plain language models call `name`."""
+        for plain, own in self.engine_parts:
+            name = name.replace(plain, own)
+        return name
 
     def is_untrained(self, key: str) -> bool:
         return bool(self.untrained and re.match(self.untrained, key))

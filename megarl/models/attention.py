@@ -10,7 +10,7 @@ from megatron.core.transformer.enums import AttnMaskType
 from megarl.families.attention import Attention
 from megarl.models.all_heads_norm import AllHeadsNorm
 from megarl.models.packed_attention import PackedAttention
-from megarl.models.parts import Linears, Norm, ResidualAdd
+from megarl.models.parts import Linears, Norm, ResidualAdd, new_parameter
 
 SYMBOL = "*"
 SLOT = "attention_layer"
@@ -49,5 +49,8 @@ def _qk_norm(block: Attention, heads: int) -> Any:
 
 
 def finish(layer: Any, block: Attention) -> None:
-    layer.self_attn_bda = ResidualAdd(layer.config, block)
-    layer.self_attention.core_attention.block = block
+    layer.self_attn_bda = ResidualAdd(layer.config, block, has_bias=block.output_bias)
+    core = layer.self_attention.core_attention
+    core.block = block
+    if block.sinks:
+        core.sinks = new_parameter(layer.config.params_dtype, block.heads // layer.config.tensor_model_parallel_size)

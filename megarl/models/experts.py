@@ -1,11 +1,13 @@
 """A block of experts in Megatron."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from megatron.core import parallel_state
 from megatron.core.fusions.fused_bias_swiglu import weighted_bias_swiglu_impl
 from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
 from megatron.core.transformer import ModuleSpec, TransformerConfig, TransformerLayerSubmodules
@@ -13,6 +15,7 @@ from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.transformer_layer import MoETransformerLayer
 
 from megarl.families.feed_forwards import Experts
+from megarl.models.clamped_swiglu import ClampedSwiglu
 from megarl.models.parts import Linears, Norm, ResidualAdd, new_parameter, sum_over_tp
 from megarl.models.router import Router
 from megarl.models.token_dispatcher import through_experts
@@ -21,6 +24,11 @@ from megarl.runtime import device
 SYMBOL = "E"
 SLOT = "moe_layer"
 ALIGNMENT = 8  # grouped_mm takes rows of whole multiples of 16 bytes
+# From the first projection's output and each row's routing weight to the second's input.
+ACTIVATIONS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
+    "silu": lambda inputs, weights: weighted_bias_swiglu_impl(inputs, None, weights),
+    "clamped": ClampedSwiglu.apply,
+}
 
 
 def options(block: Experts) -> dict[str, Any]:
@@ -40,7 +48,7 @@ def options(block: Experts) -> dict[str, Any]:
 def spec(block: Experts, linears: Linears) -> ModuleSpec:
     """Returns the block's Megatron spec. The router reads the norm's output too, so the norm is never fused."""
     plain = get_moe_module_spec(use_te=False, num_experts=block.count, moe_grouped_gemm=False).keywords["submodules"]
-    experts = partial(ExpertLayer, submodules=replace(plain, router=Router, experts=GroupedExperts))
+    experts = partial(ExpertLayer, submodules=replace(plain, router=Router, experts=partial(GroupedExperts, block)))
     return ModuleSpec(MoETransformerLayer, submodules=TransformerLayerSubmodules(pre_mlp_layernorm=Norm, mlp=experts))
 
 
@@ -49,6 +57,8 @@ def finish(layer: Any, block: Experts) -> None:
     router = layer.mlp.router  # built on the host
     router.weight = sum_over_tp(new_parameter(layer.config.params_dtype, *router.weight.shape))
     router.block = block
+    if block.has_biases:
+        router.bias = sum_over_tp(new_parameter(layer.config.params_dtype, block.count))
     if block.sigmoid:  # not Megatron's own, which it would move after every update
         del router.expert_bias
         router.register_buffer("expert_bias", torch.zeros(block.count, device=device.current()))
@@ -76,17 +86,38 @@ class ExpertLayer(MoELayer):
 class GroupedExperts(torch.nn.Module):
     """This rank's experts, stacked as in vLLM. Tensor parallelism cuts their width."""
 
-    def __init__(self, count: int, config: TransformerConfig, **_: Any) -> None:
+    def __init__(self, block: Experts, count: int, config: TransformerConfig, **_: Any) -> None:
         super().__init__()
         width = config.moe_ffn_hidden_size // config.tensor_model_parallel_size
         self.gate_up = new_parameter(config.params_dtype, count, 2 * width, config.hidden_size)
         self.down = new_parameter(config.params_dtype, count, config.hidden_size, width)
+        self.activate = ACTIVATIONS[block.activation]
+        self.has_biases = block.has_biases
+        if block.has_biases:
+            self.gate_up_bias = new_parameter(config.params_dtype, count * 2 * width)
+            self.down_bias = sum_over_tp(new_parameter(config.params_dtype, count * config.hidden_size))
+            self.adds_down_bias = parallel_state.get_tensor_model_parallel_rank() == 0  # the ranks' outputs are summed
         for weight in self.parameters():  # DDP sums the others' gradients among the ranks with the same experts
             weight.allreduce = config.expert_model_parallel_size == 1  # type: ignore[attr-defined]
 
     def forward(self, rows: torch.Tensor, weights: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-        activated = weighted_bias_swiglu_impl(grouped_linear(rows, self.gate_up, ends), None, weights)
-        return grouped_linear(activated, self.down, ends)
+        projected = grouped_linear(rows, self.gate_up, ends)
+        if self.has_biases:
+            projected = with_biases(projected, self.gate_up_bias, ends, 1.0)
+        output = grouped_linear(self.activate(projected, weights), self.down, ends)
+        return with_biases(output, self.down_bias, ends, weights * self.adds_down_bias) if self.has_biases else output
+
+
+def with_biases(
+    rows: torch.Tensor, biases: torch.Tensor, ends: torch.Tensor, factors: torch.Tensor | float
+) -> torch.Tensor:
+    """Adds to each row its expert's bias, times the row's factor. `biases` has one expert's after another's.
+
+    It is a product with a one-hot matrix. The backward of a lookup would add a bias's rows atomically, in bfloat16.
+    """
+    experts = torch.bucketize(torch.arange(len(rows), device=rows.device), ends, right=True)
+    one_hot = experts[:, None] == torch.arange(len(ends), device=rows.device)
+    return torch.addmm(rows, (one_hot * factors).to(rows.dtype), biases.view(len(ends), -1))
 
 
 def grouped_linear(rows: torch.Tensor, weight: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:

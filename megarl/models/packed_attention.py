@@ -13,6 +13,7 @@ from torch.nn.attention.varlen import varlen_attn
 from megarl.families.attention import Attention, LatentAttention
 from megarl.families.rope import Rope
 from megarl.models import context_parallel
+from megarl.models.attention_sinks import FlashArguments, FlashWithSinks, append_sink
 from megarl.runtime.fusing import Fused
 
 _FLASH_HAS_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters  # not in torch 2.11
@@ -84,6 +85,7 @@ class PackedAttention(torch.nn.Module):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__()
+        self.sinks: torch.nn.Parameter | None = None  # for this tensor-parallel rank's heads
 
     def forward(
         self,
@@ -102,25 +104,33 @@ class PackedAttention(torch.nn.Module):
         # flash attention's log-sum-exp, which torch silently drops.
         key, value = pairs.index_select(0, segments.key_rows).unbind(2)
         attend = flash if query.device.type != "cpu" and query.dtype != torch.float32 else segment_by_segment
-        mixed = attend(query, key, value, segments, self.block)
+        sinks = None if self.sinks is None else self.sinks[context_parallel.own_run(len(self.sinks))]
+        mixed = attend(query, key, value, segments, self.block, sinks)
         if images := segments.images:  # a second call, whose result replaces that of their tokens
             key, value = pairs.index_select(0, images.key_rows).unbind(2)
-            own = attend(query.index_select(0, images.query_rows), key, value, images, self.block)
+            own = attend(query.index_select(0, images.query_rows), key, value, images, self.block, sinks)
             mixed = mixed.index_copy(0, images.query_rows, own)
         return context_parallel.to_tokens(mixed)
 
 
 def flash(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments, block: Attention | LatentAttention
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    segments: Segments,
+    block: Attention | LatentAttention,
+    sinks: torch.Tensor | None,
 ) -> Any:
-    options: dict[str, Any] = {"scale": block.scale}
-    options["window_size"] = (block.window - 1 if block.window else -1, 0 if segments.is_causal else -1)
+    window = (block.window - 1 if block.window else -1, 0 if segments.is_causal else -1)
+    lengths: Any = segments.cu_seqlens_q, segments.cu_seqlens_kv, segments.max_seqlen_q, segments.max_seqlen_kv
+    if sinks is not None:
+        return FlashWithSinks.apply(query, key, value, sinks, FlashArguments(lengths, block.scale, window))
+    options: dict[str, Any] = {"scale": block.scale, "window_size": window}
     if _FLASH_HAS_GQA:
         options["enable_gqa"] = True
     else:
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
-    starts = segments.cu_seqlens_q, segments.cu_seqlens_kv
-    out: Any = varlen_attn(query, key, value, *starts, segments.max_seqlen_q, segments.max_seqlen_kv, **options)
+    out: Any = varlen_attn(query, key, value, *lengths, **options)
     # Its backward ignores the gradients of its other two outputs, which torch would fill with zeros.
     if isinstance(out.grad_fn, torch.autograd.function.FunctionCtx):
         out.grad_fn.set_materialize_grads(False)
@@ -128,7 +138,12 @@ def flash(
 
 
 def segment_by_segment(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments, block: Attention | LatentAttention
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    segments: Segments,
+    block: Attention | LatentAttention,
+    sinks: torch.Tensor | None,
 ) -> torch.Tensor:
     """Computes attention without a flash kernel: in float32, and on the CPU.
 
@@ -151,6 +166,9 @@ def segment_by_segment(
             segments.masks[queries, keys, block.window] = q.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
         q = q.view(count, queries, kv_heads, sharing, -1).transpose(1, 2).flatten(2, 3)
         k, v = (x.view(count, keys, kv_heads, -1).transpose(1, 2) for x in (k, v))
-        out = F.scaled_dot_product_attention(q, k, v, segments.masks[queries, keys, block.window], scale=block.scale)
+        mask = segments.masks[queries, keys, block.window]
+        if sinks is not None:
+            k, v, mask = append_sink(k, v, mask, sinks)
+        out = F.scaled_dot_product_attention(q, k, v, mask, scale=block.scale)
         outputs.append(out.unflatten(2, (queries, sharing)).transpose(1, 2).reshape(-1, *query.shape[1:]))
     return torch.cat(outputs)

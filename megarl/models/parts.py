@@ -66,10 +66,11 @@ def sum_over_tp(parameter: Any) -> Any:
 
 
 class ResidualAdd(torch.nn.Module):
-    """Megatron's bias-dropout-add without bias or dropout, neither of which these families have."""
+    """Megatron's bias-dropout-add, without dropout. The bias is its own, since Megatron has one flag for all biases."""
 
-    def __init__(self, config: TransformerConfig, block: Block) -> None:
+    def __init__(self, config: TransformerConfig, block: Block, has_bias: bool = False) -> None:
         super().__init__()
+        self.bias = sum_over_tp(new_parameter(config.params_dtype, block.hidden)) if has_bias else None
         self.scale = block.output_scale
         self.norm = Norm(config, block.hidden, config.layernorm_epsilon) if block.output_norm else None
 
@@ -77,7 +78,8 @@ class ResidualAdd(torch.nn.Module):
         return self.add
 
     def add(self, output: tuple[torch.Tensor, None], residual: torch.Tensor, dropout: float) -> torch.Tensor:
-        return torch.add(residual, self.norm(output[0]) if self.norm else output[0], alpha=self.scale)
+        added = output[0] if self.bias is None else output[0] + self.bias
+        return torch.add(residual, self.norm(added) if self.norm else added, alpha=self.scale)
 
 
 def column(config: ModelConfig, inputs: int, outputs: int) -> Any:

@@ -148,8 +148,10 @@ def engine_layout(arch: Architecture, tp: int, rank: int, dp: int = 1) -> Layout
 
 def engine_shard(arch: Architecture, weight: Weight, tp: int, tp_rank: int, dp: int) -> Shard:
     if engine_expert_owner(arch, weight, tp, dp) is not None:
-        return Shard([(key, 0, rows) for key, rows in weight.parts], 0, weight.cols)
+        return Shard([(key, 0, rows) for key, rows in weight.parts], 0, weight.cols or 1)
     spans = _spans(weight, arch.engine_vocab, tp, tp_rank)
+    if weight.engine_adds_once and tp_rank:
+        spans = [("", first, rows) for _, first, rows in spans]
     if weight.engine_heads:
         shares = min(tp, weight.engine_heads)
         spans = [(key, tp_rank * shares // tp * (rows // shares), rows // shares) for key, rows in weight.parts]

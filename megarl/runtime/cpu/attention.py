@@ -85,6 +85,7 @@ class Impl(AttentionImpl):
         alibi_slopes: Any = None,
         sliding_window: int | None = None,
         *args: Any,
+        sinks: torch.Tensor | None = None,
         **kwargs: Any,
     ) -> None:
         self.num_heads = num_heads
@@ -92,6 +93,7 @@ class Impl(AttentionImpl):
         self.head_size = head_size
         self.scale = scale
         self.window = sliding_window
+        self.sinks = sinks
 
     def do_kv_cache_update(
         self, layer: Any, key: torch.Tensor, value: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor
@@ -123,6 +125,11 @@ class Impl(AttentionImpl):
             values = restored(values, output.dtype, layer._v_scale)
             queries = query[request_batch.tokens]
             mask = request_batch.mask(self.window)
+            if self.sinks is not None:  # one more key, a zero with a zero value, whose bias is the sink
+                keys, values = (F.pad(x, (0, 0, 0, 1)) for x in (keys, values))
+                biases = torch.where(mask, 0.0, -torch.inf).to(output.dtype).expand(-1, self.num_heads, -1, -1)
+                mask = torch.cat([biases, self.sinks[:, None, None].expand(requests, -1, new, 1)], -1)
+                mask = mask.view(requests, heads, -1, mask.shape[-1]) if new == 1 else mask
             if new == 1:  # heads that share keys become rows of one product, so the keys are read once
                 queries = queries.view(requests, heads, -1, size)
                 out = F.scaled_dot_product_attention(queries, keys, values, mask, scale=self.scale)
@@ -150,6 +157,10 @@ class Backend(AttentionBackend):
     @staticmethod
     def get_builder_cls() -> type[Builder]:
         return Builder
+
+    @classmethod
+    def supports_sink(cls) -> bool:
+        return True
 
     @classmethod
     def supports_mm_prefix(cls) -> bool:

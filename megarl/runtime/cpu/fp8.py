@@ -58,7 +58,7 @@ class Fp8Experts(CPUUnquantizedExperts):
     def apply(self, w1: Tensor, w2: Tensor, **arguments: Any) -> None:
         first = partial(self._project, w1, self.w1_scale)
         second = partial(self._project, w2, self.w2_scale)
-        kernels.sum_experts(first, second, **arguments)
+        kernels.sum_experts(self, first, second, **arguments)
 
     def _project(self, weights: Tensor, row_scales: Tensor, expert: int, inputs: Tensor) -> Tensor:
         rounded, token_scales = self.round_tokens(inputs)

@@ -101,17 +101,34 @@ def gumbel_sample_cpu(
     return picked if temperature.all() else torch.where(temperature > 0, picked, logits.argmax(-1))
 
 
-def apply_experts(_experts: Any, w1: Tensor, w2: Tensor, **arguments: Any) -> None:
-    sum_experts(lambda expert, x: F.linear(x, w1[expert]), lambda expert, x: F.linear(x, w2[expert]), **arguments)
+def _swiglu(inputs: Tensor) -> Tensor:
+    gate, up = inputs.chunk(2, -1)
+    return F.silu(gate) * up
+
+
+def _clamped_swiglu(inputs: Tensor) -> Tensor:
+    gate = inputs[:, 0::2].clamp(max=7.0)
+    return gate * torch.sigmoid(1.702 * gate) * (inputs[:, 1::2].clamp(-7.0, 7.0) + 1)
+
+
+_ACTIVATIONS = {"silu": _swiglu, "swigluoai": _clamped_swiglu}  # by the values of vLLM's MoEActivation
+
+
+def apply_experts(experts: Any, w1: Tensor, w2: Tensor, **arguments: Any) -> None:
+    sum_experts(
+        experts, lambda expert, x: F.linear(x, w1[expert]), lambda expert, x: F.linear(x, w2[expert]), **arguments
+    )
 
 
 def sum_experts(
+    experts: Any,
     first: Callable[[int, Tensor], Tensor],
     second: Callable[[int, Tensor], Tensor],
     output: Tensor,
     hidden_states: Tensor,
     topk_weights: Tensor,
     topk_ids: Tensor,
+    activation: Any,
     expert_map: Tensor | None,
     **_: Any,
 ) -> None:
@@ -120,8 +137,9 @@ def sum_experts(
     total = torch.zeros_like(hidden_states)
     for expert in ids[ids >= 0].unique().tolist():
         token, choice = (ids == expert).nonzero(as_tuple=True)
-        gate, up = first(expert, hidden_states[token]).chunk(2, -1)
-        result = second(expert, F.silu(gate) * up) * topk_weights[token, choice, None]
+        first_bias, second_bias = (0 if bias is None else bias[expert] for bias in (experts.w1_bias, experts.w2_bias))
+        activated = _ACTIVATIONS[activation.value](first(expert, hidden_states[token]) + first_bias)
+        result = (second(expert, activated) + second_bias) * topk_weights[token, choice, None]
         total.index_add_(0, token, result.to(total.dtype))
     output.copy_(total)
 
