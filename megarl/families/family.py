@@ -107,8 +107,10 @@ class Family:
         field, activation = self.activation
         kinds = set(self.get("layer_types") or ())
         found = []
-        if getattr(self.whole, "quantization_config", None) and not fp8_block(self.whole):
-            found.append("this checkpoint is quantised. Use the model's bfloat16 release, or one in block-scaled FP8.")
+        if getattr(self.whole, "quantization_config", None) and not is_dequantised(self.whole):
+            found.append(
+                "this checkpoint is quantised. Use the model's bfloat16 release, or one in block-scaled FP8 or MXFP4."
+            )
         if self.get(field) != activation:
             found.append(f"{field} is {self.get(field)}; only {activation} is supported.")
         if self.get("attention_bias") and not self.attention(0).qkv_bias:
@@ -137,6 +139,15 @@ class Family:
             f"{name}: {json.dumps(self.get(name))} is not supported, only {json.dumps(value)}."
             for name, value in wrong.items()
         ]
+
+
+def is_dequantised(config: Any) -> bool:
+    """Whether the checkpoint is quantised in a form that is read into bfloat16."""
+    return bool(fp8_block(config)) or is_mxfp4(config)
+
+
+def is_mxfp4(config: Any) -> bool:
+    return (getattr(config, "quantization_config", None) or {}).get("quant_method") == "mxfp4"
 
 
 def fp8_block(config: Any) -> tuple[int, int] | None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from megarl.families.architecture import Architecture
-from megarl.families.family import fp8_block
+from megarl.families.family import is_dequantised
 from megarl.weights import stacked_experts
 from megarl.weights.hf_filenames import ASSETS, CONFIGS, PROCESSOR
 from megarl.weights.model_files import ModelFiles
@@ -25,7 +25,7 @@ def copy_assets(files: ModelFiles, destination: Path) -> None:
             shutil.copyfile(file, destination / file.relative_to(source))
     if files.tokenizer_folder != files.folder and files.processor_template:  # an adapter's files hold another
         set_chat_template(destination, files.processor_template)
-    if fp8_block(files.config):  # its weights were read into bfloat16
+    if is_dequantised(files.config):
         config = json.loads((destination / "config.json").read_bytes())
         del config["quantization_config"]
         (destination / "config.json").write_text(json.dumps(config, indent=2))

@@ -57,7 +57,7 @@ class HfFiles:
     def _add(self, file: Path, name: str, stored: Stored, arch: Architecture) -> None:
         names = arch.expert_blocks[0] if arch.experts else None
         key = arch.names.stored(name.replace(".mlp.", f".{names.module}.") if names else name)
-        if len(stored.shape) != 3 or not stacked_experts.is_stack(arch, key):
+        if not stacked_experts.is_stack(arch, key, len(stored.shape)):
             self.tensors[key] = stored
             self.places[key] = (file, name, None)
             return

@@ -14,7 +14,7 @@ from megarl.checkpoint.run_folder import RunFolder
 from megarl.errors import UsageError, first_line
 from megarl.families import tiktoken_files
 from megarl.families.architecture import Architecture
-from megarl.families.family import fp8_block
+from megarl.families.family import fp8_block, is_mxfp4
 from megarl.families.model_weights import model_weights, shapes
 from megarl.families.registry import TOKENIZER_OPTIONS, describe, read_config
 from megarl.families.weight_spec import SCORE
@@ -25,6 +25,7 @@ from megarl.weights.fp8 import Dequantised
 from megarl.weights.hf_filenames import PROCESSOR, WEIGHTS, has_tokenizer, has_weights
 from megarl.weights.hf_files import HfFiles, tensor_names
 from megarl.weights.hub_assets import fetch_assets
+from megarl.weights.mxfp4 import Unpacked
 from megarl.weights.sources import Merged, Source, fingerprint_of, fingerprint_of_every_kind
 from megarl.weights.validation import check_tensors
 
@@ -217,6 +218,8 @@ class ModelFiles:
         if self.checkpoint is None:
             files = HfFiles(self.folder, self.architecture)
             files.rename(f"{getattr(self.config, 'value_head_prefix', 'score')}.weight", SCORE)
+            if is_mxfp4(self.config):
+                return Unpacked(files, self.architecture)
             return Dequantised(files, block) if (block := fp8_block(self.config)) else files
         source = self.trained(self.role)
         if not (lora := self.lora_config):
@@ -226,7 +229,10 @@ class ModelFiles:
     @cached_property
     def stacking(self) -> stacked_experts.Stacking:
         """How its experts are stacked, if an export is to keep that."""
-        if not (self.architecture.experts and self.architecture.names.keeps_stacks):
+        blocks = self.architecture.expert_blocks
+        if blocks and blocks[0].transposed:
+            return stacked_experts.transposed_stacking(blocks[0])
+        if not (blocks and self.architecture.names.keeps_stacks):
             return {}
         if self.base:
             return self.base.stacking
