@@ -86,6 +86,11 @@ class Experts(FeedForward):
     def shape(self) -> str:
         return super().shape + (f", shared width {self.shared_width}" if self.shared_width else "")
 
+    @property
+    def lora_targets(self) -> tuple[str, ...]:
+        adaptable = (weight for weight in self.weights() if weight.cols and weight.cut != "whole")
+        return tuple(dict.fromkeys(key.split(".")[-2] for weight in adaptable for key, _ in weight.parts))
+
     def splits_over(self, tp: int, engine: bool) -> bool:
         return self.width % tp == self.shared_width % tp == 0
 
@@ -119,8 +124,8 @@ class Experts(FeedForward):
                 weight, name=f"mlp.experts.{name}", engine_name=stacked + engine_name, expert=expert, **fields
             )
 
-        yield placed(self._weight("", first, self.hidden, "rows"), "gate_up", "w13_weight", takes_fp8=True)
-        yield placed(self._weight("", last, self.width, "cols"), "down", "w2_weight", takes_fp8=True)
+        yield placed(self._weight("", first, self.hidden, "rows"), "gate_up.weight", "w13_weight", takes_fp8=True)
+        yield placed(self._weight("", last, self.width, "cols"), "down.weight", "w2_weight", takes_fp8=True)
         if self.has_biases:
             yield placed(self._weight("", first, 0, "rows", kind="bias"), "gate_up_bias", "w13_bias")
             yield placed(self._weight("", last, 0, "whole", kind="bias"), "down_bias", "w2_bias", engine_adds_once=True)

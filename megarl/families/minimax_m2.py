@@ -20,7 +20,8 @@ class MiniMaxM2(Mixtral):
         return replace(super().architecture(), engine_config=tuple(fields.items()))
 
     def names(self) -> TensorNames:
-        return TensorNames(untrained=later_layers(self.config.num_hidden_layers, self.get("num_mtp_modules")))
+        untrained = later_layers(self.config.num_hidden_layers, self.get("num_mtp_modules"))
+        return replace(super().names(), untrained=untrained)
 
     def attention(self, layer: int) -> Attention:
         return replace(super().attention(layer), all_heads_norm="cut", window=None)

@@ -2,11 +2,15 @@
 
 from megarl.families.family import Family
 from megarl.families.feed_forwards import Experts
+from megarl.families.tensor_names import TensorNames
 
 
 class Mixtral(Family):
     model_type = "mixtral"
     class_prefix = "Mixtral"
+
+    def names(self) -> TensorNames:
+        return TensorNames(module_parts=((".mlp.", ".block_sparse_moe."),))
 
     def feed_forward(self, layer: int) -> Experts:
         return Experts(

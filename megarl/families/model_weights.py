@@ -7,6 +7,7 @@ from functools import cache
 import torch
 
 from megarl.families.architecture import Architecture
+from megarl.families.lora_weights import adapter_weights
 from megarl.families.weight_spec import EMBEDDING, HEAD, SCORE, SCORE_BIAS, TOWER, Weight
 
 
@@ -29,7 +30,7 @@ def model_weights(arch: Architecture) -> tuple[Weight, ...]:
     if arch.names.engine_parts:
         body = [replace(weight, engine_name=arch.names.in_engine(weight.engine_name)) for weight in body]
     if arch.lora:
-        adapters = [adapter for weight in body for adapter in _adapters(arch, weight)]
+        adapters = [adapter for weight in body for adapter in adapter_weights(arch.lora, weight)]
         body = [replace(weight, trained=False) for weight in body] + adapters
     if arch.value_head:
         body.append(Weight("output_layer.weight", "", ((SCORE, 1),), hidden, "whole", last))
@@ -51,29 +52,6 @@ def _tower(arch: Architecture) -> list[Weight]:
         weight = Weight(TOWER + name, TOWER + name, parts, cols, "whole", 0, middle=tuple(leading[1:]))
         weights.append(replace(weight, trained=arch.vision.trained))
     return weights
-
-
-def adapter_key(key: str, half: str) -> str:
-    return f"{key.removesuffix('.weight')}.lora_{half}.weight"
-
-
-def _adapters(arch: Architecture, base: Weight) -> list[Weight]:
-    """The half that shares the base's cut dimension is cut like it; the other half is whole on every rank."""
-    assert arch.lora
-    rank = arch.lora.rank
-    module = base.name.removesuffix(".weight")
-    targets = [key for key, _ in base.parts if key.split(".")[-2] in arch.lora.targets]
-    if not targets or not base.cols:
-        return []
-    down = tuple((adapter_key(key, "A"), rank) for key in targets)
-    up = tuple((adapter_key(key, "B") if key in targets else "", rows) for key, rows in base.parts)
-    by_cols = base.cut == "cols"
-    return [
-        Weight(f"{module}.lora.down", "", down, base.cols, "cols" if by_cols else "whole", base.layer),
-        replace(
-            base, name=f"{module}.lora.up", engine_name="", parts=up, cols=rank, cut="whole" if by_cols else base.cut
-        ),
-    ]
 
 
 def shapes(weights: tuple[Weight, ...] | list[Weight]) -> dict[str, tuple[int, ...]]:

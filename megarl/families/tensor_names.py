@@ -19,6 +19,7 @@ class TensorNames:
     # Pairs of prefixes, where Transformers' module has another path than the model's release stores. The first counts.
     modules: tuple[tuple[str, str], ...] = ()
     saved_as: tuple[tuple[str, str], ...] = ()  # other prefixes that are found in files, each with the one it means
+    module_parts: tuple[tuple[str, str], ...] = ()  # like `modules`, for parts in the middle of a name
     engine_parts: tuple[tuple[str, str], ...] = ()  # parts of plain names, each with what vLLM's class has for it
     untrained: str = ""  # a pattern for tensors that no block uses, which are handed on unchanged
     keeps_stacks: bool = False  # whether experts that are stored stacked are exported so, and not one by one
@@ -36,11 +37,16 @@ class TensorNames:
 
     def stored(self, key: str) -> str:
         """Returns a tensor's stored name, from any of its spellings."""
+        for in_module, stored in self.module_parts:
+            key = key.replace(in_module, stored)
         return next(
             (new + key.removeprefix(old) for old, new in self.saved_as + self.modules if key.startswith(old)), key
         )
 
     def in_module(self, key: str) -> str:
+        """Returns the path that Transformers' model has for a stored name."""
+        for in_module, stored in self.module_parts:
+            key = key.replace(stored, in_module)
         return next((old + key.removeprefix(new) for old, new in self.modules if key.startswith(new)), key)
 
     def in_engine(self, name: str) -> str:

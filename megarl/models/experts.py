@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from megatron.core import parallel_state
 from megatron.core.fusions.fused_bias_swiglu import weighted_bias_swiglu_impl
 from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
@@ -16,6 +15,7 @@ from megatron.core.transformer.transformer_layer import MoETransformerLayer
 
 from megarl.families.feed_forwards import Experts
 from megarl.models.clamped_swiglu import ClampedSwiglu
+from megarl.models.grouped_linear import GroupedLinear, expert_parameter
 from megarl.models.parts import Linears, Norm, ResidualAdd, new_parameter, sum_over_tp
 from megarl.models.router import Router
 from megarl.models.token_dispatcher import through_experts
@@ -23,7 +23,6 @@ from megarl.runtime import device
 
 SYMBOL = "E"
 SLOT = "moe_layer"
-ALIGNMENT = 8  # grouped_mm takes rows of whole multiples of 16 bytes
 # From the first projection's output and each row's routing weight to the second's input.
 ACTIVATIONS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
     "silu": lambda inputs, weights: weighted_bias_swiglu_impl(inputs, None, weights),
@@ -89,22 +88,20 @@ class GroupedExperts(torch.nn.Module):
     def __init__(self, block: Experts, count: int, config: TransformerConfig, **_: Any) -> None:
         super().__init__()
         width = config.moe_ffn_hidden_size // config.tensor_model_parallel_size
-        self.gate_up = new_parameter(config.params_dtype, count, 2 * width, config.hidden_size)
-        self.down = new_parameter(config.params_dtype, count, config.hidden_size, width)
+        self.gate_up = GroupedLinear(config, count, config.hidden_size, 2 * width)
+        self.down = GroupedLinear(config, count, width, config.hidden_size)
         self.activate = ACTIVATIONS[block.activation]
         self.has_biases = block.has_biases
         if block.has_biases:
-            self.gate_up_bias = new_parameter(config.params_dtype, count * 2 * width)
-            self.down_bias = sum_over_tp(new_parameter(config.params_dtype, count * config.hidden_size))
+            self.gate_up_bias = expert_parameter(config, count * 2 * width)
+            self.down_bias = sum_over_tp(expert_parameter(config, count * config.hidden_size))
             self.adds_down_bias = parallel_state.get_tensor_model_parallel_rank() == 0  # the ranks' outputs are summed
-        for weight in self.parameters():  # DDP sums the others' gradients among the ranks with the same experts
-            weight.allreduce = config.expert_model_parallel_size == 1  # type: ignore[attr-defined]
 
     def forward(self, rows: torch.Tensor, weights: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-        projected = grouped_linear(rows, self.gate_up, ends)
+        projected = self.gate_up(rows, ends)
         if self.has_biases:
             projected = with_biases(projected, self.gate_up_bias, ends, 1.0)
-        output = grouped_linear(self.activate(projected, weights), self.down, ends)
+        output = self.down(self.activate(projected, weights), ends)
         return with_biases(output, self.down_bias, ends, weights * self.adds_down_bias) if self.has_biases else output
 
 
@@ -118,17 +115,3 @@ def with_biases(
     experts = torch.bucketize(torch.arange(len(rows), device=rows.device), ends, right=True)
     one_hot = experts[:, None] == torch.arange(len(ends), device=rows.device)
     return torch.addmm(rows, (one_hot * factors).to(rows.dtype), biases.view(len(ends), -1))
-
-
-def grouped_linear(rows: torch.Tensor, weight: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-    """Multiplies each run of `rows`, up to its entry of `ends`, by its own matrix of [runs, outputs, inputs].
-
-    That is one kernel in bfloat16 from Hopper on. Elsewhere torch reads `ends` on the host and loops over the runs.
-    """
-    if not len(rows):  # no token chose an expert of this rank, whose weights still need a gradient
-        return F.linear(rows, weight[0])
-    outputs, inputs = weight.shape[1:]
-    if outputs % ALIGNMENT or inputs % ALIGNMENT:
-        padded = F.pad(weight, (0, -inputs % ALIGNMENT, 0, -outputs % ALIGNMENT))
-        return grouped_linear(F.pad(rows, (0, -inputs % ALIGNMENT)), padded, ends)[:, :outputs].contiguous()
-    return F.grouped_mm(rows, weight.mT, offs=ends)

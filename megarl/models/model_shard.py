@@ -17,7 +17,7 @@ from megarl.models.stack import build_chunks, transformer_config
 from megarl.runtime import device
 from megarl.weights.image_encoding import ImageProcessor
 from megarl.weights.layouts import Box, Piece, held_by, matrix, trainer_layout
-from megarl.weights.sources import Slab, Source, merge
+from megarl.weights.sources import Slab, Source
 
 # Transformer Engine's fused layers hold the norm before them.
 _PLAIN_NAMES = (
@@ -104,8 +104,9 @@ class ShardedModel:
             if name.endswith(".lora.down"):
                 linear = name.removesuffix(".lora.down")
                 base = self.weights[f"{linear}.weight"]
-                adapters[base.name] = lora.Adapter(self.arch.lora, weight, base, self.layout, self.dtype)
-                lora.attach(modules[linear], adapters[base.name])
+                adapters[base.name] = lora.attach(
+                    modules[linear], self.arch.lora, weight, base, self.layout, self.dtype
+                )
         if "embedding" in modules:  # recompute skips the backward of a block whose input needs no gradient
             modules["embedding"].register_forward_hook(lambda *call: call[-1].requires_grad_(torch.is_grad_enabled()))
         return adapters
@@ -171,5 +172,5 @@ class ShardedModel:
         rows, cols = piece.slices(box)
         values = matrix(self.parameters[piece.parameter].detach())[rows, cols]
         if adapter := self.adapters.get(piece.parameter):
-            return merge(values, adapter.spread_up(rows), adapter.down[:, cols], adapter.scale)
+            return adapter.merged(values, rows, cols)
         return values

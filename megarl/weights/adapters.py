@@ -10,18 +10,18 @@ import torch
 
 from megarl.errors import UsageError, first_line
 from megarl.families.architecture import Architecture
-from megarl.families.model_weights import adapter_key
+from megarl.families.lora_weights import adapter_pair
 from megarl.families.weight_spec import SCORE
 from megarl.weights.hf_files import HfFiles
 from megarl.weights.layouts import Box
-from megarl.weights.sources import Source, merge
+from megarl.weights.peft_format import PREFIX, FromPeftFiles
+from megarl.weights.sources import Source, merge, read_adapter
 
 CONFIG = "adapter_config.json"
-PEFT_PREFIX = "base_model.model."
 _MERGE_IT = "Merge it with PEFT's merge_and_unload(), save that model, and give its folder."
 # With any of these set, the adapter is more than a low-rank product added to the stored weights.
 _NOT_MERGEABLE = (
-    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "fan_in_fan_out", "layer_replication", "target_parameters"),
+    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "fan_in_fan_out", "layer_replication"),
     *("trainable_token_indices", "alora_invocation_tokens", "arrow_config", "loftq_config", "megatron_config"),
 )
 
@@ -42,54 +42,48 @@ def read_config(folder: Path, name: str) -> dict[str, Any]:
 
 
 def peft_name(arch: Architecture, key: str) -> str:
-    return PEFT_PREFIX + arch.names.in_module(key)
+    return PREFIX + arch.names.in_module(key)
 
 
 class Adapted:
     def __init__(self, base: Source, folder: Path, name: str, arch: Architecture) -> None:
         self.base = base
+        self.names = arch.names
         self.config = read_config(folder, name)
         self.files = HfFiles(folder, arch, "adapter_model")
-        # PEFT's names, by those of the plain model.
-        self.stored = {
-            arch.names.stored(key.removeprefix(PEFT_PREFIX).replace(".base_layer.", ".")): key
-            for key in self.files.tensors
-        }
+        self.adapter = FromPeftFiles(self.files, arch, self.config)
         self.tensors = dict(base.tensors)
         placed = set()
         for key, (shape, _) in base.tensors.items():
-            pair = [adapter_key(key, "A"), adapter_key(key, "B")]
             if arch.tied and key in (arch.names.head, arch.names.embedding):
                 continue  # PEFT would change one of the two and not the other
-            if self._shape(key) == shape:
+            if key in self.adapter.tensors and self.adapter.tensors[key].shape == shape:
                 placed.add(key)
-            if (down := self._shape(pair[0])) and (self._shape(pair[1]), down[1:]) == ((shape[0], down[0]), shape[1:]):
-                placed.update(pair)
-        if left := sorted(self.stored.keys() - placed):
+            if pair := adapter_pair(key, self.adapter.tensors):
+                down, up = (self.adapter.tensors[half].shape for half in pair)
+                if (up, down[1:]) == ((shape[0], down[0]), shape[1:]):
+                    placed.update(pair)
+        if left := sorted(self.adapter.tensors.keys() - placed):
             ours = " If it is the adapter/ of megarl rm, give that run's folder instead." if SCORE in left else ""
             raise UsageError(
                 f"{name} holds an adapter whose {left[0]} cannot be merged into its base. {_MERGE_IT}{ours}"
             )
 
-    def _shape(self, key: str) -> tuple[int, ...]:
-        return self.files.tensors[self.stored[key]].shape if key in self.stored else ()
-
-    def _read(self, box: Box) -> torch.Tensor:
-        return self.files.read(box._replace(key=self.stored[box.key]))
-
     def read(self, box: Box) -> torch.Tensor:
-        values = self._read(box).to(self.tensors[box.key].dtype) if box.key in self.stored else self.base.read(box)
-        down = adapter_key(box.key, "A")
-        up = adapter_key(box.key, "B")
-        if down == box.key or down not in self.stored:
+        source = self.adapter if box.key in self.adapter.tensors else self.base
+        values = source.read(box).to(self.tensors[box.key].dtype)
+        if not (pair := adapter_pair(box.key, self.adapter.tensors)):
             return values
-        rank = self._shape(down)[0]
-        left = self._read(Box(up, box.row, 0, box.rows, rank))
-        right = self._read(Box(down, 0, box.col, rank, box.cols))
-        return merge(values, left, right, self._scale(box.key.removesuffix(".weight"), rank))
+        up, down = read_adapter(self.adapter, *pair, box)
+        return merge(values, up, down, self._scale(box.key, pair[0], len(down)))
 
-    def _scale(self, module: str, rank: int) -> float:
+    def _scale(self, key: str, down_key: str, rank: int) -> float:
+        """PEFT looks for a pattern that ends the path of the module, or of the parameter if that was the target."""
+        paths = [self.adapter.parameters.get(down_key) or key.removesuffix(".weight")]
+        paths.append(self.names.in_module(paths[0]))
+        if key.endswith(tuple(f".{target}" for target in self.config.get("target_parameters") or ())):
+            paths.append(self.names.in_module(key))
         patterns = self.config.get("alpha_pattern") or {}
-        own = (alpha for pattern, alpha in patterns.items() if re.match(rf"(.*\.)?({pattern})$", module))
+        own = (patterns[p] for p in patterns if any(re.match(rf"(.*\.)?({p})$", path) for path in paths))
         alpha = next(own, self.config.get("lora_alpha", 8))
         return alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)

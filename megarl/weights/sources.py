@@ -11,7 +11,8 @@ from typing import NamedTuple, Protocol
 import torch
 
 from megarl.families.architecture import Architecture
-from megarl.families.model_weights import adapter_key, is_passthrough, model_weights, shapes
+from megarl.families.lora_weights import adapter_pair
+from megarl.families.model_weights import is_passthrough, model_weights, shapes
 from megarl.families.weight_spec import SCORE, SCORE_BIAS
 from megarl.weights.layouts import Box, matrix, whole
 
@@ -132,13 +133,14 @@ class Merged:
         if box.key in self.trained.tensors:
             return self.trained.read(box)
         values = self.base.read(box).to(self.tensors[box.key].dtype)
-        down = adapter_key(box.key, "A")
-        up = adapter_key(box.key, "B")
-        if down not in self.trained.tensors:
-            return values
-        rank = self.trained.tensors[down].shape[0]
-        left = self.trained.read(Box(up, box.row, 0, box.rows, rank))
-        return merge(values, left, self.trained.read(Box(down, 0, box.col, rank, box.cols)), self.scale)
+        pair = adapter_pair(box.key, self.trained.tensors)
+        return merge(values, *read_adapter(self.trained, *pair, box), self.scale) if pair else values
+
+
+def read_adapter(source: Source, down: str, up: str, box: Box) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns the rows of B and the columns of A that bear on a box of the base."""
+    rank = source.tensors[down].shape[0]
+    return source.read(Box(up, box.row, 0, box.rows, rank)), source.read(Box(down, 0, box.col, rank, box.cols))
 
 
 def merge(base: torch.Tensor, up: torch.Tensor, down: torch.Tensor, scale: float) -> torch.Tensor:

@@ -28,7 +28,7 @@ def test_odd_widths_and_a_rank_without_rows():
     def on_rank():
         import torch.distributed as dist
 
-        from megarl.models.experts import grouped_linear
+        from megarl.models.grouped_linear import grouped_linear
         from megarl.models.token_dispatcher import through_experts
         from megarl.runtime import device
 

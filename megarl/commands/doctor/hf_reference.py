@@ -1,5 +1,6 @@
 """The doctor's oracle: plain Transformers models on the host, in float32, with GRPO's and PPO's losses written out."""
 
+import copy
 import statistics
 from contextlib import nullcontext
 from functools import partial
@@ -11,8 +12,10 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from megarl.families.architecture import Architecture
-from megarl.families.model_weights import adapter_key, model_weights, shapes
+from megarl.families.lora_weights import adapter_pair
+from megarl.families.model_weights import model_weights, shapes
 from megarl.families.weight_spec import SCORE, SCORE_BIAS
+from megarl.weights.peft_format import ExpertStack, expert_stacks
 
 Tensors = dict[str, torch.Tensor]  # by Hugging Face name, with one for each expert
 
@@ -66,25 +69,45 @@ class HfModel:
         self.shapes = shapes(model_weights(arch))
         added = (key for key in self.shapes if ".lora_" in key or key in (SCORE, SCORE_BIAS))
         self.added = {key: torch.zeros(self.shapes[key], requires_grad=True) for key in added}
-        for key in filter(self._is_adapted, self.shapes):
-            linear = self.model.get_submodule(arch.names.in_module(key).removesuffix(".weight"))
-            linear.register_forward_hook(partial(self._add_adapter, key))
+        routed = expert_stacks(arch)
+        for key in self.shapes:
+            if (pair := adapter_pair(key, self.added)) and key.rsplit(".", 3)[0] not in routed:
+                self._module(key.removesuffix(".weight")).register_forward_hook(partial(self._add_adapter, pair))
+        for path, stacks in routed.items():
+            if adapted := [stack for stack in stacks if stack.down_key(0) in self.added]:
+                experts = self._module(path)
+                experts.forward = partial(self._adapted_experts, copy.copy(experts), adapted)
 
-    def _is_adapted(self, key: str) -> bool:
-        return adapter_key(key, "A") in self.added
+    def _module(self, path: str) -> Any:
+        return self.model.get_submodule(self.arch.names.in_module(path))
 
-    def _add_adapter(self, key: str, _: Any, inputs: tuple[torch.Tensor], output: torch.Tensor) -> torch.Tensor:
+    def _add_adapter(
+        self, pair: tuple[str, str], _: Any, inputs: tuple[torch.Tensor], output: torch.Tensor
+    ) -> torch.Tensor:
         assert self.arch.lora
-        down, up = (self.added[adapter_key(key, half)] for half in "AB")
+        down, up = (self.added[key] for key in pair)
         return output + self.arch.lora.scale * inputs[0] @ down.T @ up.T
+
+    def _adapted_experts(self, plain: Any, stacks: list[ExpertStack], *args: Any, **kwargs: Any) -> torch.Tensor:
+        """Runs Transformers' experts on their weights plus the adapters' products."""
+        assert self.arch.lora
+        weights = {}
+        for stack in stacks:
+            experts = range(self.arch.experts)
+            ups = torch.stack([torch.cat([self.added[key] for key in stack.up_keys(expert)]) for expert in experts])
+            downs = torch.stack([self.added[stack.down_key(expert)] for expert in experts])
+            change = self.arch.lora.scale * ups @ downs
+            weights[stack.parameter] = getattr(plain, stack.parameter) + (change.mT if plain.is_transposed else change)
+        return torch.func.functional_call(plain, weights, args, kwargs)
 
     def merged(self, weights: Tensors) -> Tensors:
         """Returns `weights` with the adapters added to their bases."""
         found = {key: weight for key, weight in weights.items() if ".lora_" not in key}
-        for key in filter(self._is_adapted, list(found)):
-            assert self.arch.lora
-            down, up = (weights[adapter_key(key, half)].double() for half in "AB")
-            found[key] = found[key] + self.arch.lora.scale * up @ down
+        for key in found:
+            if pair := adapter_pair(key, self.added):
+                assert self.arch.lora
+                down, up = (weights[half].double() for half in pair)
+                found[key] = found[key] + self.arch.lora.scale * up @ down
         return found
 
     def tensors(self, part: str = "data") -> Tensors:
@@ -92,7 +115,7 @@ class HfModel:
         found = {key: getattr(tensor, part) for key, tensor in self.added.items()}
         experts = next(iter(self.arch.expert_blocks), None)
         for name, tensor in (*self.model.named_parameters(), *self.model.named_buffers()):
-            key = self.arch.names.stored(name.replace(".mlp.", f".{experts.module}.") if experts else name)
+            key = self.arch.names.stored(name)
             block, _, last = key.rpartition(".")
             if experts and last in ("gate_up_proj", "down_proj"):
                 stacked = experts.projections[:2] if last == "gate_up_proj" else experts.projections[2:]
