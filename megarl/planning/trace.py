@@ -11,11 +11,11 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from megarl.config.process_grid import ProcessGrid
 from megarl.config.root_config import ResolvedConfig
 from megarl.families.architecture import Architecture
-from megarl.planning.delta_rule import stand_in_for_the_kernel
 from megarl.planning.estimate import Traced, pass_keys, pass_tokens
 from megarl.planning.memory_tracker import MemoryTracker
 from megarl.planning.offline_trace import run_fullest_batches
 from megarl.planning.routing import assume_imbalance
+from megarl.planning.scan_kernels import stand_in_for_the_kernels
 from megarl.roles import POLICY, Role
 from megarl.runtime import device, world
 from megarl.runtime.offload import Allocation, OffloadManager
@@ -175,7 +175,7 @@ def trace(config: ResolvedConfig, grid: ProcessGrid, models: dict[Role, Architec
     """Returns the peaks of one rank of a stage. It takes over the process, so call it in a new one."""
     ranks = join_as_stage(grid, stage)
     assume_imbalance()
-    stand_in_for_the_kernel()
+    stand_in_for_the_kernels()
     tracker = MemoryTracker()
     tracker.watch_torch()
     run = run_fullest_batches if config.is_offline else run_fullest_steps

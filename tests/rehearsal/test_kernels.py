@@ -25,7 +25,7 @@ def use_the_kernels():
     training.start()
     from megatron.core.fusions import fused_embedding_wgrad
 
-    from megarl.models import delta_rule
+    from megarl.models import recurrence
 
     def first_configuration(tuner, arguments, prune=Autotuner.prune_configs):
         """Only a card can time them."""
@@ -42,7 +42,7 @@ def use_the_kernels():
     training.finish_imports()
     torch.Tensor.is_cuda = property(hopper.returning(True))
     fused_embedding_wgrad.MIN_TOKENS = 1  # it otherwise waits for thousands
-    delta_rule.has_kernel = hopper.returning(True)
+    recurrence.has_kernel = hopper.returning(True)
 
 
 class Counter(int):

@@ -10,10 +10,10 @@ def test_the_delta_rule_is_tuned_for_a_ranks_heads_while_the_model_loads(model):
     settings = SIZES | {"model": model("qwen3_5"), "tp": 2, "dtype": "bfloat16"}
 
     def script():
-        from megarl.models import delta_rule
+        from megarl.models import delta_rule, recurrence
 
         tuned = []
-        delta_rule.has_kernel = lambda *_: True
+        recurrence.has_kernel = lambda *_: True
         delta_rule.autotune = lambda *shapes, backward: tuned.append((*shapes, backward))
         with megarl.setup(settings):
             return tuned
