@@ -40,6 +40,7 @@ class Architecture:
     embedding_scale: float = 1.0
     rounds_embedding_scale: bool = False  # to the run's type
     logit_divisor: float = 1.0
+    logit_cap: float = 0.0  # if set, each logit becomes cap * tanh(logit / cap)
     vision: Vision | None = None  # None also where a job shows the model no images
     value_head: bool = False
     scores_sequences: bool = False  # the value head is a reward model's that trains, which has no bias
@@ -73,6 +74,11 @@ class Architecture:
 
     def blocks_in(self, layers: set[int]) -> list[Block]:
         return [block for block in self.blocks if block.layer in layers]
+
+    def carried_into(self, layer: int, tp: int) -> dict[str, int]:
+        """Returns the width of each tensor that is made before this layer and read from it on."""
+        reads = (block.carried(tp) for block in self.blocks if block.layer >= layer)
+        return {read.name: read.width for read in reads if read and read.layer < layer}
 
     def with_value_head(self) -> "Architecture":
         return replace(self, value_head=True, tied=False)

@@ -6,9 +6,17 @@ It knows its weights, operations, activations and cache. Sizes are in elements, 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from megarl.families.weight_spec import Cut, Weight
+
+
+class Carried(NamedTuple):
+    """A tensor that a block reads beside the hidden state."""
+
+    name: str
+    layer: int  # which makes it
+    width: int  # for each of the tokens that sequence parallelism leaves a rank
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +27,7 @@ class Block(ABC):
     hidden: int
     output_scale: float = 1.0  # on what the block adds to the residual
     output_norm: str = ""  # the name of a norm on it
+    sum_scale: str = ""  # the name of a stored factor on the sum of that and the residual
 
     @property
     def lora_targets(self) -> tuple[str, ...]:
@@ -60,6 +69,10 @@ class Block(ABC):
     def activations(self, tp: int) -> float:
         """Counts a token's activations that are kept for backward, beside the residual and the norm."""
 
+    def carried(self, tp: int) -> Carried | None:
+        """What it reads of an earlier block."""
+        return None
+
     def engine_activations(self, tp: int) -> float:
         return 0.0
 
@@ -81,6 +94,11 @@ class Block(ABC):
     def _output_norm(self, adder: str) -> Iterator[Weight]:
         if self.output_norm:
             yield self._weight(f"{adder}.norm", {self.output_norm: self.hidden}, 0, "whole")
+        if self.sum_scale:
+            key = f"model.layers.{self.layer}.{self.sum_scale}"
+            yield Weight(
+                f"{adder}.sum_scale", key, ((key, 1),), 0, "whole", self.layer, trained=False, is_constant=True
+            )
 
     def _weight(
         self, name: str, parts: dict[str, int], cols: int, cut: Cut, fused: str = "", kind: str = "weight"

@@ -20,7 +20,8 @@ class Rope:
     @classmethod
     def of(cls, config: Any, head_size: int, layer_type: str | None = None) -> "Rope":
         rope = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
-        size = int(head_size * rope.get("partial_rotary_factor", 1))
+        # Proportional rope spans the whole head, and gives the part that does not turn the frequency 0.
+        size = int(head_size * (1 if rope["rope_type"] == "proportional" else rope.get("partial_rotary_factor", 1)))
         return cls(size, json.dumps(rope, sort_keys=True), config, layer_type)
 
     def frequencies(self) -> tuple[torch.Tensor, float]:

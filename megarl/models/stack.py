@@ -10,20 +10,20 @@ import torch.nn.functional as F
 from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
 from megatron.core.models.hybrid.hybrid_model import HybridModel
 from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.transformer import ModuleSpec
+from megatron.core.transformer import ModuleSpec, build_module
 
 from megarl.config.process_grid import ProcessGrid
 from megarl.families.architecture import Architecture
 from megarl.families.attention import Attention, DeltaNet, LatentAttention
 from megarl.families.blocks import Block
 from megarl.families.feed_forwards import Experts, Mlp
-from megarl.models import attention, delta_net, experts, latent_attention, mlp, vision_embedding
+from megarl.models import attention, carried, delta_net, experts, latent_attention, mlp, vision_embedding
 from megarl.models.parts import Linears, ModelConfig, Norm, ValueHead
 from megarl.runtime import fp32_matmul
 from megarl.weights.layouts import trainer_vocab
 
-# Each module has a SYMBOL in HybridModel's pattern and a SLOT in its spec. Its `options` and `spec` serve all
-# blocks of the kind, which therefore share their sizes, and `finish` gives a built layer what is its block's own.
+# Each module has a SYMBOL in HybridModel's pattern and a SLOT in its spec. Its `options` and `spec` describe a
+# block to Megatron, and `finish` gives the built layer what they cannot.
 KINDS: dict[type[Block], ModuleType] = {
     Attention: attention,
     LatentAttention: latent_attention,
@@ -89,10 +89,19 @@ def transformer_config(
     )
 
 
+class _OwnLayer:
+    """Builds each layer from its own block. Megatron has one spec for a slot, and a copy of the config for a layer."""
+
+    def __new__(cls, arch: Architecture, linears: Linears, config: ModelConfig, **arguments: Any) -> Any:
+        block = arch.blocks[arguments["layer_number"] - 1]
+        kind = KINDS[type(block)]
+        vars(config).update(kind.options(block))
+        return build_module(kind.spec(block, linears), config=config, **arguments)
+
+
 def _stack(arch: Architecture, config: ModelConfig) -> ModuleSpec:
-    linears = Linears.choose(config, adapted=bool(arch.lora))
-    one_of_each = {type(block): block for block in arch.blocks}
-    specs = {KINDS[kind].SLOT: KINDS[kind].spec(block, linears) for kind, block in one_of_each.items()}
+    layer = ModuleSpec(_OwnLayer, params={"arch": arch, "linears": Linears.choose(config, adapted=bool(arch.lora))})
+    specs = {KINDS[type(block)].SLOT: layer for block in arch.blocks}
     return ModuleSpec(HybridStack, submodules=HybridStackSubmodules(**specs, final_norm=Norm))
 
 
@@ -106,7 +115,7 @@ def _process_groups(grid: ProcessGrid) -> ProcessGroupCollection:
 
 def build_chunks(arch: Architecture, grid: ProcessGrid, stage: int, config: ModelConfig) -> list[HybridModel]:
     """Returns this stage's parts of the model, with weights that are not yet set."""
-    bounds = pairwise(accumulate(grid.chunk_layers(arch.layers), initial=0))
+    bounds = list(pairwise(accumulate(grid.chunk_layers(arch.layers), initial=0)))
     contents = [arch.blocks_in(set(range(start, stop))) for start, stop in bounds]
     chunks = []
     pattern = "|".join("".join(KINDS[type(block)].SYMBOL for block in blocks) for blocks in contents)
@@ -138,6 +147,7 @@ def build_chunks(arch: Architecture, grid: ProcessGrid, stage: int, config: Mode
             vision_embedding.attach(
                 chunk, arch.vision, config.params_dtype, recomputes=bool(config.recompute_granularity)
             )
+        carried.send_between_chunks(chunk.decoder, *(arch.carried_into(layer, grid.tp) for layer in bounds[position]))
         for layer, block in zip(chunk.decoder.layers, contents[position], strict=True):
             KINDS[type(block)].finish(layer, block)
         chunks.append(chunk)

@@ -11,6 +11,7 @@ import torch
 from megarl.config.memory import ResolvedMemorySettings
 from megarl.config.rollout import EngineLimits, RolloutSettings
 from megarl.errors import RunError
+from megarl.families.model_weights import constants
 from megarl.families.weight_spec import HEAD
 from megarl.images import ImageInput
 from megarl.rollout.attention_replicas import engine_config, without_sequence_parallel_experts
@@ -87,9 +88,11 @@ class Engine:
         self.tower = Tower(image_processor, getattr(torch, memory.dtype)) if image_processor else None
         if image_processor:
             image_processor.vision.adapt_engine(self.model)
-        getattr(self.model, "language_model", self.model).logits_processor.register_forward_hook(
-            self._apply_temperature
-        )
+        self.constant_names = {weight.engine_name for weight in constants(files.architecture).values()}
+        self.logit_cap = files.architecture.logit_cap
+        logits_processor = getattr(self.model, "language_model", self.model).logits_processor
+        logits_processor.soft_cap = None  # it would round the logits three more times, in the run's type
+        logits_processor.register_forward_hook(self._scale_logits)
         self.temperature = 1.0  # of every unfinished request; 0 is greedy
         self.sampled_tokens = 0  # tokens, in the last step
         self.sampling = dict(settings.sampling_options)
@@ -97,13 +100,15 @@ class Engine:
             self.sampling["stop_token_ids"] = end_tokens
         self.sleep()
 
-    def _apply_temperature(self, _: Any, __: Any, logits: torch.Tensor | None) -> torch.Tensor | None:
-        """Divides the logits by the temperature before vLLM's sampler sees them.
+    def _scale_logits(self, _: Any, __: Any, logits: torch.Tensor | None) -> torch.Tensor | None:
+        """Applies the model's soft cap to the logits, and then the temperature, before vLLM's sampler sees them.
 
         vLLM's raw log-probs leave out temperature, and its processed ones are renormalised after top-p and top-k. With
         the temperature applied here, the raw ones describe the same distribution as the trainer's.
         """
         self.sampled_tokens = 0 if logits is None else len(logits)
+        if logits is not None and self.logit_cap:
+            logits = logits.float().div_(self.logit_cap).tanh_().mul_(self.logit_cap)
         return logits if logits is None or self.temperature in (0, 1) else logits.float() / self.temperature
 
     @property
@@ -223,6 +228,7 @@ class Engine:
     def _parameters(self) -> dict[str, torch.Tensor]:
         loaded = self.model._ckpt_param_names  # vLLM makes the others from these
         weights = {name: weight for name, weight in self.model.named_parameters() if name in loaded}
+        weights |= {name: buffer for name, buffer in self.model.named_buffers() if name in self.constant_names}
         if not self.tower:
             return weights
         vision = self.tower.vision

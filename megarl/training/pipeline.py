@@ -92,7 +92,7 @@ def run(
             seq_length=max(lengths),
             micro_batch_size=1,
             forward_only=not training,
-            p2p_communicator=StageCommunicator(model.config, [length // (grid.tp * grid.cp) for length in lengths]),
+            p2p_communicator=StageCommunicator(model, [length // (grid.tp * grid.cp) for length in lengths]),
             pg_collection=_build_default_pg_collection(),
         )
 
@@ -111,5 +111,5 @@ def _outputs(
         targets = device.upload(batch.targets[places].clamp(max=model.arch.vocab - 1))
         weight, group = layer.weight if tied is None else tied, parallel_state.get_tensor_model_parallel_group()
         divisor = temperature * model.arch.logit_divisor
-        outputs = sharded_logprobs(scored, weight, targets, model.arch.vocab, divisor, group)
+        outputs = sharded_logprobs(scored, weight, targets, model.arch.vocab, divisor, group, model.arch.logit_cap)
     return context_parallel.joined(outputs, places, len(batch.targets))

@@ -2,12 +2,13 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from itertools import batched
+from itertools import accumulate, batched
 from typing import Any
 
 from megatron.core import parallel_state
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
-from megatron.core.transformer import TransformerConfig
+
+from megarl.models.model_shard import ShardedModel
 
 Shape = list[int] | None
 
@@ -19,20 +20,23 @@ class StageCommunicator(P2PCommunicator):
     But every stage holds the same micro-batches, and the schedule fixes the order in which they arrive.
     """
 
-    def __init__(self, config: TransformerConfig, rows: Sequence[int]) -> None:
+    def __init__(self, model: ShardedModel, rows: Sequence[int]) -> None:
         """`rows` is this rank's number of tokens of each micro-batch."""
-        config = copy.copy(config)
+        config = copy.copy(model.config)
         config.variable_seq_lengths = True  # so that it asks `_communicate_shapes`
         super().__init__(parallel_state.get_pipeline_model_parallel_group(), config)
-        chunks = self.virtual_pipeline_model_parallel_size or 1
-        shapes = [[count, 1, config.hidden_size] for count in rows]
-        self._activations = self._arrivals(shapes, chunks - self.is_pp_first_stage)
-        self._gradients = self._arrivals(shapes, chunks - self.is_pp_last_stage)
+        arch = model.arch
+        grid = model.grid
+        ends = list(accumulate(grid.chunk_layers(arch.layers)))[:-1]
+        sent = [arch.hidden + sum(arch.carried_into(end, grid.tp).values()) for end in ends]  # by each chunk
+        stage = grid.stage(model.rank)
+        self._activations = self._arrivals(rows, sent[(stage - 1) % grid.pp :: grid.pp])
+        self._gradients = self._arrivals(rows, sent[stage :: grid.pp][::-1])
 
-    def _arrivals(self, shapes: list[list[int]], chunks: int) -> Iterator[list[int]]:
+    def _arrivals(self, rows: Sequence[int], widths: list[int]) -> Iterator[list[int]]:
         """Yields the shapes in the schedule's order: a round of micro-batches for each receiving chunk in turn."""
-        for one_round in batched(shapes, self.config.microbatch_group_size_per_vp_stage or 1):
-            yield from one_round * chunks
+        for one_round in batched(rows, self.config.microbatch_group_size_per_vp_stage or 1):
+            yield from ([count, 1, width] for width in widths for count in one_round)
 
     def _communicate_shapes(self, _: Any, __: Any, recv_prev: bool, recv_next: bool) -> tuple[Shape, Shape]:
         return next(self._activations) if recv_prev else None, next(self._gradients) if recv_next else None

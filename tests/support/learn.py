@@ -136,7 +136,9 @@ def learn(size, steps, overrides=None, prepare=lambda: None, **settings):
             return [(tuple(box), values.cpu().clone()) for box, values in slabs]
 
         def raw_logits(hidden, weight, *_):
-            return ((hidden @ weight.T).float() / updater.policy.model.arch.logit_divisor,)
+            arch = updater.policy.model.arch
+            logits = (hidden @ weight.T).float() / arch.logit_divisor
+            return (arch.logit_cap * (logits / arch.logit_cap).tanh() if arch.logit_cap else logits,)
 
         for role, trainer in trained.items():
             model = trainer.model
