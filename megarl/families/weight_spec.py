@@ -22,8 +22,9 @@ class Weight:
     cut: Cut
     layer: int  # it lives on this layer's stage
     expert: int | None = None
-    kv_heads: int = 0  # for the qkv cut
-    gated: bool = False  # likewise: each head's queries are followed by as many rows of its gate
+    kv_heads: int = 0  # in each part after the first, which holds queries
+    keys_are_values: bool = False  # so vLLM holds the last part twice
+    gated: bool = False  # for the qkv cut: each head's queries are followed by as many rows of its gate
     sections: tuple[int, ...] = ()  # for the rows cut: runs of the first part that are each cut alone
     middle: tuple[int, ...] = ()  # dimensions between the first and the last, which count as rows
     engine_heads: int = 0  # for a whole weight that vLLM cuts: its heads, which it repeats if there are more ranks

@@ -12,8 +12,11 @@ from torch.nn.attention.varlen import varlen_attn
 
 from megarl.families.attention import Attention, LatentAttention
 from megarl.families.rope import Rope
+from megarl.families.wide_heads import FLASH_HEAD_SIZE
 from megarl.models import context_parallel
 from megarl.models.attention_sinks import FlashArguments, FlashWithSinks, append_sink
+from megarl.models.carried import Store
+from megarl.models.tiled_attention import Tile, TiledAttention, plan_tiles
 from megarl.runtime.fusing import Fused
 
 _FLASH_HAS_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters  # not in torch 2.11
@@ -66,6 +69,9 @@ class Segments(PackedSeqParams):
     key_rows: Any = None  # [keys] the token behind each key; a shared prompt appears once for each response
     rotations: dict[Rope, Rotation] = field(default_factory=dict)  # for this context-parallel rank's tokens
     masks: dict[tuple[int, int, int | None], torch.Tensor] = field(default_factory=dict)
+    tiles: dict[tuple[int | None, int], list[Tile]] = field(default_factory=dict)
+    ids: Any = None  # [1, this context-parallel rank's tokens]
+    carried: Store = field(default_factory=Store)
     prompts: list[int | None] = field(default_factory=list)  # for each segment, the one that it continues
     orders: dict[int, Any] = field(default_factory=dict)  # for recurrent blocks, which work out their own
     routes: Any = None
@@ -104,6 +110,8 @@ class PackedAttention(torch.nn.Module):
         # flash attention's log-sum-exp, which torch silently drops.
         key, value = pairs.index_select(0, segments.key_rows).unbind(2)
         attend = flash if query.device.type != "cpu" and query.dtype != torch.float32 else segment_by_segment
+        if query.shape[-1] > FLASH_HEAD_SIZE and self.sinks is None:
+            attend = in_tiles
         sinks = None if self.sinks is None else self.sinks[context_parallel.own_run(len(self.sinks))]
         mixed = attend(query, key, value, segments, self.block, sinks)
         if images := segments.images:  # a second call, whose result replaces that of their tokens
@@ -135,6 +143,22 @@ def flash(
     if isinstance(out.grad_fn, torch.autograd.function.FunctionCtx):
         out.grad_fn.set_materialize_grads(False)
     return out
+
+
+def in_tiles(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    segments: Segments,
+    block: Attention | LatentAttention,
+    sinks: torch.Tensor | None,
+) -> torch.Tensor:
+    sharing = query.shape[1] // key.shape[1]
+    if (block.window, sharing) not in segments.tiles:
+        lengths = segments.query_lengths, segments.key_lengths
+        segments.tiles[block.window, sharing] = plan_tiles(*lengths, block.window, segments.is_causal, sharing)
+    scale = block.scale or query.shape[-1] ** -0.5
+    return TiledAttention.apply(query, key, value, segments.tiles[block.window, sharing], scale)
 
 
 def segment_by_segment(

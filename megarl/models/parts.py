@@ -73,13 +73,16 @@ class ResidualAdd(torch.nn.Module):
         self.bias = sum_over_tp(new_parameter(config.params_dtype, block.hidden)) if has_bias else None
         self.scale = block.output_scale
         self.norm = Norm(config, block.hidden, config.layernorm_epsilon) if block.output_norm else None
+        self.sum_scale: torch.Tensor | None
+        self.register_buffer("sum_scale", torch.ones(1, device=device.current()) if block.sum_scale else None)
 
     def forward(self, training: bool, fused: bool) -> Any:
         return self.add
 
     def add(self, output: tuple[torch.Tensor, None], residual: torch.Tensor, dropout: float) -> torch.Tensor:
         added = output[0] if self.bias is None else output[0] + self.bias
-        return torch.add(residual, self.norm(added) if self.norm else added, alpha=self.scale)
+        total = torch.add(residual, self.norm(added) if self.norm else added, alpha=self.scale)
+        return total if self.sum_scale is None else total * self.sum_scale.squeeze()  # which keeps the total's type
 
 
 def column(config: ModelConfig, inputs: int, outputs: int) -> Any:

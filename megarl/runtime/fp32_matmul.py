@@ -1,8 +1,14 @@
-"""Matrix products that are added into a float32 buffer."""
+"""Matrix products with a float32 result, or that are added into a float32 buffer."""
 
 from types import SimpleNamespace
 
 import torch
+
+
+def product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    if left.dtype == torch.float32 or left.device.type == "cpu":  # where torch has no product of mixed precision
+        return left.float() @ right.float()
+    return torch.mm(left, right, out_dtype=torch.float32)
 
 
 def add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:

@@ -55,6 +55,7 @@ def run(
 
         rows = torch.arange(mine.start, mine.stop, device=ids.device)[None]
         segments = batch.segments(model, tokens)
+        segments.ids = ids
         if model.arch.vision and getattr(module, "module", module).pre_process:
             segments.image_features = image_inputs.features(batch.by_prompt, model, tokens)
         if routing != "own":

@@ -155,10 +155,12 @@ def engine_shard(arch: Architecture, weight: Weight, tp: int, tp_rank: int, dp: 
     if weight.engine_heads:
         shares = min(tp, weight.engine_heads)
         spans = [(key, tp_rank * shares // tp * (rows // shares), rows // shares) for key, rows in weight.parts]
-    if weight.cut == "qkv" and tp > weight.kv_heads:  # vLLM repeats a KV head on several ranks
+    if tp > weight.kv_heads > 0:  # vLLM repeats a KV head on several ranks
         head = tp_rank // (tp // weight.kv_heads)
         head_size = weight.parts[1][1] // weight.kv_heads
         spans[1:] = [(key, head * head_size, head_size) for key, _ in weight.parts[1:]]
+    if weight.keys_are_values:
+        spans.append(spans[-1])
     return _shard(weight, spans, tp, tp_rank)
 
 

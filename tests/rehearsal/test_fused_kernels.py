@@ -62,7 +62,7 @@ def calls(dtype):
     from megatron.core.fusions import fused_bias_geglu
     from megatron.core.transformer.attention import Attention
 
-    from megarl.models import all_heads_norm, packed_attention, parts
+    from megarl.models import all_heads_norm, packed_attention, parts, tiled_attention
     from megarl.runtime.fusing import Fused
     from megarl.training import logprobs
 
@@ -75,6 +75,7 @@ def calls(dtype):
     torch.manual_seed(0)
     rotation, targets = (values(9, 1, 8), values(9, 1, 8)), torch.randint(-5, 30, (9,))
     entropy = by_token(), by_token()
+    scores, seen = values(2, 9, 3, 16, dtype=torch.float32), torch.tensor([[2], [5]]) + torch.arange(9)[:, None, None]
     ours = {
         parts._offset_norm: (values(9, 48, trained=True), values(48, trained=True), 1e-6),
         all_heads_norm.mean_square: (values(9, 48, trained=True),),
@@ -86,6 +87,8 @@ def calls(dtype):
         ),
         packed_attention.rotate_queries: (values(9, 4, 16, trained=True), *rotation),
         packed_attention.pair_keys: (values(9, 2, 16, trained=True), values(9, 2, 16, trained=True), *rotation),
+        tiled_attention.probabilities: (scores[0], seen, 0.7, dtype),
+        tiled_attention.score_gradients: (*scores, seen, 0.7, dtype),
         logprobs._summarize: (values(9, 21), targets, 0.7, True),
         logprobs._gradient: (values(9, 21), 0.7, by_token() + 4, targets, by_token(), entropy, 0.7, dtype),
     }
@@ -95,7 +98,9 @@ def calls(dtype):
         fused_bias_geglu.geglu_back: (values(9, 1, 16), values(9, 1, 32)),
         Attention._apply_output_gate: (None, values(9, 1, 32, trained=True), values(9, 2, 16, trained=True)),
     }
-    return [(fused.compiled, fused.function, args) for fused, args in ours.items()] + [
+    capped = [(logprobs._summarize, (values(9, 21), targets, 0.7, False, 1.5))]
+    capped.append((logprobs._gradient, (*ours[logprobs._gradient], 1.5)))
+    return [(fused.compiled, fused.function, args) for fused, args in (*ours.items(), *capped)] + [
         (compiled, compiled.__wrapped__, args) for compiled, args in megatrons.items()
     ]
 

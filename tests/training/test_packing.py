@@ -3,6 +3,7 @@ from collections import Counter
 from dataclasses import replace
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -126,7 +127,8 @@ def test_engines_get_whole_groups_and_a_like_mix_of_prompts():
     assert engines_of([(n, [1, 1]) for n in (1, 2, 50, 51)], 2) == [0, 0, 1, 1, 0, 0, 1, 1]
 
 
-def test_sharded_logprobs_in_chunks_match_dense_ones():
+@pytest.mark.parametrize("cap", [0.0, 4.0])
+def test_sharded_logprobs_in_chunks_match_dense_ones(cap):
     def on_rank():
         from megarl.training import logprobs
 
@@ -135,11 +137,14 @@ def test_sharded_logprobs_in_chunks_match_dense_ones():
         torch.manual_seed(0)
         hidden, weight = (3 * torch.randn(9, 5)).requires_grad_(), torch.randn(12, 5, requires_grad=True)
         targets, factors = torch.tensor([0, 3, 4, 7, 8, 9, 9, 1, 5]), torch.randn(2, 9)
-        dense = ((hidden @ weight[:10].T) / 0.6).log_softmax(-1)
+        logits = hidden @ weight[:10].T
+        dense = ((cap * (logits / cap).tanh() if cap else logits) / 0.6).log_softmax(-1)
         wanted = torch.stack([dense[range(9), targets], -(dense.exp() * dense).sum(-1)])
         shard, buffer = weight[4 * rank : 4 * rank + 4], torch.zeros(12, 5)
         shard.main_grad = buffer[4 * rank : 4 * rank + 4]
-        got = torch.stack(logprobs.sharded_logprobs(hidden, shard, targets, 10, 0.6, torch.distributed.group.WORLD))
+        got = torch.stack(
+            logprobs.sharded_logprobs(hidden, shard, targets, 10, 0.6, torch.distributed.group.WORLD, cap)
+        )
         sides = [[out.detach(), *torch.autograd.grad((out * factors).sum(), (hidden, weight))] for out in (got, wanted)]
         sides[0][2] = sides[0][2] + buffer
         for gradient in sides[0][1:]:

@@ -106,12 +106,18 @@ def _swiglu(inputs: Tensor) -> Tensor:
     return F.silu(gate) * up
 
 
+def _geglu(inputs: Tensor) -> Tensor:
+    gate, up = inputs.chunk(2, -1)
+    return F.gelu(gate, approximate="tanh") * up
+
+
 def _clamped_swiglu(inputs: Tensor) -> Tensor:
     gate = inputs[:, 0::2].clamp(max=7.0)
     return gate * torch.sigmoid(1.702 * gate) * (inputs[:, 1::2].clamp(-7.0, 7.0) + 1)
 
 
-_ACTIVATIONS = {"silu": _swiglu, "swigluoai": _clamped_swiglu}  # by the values of vLLM's MoEActivation
+# By the values of vLLM's MoEActivation.
+_ACTIVATIONS = {"silu": _swiglu, "gelu_tanh": _geglu, "swigluoai": _clamped_swiglu}
 
 
 def apply_experts(experts: Any, w1: Tensor, w2: Tensor, **arguments: Any) -> None:
