@@ -1,5 +1,7 @@
 """DeepSeek's MoE design, which other families share: dense layers first, a shared MLP, and biased routing."""
 
+from typing import Any
+
 from megarl.families.blocks import Block
 from megarl.families.family import Family
 from megarl.families.feed_forwards import Experts
@@ -35,15 +37,18 @@ class BiasedExperts(Family):
         )
 
     def refusals(self) -> list[str]:
-        config = self.config
         found = super().refusals() + self.only(scoring_func="sigmoid", topk_method="noaux_tc", moe_layer_freq=1)
-        if not config.n_shared_experts:
+        if not self.config.n_shared_experts:
             found.append("n_shared_experts must be at least 1.")
-        groups = config.n_group or 0
-        kept = config.topk_group or 0
-        experts = config.n_routed_experts
-        if not 0 < kept <= groups <= experts / 2 or experts % groups:
-            found.append("n_group must cut n_routed_experts into groups of 2 or more, of which topk_group are kept.")
-        elif kept * experts // groups < config.num_experts_per_tok:
-            found.append("the topk_group groups that are kept hold fewer experts than num_experts_per_tok.")
-        return found
+        return found + expert_group_refusals(self.config)
+
+
+def expert_group_refusals(config: Any) -> list[str]:
+    groups = config.n_group or 0
+    kept = config.topk_group or 0
+    experts = config.n_routed_experts
+    if not 0 < kept <= groups <= experts / 2 or experts % groups:
+        return ["n_group must cut n_routed_experts into groups of 2 or more, of which topk_group are kept."]
+    if kept * experts // groups < config.num_experts_per_tok:
+        return ["the topk_group groups that are kept hold fewer experts than num_experts_per_tok."]
+    return []

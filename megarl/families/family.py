@@ -21,6 +21,7 @@ class Family:
     other_types: ClassVar[tuple[str, ...]] = ()  # such as that of a checkpoint that also has a vision tower
     text_type: ClassVar[str] = ""
     activation: ClassVar = ("hidden_act", "silu")
+    norm_eps: ClassVar = "rms_norm_eps"  # the field
     layer_types: ClassVar[tuple[str, ...]] = ()  # those that one model may mix
     partial_rope: ClassVar = False
     reads_head_size: ClassVar = True  # or Transformers takes it to be the hidden size over the heads
@@ -47,7 +48,7 @@ class Family:
             hidden=config.hidden_size,
             vocab=config.vocab_size,
             context=self.context(),
-            norm_eps=config.rms_norm_eps,
+            norm_eps=getattr(config, self.norm_eps),
             tied=self.whole.tie_word_embeddings,
             engine_ties=self.engine_ties,
             text_type=self.text_type,

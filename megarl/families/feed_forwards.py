@@ -10,12 +10,23 @@ from megarl.families.weight_spec import Weight
 # Of the clamped activation: gate * sigmoid(gain * gate) * (up + 1). vLLM's kernels have these two built in.
 CLAMPED_GAIN = 1.702
 CLAMP_LIMIT = 7.0
+PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
 @dataclass(frozen=True, kw_only=True)
 class FeedForward(Block):
     width: int
     input_norm: str = "post_attention_layernorm"  # an MLP may have none
+    activation: Literal["silu", "gelu_tanh", "clamped", "squared_relu"] = "silu"
+
+    @property
+    def is_gated(self) -> bool:
+        return self.activation != "squared_relu"
+
+    @property
+    def matrices(self) -> int:
+        """Counts an MLP's projections, which is also how many vectors of its width it keeps for backward."""
+        return 3 if self.is_gated else 2
 
     @property
     def shape(self) -> str:
@@ -28,18 +39,17 @@ class FeedForward(Block):
         return self._weight("pre_mlp_layernorm", {self.input_norm: self.hidden}, 0, "whole")
 
     def _mlp(self, name: str, stored: str, width: int) -> Iterator[Weight]:
-        gate_up = {f"{stored}.gate_proj": width, f"{stored}.up_proj": width}
-        yield self._weight(f"{name}.linear_fc1", gate_up, self.hidden, "rows", f"{stored}.gate_up_proj").taking_fp8()
+        inputs = {f"{stored}.{projection}": width for projection in PROJECTIONS[-self.matrices : -1]}
+        fused = f"{stored}.gate_up_proj" if self.is_gated else ""
+        yield self._weight(f"{name}.linear_fc1", inputs, self.hidden, "rows", fused).taking_fp8()
         yield self._weight(f"{name}.linear_fc2", {f"{stored}.down_proj": self.hidden}, width, "cols").taking_fp8()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Mlp(FeedForward):
-    activation: Literal["silu", "gelu_tanh"] = "silu"
-
     @property
     def lora_targets(self) -> tuple[str, ...]:
-        return "gate_proj", "up_proj", "down_proj"
+        return PROJECTIONS[-self.matrices :]
 
     def weights(self) -> Iterator[Weight]:
         if self.input_norm:
@@ -49,13 +59,13 @@ class Mlp(FeedForward):
 
     @property
     def multiplies(self) -> int:
-        return 3 * self.hidden * self.width
+        return self.matrices * self.hidden * self.width
 
     def activations(self, tp: int) -> float:
-        return 3 * self.width / tp
+        return self.matrices * self.width / tp
 
     def engine_activations(self, tp: int) -> float:
-        return 3 * self.width / tp + self.hidden
+        return self.matrices * self.width / tp + self.hidden
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,9 +77,9 @@ class Experts(FeedForward):
     renormalize: bool = True  # the chosen experts' probabilities
     module: str = "mlp"  # the block's attribute in checkpoints and in vLLM
     router_module: str = "gate"
-    # All but the last read the block's input. Where that is one tensor, its rows are a gate's and an up's by turns.
-    projections: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
-    activation: Literal["silu", "clamped"] = "silu"
+    # All but the last read the block's input. A gated one that is one tensor has a gate's and an up's rows by turns.
+    projections: tuple[str, ...] = PROJECTIONS
+    latent: int = 0  # if set, the routed experts work at this width, between two projections that all tokens share
     has_biases: bool = False  # on the router and on each expert's projections
     transposed: bool = False  # whether Transformers' class stacks them as [experts, inputs, outputs]
     sigmoid: bool = False  # in place of softmax. The choice, but not the weighting, then adds a stored bias
@@ -81,6 +91,20 @@ class Experts(FeedForward):
     shared_width: int = 0  # of an MLP that every token passes through
     shared_module: str = "shared_experts"
     shared_gate: bool = False
+
+    @property
+    def expert_hidden(self) -> int:
+        """The width of a routed expert's input and output."""
+        return self.latent or self.hidden
+
+    @property
+    def stacks(self) -> dict[str, tuple[int, int]]:
+        """By the names of Transformers' two stacked parameters, the outputs and inputs of one expert in each."""
+        first = "gate_up_proj" if self.is_gated else "up_proj"
+        return {
+            first: ((self.matrices - 1) * self.width, self.expert_hidden),
+            "down_proj": (self.expert_hidden, self.width),
+        }
 
     @property
     def shape(self) -> str:
@@ -110,32 +134,45 @@ class Experts(FeedForward):
         if self.shared_gate:
             gate_row = self._weight("", {f"{shared}_gate": 1}, self.hidden, "whole")
             yield replace(gate_row, name="mlp.shared_experts.gate_weight")
+        if self.latent:
+            yield self._weight("mlp.to_latent", {f"{self.module}.fc1_latent_proj": self.latent}, self.hidden, "whole")
+            yield self._weight("mlp.from_latent", {f"{self.module}.fc2_latent_proj": self.hidden}, self.latent, "whole")
         for expert in range(self.count):
             yield from self._expert(expert)
 
     def _expert(self, expert: int) -> Iterator[Weight]:
         stacked = f"model.layers.{self.layer}.{self.module}.experts.routed_experts."
         *inputs, down = (f"{self.module}.experts.{expert}.{name}" for name in self.projections)
-        first = dict.fromkeys(inputs, 2 * self.width // len(inputs))
-        last = {down: self.hidden}
+        first = dict.fromkeys(inputs, (self.matrices - 1) * self.width // len(inputs))
+        last = {down: self.expert_hidden}
 
         def placed(weight: Weight, name: str, engine_name: str, **fields: Any) -> Weight:
             return replace(
                 weight, name=f"mlp.experts.{name}", engine_name=stacked + engine_name, expert=expert, **fields
             )
 
-        yield placed(self._weight("", first, self.hidden, "rows"), "gate_up.weight", "w13_weight", takes_fp8=True)
+        yield placed(
+            self._weight("", first, self.expert_hidden, "rows"), "gate_up.weight", "w13_weight", takes_fp8=True
+        )
         yield placed(self._weight("", last, self.width, "cols"), "down.weight", "w2_weight", takes_fp8=True)
         if self.has_biases:
             yield placed(self._weight("", first, 0, "rows", kind="bias"), "gate_up_bias", "w13_bias")
             yield placed(self._weight("", last, 0, "whole", kind="bias"), "down_bias", "w2_bias", engine_adds_once=True)
 
     @property
+    def expert_multiplies(self) -> int:
+        """Counts those of one routed expert."""
+        return self.matrices * self.expert_hidden * self.width
+
+    @property
     def multiplies(self) -> int:
-        return 3 * self.hidden * (self.width * self.per_token + self.shared_width)
+        shared = self.hidden * (self.matrices * self.shared_width + 2 * self.latent)
+        return self.per_token * self.expert_multiplies + shared
 
     def activations(self, tp: int) -> float:
-        return self.per_token * (3 * self.width / tp + 4 * self.hidden) + 4 * self.count + 3 * self.shared_width / tp
+        routed = self.per_token * (self.matrices * self.width / tp + 4 * self.expert_hidden)
+        return routed + 4 * self.count + (self.matrices * self.shared_width + self.latent) / tp
 
     def engine_activations(self, tp: int) -> float:
-        return self.per_token * (3 * self.width / tp + self.hidden) + 3 * self.shared_width / tp
+        routed = self.per_token * (self.matrices * self.width / tp + self.expert_hidden)
+        return routed + self.matrices * self.shared_width / tp

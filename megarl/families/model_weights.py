@@ -25,7 +25,7 @@ def model_weights(arch: Architecture) -> tuple[Weight, ...]:
         parts = ((EMBEDDING if arch.tied else HEAD, arch.vocab),)
         in_engine = "" if arch.tied and arch.engine_ties else HEAD
         body.append(Weight("output_layer.weight", in_engine, parts, hidden, "vocab", last, is_tied_copy=arch.tied))
-    if arch.names.body != "model.":
+    if arch.names.body != "model." or arch.names.stored_parts:
         body = [replace(w, parts=tuple((arch.names.placed(key), rows) for key, rows in w.parts)) for w in body]
     if arch.names.engine_parts:
         body = [replace(weight, engine_name=arch.names.in_engine(weight.engine_name)) for weight in body]

@@ -20,6 +20,7 @@ class TensorNames:
     modules: tuple[tuple[str, str], ...] = ()
     saved_as: tuple[tuple[str, str], ...] = ()  # other prefixes that are found in files, each with the one it means
     module_parts: tuple[tuple[str, str], ...] = ()  # like `modules`, for parts in the middle of a name
+    stored_parts: tuple[tuple[str, str], ...] = ()  # parts of plain names, each with what the model's files have for it
     engine_parts: tuple[tuple[str, str], ...] = ()  # parts of plain names, each with what vLLM's class has for it
     untrained: str = ""  # a pattern for tensors that no block uses, which are handed on unchanged
     keeps_stacks: bool = False  # whether experts that are stored stacked are exported so, and not one by one
@@ -33,6 +34,8 @@ class TensorNames:
         """The stored name of a tensor that a plain language model calls `key`."""
         if key == HEAD:
             return self.head
+        for plain, own in self.stored_parts:
+            key = key.replace(plain, own)
         return self.body + key.removeprefix("model.") if key.startswith("model.") else key
 
     def stored(self, key: str) -> str:

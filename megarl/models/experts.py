@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from megatron.core import parallel_state
 from megatron.core.fusions.fused_bias_swiglu import weighted_bias_swiglu_impl
+from megatron.core.fusions.fused_weighted_squared_relu import weighted_squared_relu_impl
 from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
 from megatron.core.transformer import ModuleSpec, TransformerConfig, TransformerLayerSubmodules
 from megatron.core.transformer.moe.moe_layer import MoELayer
@@ -16,7 +17,8 @@ from megatron.core.transformer.transformer_layer import MoETransformerLayer
 from megarl.families.feed_forwards import Experts
 from megarl.models.clamped_swiglu import ClampedSwiglu
 from megarl.models.grouped_linear import GroupedLinear, expert_parameter
-from megarl.models.parts import Linears, Norm, ResidualAdd, new_parameter, sum_over_tp
+from megarl.models.mlp import activation_options
+from megarl.models.parts import Linears, Norm, ResidualAdd, WholeLinear, new_parameter, sum_over_tp
 from megarl.models.router import Router
 from megarl.models.token_dispatcher import through_experts
 from megarl.runtime import device
@@ -27,11 +29,12 @@ SLOT = "moe_layer"
 ACTIVATIONS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
     "silu": lambda inputs, weights: weighted_bias_swiglu_impl(inputs, None, weights),
     "clamped": ClampedSwiglu.apply,
+    "squared_relu": weighted_squared_relu_impl,
 }
 
 
 def options(block: Experts) -> dict[str, Any]:
-    return {
+    return activation_options(block) | {  # for the shared experts
         "num_moe_experts": block.count,
         "moe_ffn_hidden_size": block.width,
         "moe_router_topk": block.per_token,
@@ -63,6 +66,9 @@ def finish(layer: Any, block: Experts) -> None:
         router.register_buffer("expert_bias", torch.zeros(block.count, device=device.current()))
     if block.shared_gate:
         layer.mlp.shared_experts.gate_weight = sum_over_tp(new_parameter(layer.config.params_dtype, 1, block.hidden))
+    if block.latent:  # not Megatron's own, which need Transformer Engine
+        layer.mlp.to_latent = WholeLinear(layer.config, block.hidden, block.latent)
+        layer.mlp.from_latent = WholeLinear(layer.config, block.latent, block.hidden)
 
 
 class ExpertLayer(MoELayer):
@@ -76,9 +82,12 @@ class ExpertLayer(MoELayer):
         count = self.config.num_moe_experts
         # In the order of their numbers, so that every pass adds a token's experts in the same order.
         experts = (is_routed * torch.arange(count, 0, -1, device=hidden.device)).topk(self.router.topk).indices
+        is_latent = self.router.block.latent
+        inputs = self.to_latent(hidden)[0] if is_latent else hidden
         output = through_experts(
-            hidden.squeeze(1), experts, weights.gather(1, experts), count, self.experts, self.tp_group, self.ep_group
+            inputs.squeeze(1), experts, weights.gather(1, experts), count, self.experts, self.tp_group, self.ep_group
         )[:, None]
+        output = self.from_latent(output)[0] if is_latent else output
         return (output + self.shared_experts(hidden) if self.use_shared_expert else output), None
 
 
@@ -88,8 +97,8 @@ class GroupedExperts(torch.nn.Module):
     def __init__(self, block: Experts, count: int, config: TransformerConfig, **_: Any) -> None:
         super().__init__()
         width = config.moe_ffn_hidden_size // config.tensor_model_parallel_size
-        self.gate_up = GroupedLinear(config, count, config.hidden_size, 2 * width)
-        self.down = GroupedLinear(config, count, width, config.hidden_size)
+        self.gate_up = GroupedLinear(config, count, block.expert_hidden, (block.matrices - 1) * width)
+        self.down = GroupedLinear(config, count, width, block.expert_hidden)
         self.activate = ACTIVATIONS[block.activation]
         self.has_biases = block.has_biases
         if block.has_biases:

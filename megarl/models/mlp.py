@@ -4,11 +4,12 @@ from functools import partial
 from typing import Any
 
 import torch.nn.functional as F
+from megatron.core.activations import squared_relu
 from megatron.core.ssm.mlp_layer import MLPLayer
 from megatron.core.transformer import ModuleSpec, TransformerLayerSubmodules
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
 
-from megarl.families.feed_forwards import Mlp
+from megarl.families.feed_forwards import FeedForward, Mlp
 from megarl.models.parts import Linears, ResidualAdd
 
 SYMBOL = "-"
@@ -16,8 +17,14 @@ SLOT = "mlp_layer"
 
 
 def options(block: Mlp) -> dict[str, Any]:
-    """Returns the block's fields of Megatron's config. Megatron's fused GELU is the tanh form."""
-    return {"ffn_hidden_size": block.width, "activation_func": F.silu if block.activation == "silu" else F.gelu}
+    return {"ffn_hidden_size": block.width} | activation_options(block)
+
+
+def activation_options(block: FeedForward) -> dict[str, Any]:
+    """Returns the fields of Megatron's config that choose its MLP's activation. Its fused GELU is the tanh form."""
+    function = {"gelu_tanh": F.gelu, "squared_relu": squared_relu}.get(block.activation, F.silu)
+    ungated = {"gated_linear_unit": False, "bias_activation_fusion": False}
+    return {"activation_func": function} | ({} if block.is_gated else ungated)
 
 
 def spec(block: Mlp, linears: Linears) -> ModuleSpec:

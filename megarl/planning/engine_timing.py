@@ -120,8 +120,8 @@ class EngineTiming:
     def _experts(self, block: Experts, tokens: np.ndarray, all_tokens: np.ndarray) -> np.ndarray:
         """Returns the seconds of a block's experts. A rank reads only those that some token of the engine chose."""
         grid = self.grid
-        expert = 3 * block.hidden * block.width
-        shared = 3 * block.hidden * block.shared_width / grid.rollout_tp
+        expert = block.expert_multiplies
+        shared = (block.multiplies - block.per_token * expert) / grid.rollout_tp
         chosen = 1 - (1 - block.per_token / block.count) ** all_tokens  # the share of the experts
         held = block.count / grid.engine_size
         read = held * chosen
@@ -129,5 +129,5 @@ class EngineTiming:
             spread = np.sqrt(2 * math.log(grid.engine_size) * held * chosen * (1 - chosen))
             read = np.clip(read + spread, 1, held)
         multiplies = all_tokens * block.per_token * expert / grid.engine_size + tokens * shared
-        exchange = self.links.gather(grid.rollout_dp, grid.rollout_tp, all_tokens * block.hidden * self.size)
+        exchange = self.links.gather(grid.rollout_dp, grid.rollout_tp, all_tokens * block.expert_hidden * self.size)
         return self._products(multiplies, read * expert + shared) + 2 * exchange

@@ -7,11 +7,10 @@ from megarl.families.architecture import Architecture
 from megarl.families.feed_forwards import Experts
 from megarl.weights.layouts import Box
 
-STACKS = ("gate_up_proj", "down_proj")
 BIAS = "_bias"  # follows the name of a stack, for its biases: [experts, outputs]
 RECORD = "stacked_experts.json"  # beside a checkpoint's config: the `Stacking` of the model that it came from
 
-# For each of STACKS, whether it is transposed: [experts, inputs, outputs]. Empty if the experts are stored one by one.
+# For each of a block's stacks, whether it is transposed: [experts, inputs, outputs]. Empty if stored one by one.
 Stacking = dict[str, bool]
 
 
@@ -33,14 +32,15 @@ class Place(NamedTuple):
 
 
 def is_stack(arch: Architecture, key: str, dimensions: int) -> bool:
-    is_named_so = key.rpartition(".")[2].removesuffix(BIAS) in STACKS and not arch.names.is_untrained(key)
-    return bool(arch.experts) and is_named_so and dimensions == (2 if key.endswith(BIAS) else 3)
+    is_named_so = bool(arch.experts) and key.rpartition(".")[2].removesuffix(BIAS) in arch.expert_blocks[0].stacks
+    return is_named_so and not arch.names.is_untrained(key) and dimensions == (2 if key.endswith(BIAS) else 3)
 
 
 def is_transposed(arch: Architecture, key: str, shape: tuple[int, ...]) -> bool:
     """Whether a stack is transposed. Only its shape shows that, so a square one is as Transformers' class has it."""
-    inputs = arch.hidden if key.endswith(STACKS[0]) else arch.expert_blocks[0].width
-    return arch.expert_blocks[0].transposed or shape[-1] != inputs
+    block = arch.expert_blocks[0]
+    _, inputs = block.stacks[key.rpartition(".")[2].removesuffix(BIAS)]
+    return block.transposed or shape[-1] != inputs
 
 
 def unstacked(
@@ -49,7 +49,7 @@ def unstacked(
     """Returns the shape and the place of each matrix or bias in a stack, by its own name."""
     block, _, stack = key.rpartition(".")
     *inputs, down = arch.expert_blocks[0].projections
-    projections = [down] if stack.startswith(STACKS[-1]) else inputs
+    projections = [down] if stack.startswith("down_proj") else inputs
     kind = "bias" if stack.endswith(BIAS) else "weight"
     outputs, *cols = shape[:0:-1] if transposed else shape[1:]
     rows = outputs // len(projections)
@@ -62,16 +62,14 @@ def unstacked(
 
 def transposed_stacking(block: Experts) -> Stacking:
     """Returns the stacking of a family whose class in Transformers is transposed, and reads no other form."""
-    return {stack + kind: True for stack in STACKS for kind in (("", BIAS) if block.has_biases else ("",))}
+    return {stack + kind: True for stack in block.stacks for kind in (("", BIAS) if block.has_biases else ("",))}
 
 
 def places(arch: Architecture, stacking: Stacking) -> dict[str, Place]:
     """Returns the place of every expert's matrices in a model that is stored with this stacking."""
     found: dict[str, Place] = {}
     for block in arch.expert_blocks:
-        sizes: dict[str, tuple[int, ...]] = dict(
-            zip(STACKS, [(2 * block.width, block.hidden), (block.hidden, block.width)], strict=True)
-        )
+        sizes: dict[str, tuple[int, ...]] = dict(block.stacks)
         sizes |= {stack + BIAS: size[:1] for stack, size in sizes.items()}
         for stack, transposed in stacking.items():
             key = arch.names.placed(f"model.layers.{block.layer}.{block.module}.experts.{stack}")
