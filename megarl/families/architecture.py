@@ -1,5 +1,7 @@
 """A model's shape: its blocks, and what stands before and after them."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -35,6 +37,7 @@ class Architecture:
     engine_ties: bool = True  # or vLLM's class has a head of its own even then, which gets the embedding
     names: TensorNames = field(default_factory=TensorNames)
     engine_config: tuple[tuple[str, Any], ...] = ()  # fields that vLLM needs and Transformers takes for granted
+    building_engine: Callable[[], AbstractContextManager[None]] = nullcontext  # in which vLLM builds its class
     text_type: str = ""  # the plain family's model_type, where it is the same but for images
     offset_norms: bool = False  # they scale by 1 + weight
     embedding_scale: float = 1.0

@@ -84,8 +84,7 @@ class Attention(Block):
         """Beyond the number of KV heads, Megatron cuts the QKV rows evenly and vLLM repeats heads."""
         if self.heads % tp or (self.kv_heads % tp and tp % self.kv_heads):
             return False
-        # vLLM gathers the keys for a whole norm, so it must not have repeated them.
-        if engine and (self.all_heads_norm == "whole" or not self.engine_repeats_kv_heads):
+        if engine and not self.engine_repeats_kv_heads:
             return self.kv_heads % tp == 0
         return engine or self.projected_heads * self.head_size % tp == 0
 

@@ -17,7 +17,13 @@ class Olmo3(Family):
 
     def attention(self, layer: int) -> Attention:
         plain = super().attention(layer)
-        return replace(plain, all_heads_norm="whole", input_norm="", output_norm="post_attention_layernorm")
+        return replace(
+            plain,
+            all_heads_norm="whole",
+            engine_repeats_kv_heads=False,
+            input_norm="",
+            output_norm="post_attention_layernorm",
+        )
 
     def feed_forward(self, layer: int) -> Mlp:
         return Mlp(

@@ -10,6 +10,7 @@ from megarl.families.family import Family
 from megarl.families.gemma3 import Gemma3
 from megarl.families.glm4_moe import Glm4Moe
 from megarl.families.glm4_moe_lite import Glm4MoeLite
+from megarl.families.gpt_oss import GptOss
 from megarl.families.granite import Granite
 from megarl.families.idefics3 import Idefics3
 from megarl.families.llama import Llama
@@ -26,7 +27,18 @@ from megarl.families.qwen3_vl_moe import Qwen3VlMoe
 from megarl.families.qwen_vl import Qwen3Vl, Qwen25Vl
 
 _DENSE = (Llama, Mistral, Qwen2, Qwen3, Granite, Gemma3, Olmo3, Qwen35, Idefics3, Qwen25Vl, Qwen3Vl)
-_WITH_EXPERTS = (Qwen3Moe, Mixtral, Glm4Moe, Glm4MoeLite, DeepseekV3, MiniMaxM2, Qwen3Next, Qwen35Moe, Qwen3VlMoe)
+_WITH_EXPERTS = (
+    Qwen3Moe,
+    Mixtral,
+    Glm4Moe,
+    Glm4MoeLite,
+    DeepseekV3,
+    MiniMaxM2,
+    Qwen3Next,
+    Qwen35Moe,
+    Qwen3VlMoe,
+    GptOss,
+)
 FAMILIES: dict[str, type[Family]] = {
     name: family for family in (*_DENSE, *_WITH_EXPERTS) for name in (family.model_type, *family.other_types)
 }

@@ -27,7 +27,7 @@ def tiny_text_config(config: Any, layout: LayoutSettings) -> dict[str, Any]:
     kinds = list(dict.fromkeys(fields.get("layer_types") or ()))
     head_size = fields.get("head_dim") or fields["hidden_size"] // fields["num_attention_heads"]
     layers = max(layout.pp * layout.virtual_stages + 1, len(kinds))
-    repeats_kv_heads = ranks in (2, 4, 8) and getattr(family(config).mixer(0), "all_heads_norm", "") != "whole"
+    repeats_kv_heads = ranks in (2, 4, 8) and getattr(family(config).mixer(0), "engine_repeats_kv_heads", True)
     shrunk = {
         "layer_types": list(islice(cycle(kinds), layers)),
         "mlp_layer_types": ["dense"] + ["sparse"] * (layers - 1),

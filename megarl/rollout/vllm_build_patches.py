@@ -87,6 +87,7 @@ def constructing(arch: Architecture) -> Iterator[None]:
     try:
         with (
             torch.nn.modules.module.register_module_module_registration_hook(adjust),
+            arch.building_engine(),
             arch.vision.building_engine() if arch.vision else nullcontext(),
         ):
             yield

@@ -211,7 +211,7 @@ def _targets(layout: Layout, specs: dict[str, Stored], parameters: Tensors, fixe
 
     A parameter that the layout misses, or that a kernel has reshaped, would be silently stale.
     """
-    plain = {name: matrix(p.data) for name, p in parameters.items() if p.is_contiguous() and name not in fixed}
+    plain = {n: as_planned(p.data, specs.get(n)) for n, p in parameters.items() if p.is_contiguous() and n not in fixed}
     found = {name: Stored(tuple(p.shape), p.dtype) for name, p in plain.items()}
     names = (parameters.keys() - fixed.keys()) | specs.keys()
     if wrong := sorted(name for name in names if not _can_hold(found.get(name), specs.get(name))):
@@ -227,6 +227,11 @@ def _targets(layout: Layout, specs: dict[str, Stored], parameters: Tensors, fixe
         if covered.get(name, 0) < len(plain[name]):  # vocabulary padding holds whatever was in memory
             plain[name][covered.get(name, 0) :] = 0
     return plain
+
+
+def as_planned(parameter: torch.Tensor, planned: Stored | None) -> torch.Tensor:
+    """Returns an engine's parameter as a matrix. Stacked vectors, such as the experts' biases, are one column."""
+    return parameter.view(-1, 1) if planned and planned.shape[1] == 1 else matrix(parameter)
 
 
 def _can_hold(found: Stored | None, planned: Stored | None) -> bool:

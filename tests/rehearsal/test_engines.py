@@ -75,7 +75,8 @@ def check_engine(flags, with_images):
     from megarl.rollout.engine import Engine
     from megarl.weights.engine_fp8 import engine_parameters
     from megarl.weights.image_encoding import ImageProcessor
-    from megarl.weights.layouts import engine_layout, matrix
+    from megarl.weights.layouts import engine_layout
+    from megarl.weights.vllm_bridge import as_planned
 
     models, estimate = planned(flags, with_images)
     files, arch, tp = models.files[POLICY], models.architectures[POLICY], estimate.grid.rollout_tp
@@ -99,7 +100,8 @@ def check_engine(flags, with_images):
     for weight in constants(arch).values():
         del parameters[weight.engine_name]
     specs = engine_parameters(arch, engine_layout(arch, tp, rank, dp), dtype)
-    assert {name: matrix(weight).shape for name, weight in parameters.items()} == {n: s.shape for n, s in specs.items()}
+    found = {name: as_planned(weight, specs.get(name)).shape for name, weight in parameters.items()}
+    assert found == {name: spec.shape for name, spec in specs.items()}
     for name, weight in parameters.items():
         assert weight.is_contiguous() and weight.dtype in {
             specs[name].dtype,

@@ -72,9 +72,12 @@ def tensors(model, what="data"):
         gate, up, down = ("w1", "w3", "w2") if mixtral else ("gate_proj", "up_proj", "down_proj")
         block, _, last = name.rpartition(".")
         parts = {"gate_up_proj": (gate, up), "down_proj": (down,)}.get(last)
+        kind = "bias" if last.endswith("_bias") else "weight"
+        if model.config.model_type == "gpt_oss" and block.endswith(".experts"):  # [experts, inputs, outputs]
+            parts, value = (last.removesuffix("_bias"),), value.movedim(1, -1)
         for expert, stacked in enumerate(value if parts else ()):
             for part, rows in zip(parts, stacked.chunk(len(parts)), strict=True):
-                found[f"{block}.{expert}.{part}.weight"] = rows.clone()
+                found[f"{block}.{expert}.{part}.{kind}"] = rows.clone()
         if not parts:
             found[name] = value.clone()
     return found

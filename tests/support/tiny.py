@@ -103,10 +103,21 @@ VARIANTS = {
         {"layer_types": ["sliding_attention", "sliding_attention", "full_attention", "sliding_attention"]}
         | {"sliding_window": 5, "rope_theta": 500000, "rope_scaling": YARN | {"attention_factor": 1.2}},
     ),
+    "gpt_oss": (
+        "GptOss",
+        {"layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 5, "swiglu_limit": 7.0}
+        | {"num_local_experts": 4, "num_experts_per_tok": 2, "experts_per_token": 2, "initial_context_length": 32}
+        | {
+            "hidden_size": 64,
+            "rope_theta": 1000,
+            "attention_bias": True,
+        }  # whose down_proj is square, as it is published
+        | {"rope_scaling": YARN | {"beta_fast": 4.0, "beta_slow": 1.0, "truncate": False}},
+    ),
 }
 DENSE = ("llama", "mistral", "qwen2", "qwen3")
 NEWER = ("gemma3", "glm4_moe", "deepseek_v3", "qwen3_5", "qwen3_5_moe")
-NEWEST = ("glm4_moe_lite", "qwen3_next", "minimax_m2", "olmo3")
+NEWEST = ("glm4_moe_lite", "qwen3_next", "minimax_m2", "olmo3", "gpt_oss")
 SLOW_NEWEST = [pytest.param(family, marks=pytest.mark.slow) for family in NEWEST]
 
 
@@ -142,6 +153,8 @@ def keep(model, folder):
     for name, weight in model.named_parameters():
         if "norm" in name or "bias" in name:
             weight.data += 0.3 * torch.randn_like(weight)
+        if name.endswith(("gate_up_proj_bias", "sinks")):  # so that the clamps act, and the sinks take a share
+            weight.data += (4 if "bias" in name else 1) * torch.randn_like(weight)
         if "A_log" in name:  # states that last
             weight.data -= 4
     for name, bias in model.named_buffers():
