@@ -15,6 +15,7 @@ from megarl.families.architecture import Architecture
 from megarl.families.lora_weights import adapter_pair
 from megarl.families.model_weights import model_weights, shapes
 from megarl.families.weight_spec import SCORE, SCORE_BIAS
+from megarl.weights import stacked_experts
 from megarl.weights.peft_format import ExpertStack, expert_stacks
 
 Tensors = dict[str, torch.Tensor]  # by Hugging Face name, with one for each expert
@@ -113,17 +114,16 @@ class HfModel:
     def tensors(self, part: str = "data") -> Tensors:
         """Returns views of the weights, or of their `grad`."""
         found = {key: getattr(tensor, part) for key, tensor in self.added.items()}
-        experts = next(iter(self.arch.expert_blocks), None)
         for name, tensor in (*self.model.named_parameters(), *self.model.named_buffers()):
             key = self.arch.names.stored(name)
-            block, _, last = key.rpartition(".")
-            if experts and last in ("gate_up_proj", "down_proj"):
-                stacked = experts.projections[:2] if last == "gate_up_proj" else experts.projections[2:]
-                for expert, matrices in enumerate(getattr(tensor, part)):
-                    for projection, rows in zip(stacked, matrices.chunk(len(stacked)), strict=True):
-                        found[f"{block}.{expert}.{projection}.weight"] = rows
-            else:
-                found[key] = getattr(tensor, part)
+            values = getattr(tensor, part)
+            if not stacked_experts.is_stack(self.arch, key, tensor.dim()):
+                found[key] = values
+                continue
+            transposed = self.arch.expert_blocks[0].transposed
+            for own, (shape, place) in stacked_experts.unstacked(self.arch, key, tensor.shape, transposed).items():
+                outputs_first = values[place.expert].movedim(-1 if transposed else 0, 0)
+                found[own] = outputs_first.narrow(0, place.first_row, shape[0])
         return {key: found[key] for key in self.shapes}
 
     def load(self, weights: Tensors) -> None:
