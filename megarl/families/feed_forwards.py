@@ -143,17 +143,16 @@ class Experts(FeedForward):
     def _expert(self, expert: int) -> Iterator[Weight]:
         stacked = f"model.layers.{self.layer}.{self.module}.experts.routed_experts."
         *inputs, down = (f"{self.module}.experts.{expert}.{name}" for name in self.projections)
+        hidden = self.expert_hidden
         first = dict.fromkeys(inputs, (self.matrices - 1) * self.width // len(inputs))
-        last = {down: self.expert_hidden}
+        last = {down: hidden}
 
         def placed(weight: Weight, name: str, engine_name: str, **fields: Any) -> Weight:
             return replace(
                 weight, name=f"mlp.experts.{name}", engine_name=stacked + engine_name, expert=expert, **fields
             )
 
-        yield placed(
-            self._weight("", first, self.expert_hidden, "rows"), "gate_up.weight", "w13_weight", takes_fp8=True
-        )
+        yield placed(self._weight("", first, hidden, "rows"), "gate_up.weight", "w13_weight", takes_fp8=True)
         yield placed(self._weight("", last, self.width, "cols"), "down.weight", "w2_weight", takes_fp8=True)
         if self.has_biases:
             yield placed(self._weight("", first, 0, "rows", kind="bias"), "gate_up_bias", "w13_bias")

@@ -68,7 +68,13 @@ def constants(arch: Architecture) -> dict[str, Weight]:
 @cache
 def engine_float32_names(arch: Architecture) -> frozenset[str]:
     """Returns vLLM's names of the weights that the engine holds in float32, so that it never rounds the trainer's."""
-    return frozenset(weight.engine_name for weight in model_weights(arch) if weight.keeps_float32)
+    return frozenset(w.engine_name for w in model_weights(arch) if w.keeps_float32 and not w.engine_rounds)
+
+
+@cache
+def engine_negative_exp_names(arch: Architecture) -> frozenset[str]:
+    """Returns vLLM's names of the parameters that are -exp of a weight."""
+    return frozenset(weight.engine_name for weight in model_weights(arch) if weight.engine_holds_negative_exp)
 
 
 def is_passthrough(arch: Architecture, key: str) -> bool:

@@ -32,3 +32,6 @@ class Rope:
         if rope["rope_type"] == "default":
             return 1.0 / rope["rope_theta"] ** (torch.arange(0, self.size, 2).float() / self.size), 1.0
         return ROPE_INIT_FUNCTIONS[rope["rope_type"]](self.hf_config, layer_type=self.layer_type)
+
+
+NO_ROPE = Rope(0, json.dumps({"rope_type": "default", "rope_theta": 1.0}), None)

@@ -29,6 +29,8 @@ class Weight:
     middle: tuple[int, ...] = ()  # dimensions between the first and the last, which count as rows
     engine_heads: int = 0  # for a whole weight that vLLM cuts: its heads, which it repeats if there are more ranks
     engine_adds_once: bool = False  # for a bias before a sum over TP: vLLM has zeros on all ranks but the first
+    engine_holds_negative_exp: bool = False  # of its values, as vLLM's loader makes it
+    engine_rounds: bool = False  # vLLM's module takes it only in the run's type, even if it keeps float32
     trained: bool = True
     keeps_float32: bool = False  # in a bfloat16 run, if the model's files have it in float32. So does the engine
     is_constant: bool = False  # never trained, and float32 in every run

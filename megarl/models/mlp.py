@@ -23,8 +23,7 @@ def options(block: Mlp) -> dict[str, Any]:
 def activation_options(block: FeedForward) -> dict[str, Any]:
     """Returns the fields of Megatron's config that choose its MLP's activation. Its fused GELU is the tanh form."""
     function = {"gelu_tanh": F.gelu, "squared_relu": squared_relu}.get(block.activation, F.silu)
-    ungated = {"gated_linear_unit": False, "bias_activation_fusion": False}
-    return {"activation_func": function} | ({} if block.is_gated else ungated)
+    return {"activation_func": function, "gated_linear_unit": block.is_gated, "bias_activation_fusion": block.is_gated}
 
 
 def spec(block: Mlp, linears: Linears) -> ModuleSpec:

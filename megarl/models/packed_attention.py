@@ -40,7 +40,10 @@ class Rotation(NamedTuple):
 
 
 def _rotated(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
-    if (size := cos.shape[-1]) < x.shape[-1]:
+    size = cos.shape[-1]
+    if not size:
+        return x
+    if size < x.shape[-1]:
         return torch.cat([_rotated(x[..., :size], cos, sin), x[..., size:]], -1)
     return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
 

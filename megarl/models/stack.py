@@ -17,7 +17,8 @@ from megarl.families.architecture import Architecture
 from megarl.families.attention import Attention, DeltaNet, LatentAttention
 from megarl.families.blocks import Block
 from megarl.families.feed_forwards import Experts, Mlp
-from megarl.models import attention, carried, delta_net, experts, latent_attention, mlp, vision_embedding
+from megarl.families.mamba import Mamba2
+from megarl.models import attention, carried, delta_net, experts, latent_attention, mamba, mlp, vision_embedding
 from megarl.models.parts import Linears, ModelConfig, Norm, ValueHead
 from megarl.runtime import fp32_matmul
 from megarl.weights.layouts import trainer_vocab
@@ -28,6 +29,7 @@ KINDS: dict[type[Block], ModuleType] = {
     Attention: attention,
     LatentAttention: latent_attention,
     DeltaNet: delta_net,
+    Mamba2: mamba,
     Mlp: mlp,
     Experts: experts,
 }
@@ -45,7 +47,7 @@ def transformer_config(
     """Returns Megatron's config. The first `recomputed` layers of each chunk are computed again in backward."""
     interleaved = grid.virtual_stages > 1
     fp32_matmul.offer_to_megatron()
-    extra: dict[str, Any] = {"activation_func": F.silu}
+    extra: dict[str, Any] = {"activation_func": F.silu, "gated_linear_unit": True, "bias_activation_fusion": True}
     for block in arch.blocks:
         extra |= KINDS[type(block)].options(block)
     a_layer = len(arch.blocks_in({0}))
@@ -66,9 +68,7 @@ def transformer_config(
         normalization="RMSNorm",
         layernorm_epsilon=arch.norm_eps,
         add_bias_linear=False,
-        gated_linear_unit=True,
         layernorm_zero_centered_gamma=arch.offset_norms,
-        bias_activation_fusion=True,
         gradient_accumulation_fusion=trainable and not arch.lora,
         hidden_dropout=0.0,
         attention_dropout=0.0,

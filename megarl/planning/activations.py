@@ -42,7 +42,7 @@ def training_bytes(arch: Architecture, grid: ProcessGrid, stage: int, batch: Mic
     in_flight = grid.pp - stage if grid.virtual_stages == 1 else grid.pp * (1 + 1 / grid.virtual_stages)
     longest = max(grid.chunk_layers(arch.layers))
     again = min(len(layers), min(recomputed, longest) * grid.virtual_stages)
-    inputs = 1 if recomputed >= longest else 2  # of a layer, or of each of its blocks
+    inputs = 1 if recomputed >= longest else len(arch.blocks_in({0}))  # of a layer, or of each of its blocks
     kept = again * inputs * residual + sum(layers[: len(layers) - again])
     key_gradients = size * batch.keys * max(key for _, key in layer_tokens(arch, grid, stage, IMBALANCE))
     return in_flight * kept + working + key_gradients + _widest_gradient(arch, grid, stage, size)

@@ -46,8 +46,9 @@ def engine_activations(arch: Architecture, tp: int, dp: int) -> float:
 
 def _spread_activations(block: Experts) -> int:
     """Returns those of a token that any replica brings to whole experts: it in and out, and the Triton workspaces."""
-    workspaces = max(block.width, block.hidden) + max(2 * block.width, block.hidden)
-    return 2 * block.hidden + block.per_token * workspaces
+    hidden = block.expert_hidden
+    workspaces = max(block.width, hidden) + max((block.matrices - 1) * block.width, hidden)
+    return 2 * hidden + block.per_token * workspaces
 
 
 @cache

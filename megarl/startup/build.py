@@ -11,7 +11,7 @@ from megarl.data.multi_turn_tokenizer import MultiTurnTokenizer
 from megarl.environments.process_pool import EnvironmentPool
 from megarl.families.model_weights import model_weights, shapes
 from megarl.images import FROZEN
-from megarl.models import delta_net
+from megarl.models import delta_net, mamba
 from megarl.models.model_shard import ShardedModel
 from megarl.reward_types import RewardInfo
 from megarl.rewards.scorer import Scorer
@@ -113,7 +113,8 @@ def build_trainers(
             model.tower_name = FROZEN if files[role] == files[POLICY] else role.name
         loaded[role] = model
         offload.release_models()
-        delta_net.autotune(model.arch, model.grid, model.dtype, role.trains)
+        for recurrent in (delta_net, mamba):
+            recurrent.autotune(model.arch, model.grid, model.dtype, role.trains)
         ranks.barrier()  # disks differ in speed, and the next collective has the shorter timeout
 
     def origin(role: Role) -> ModelOrigin:

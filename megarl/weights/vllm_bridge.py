@@ -10,7 +10,7 @@ import torch.distributed as dist
 from megarl.config.process_grid import ProcessGrid
 from megarl.errors import RunError
 from megarl.families.architecture import Architecture
-from megarl.families.model_weights import constants, engine_float32_names
+from megarl.families.model_weights import constants, engine_float32_names, engine_negative_exp_names
 from megarl.runtime import device
 from megarl.runtime.ranks import RankGroup
 from megarl.weights import engine_fp8
@@ -44,6 +44,7 @@ class Bridge:
         tp_group: dist.ProcessGroup | None = None,
     ) -> None:
         """`source` has the weights that never change, which every rank keeps whole. FP8 needs the `tp_group`."""
+        self.arch = arch
         self.dtype = dtype
         self.constants = _constants(arch, source) if source else {}
         self.bucket_elements = bucket_bytes // dtype.itemsize
@@ -79,6 +80,7 @@ class Bridge:
                 for transfer, blocks in self._blocks(message, bucket):
                     for place, block in zip(_places(targets, transfer.target, transfer.box), blocks, strict=True):
                         place.copy_(block)
+        _derive(self.arch, targets)
 
     def _row_scales(self, read: Reader) -> Tensors:
         """Returns the scales of the rows of each of the trainer's parameters that the engine holds in FP8."""
@@ -159,6 +161,7 @@ class FileWeights:
             else:
                 values = self.source.read(piece.box).to(specs[piece.parameter].dtype)
                 targets[piece.parameter][piece.slices()].copy_(values)
+        _derive(self.arch, targets)
         self.ranks.barrier()  # disks differ in speed, and the next collective has the shorter timeout
 
     def _write_in_fp8(self, box: Box, places: list[torch.Tensor]) -> None:
@@ -195,6 +198,12 @@ def _places(targets: Tensors, target: Piece, box: Box) -> list[torch.Tensor]:
     rows, cols = target.slices(box)
     values = targets[target.parameter][rows, cols]
     return [values, targets[target.parameter + SCALE][rows]] if values.dtype == FP8 else [values]
+
+
+def _derive(arch: Architecture, targets: Tensors) -> None:
+    """Turns the weights that were just written into what vLLM's loader would have made of them."""
+    for name in engine_negative_exp_names(arch):
+        targets[name].exp_().neg_()
 
 
 def _aligned(size: int) -> int:

@@ -8,6 +8,8 @@ from megarl.commands.doctor import hf_reference
 from megarl.commands.doctor.hf_reference import HfModel, Response
 from megarl.commands.doctor.training_checks import TrainingProbes, place
 from megarl.errors import RunError
+from megarl.families.model_weights import model_weights
+from megarl.families.weight_spec import Weight
 from megarl.roles import CRITIC, Role
 from megarl.rollout.engine import EngineRequest
 from megarl.rollout.generator import Generator
@@ -48,12 +50,13 @@ class RLProbes(TrainingProbes):
 
         def compare() -> None:
             synced = self._trained_weights()
+            by_key = {key: weight for weight in model_weights(self.policy.model.arch) for key, _ in weight.parts}
             for rank, slabs in enumerate(engines):
                 for box, values, scales in slabs:
                     rows, cols = place(box, synced)
                     wanted = synced[box.key][rows]
                     if not (
-                        self._is_same(values, wanted[:, cols])
+                        self._is_held(by_key[box.key], values, wanted[:, cols])
                         if scales is None
                         else _is_rounded(values, scales, wanted, cols)
                     ):
@@ -61,6 +64,12 @@ class RLProbes(TrainingProbes):
             self._note("weight sync", 0.0)
 
         self._on_first(compare)
+
+    def _is_held(self, weight: Weight, in_engine: torch.Tensor, trained: torch.Tensor) -> bool:
+        """Returns whether the engine has these values of the trainer's, in its own form."""
+        if weight.engine_holds_negative_exp:
+            return torch.allclose(in_engine, -trained.float().exp(), rtol=1e-6, atol=0)
+        return self._is_same(in_engine, trained.to(self.dtype) if weight.engine_rounds else trained)
 
     def check_cache(self) -> None:
         """Checks that a sync reset the prefix cache.

@@ -116,8 +116,12 @@ def _clamped_swiglu(inputs: Tensor) -> Tensor:
     return gate * torch.sigmoid(1.702 * gate) * (inputs[:, 1::2].clamp(-7.0, 7.0) + 1)
 
 
+def _squared_relu(inputs: Tensor) -> Tensor:
+    return F.relu(inputs).square()
+
+
 # By the values of vLLM's MoEActivation.
-_ACTIVATIONS = {"silu": _swiglu, "gelu_tanh": _geglu, "swigluoai": _clamped_swiglu}
+_ACTIVATIONS = {"silu": _swiglu, "gelu_tanh": _geglu, "swigluoai": _clamped_swiglu, "relu2_no_mul": _squared_relu}
 
 
 def apply_experts(experts: Any, w1: Tensor, w2: Tensor, **arguments: Any) -> None:

@@ -17,7 +17,7 @@ from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.cpu import block_table
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from megarl.runtime.cpu import delta_net, fp8, kernels, linear
+from megarl.runtime.cpu import delta_net, fp8, kernels, linear, mamba
 from megarl.runtime.cpu.megatron import redirect_streams
 
 # In every byte, this gives about 1e4. It is finite, because attention multiplies masked cache entries by zero.
@@ -29,6 +29,7 @@ for _name in dir(kernels):
 cpu_moe.CPUUnquantizedExperts.apply = kernels.apply_experts
 ChannelWiseTorchFP8ScaledMMLinearKernel.apply_scaled_mm = fp8.scaled_mm
 gdn_attention.cpu_gdn_attention_core = delta_net.core
+mamba.install()
 # The bridge writes into plain weights, so nothing may repack them or ask for the packed kernels' alignment.
 cpu_moe.CPUUnquantizedExperts.process_weights_after_loading = lambda *args: None
 cpu_moe.CPUUnquantizedExperts.output_alignment = 1
