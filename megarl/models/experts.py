@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from megatron.core import parallel_state
+from megatron.core.fusions.fused_bias_geglu import bias_geglu_impl
 from megatron.core.fusions.fused_bias_swiglu import weighted_bias_swiglu_impl
 from megatron.core.fusions.fused_weighted_squared_relu import weighted_squared_relu_impl
 from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
@@ -28,6 +29,7 @@ SLOT = "moe_layer"
 # From the first projection's output and each row's routing weight to the second's input.
 ACTIVATIONS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
     "silu": lambda inputs, weights: weighted_bias_swiglu_impl(inputs, None, weights),
+    "gelu_tanh": lambda inputs, weights: (bias_geglu_impl(inputs, None) * weights).to(inputs.dtype),
     "clamped": ClampedSwiglu.apply,
     "squared_relu": weighted_squared_relu_impl,
 }
@@ -49,9 +51,13 @@ def options(block: Experts) -> dict[str, Any]:
 
 def spec(block: Experts, linears: Linears) -> ModuleSpec:
     """Returns the block's Megatron spec. The router reads the norm's output too, so the norm is never fused."""
+    return layer_spec(block, Norm, ExpertLayer, Router)
+
+
+def layer_spec(block: Experts, norm: Any, layer: type["ExpertLayer"], router: type[Router]) -> ModuleSpec:
     plain = get_moe_module_spec(use_te=False, num_experts=block.count, moe_grouped_gemm=False).keywords["submodules"]
-    experts = partial(ExpertLayer, submodules=replace(plain, router=Router, experts=partial(GroupedExperts, block)))
-    return ModuleSpec(MoETransformerLayer, submodules=TransformerLayerSubmodules(pre_mlp_layernorm=Norm, mlp=experts))
+    experts = partial(layer, submodules=replace(plain, router=router, experts=partial(GroupedExperts, block)))
+    return ModuleSpec(MoETransformerLayer, submodules=TransformerLayerSubmodules(pre_mlp_layernorm=norm, mlp=experts))
 
 
 def finish(layer: Any, block: Experts) -> None:
@@ -78,7 +84,11 @@ class ExpertLayer(MoELayer):
         self, hidden: torch.Tensor, padding_mask: Any = None, packed_seq_params: Any = None, **_: Any
     ) -> tuple[torch.Tensor, None]:
         """Returns the block's output for `hidden`, which is [this rank's tokens, 1, width]."""
-        weights, is_routed = self.route(hidden, padding_mask, packed_seq_params=packed_seq_params)
+        output = self.routed(hidden, *self.route(hidden, padding_mask, packed_seq_params=packed_seq_params))
+        return (output + self.shared_experts(hidden) if self.use_shared_expert else output), None
+
+    def routed(self, hidden: torch.Tensor, weights: torch.Tensor, is_routed: torch.Tensor) -> torch.Tensor:
+        """Returns the weighted sum of each token's experts. The router's two outputs are [tokens, experts]."""
         count = self.config.num_moe_experts
         # In the order of their numbers, so that every pass adds a token's experts in the same order.
         experts = (is_routed * torch.arange(count, 0, -1, device=hidden.device)).topk(self.router.topk).indices
@@ -87,8 +97,7 @@ class ExpertLayer(MoELayer):
         output = through_experts(
             inputs.squeeze(1), experts, weights.gather(1, experts), count, self.experts, self.tp_group, self.ep_group
         )[:, None]
-        output = self.from_latent(output)[0] if is_latent else output
-        return (output + self.shared_experts(hidden) if self.use_shared_expert else output), None
+        return self.from_latent(output)[0] if is_latent else output
 
 
 class GroupedExperts(torch.nn.Module):

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
-from megatron.core.transformer import ModuleSpec, TransformerLayer, TransformerLayerSubmodules
+from megatron.core.transformer import ModuleSpec
 
 from megarl.families.attention import LatentAttention
 from megarl.models.packed_attention import PackedAttention, Segments
-from megarl.models.parts import Linears, ModelConfig, Norm, ResidualAdd, WholeLinear, column, row
+from megarl.models.parts import Linears, ModelConfig, Norm, ResidualAdd, WholeLinear, column, mixer_spec, row
 
 SYMBOL = "*"
 SLOT = "attention_layer"
@@ -20,10 +20,7 @@ def options(block: LatentAttention) -> dict[str, Any]:
 
 
 def spec(block: LatentAttention, linears: Linears) -> ModuleSpec:
-    mixer = ModuleSpec(Mixer, params={"block": block})
-    return ModuleSpec(
-        TransformerLayer, submodules=TransformerLayerSubmodules(input_layernorm=Norm, self_attention=mixer)
-    )
+    return mixer_spec(Mixer, block)
 
 
 def finish(layer: Any, block: LatentAttention) -> None:

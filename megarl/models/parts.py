@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import ModuleSpec, TransformerConfig, TransformerLayer, TransformerLayerSubmodules
 from megatron.core.transformer.identity_op import IdentityOp
 
 from megarl.families.blocks import Block
@@ -83,6 +83,14 @@ class ResidualAdd(torch.nn.Module):
         added = output[0] if self.bias is None else output[0] + self.bias
         total = torch.add(residual, self.norm(added) if self.norm else added, alpha=self.scale)
         return total if self.sum_scale is None else total * self.sum_scale.squeeze()  # which keeps the total's type
+
+
+def mixer_spec(mixer: type[torch.nn.Module], block: Block, has_norm: bool = True) -> ModuleSpec:
+    """Returns the spec of a layer that has a module of megarl's own in attention's place."""
+    parts = TransformerLayerSubmodules(
+        input_layernorm=Norm if has_norm else IdentityOp, self_attention=ModuleSpec(mixer, params={"block": block})
+    )
+    return ModuleSpec(TransformerLayer, submodules=parts)
 
 
 def column(config: ModelConfig, inputs: int, outputs: int) -> Any:
