@@ -22,6 +22,7 @@ class Carried(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Block(ABC):
     gpu_engine_takes_float32: ClassVar[bool] = True  # whether vLLM has CUDA kernels for it in that type
+    has_whole_projections: ClassVar[bool] = False  # on every TP rank, so that it needs no collective around them
 
     layer: int
     hidden: int
@@ -86,6 +87,11 @@ class Block(ABC):
 
     def engine_cache(self, tp: int) -> int:
         return self.cache(tp)
+
+    @property
+    def owns_cache(self) -> bool:
+        """False if the engine's cache that it reads is another block's."""
+        return True
 
     def state_bytes(self, tp: int, item_size: int) -> int:
         """What the engine keeps for each sequence, whatever its length."""

@@ -23,6 +23,7 @@ class Family:
     activation: ClassVar = ("hidden_act", "silu")
     norm_eps: ClassVar = "rms_norm_eps"  # the field
     layer_types: ClassVar[tuple[str, ...]] = ()  # those that one model may mix
+    rope_types: ClassVar[tuple[str, ...]] = ROPE_TYPES
     partial_rope: ClassVar = False
     reads_head_size: ClassVar = True  # or Transformers takes it to be the hidden size over the heads
     engine_ties: ClassVar = True  # whether vLLM's class follows tie_word_embeddings
@@ -119,8 +120,9 @@ class Family:
         if self.get("mlp_bias"):
             found.append("mlp_bias: true is not supported.")
         for rope in self.ropes():
-            if rope["rope_type"] not in ROPE_TYPES:
-                found.append(f"rope type {rope['rope_type']} is not supported. Supported: {', '.join(ROPE_TYPES)}.")
+            if rope["rope_type"] not in self.rope_types:
+                supported = ", ".join(self.rope_types)
+                found.append(f"rope type {rope['rope_type']} is not supported. Supported: {supported}.")
             if rope.get("partial_rotary_factor", 1) != 1 and not self.partial_rope:
                 found.append("a partial_rotary_factor other than 1 is not supported.")
         if self.layer_types and (unknown := sorted(kinds - set(self.layer_types))):

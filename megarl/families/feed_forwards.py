@@ -93,6 +93,11 @@ class Experts(FeedForward):
     shared_gate: bool = False
 
     @property
+    def experts_module(self) -> str:
+        """The path of the routed experts in their layer."""
+        return f"{self.module}.experts"
+
+    @property
     def expert_hidden(self) -> int:
         """The width of a routed expert's input and output."""
         return self.latent or self.hidden
@@ -141,8 +146,8 @@ class Experts(FeedForward):
             yield from self._expert(expert)
 
     def _expert(self, expert: int) -> Iterator[Weight]:
-        stacked = f"model.layers.{self.layer}.{self.module}.experts.routed_experts."
-        *inputs, down = (f"{self.module}.experts.{expert}.{name}" for name in self.projections)
+        stacked = f"model.layers.{self.layer}.{self.experts_module}.routed_experts."
+        *inputs, down = (f"{self.experts_module}.{expert}.{name}" for name in self.projections)
         hidden = self.expert_hidden
         first = dict.fromkeys(inputs, (self.matrices - 1) * self.width // len(inputs))
         last = {down: hidden}

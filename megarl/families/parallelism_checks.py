@@ -27,7 +27,7 @@ def cp_sizes(arch: Architecture, tp: int) -> list[int]:
 def layout_problems(
     arch: Architecture, layout: LayoutSettings, name: str, policy: bool = True, generates: bool = True
 ) -> list[str]:
-    shape = f"{name}'s " + " and ".join(dict.fromkeys(block.shape for block in arch.blocks))
+    shape = f"{name}'s " + " and ".join(dict.fromkeys(block.shape for block in arch.blocks if block.shape))
     chunks = layout.pp * layout.virtual_stages
     problems = []
     if layout.tp not in tp_sizes(arch):

@@ -13,7 +13,7 @@ from megarl.families.attention import DeltaNet
 from megarl.models import delta_rule, recurrence
 from megarl.models.delta_rule import Steps
 from megarl.models.packed_attention import Segments
-from megarl.models.parts import Linears, ModelConfig, Norm, ResidualAdd, column, new_parameter, row
+from megarl.models.parts import Linears, ModelConfig, Norm, ResidualAdd, column, mixer_spec, new_parameter, row
 from megarl.models.recurrence import Order
 from megarl.runtime import device
 
@@ -26,7 +26,7 @@ def options(block: DeltaNet) -> dict[str, Any]:
 
 
 def spec(block: DeltaNet, linears: Linears) -> ModuleSpec:
-    return recurrence.layer_spec(Mixer, block)
+    return mixer_spec(Mixer, block)
 
 
 def finish(layer: Any, block: DeltaNet) -> None:

@@ -15,7 +15,7 @@ from megarl.families.mamba import Mamba2
 from megarl.models import context_parallel, mamba_scan, recurrence
 from megarl.models.mamba_scan import Steps
 from megarl.models.packed_attention import Segments
-from megarl.models.parts import Linears, ModelConfig, ResidualAdd, column, new_parameter, row
+from megarl.models.parts import Linears, ModelConfig, ResidualAdd, column, mixer_spec, new_parameter, row
 from megarl.models.recurrence import Order
 from megarl.runtime import device
 from megarl.runtime.fusing import Fused
@@ -30,7 +30,7 @@ def options(block: Mamba2) -> dict[str, Any]:
 
 
 def spec(block: Mamba2, linears: Linears) -> ModuleSpec:
-    return recurrence.layer_spec(Mixer, block)
+    return mixer_spec(Mixer, block)
 
 
 def finish(layer: Any, block: Mamba2) -> None:

@@ -9,14 +9,11 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from megatron.core.transformer import ModuleSpec, TransformerLayer, TransformerLayerSubmodules
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from megarl.families.blocks import Block
 from megarl.models import context_parallel
 from megarl.models.packed_attention import Segments
-from megarl.models.parts import Norm
 from megarl.runtime import device
 
 CHUNK = 64
@@ -122,12 +119,6 @@ class Order(NamedTuple):
             return mixed
         begun = states.index_select(0, self.parents)
         return torch.cat([mixed, scan(steps._make(x[cut:] for x in steps), self.responses, begun)[0]])
-
-
-def layer_spec(mixer: type[torch.nn.Module], block: Block) -> ModuleSpec:
-    """Returns Megatron's spec of a norm and a mixer, which stands where attention would."""
-    parts = TransformerLayerSubmodules(input_layernorm=Norm, self_attention=ModuleSpec(mixer, params={"block": block}))
-    return ModuleSpec(TransformerLayer, submodules=parts)
 
 
 def has_kernel(where: torch.device, dtype: torch.dtype) -> bool:

@@ -16,9 +16,25 @@ from megarl.config.process_grid import ProcessGrid
 from megarl.families.architecture import Architecture
 from megarl.families.attention import Attention, DeltaNet, LatentAttention
 from megarl.families.blocks import Block
+from megarl.families.experts_beside_mlp import ExpertsBesideMlp
 from megarl.families.feed_forwards import Experts, Mlp
+from megarl.families.layer_inputs import LayerEmbeddings, LayerInput
 from megarl.families.mamba import Mamba2
-from megarl.models import attention, carried, delta_net, experts, latent_attention, mamba, mlp, vision_embedding
+from megarl.families.value_norm_attention import ValueNormAttention
+from megarl.models import (
+    attention,
+    carried,
+    delta_net,
+    experts,
+    experts_beside_mlp,
+    latent_attention,
+    layer_embeddings,
+    layer_input,
+    mamba,
+    mlp,
+    value_norm_attention,
+    vision_embedding,
+)
 from megarl.models.parts import Linears, ModelConfig, Norm, ValueHead
 from megarl.runtime import fp32_matmul
 from megarl.weights.layouts import trainer_vocab
@@ -27,11 +43,15 @@ from megarl.weights.layouts import trainer_vocab
 # block to Megatron, and `finish` gives the built layer what they cannot.
 KINDS: dict[type[Block], ModuleType] = {
     Attention: attention,
+    ValueNormAttention: value_norm_attention,
     LatentAttention: latent_attention,
     DeltaNet: delta_net,
     Mamba2: mamba,
     Mlp: mlp,
     Experts: experts,
+    ExpertsBesideMlp: experts_beside_mlp,
+    LayerEmbeddings: layer_embeddings,
+    LayerInput: layer_input,
 }
 
 

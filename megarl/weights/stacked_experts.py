@@ -72,7 +72,7 @@ def places(arch: Architecture, stacking: Stacking) -> dict[str, Place]:
         sizes: dict[str, tuple[int, ...]] = dict(block.stacks)
         sizes |= {stack + BIAS: size[:1] for stack, size in sizes.items()}
         for stack, transposed in stacking.items():
-            key = arch.names.placed(f"model.layers.{block.layer}.{block.module}.experts.{stack}")
+            key = arch.names.placed(f"model.layers.{block.layer}.{block.experts_module}.{stack}")
             shape = (block.count, *(sizes[stack][::-1] if transposed else sizes[stack]))
             found |= {name: place for name, (_, place) in unstacked(arch, key, shape, transposed).items()}
     return found
