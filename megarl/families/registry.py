@@ -17,6 +17,7 @@ from megarl.families.llama import Llama
 from megarl.families.minimax_m2 import MiniMaxM2
 from megarl.families.mistral import Mistral
 from megarl.families.mixtral import Mixtral
+from megarl.families.nemotron_h import NemotronH
 from megarl.families.olmo3 import Olmo3
 from megarl.families.qwen2 import Qwen2
 from megarl.families.qwen3 import Qwen3
@@ -38,6 +39,7 @@ _WITH_EXPERTS = (
     Qwen35Moe,
     Qwen3VlMoe,
     GptOss,
+    NemotronH,
 )
 FAMILIES: dict[str, type[Family]] = {
     name: family for family in (*_DENSE, *_WITH_EXPERTS) for name in (family.model_type, *family.other_types)

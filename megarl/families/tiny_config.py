@@ -24,23 +24,27 @@ def tiny_text_config(config: Any, layout: LayoutSettings) -> dict[str, Any]:
     ranks = math.lcm(layout.tp * layout.cp, engine_tp)
     heads = 2 * ranks
     experts = math.lcm(8, 2 * layout.ep, 1 if layout.rollout_dp == 1 else engine_tp * layout.rollout_dp)
-    kinds = list(dict.fromkeys(fields.get("layer_types") or ()))
+    kinds = list(dict.fromkeys(family(config).get("layer_types") or ()))
     head_size = fields.get("head_dim") or fields["hidden_size"] // fields["num_attention_heads"]
     layers = max(layout.pp * layout.virtual_stages + 1, len(kinds))
     repeats_kv_heads = ranks in (2, 4, 8) and getattr(family(config).mixer(0), "engine_repeats_kv_heads", True)
     shrunk = {
-        "layer_types": list(islice(cycle(kinds), layers)),
+        **dict.fromkeys(("layer_types", "layers_block_type"), list(islice(cycle(kinds), layers))),
         "mlp_layer_types": ["dense"] + ["sparse"] * (layers - 1),
         "sliding_window": WINDOW,
         "first_k_dense_replace": 1,
         "q_lora_rank": HIDDEN,
         "linear_num_key_heads": ranks,
         "linear_num_value_heads": 2 * ranks,
+        "n_groups": ranks,
+        "mamba_num_heads": 2 * ranks,
+        "moe_latent_size": HIDDEN // 2,
         "num_experts_per_tok": 2,
         "n_group": min(2, fields.get("n_group") or 1),
         "topk_group": 1,
         **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), experts),
         **dict.fromkeys(("intermediate_size", "shared_expert_intermediate_size"), 64 * ranks),
+        "moe_shared_expert_intermediate_size": 64 * ranks,
         "moe_intermediate_size": ranks * (128 if ranks < 8 else 16),
     }
     fields |= {name: value for name, value in shrunk.items() if fields.get(name)}

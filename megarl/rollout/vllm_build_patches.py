@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partialmethod
 from types import SimpleNamespace
 from typing import Any
 
@@ -59,6 +60,19 @@ def _extend_yarn_table(module: Any, context: int) -> None:
 
 
 @contextmanager
+def _float32_routers() -> Iterator[None]:
+    """Makes vLLM build its routers in float32. On a GPU each chooses its kernels by the type that it is built with."""
+    from vllm.model_executor.layers.fused_moe import GateLinear
+
+    real = GateLinear.__init__
+    GateLinear.__init__ = partialmethod(real, params_dtype=torch.float32)
+    try:
+        yield
+    finally:
+        GateLinear.__init__ = real
+
+
+@contextmanager
 def constructing(arch: Architecture) -> Iterator[None]:
     from vllm.distributed import parallel_state
     from vllm.distributed.aux_output_connector import worker
@@ -87,6 +101,7 @@ def constructing(arch: Architecture) -> Iterator[None]:
     try:
         with (
             torch.nn.modules.module.register_module_module_registration_hook(adjust),
+            _float32_routers() if any(block.router_keeps_float32 for block in arch.expert_blocks) else nullcontext(),
             arch.building_engine(),
             arch.vision.building_engine() if arch.vision else nullcontext(),
         ):

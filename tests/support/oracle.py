@@ -4,6 +4,7 @@ Nothing here imports megarl. A sample is a line of rollouts/step_N.jsonl.
 """
 
 import copy
+import re
 import statistics
 
 import torch
@@ -71,7 +72,7 @@ def tensors(model, what="data"):
         name = name.replace(".mlp.", ".block_sparse_moe.") if mixtral else name
         gate, up, down = ("w1", "w3", "w2") if mixtral else ("gate_proj", "up_proj", "down_proj")
         block, _, last = name.rpartition(".")
-        parts = {"gate_up_proj": (gate, up), "down_proj": (down,)}.get(last)
+        parts = {"gate_up_proj": (gate, up), "up_proj": (up,), "down_proj": (down,)}.get(last)
         kind = "bias" if last.endswith("_bias") else "weight"
         if model.config.model_type == "gpt_oss" and block.endswith(".experts"):  # [experts, inputs, outputs]
             parts, value = (last.removesuffix("_bias"),), value.movedim(1, -1)
@@ -80,6 +81,8 @@ def tensors(model, what="data"):
                 found[f"{block}.{expert}.{part}.{kind}"] = rows.clone()
         if not parts:
             found[name] = value.clone()
+    if model.config.model_type == "nemotron_h":
+        return {re.sub(r"^model\.", "backbone.", name): value for name, value in found.items()}
     return found
 
 

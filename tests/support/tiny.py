@@ -103,6 +103,15 @@ VARIANTS = {
         {"layer_types": ["sliding_attention", "sliding_attention", "full_attention", "sliding_attention"]}
         | {"sliding_window": 5, "rope_theta": 500000, "rope_scaling": YARN | {"attention_factor": 1.2}},
     ),
+    "nemotron_h": (
+        "NemotronH",
+        {"hybrid_override_pattern": "MEM*-EM", "num_hidden_layers": 7, "layer_norm_epsilon": 1e-3, "chunk_size": 16}
+        | {"mamba_num_heads": 8, "mamba_head_dim": 10, "n_groups": 4, "ssm_state_size": 6, "conv_kernel": 4}
+        | {"time_step_min": 0.2, "time_step_max": 2.0, "time_step_limit": [0.0, 1e30]}  # so that the states matter
+        | {"n_routed_experts": 8, "num_experts_per_tok": 3, "routed_scaling_factor": 1.7, "n_shared_experts": 1}
+        | {"moe_intermediate_size": 16, "moe_shared_expert_intermediate_size": 24, "mlp_hidden_act": "relu2"}
+        | {"norm_eps": 1e-5, "rope_theta": 10000, "partial_rotary_factor": 1.0, "sliding_window": None},  # unused
+    ),
     "gpt_oss": (
         "GptOss",
         {"layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 5, "swiglu_limit": 7.0}
@@ -117,7 +126,7 @@ VARIANTS = {
 }
 DENSE = ("llama", "mistral", "qwen2", "qwen3")
 NEWER = ("gemma3", "glm4_moe", "deepseek_v3", "qwen3_5", "qwen3_5_moe")
-NEWEST = ("glm4_moe_lite", "qwen3_next", "minimax_m2", "olmo3", "gpt_oss")
+NEWEST = ("glm4_moe_lite", "qwen3_next", "minimax_m2", "olmo3", "gpt_oss", "nemotron_h")
 SLOW_NEWEST = [pytest.param(family, marks=pytest.mark.slow) for family in NEWEST]
 
 
@@ -151,7 +160,7 @@ def save(folder, family, head="CausalLM", seed=0, **changes):
 
 def keep(model, folder):
     for name, weight in model.named_parameters():
-        if "norm" in name or "bias" in name:
+        if "norm" in name or "bias" in name or name.endswith(".D"):
             weight.data += 0.3 * torch.randn_like(weight)
         if name.endswith(("gate_up_proj_bias", "sinks")):  # so that the clamps act, and the sinks take a share
             weight.data += (4 if "bias" in name else 1) * torch.randn_like(weight)
