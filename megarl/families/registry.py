@@ -8,6 +8,7 @@ from megarl.families.architecture import Architecture
 from megarl.families.deepseek_v3 import DeepseekV3
 from megarl.families.family import Family
 from megarl.families.gemma3 import Gemma3
+from megarl.families.gemma4 import Gemma4
 from megarl.families.glm4_moe import Glm4Moe
 from megarl.families.glm4_moe_lite import Glm4MoeLite
 from megarl.families.gpt_oss import GptOss
@@ -27,7 +28,7 @@ from megarl.families.qwen3_next import Qwen3Next
 from megarl.families.qwen3_vl_moe import Qwen3VlMoe
 from megarl.families.qwen_vl import Qwen3Vl, Qwen25Vl
 
-_DENSE = (Llama, Mistral, Qwen2, Qwen3, Granite, Gemma3, Olmo3, Qwen35, Idefics3, Qwen25Vl, Qwen3Vl)
+_DENSE = (Llama, Mistral, Qwen2, Qwen3, Granite, Gemma3, Gemma4, Olmo3, Qwen35, Idefics3, Qwen25Vl, Qwen3Vl)
 _WITH_EXPERTS = (
     Qwen3Moe,
     Mixtral,
