@@ -121,7 +121,7 @@ def _squared_relu(inputs: Tensor) -> Tensor:
 
 
 # By the values of vLLM's MoEActivation.
-_ACTIVATIONS = {"silu": _swiglu, "gelu_tanh": _geglu, "swigluoai": _clamped_swiglu, "relu2_no_mul": _squared_relu}
+ACTIVATIONS = {"silu": _swiglu, "gelu_tanh": _geglu, "swigluoai": _clamped_swiglu, "relu2_no_mul": _squared_relu}
 
 
 def apply_experts(experts: Any, w1: Tensor, w2: Tensor, **arguments: Any) -> None:
@@ -148,7 +148,7 @@ def sum_experts(
     for expert in ids[ids >= 0].unique().tolist():
         token, choice = (ids == expert).nonzero(as_tuple=True)
         first_bias, second_bias = (0 if bias is None else bias[expert] for bias in (experts.w1_bias, experts.w2_bias))
-        activated = _ACTIVATIONS[activation.value](first(expert, hidden_states[token]) + first_bias)
+        activated = ACTIVATIONS[activation.value](first(expert, hidden_states[token]) + first_bias)
         result = (second(expert, activated) + second_bias) * topk_weights[token, choice, None]
         total.index_add_(0, token, result.to(total.dtype))
     output.copy_(total)

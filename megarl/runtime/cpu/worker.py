@@ -1,5 +1,8 @@
 """vLLM's CPU worker with torch kernels and a real sleep. The platform names it, so vLLM imports it."""
 
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partialmethod
 from typing import Any
 
 import numpy as np
@@ -9,6 +12,7 @@ from vllm import _cpu_ops
 from vllm.distributed.aux_output_connector.worker import get_aux_output_connector
 from vllm.model_executor.kernels.linear.scaled_mm.pytorch import ChannelWiseTorchFP8ScaledMMLinearKernel
 from vllm.model_executor.layers import utils as layer_utils
+from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.experts import cpu_moe
 from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 from vllm.model_executor.layers.minimax_rms_norm import rms_norm_tp
@@ -23,6 +27,12 @@ from megarl.runtime.cpu.megatron import redirect_streams
 # In every byte, this gives about 1e4. It is finite, because attention multiplies masked cache entries by zero.
 CACHE_POISON = 0x46
 
+
+def _suppressing_not_implemented(owner: Any, method: Callable[[Any], None]) -> None:
+    with suppress(NotImplementedError):
+        method(owner)
+
+
 for _name in dir(kernels):
     if "cpu" in _name:
         setattr(_cpu_ops, _name, getattr(kernels, _name))
@@ -33,6 +43,10 @@ mamba.install()
 # The bridge writes into plain weights, so nothing may repack them or ask for the packed kernels' alignment.
 cpu_moe.CPUUnquantizedExperts.process_weights_after_loading = lambda *args: None
 cpu_moe.CPUUnquantizedExperts.output_alignment = 1
+cpu_moe.CPUUnquantizedExperts._supports_no_act_and_mul = staticmethod(lambda: True)
+cpu_moe.CPUUnquantizedExperts._supports_activation = staticmethod(lambda kind: kind.value in kernels.ACTIVATIONS)
+# Its last check refuses experts without a gate on a CPU, for the sake of the compiled kernels.
+FusedMoEConfig.__post_init__ = partialmethod(_suppressing_not_implemented, FusedMoEConfig.__post_init__)
 vars(_cpu_ops).pop("causal_conv1d_weight_pack", None)
 block_table.PAD_SLOT_ID = 0  # a dummy batch writes to vLLM's unused first block, since torch would not skip -1
 layer_utils.check_cpu_sgl_kernel = lambda *args: False
