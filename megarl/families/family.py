@@ -105,6 +105,10 @@ class Family:
         reaches = [int(rope["original_max_position_embeddings"] * rope["factor"]) for rope in stretched]
         return max([self.config.max_position_embeddings, *reaches])
 
+    def tiny_fields(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """For the doctor: what must change with these fields of a shrunk config, for it to be of the same kind."""
+        return {}
+
     def refusals(self) -> list[str]:
         field, activation = self.activation
         kinds = set(self.get("layer_types") or ())

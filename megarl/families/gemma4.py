@@ -93,6 +93,20 @@ class Gemma4(Family):
         sizes = {"count": config.num_experts, "per_token": config.top_k_experts, "shared_width": width}
         return ExpertsBesideMlp(**common, **sizes, width=config.moe_intermediate_size)
 
+    def tiny_fields(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """The last layer must be global. Global heads keep their width, and share one KV head."""
+        shared = min(2, self.config.num_kv_shared_layers)
+        layers = max(fields["num_hidden_layers"], shared + 2)
+        kinds = [self.layer_types[(layers - layer) % 2] for layer in range(layers)]
+        sizes = {"head_dim": self.config.per_layer_config[-1].head_dim, "num_key_value_heads": 1}
+        return {
+            "num_hidden_layers": layers,
+            "layer_types": kinds,
+            "per_layer_config": {layer: sizes for layer in range(layers) if kinds[layer] == "full_attention"},
+            "num_kv_shared_layers": shared,
+            "vocab_size_per_layer_input": fields["vocab_size"],
+        }
+
     def refusals(self) -> list[str]:
         """Adds the fields that only one of vLLM and Transformers follows."""
         config = self.config

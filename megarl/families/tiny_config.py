@@ -39,7 +39,7 @@ def tiny_text_config(config: Any, layout: LayoutSettings) -> dict[str, Any]:
         "n_groups": ranks,
         "mamba_num_heads": 2 * ranks,
         "moe_latent_size": HIDDEN // 2,
-        "num_experts_per_tok": 2,
+        **dict.fromkeys(("num_experts_per_tok", "top_k_experts"), 2),
         "n_group": min(2, fields.get("n_group") or 1),
         "topk_group": 1,
         **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), experts),
@@ -49,7 +49,7 @@ def tiny_text_config(config: Any, layout: LayoutSettings) -> dict[str, Any]:
     }
     fields |= {name: value for name, value in shrunk.items() if fields.get(name)}
     fields.pop("quantization_config", None)
-    return fields | {
+    fields |= {
         "num_hidden_layers": layers,
         "num_attention_heads": heads,
         "num_key_value_heads": heads if "kv_lora_rank" in fields else 2 if repeats_kv_heads else ranks,
@@ -61,3 +61,4 @@ def tiny_text_config(config: Any, layout: LayoutSettings) -> dict[str, Any]:
         "tie_word_embeddings": config.tie_word_embeddings,
         **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id", "dtype")),
     }
+    return fields | family(config).tiny_fields(fields)

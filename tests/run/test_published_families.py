@@ -1,14 +1,15 @@
-"""GLM-4.7-Flash, Qwen3-Next, MiniMax-M2, Olmo 3 and Qwen3-VL with experts, in the form in which they are published."""
+"""The newest families, in the form in which they are published."""
 
 import json
 import shutil
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import save_file
 
 from tests.commands.test_convert import round_trip
-from tests.support import fp8_oracle, oracle, tiny, vision
+from tests.support import fp8_oracle, gemma4, oracle, tiny, vision
 from tests.support.commands import command
 from tests.support.ranks import on_ranks
 from tests.support.runs import Run, assert_identical, weights
@@ -22,6 +23,8 @@ def published(model, folder, family):
     """The tiny model with the config's keys as they were given, which Transformers would respell when it saves."""
     if family == "qwen3_vl_moe":
         return vision.save(folder, family)
+    if family in gemma4.VARIANTS:
+        return with_towers(folder, family)
     shutil.copytree(model(family), folder)
     config = json.loads((folder / "config.json").read_text())
     if family in tiny.NEWEST:
@@ -31,6 +34,24 @@ def published(model, folder, family):
         (folder / "config.json").write_text(json.dumps(config | tiny.VARIANTS[family][1]))
     if family in EXTRA_HEADS:
         tiny.add_tensors(folder, {EXTRA_HEADS[family]: torch.randn(48, 96)})
+    return folder
+
+
+def with_towers(folder, family):
+    """Gemma 4 with towers for images and sound, and with unused weights in the layers that share keys and values."""
+    text = tiny.config(family)
+    whole = transformers.Gemma4Config(text_config=text, **gemma4.TOWERS)
+    torch.manual_seed(0)
+    tiny.keep(transformers.Gemma4ForConditionalGeneration(whole), folder)
+    config = json.loads((folder / "config.json").read_text())
+    del config["text_config"]["per_layer_config"]
+    config["text_config"] |= tiny.VARIANTS[family][1]
+    (folder / "config.json").write_text(json.dumps(config))
+    for layer in range(text.num_hidden_layers - text.num_kv_shared_layers, text.num_hidden_layers):
+        size = text.per_layer_config[layer].head_dim
+        shapes = {"k_proj": (2 * size, 48), "v_proj": (2 * size, 48), "k_norm": (size,)}
+        block = f"model.language_model.layers.{layer}.self_attn"
+        tiny.add_tensors(folder, {f"{block}.{name}.weight": torch.randn(shape) for name, shape in shapes.items()})
     return folder
 
 
@@ -49,6 +70,7 @@ def logprobs_in_a_fresh_vllm(folder, ids):
     device.select(0)
     options = {"distributed_executor_backend": "external_launcher", "max_model_len": 128, "skip_mm_profiling": True}
     options |= {"kv_cache_memory_bytes": 1 << 23, "gpu_memory_utilization": 0.05, "generation_config": "vllm"}
+    options["language_model_only"] = not (folder / "processor_config.json").exists()
     engine = LLM(str(folder), dtype="float32", **options)
     (result,) = engine.generate({"prompt_token_ids": ids}, SamplingParams(max_tokens=1, logprobs=0, temperature=0))
     return {token: entry.logprob for token, entry in result.outputs[0].logprobs[0].items()}
@@ -62,6 +84,10 @@ def logprobs_in_a_fresh_vllm(folder, ids):
         pytest.param("glm4_moe_lite", 8, {"ep": 2}, marks=slow),
         pytest.param("qwen3_next", 8, {"ep": 2, "rollout_dp": 2}, marks=slow),
         pytest.param("olmo3", 4, {}, marks=slow),
+        ("gemma4_small", 2, {"tp": 1, "pp": 2, "rollout_tp": 2, "recompute": "on", "temperature": 0.7}),
+        pytest.param("gemma4", 4, {"entropy_coef": 0.1, "temperature": 0.7}, marks=slow),
+        pytest.param("gemma4_small", 4, {"rollout_tp": 4}, marks=slow),
+        pytest.param("gemma4_moe", 8, {"ep": 2, "rollout_dp": 2, "routing_replay": True}, marks=slow),
     ],
 )
 def test_a_run_matches_the_oracle(job, model, tmp_path, family, size, layout):

@@ -41,7 +41,7 @@ def _experts(module, parts, hidden, chosen, shares):
     for token, place in torch.ones_like(chosen).nonzero().tolist():
         expert = chosen[token, place]
         gate, up = project(hidden[token], module.gate_up_proj[expert]).chunk(2)
-        total[token] += shares[token, place] * project(F.silu(gate) * up, module.down_proj[expert], parts=parts)
+        total[token] += shares[token, place] * project(module.act_fn(gate) * up, module.down_proj[expert], parts=parts)
     return total
 
 

@@ -17,3 +17,10 @@ VARIANTS = {
     "gemma4_moe": ("Gemma4", _LARGE | _EXPERTS),  # like 26B-A4B
     "gemma4_small": ("Gemma4", _COMMON | _SMALL),  # like E2B
 }
+_TOWER = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "use_clipped_linears": True}
+TOWERS = {
+    "vision_config": _TOWER
+    | {"intermediate_size": 24, "num_key_value_heads": 2, "head_dim": 8, "patch_size": 2}
+    | {"position_embedding_size": 16, "standardize": True},
+    "audio_config": _TOWER | {"subsampling_conv_channels": [8, 4], "output_proj_dims": 24},
+}

@@ -9,6 +9,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 
+from tests.support import gemma4
+
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}"
     "{% if not loop.last or add_generation_prompt %}"
@@ -23,6 +25,7 @@ DELTA = {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "linear_key_hea
 DELTA["layer_types"] = ["linear_attention", "full_attention", "linear_attention", "linear_attention"]
 DELTA["rope_parameters"] = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5}
 VARIANTS = {
+    **gemma4.VARIANTS,
     "gemma3": (
         "Gemma3",
         {
@@ -126,12 +129,12 @@ VARIANTS = {
 }
 DENSE = ("llama", "mistral", "qwen2", "qwen3")
 NEWER = ("gemma3", "glm4_moe", "deepseek_v3", "qwen3_5", "qwen3_5_moe")
-NEWEST = ("glm4_moe_lite", "qwen3_next", "minimax_m2", "olmo3", "gpt_oss", "nemotron_h")
+NEWEST = ("glm4_moe_lite", "qwen3_next", "minimax_m2", "olmo3", "gpt_oss", "nemotron_h", *gemma4.VARIANTS)
 SLOW_NEWEST = [pytest.param(family, marks=pytest.mark.slow) for family in NEWEST]
 
 
 def has_experts(family):
-    return "num_experts_per_tok" in VARIANTS[family][1]
+    return bool({"num_experts_per_tok", "top_k_experts"} & VARIANTS[family][1].keys())
 
 
 def tokenizer(template=TEMPLATE):
@@ -166,7 +169,13 @@ def keep(model, folder):
             weight.data += (4 if "bias" in name else 1) * torch.randn_like(weight)
         if "A_log" in name:  # states that last
             weight.data -= 4
+        if name.endswith((".router.scale", ".per_expert_scale")):
+            weight.data *= (7 if name.endswith(".scale") else 1) * (1 + 0.3 * torch.randn_like(weight))
+        if name.endswith("k_norm.weight") and model.config.model_type.startswith("gemma4"):  # it scales the scores
+            weight.data *= len(weight) ** -0.5
     for name, bias in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            bias.uniform_(0.5, 1.5)
         if "correction_bias" in name:  # as in real models, too large for bfloat16 to keep their differences
             bias += 9 + 0.1 * torch.randn_like(bias)
     model.save_pretrained(folder)

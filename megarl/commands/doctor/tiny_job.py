@@ -49,7 +49,9 @@ def write_model_and_data(given: Config, folder: Path) -> list[str]:
     from megarl.families.tiny_config import tiny_text_config
 
     config, warnings = _users_config(given)
-    vision = describe(config, given.model).vision
+    arch = describe(config, given.model)
+    vision = arch.vision
+    has_unscaled_scores = any(getattr(block, "scale", None) == 1 for block in arch.blocks)
     text = tiny_text_config(config, given)
     tokenizer = _tokenizer()
     template = TEMPLATE_WITH_TURNS if given.is_offline else TEMPLATE
@@ -63,8 +65,10 @@ def write_model_and_data(given: Config, folder: Path) -> list[str]:
         processor = tokenizer
         model = transformers.AutoModelForCausalLM.from_config(config)
     for name, weight in model.state_dict().items():
-        if "norm" in name or "bias" in name:
+        if "norm" in name or "bias" in name or name.endswith(("scale", "scalar")):
             weight += 0.2 * torch.randn_like(weight)
+        if has_unscaled_scores and name.endswith("k_norm.weight"):  # as in trained models, or rounding would decide
+            weight *= len(weight) ** -0.5
         weight.copy_(weight.bfloat16())  # so that both dtypes start from the same weights
     model.generation_config.eos_token_id = [*tokenizer.added_tokens_decoder, *(() if given.is_offline else END_TOKENS)]
     model.save_pretrained(folder / "model")
