@@ -15,13 +15,13 @@ from megarl.errors import RunError, UsageError
 from megarl.roles import Role
 from megarl.runtime import world
 from megarl.startup.stored_run_migration import migrate_export, migrate_model
-from megarl.weights import dist_checkpoint
-from megarl.weights.adapters import peft_name
+from megarl.weights import adapters, dist_checkpoint
 from megarl.weights.assets import copy_assets, record_stacking
-from megarl.weights.export import finish_adapter, wanted_tensors, write_model
+from megarl.weights.export import finish_adapter, wanted_tensors, write_adapter, write_model
 from megarl.weights.hf_files import HfFiles
 from megarl.weights.layouts import matrix, whole
 from megarl.weights.model_files import ModelFiles
+from megarl.weights.peft_format import AsPeftStores
 from megarl.weights.sources import Source, Stored, read_whole
 
 
@@ -57,26 +57,34 @@ def to_hugging_face(name: str, destination: Path, role: Role, adapter: bool, ver
 
 def _export(checkpoint: Path, destination: Path, role: Role, adapter: bool, verify: bool) -> None:
     stored = Manifest.read(checkpoint)
-    adapters = stored.adapters
     if not (checkpoint / role.name).is_dir():
         raise UsageError(f"{checkpoint} has no {role}. Only a PPO run has a critic.")
     files = ModelFiles.find(str(checkpoint), "SOURCE", role)
-    if adapter and role.name not in adapters:
+    if adapter and role.name not in stored.adapters:
         raise UsageError(f"{checkpoint} was not trained with LoRA, so it has no adapter. Leave out --adapter.")
-    source = files.trained(role) if adapter else migrate_model(files).weights()
-    stem = "adapter_model" if adapter else "model"
-
-    def rename(key: str) -> str:
-        return peft_name(files.architecture, key) if adapter else key
-
+    if adapter:
+        _export_adapter(files, stored, destination, verify)
+        return
+    source = migrate_model(files).weights()
     tensors = wanted_tensors(files, source)
     with _writing(destination, tensors) as folder:
-        write_model(files, source, folder, stem, rename)
+        write_model(files, source, folder)
         migrate_export(files, stored.settings, folder)
-        if adapter:
-            finish_adapter(adapters[role.name], _base_of(files), folder, destination)
         if verify:
-            _verify(tensors, source, HfFiles(folder, files.architecture, stem), rename)
+            _verify(tensors, source, HfFiles(folder, files.architecture))
+
+
+def _export_adapter(files: ModelFiles, stored: Manifest, destination: Path, verify: bool) -> None:
+    arch = files.architecture
+    trained = files.trained(files.role)
+    adapter = AsPeftStores(trained, wanted_tensors(files, trained), arch, files.lora_config)
+    with _writing(destination, adapter.tensors) as folder:
+        write_adapter(adapter, folder)
+        copy_assets(files, folder)
+        migrate_export(files, stored.settings, folder)
+        finish_adapter(files.lora_config, _base_of(files), folder, destination)
+        if verify:
+            _verify(adapter.tensors, adapter, HfFiles(folder, arch, adapters.STEM), arch.names.stored)
 
 
 def _base_of(files: ModelFiles) -> ModelFiles:

@@ -7,9 +7,9 @@ from functools import cached_property
 from typing import Any
 
 from megarl.config.models import ModelSettings
-from megarl.errors import UsageError, suggest
+from megarl.families import lora_targets
 from megarl.families.blocks import Block
-from megarl.families.feed_forwards import Experts, FeedForward
+from megarl.families.feed_forwards import Experts
 from megarl.families.tensor_names import TensorNames
 from megarl.families.vision import Vision
 
@@ -101,14 +101,5 @@ class Architecture:
     def with_lora(self, settings: ModelSettings) -> "Architecture":
         if not settings.lora_rank:
             return self
-        # Beside experts, PEFT takes the names of an MLP's projections to mean the experts' too.
-        blocks = [block for block in self.blocks if not (self.experts and isinstance(block, FeedForward))]
-        known = list(dict.fromkeys(name for block in blocks for name in block.lora_targets))
-        wanted = [name for text in settings.lora_targets for name in text.split(",") if name != "all-linear"]
-        if unknown := [name for name in wanted if name not in known]:
-            raise UsageError(
-                f"--lora-targets {unknown[0]} cannot be adapted in this model.{suggest(unknown[0], known)} "
-                f"Choose from {', '.join(known)}."
-            )
-        targets = tuple(name for name in known if name in wanted or not wanted)
+        targets = lora_targets.resolved(settings.lora_targets, self.blocks)
         return replace(self, lora=Lora(settings.lora_rank, settings.lora_alpha, targets))

@@ -117,7 +117,7 @@ class Experts(FeedForward):
 
     @property
     def lora_targets(self) -> tuple[str, ...]:
-        adaptable = (weight for weight in self.weights() if weight.cols and weight.cut != "whole")
+        adaptable = (weight for weight in replace(self, count=1).weights() if weight.cols and weight.cut != "whole")
         return tuple(dict.fromkeys(key.split(".")[-2] for weight in adaptable for key, _ in weight.parts))
 
     def splits_over(self, tp: int, engine: bool) -> bool:

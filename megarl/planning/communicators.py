@@ -10,6 +10,10 @@ from megarl.families.architecture import Architecture
 from megarl.roles import Role
 
 
+def _trains_experts(arch: Architecture) -> bool:
+    return any(not arch.lora or set(block.projections) & set(arch.lora.targets) for block in arch.expert_blocks[:1])
+
+
 def communicators(
     grid: ProcessGrid, models: dict[Role, Architecture], balances_experts: bool, with_engine: bool = True
 ) -> dict[str, int]:
@@ -21,7 +25,7 @@ def communicators(
         "context": grid.cp > 1,
         "expert": grid.ep > 1,
         "data": grid.copies > 1,
-        "experts' data": 1 < grid.ep < grid.copies and any(arch.experts and not arch.lora for arch in learners),
+        "experts' data": 1 < grid.ep < grid.copies and any(map(_trains_experts, learners)),
         "load balancing": balances_experts and grid.tp > 1 and grid.cp > 1,
         "pipeline": 2 * (grid.pp > 1),  # to each neighbour, or with two stages one each way
         "tied embeddings": grid.pp > 1 and any(arch.tied for arch in models.values()),

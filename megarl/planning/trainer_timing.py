@@ -10,6 +10,7 @@ from megarl.config.root_config import ResolvedConfig
 from megarl.families.architecture import Architecture
 from megarl.families.blocks import Block
 from megarl.families.feed_forwards import Experts, Mlp
+from megarl.families.lora_weights import adapter_weights
 from megarl.planning.estimate import Hardware, item_size
 from megarl.planning.gpu_specs import ACTIVATION_PASSES, ATTENTION_SHARE, Speeds
 from megarl.planning.links import Links
@@ -36,7 +37,8 @@ class Seconds(NamedTuple):
 class Adapters(NamedTuple):
     """A block's LoRA adapters, with a rank's elements for one token."""
 
-    projections: int
+    projections: float
+    collectives: float
     inputs: float
     outputs: float
     multiplies: float
@@ -44,15 +46,23 @@ class Adapters(NamedTuple):
 
 @cache
 def _adapters(arch: Architecture, block: Block, tp: int) -> Adapters:
-    """One adapter serves each fused projection, and multiplies by the ranks of all of its adapted parts."""
+    """One adapter serves each fused projection, and multiplies by the ranks of all of its adapted parts.
+
+    An expert's sees a token once for each of the token's experts, at its whole hidden width, and sends nothing.
+    """
     found = []
     for weight in block.weights() if arch.lora else ():
         assert arch.lora
-        adapted = sum(key.split(".")[-2] in arch.lora.targets for key, _ in weight.parts)
-        if adapted and weight.cols:
-            outputs = sum(rows for _, rows in weight.parts) / tp
-            found.append((weight.cols / tp, outputs, adapted * arch.lora.rank * (weight.cols / tp + outputs)))
-    return Adapters(len(found), *(sum(one[column] for one in found) for column in range(3)))
+        if weight.expert or not (halves := adapter_weights(arch.lora, weight)):
+            continue
+        ranks = sum(rows for _, rows in halves[0].parts)
+        inputs = weight.cols / tp
+        outputs = sum(rows for _, rows in weight.parts) / tp
+        if isinstance(block, Experts) and weight.expert == 0:
+            inputs *= block.per_token * (1 if weight.cut == "cols" else tp)
+            outputs *= block.per_token * (tp if weight.cut == "cols" else 1)
+        found.append(Adapters(1, int(weight.expert is None), inputs, outputs, ranks * (inputs + outputs)))
+    return Adapters(*(sum(one[column] for one in found) for column in range(len(Adapters._fields))))
 
 
 @cache
@@ -138,7 +148,7 @@ class TrainerTiming:
         longest = min(1, max(1 / self.count, (self.work.prompt_tokens + self.work.lengths[-1]) / max(1, self.tokens)))
         return stage_seconds * (1 + (grid.pp - 1) / grid.virtual_stages * float(longest)) + head
 
-    def _operations(self, block: Block) -> int:
+    def _operations(self, block: Block) -> float:
         adapters = _adapters(self.arch, block, self.grid.tp).projections
         return TRAINER_BLOCK + ROUTING * isinstance(block, Experts) + ADAPTER * adapters
 
@@ -173,7 +183,7 @@ class TrainerTiming:
         """
         adapters = _adapters(self.arch, block, self.grid.tp)
         products = 2 * adapters.multiplies * self.tokens / self.grid.cp / self.speeds.matmul
-        messages = self.count * adapters.projections * self.links.gather(self.grid.tp, 1, 0.0)
+        messages = self.count * adapters.collectives * self.links.gather(self.grid.tp, 1, 0.0)
         return Seconds(
             products + messages + (adapters.inputs + 4 * adapters.outputs) * element,
             2 * products + messages + (5 * adapters.inputs + 2 * adapters.outputs) * element,

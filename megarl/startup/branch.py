@@ -1,12 +1,14 @@
 """--resume-from: a new run that begins at another's checkpoint. The other is only ever read."""
 
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from megarl.checkpoint.manifest import Manifest, is_checkpoint
 from megarl.checkpoint.run_folder import RunFolder, write_atomically
 from megarl.config.methods import METHODS
+from megarl.config.root_config import Config
 from megarl.config.yaml_recipe import read_recipe, setting_name
 from megarl.errors import UsageError
 from megarl.reporting import records
@@ -27,6 +29,17 @@ def origin(name: str, out: Path) -> Path:
     if out.resolve().is_relative_to(_run_of(path) or path):
         raise UsageError(f"--out {out} is inside the run that it branches from. Choose a folder beside it.")
     return path
+
+
+def starting_manifest(config: Config) -> Manifest:
+    """Returns the manifest of the checkpoint that a job begins from, or an empty one. `prepare` reports any fault."""
+    folder = RunFolder(Path(config.out).expanduser())
+    with suppress(UsageError):
+        if config.out and (manifest := folder.latest()):
+            return manifest
+        if config.resume_from:
+            return Manifest.read(origin(config.resume_from, folder.path))
+    return Manifest()
 
 
 def with_inherited_settings(given: dict[str, Any]) -> dict[str, Any]:

@@ -1,12 +1,8 @@
 """The layout and the memory settings that a job starts with."""
 
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from megarl import console
-from megarl.checkpoint.manifest import Manifest
-from megarl.checkpoint.run_folder import RunFolder
 from megarl.config.root_config import Config
 from megarl.errors import UsageError
 from megarl.planning.advice import refusal, tight_warning
@@ -24,18 +20,8 @@ REGARDLESS = "To try it regardless, pass --no-memory-check."
 def layout_of(config: Config, models: Models, hardware: Hardware) -> dict[str, Any]:
     """Returns the settings that give a training job its layout, if the planner chooses it."""
     check_means(config)
-    return chosen_layout(config, models, hardware, _checkpoint_settings(config) if may_search(config) else {})
-
-
-def _checkpoint_settings(config: Config) -> dict[str, Any]:
-    """Returns the settings of the checkpoint that the job begins from. `prepare` reports any fault of it."""
-    folder = RunFolder(Path(config.out).expanduser())
-    with suppress(UsageError):
-        if config.out and (manifest := folder.latest()):
-            return manifest.settings
-        if config.resume_from:
-            return Manifest.read(branch.origin(config.resume_from, folder.path)).settings
-    return {}
+    stored = branch.starting_manifest(config).settings if may_search(config) else {}
+    return chosen_layout(config, models, hardware, stored)
 
 
 def plan_training(config: Config, models: Models, ranks: RankGroup) -> Estimate:

@@ -19,6 +19,7 @@ from megarl.rewards.loading import is_model
 from megarl.rewards.model_images import may_read_images
 from megarl.rewards.models import RewardModel
 from megarl.roles import CRITIC, POLICY, REFERENCE, TEACHER, Role, reward_role
+from megarl.startup.stored_run_migration import migrate_lora_targets
 from megarl.weights.image_encoding import ImageProcessor
 from megarl.weights.model_files import ModelFiles
 
@@ -81,7 +82,7 @@ def find_models(config: Config, with_images: bool = True) -> Models:
         if role == POLICY:
             arch = arch.with_rollout_dtype(config.rollout_dtype)
         models.files[role] = files
-        models.architectures[role] = arch.with_lora(config) if role.trains else arch
+        models.architectures[role] = arch.with_lora(migrate_lora_targets(config, arch, role)) if role.trains else arch
 
     with collecting(problems):
         policy = ModelFiles.find(config.model)

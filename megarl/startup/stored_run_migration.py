@@ -8,6 +8,7 @@
 | A folder's or hub id's data was fingerprinted as `datasets` types it | `migrate_data_fingerprint` |
 | The Weights & Biases id came from the path, and was not stored | `migrate_run_folder` |
 | Training ignored an adapter beside the weights, and an adapter's `revision` | `migrate_model` |
+| In a model with experts, LoRA's default targets were those of attention alone | `migrate_lora_targets` |
 | A checkpoint has its source's chat template and processor | `migrate_export` |
 
 A checkpoint's own files are never changed.
@@ -26,7 +27,11 @@ from megarl.config.tasks import UNNAMED
 from megarl.data.files import File
 from megarl.data.row_checks import RawDataset
 from megarl.errors import UsageError
-from megarl.roles import POLICY
+from megarl.families import lora_targets
+from megarl.families.architecture import Architecture
+from megarl.families.feed_forwards import FeedForward
+from megarl.roles import POLICY, Role
+from megarl.startup import branch
 from megarl.weights.assets import set_chat_template, set_max_pixels
 from megarl.weights.model_files import ModelFiles
 
@@ -109,6 +114,17 @@ def migrate_model(files: ModelFiles, fingerprint: str | None = None) -> ModelFil
     else:
         return files
     return earlier if fingerprint == earlier.fingerprint() else files
+
+
+def migrate_lora_targets(config: Config, arch: Architecture, role: Role) -> Config:
+    """Returns the config with the targets spelled out, if the job carries on a run whose default left out the MLPs."""
+    if not (config.lora_rank and arch.experts) or lora_targets.named(config.lora_targets):
+        return config
+    stored = branch.starting_manifest(config).adapters.get(role.name)
+    if not stored or "target_parameters" in stored:
+        return config
+    mixers = [block for block in arch.blocks if not isinstance(block, FeedForward)]
+    return config.replace(lora_targets=lora_targets.adaptable(mixers))
 
 
 def migrate_export(files: ModelFiles, settings: dict[str, Any], folder: Path) -> None:

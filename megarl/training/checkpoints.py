@@ -133,7 +133,11 @@ def check_suits(checkpoint: Path, one: TrainedModel) -> int:
         same = stored.settings["lora_alpha"] == one.origin.settings["lora_alpha"]
         same &= all(stored.fingerprints.get(name, ours) == ours for name, ours in one.origin.fingerprints.items())
     if not same:
-        raise UsageError(f"{checkpoint} is of another model, dtype or LoRA setting. Give setup those that it had.")
+        modules = sorted({key.split(".")[-3] for key in found if ".lora_B." in key})
+        adapted = f" Its lora_targets were {', '.join(modules)}." if modules else ""
+        raise UsageError(
+            f"{checkpoint} is of another model, dtype or LoRA setting. Give setup those that it had.{adapted}"
+        )
     return stored.progress["updates"][one.role.name]
 
 

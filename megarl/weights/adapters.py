@@ -14,10 +14,11 @@ from megarl.families.lora_weights import adapter_pair
 from megarl.families.weight_spec import SCORE
 from megarl.weights.hf_files import HfFiles
 from megarl.weights.layouts import Box
-from megarl.weights.peft_format import PREFIX, FromPeftFiles
+from megarl.weights.peft_format import FromPeftFiles
 from megarl.weights.sources import Source, merge, read_adapter
 
 CONFIG = "adapter_config.json"
+STEM = "adapter_model"
 _MERGE_IT = "Merge it with PEFT's merge_and_unload(), save that model, and give its folder."
 # With any of these set, the adapter is more than a low-rank product added to the stored weights.
 _NOT_MERGEABLE = (
@@ -41,16 +42,12 @@ def read_config(folder: Path, name: str) -> dict[str, Any]:
     return config
 
 
-def peft_name(arch: Architecture, key: str) -> str:
-    return PREFIX + arch.names.in_module(key)
-
-
 class Adapted:
     def __init__(self, base: Source, folder: Path, name: str, arch: Architecture) -> None:
         self.base = base
         self.names = arch.names
         self.config = read_config(folder, name)
-        self.files = HfFiles(folder, arch, "adapter_model")
+        self.files = HfFiles(folder, arch, STEM)
         self.adapter = FromPeftFiles(self.files, arch, self.config)
         self.tensors = dict(base.tensors)
         placed = set()

@@ -1,7 +1,6 @@
 """The small files that go with a model's weights."""
 
 import json
-import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +9,7 @@ from typing import Any
 
 from megarl.families.architecture import Architecture
 from megarl.families.family import is_dequantised
-from megarl.weights import stacked_experts
+from megarl.weights import peft_format, stacked_experts
 from megarl.weights.hf_filenames import ASSETS, CONFIGS, PROCESSOR
 from megarl.weights.model_files import ModelFiles
 
@@ -129,14 +128,5 @@ def adapter_config(files: ModelFiles, arch: Architecture) -> dict[str, Any]:
         "lora_alpha": arch.lora.alpha,
         "lora_dropout": 0.0,
         "bias": "none",
-        "target_modules": _targets(arch),
+        **peft_format.targets(arch),
     } | ({"modules_to_save": list(arch.vision.modules)} if arch.vision and arch.vision.trained else {})
-
-
-def _targets(arch: Architecture) -> list[str] | str:
-    """PEFT would also find the plain names in a vision tower, so such a model gets a pattern."""
-    assert arch.lora
-    if not arch.names.modules and arch.names.body == "model.":
-        return list(arch.lora.targets)
-    layers = re.escape(arch.names.in_module(arch.names.body + "layers."))
-    return rf"{layers}\d+\..*\.({'|'.join(arch.lora.targets)})"

@@ -1,7 +1,8 @@
 """Hugging Face folders, written by one process, one tensor at a time."""
 
 import json
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from megarl.weights.assets import copy_assets
 from megarl.weights.hf_files import SafetensorsWriter
 from megarl.weights.layouts import whole
 from megarl.weights.model_files import ModelFiles
+from megarl.weights.peft_format import AsPeftStores
 from megarl.weights.sources import Slab, Source, Stored
 
 
@@ -26,22 +28,26 @@ def wanted_tensors(files: ModelFiles, source: Source) -> dict[str, Stored]:
     return {key: stored for key, stored in source.tensors.items() if key not in unused and not key.endswith("inv_freq")}
 
 
-def write_model(
-    files: ModelFiles, source: Source, folder: Path, stem: str = "model", rename: Callable[[str], str] = str
-) -> None:
-    tensors = wanted_tensors(files, source)
-    renamed = {rename(key): stored for key, stored in tensors.items()}
-    writer = SafetensorsWriter(folder, renamed, stem, stacked=files.stacked_places)
+def write_model(files: ModelFiles, source: Source, folder: Path) -> None:
+    _write(SafetensorsWriter(folder, wanted_tensors(files, source), stacked=files.stacked_places), source)
+    copy_assets(files, folder)
+
+
+def write_adapter(adapter: AsPeftStores, folder: Path) -> None:
+    """Writes one file, however large, since PEFT reads no index of shards."""
+    _write(SafetensorsWriter(folder, adapter.tensors, adapters.STEM, limit=sys.maxsize), adapter)
+
+
+def _write(writer: SafetensorsWriter, source: Source) -> None:
     writer.create()
-    with console.progress("converting", len(tensors)) as advance:
+    with console.progress("converting", len(writer.tensors)) as advance:
 
         def slabs() -> Iterator[Slab]:
-            for key, stored in tensors.items():
-                yield whole(rename(key), stored.shape), source.read(whole(key, stored.shape))
+            for key, stored in writer.tensors.items():
+                yield whole(key, stored.shape), source.read(whole(key, stored.shape))
                 advance(1)
 
         writer.write(slabs())
-    copy_assets(files, folder)
 
 
 def finish_adapter(config: dict[str, Any], base: ModelFiles, folder: Path, final: Path) -> None:

@@ -55,8 +55,7 @@ class HfFiles:
                 self._add(file, name, stored, arch)
 
     def _add(self, file: Path, name: str, stored: Stored, arch: Architecture) -> None:
-        names = arch.expert_blocks[0] if arch.experts else None
-        key = arch.names.stored(name.replace(".mlp.", f".{names.module}.") if names else name)
+        key = arch.names.stored(name)
         if not stacked_experts.is_stack(arch, key, len(stored.shape)):
             self.tensors[key] = stored
             self.places[key] = (file, name, None)

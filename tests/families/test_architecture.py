@@ -45,7 +45,13 @@ def find(tmp_path, family="llama", config=None, **settings):
         ("llama", {}, {"ep": 2}, "has no experts"),
         ("mixtral", {}, {"ep": 3}, "Sizes that do: 1, 2, 4"),
         ("llama", {}, {"lora_rank": 2, "lora_targets": ["qproj"]}, "Did you mean q_proj"),
-        ("mixtral", {}, {"lora_rank": 2, "lora_targets": ["up_proj"]}, "Choose from q_proj, k_proj, v_proj, o_proj."),
+        (
+            "mixtral",
+            {},
+            {"lora_rank": 2, "lora_targets": ["gate"]},
+            "Choose from q_proj, k_proj, v_proj, o_proj, w1, w3",
+        ),
+        ("mixtral", {}, {"lora_rank": 2, "lora_targets": ["up_proj"]}, "both w1 and w3 or neither"),
     ],
 )
 def test_refusals(tmp_path, family, config, settings, message):

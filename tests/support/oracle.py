@@ -10,6 +10,8 @@ import statistics
 import torch
 import transformers
 
+from tests.support import lora
+
 
 def load(folder):
     has_tower = hasattr(transformers.AutoConfig.from_pretrained(folder), "vision_config")
@@ -67,6 +69,9 @@ def tensors(model, what="data"):
     mixtral, found = model.config.model_type in ("mixtral", "minimax_m2"), {}
     for name, parameter in model.named_parameters():
         if (value := getattr(parameter, what)) is None:
+            continue
+        if ".experts." in name and ".lora_" in name:
+            found |= lora.by_expert(model, name, value)
             continue
         name = name.removeprefix("base_model.model.").replace(".default", "").replace(".base_layer", "")
         name = name.replace(".mlp.", ".block_sparse_moe.") if mixtral else name

@@ -3,11 +3,10 @@
 import inspect
 from itertools import pairwise
 
-import peft
 import pytest
 import torch
 
-from tests.support import oracle, tiny
+from tests.support import lora, oracle, tiny
 from tests.support.learn import learn, make_samples
 from tests.training.test_gradients import BFLOAT16_NORM, SAMPLES, compare
 
@@ -51,13 +50,7 @@ def test_a_state_is_carried_over_many_chunks_and_never_to_another_sample(model):
     ["gemma3", "deepseek_v3", "qwen3_5_moe", *tiny.SLOW_NEWEST],
 )
 def test_lora_matches_peft(model, family):
-    plain = oracle.load(model(family))
-    linears = [name for name, module in plain.named_modules() if isinstance(module, torch.nn.Linear)]
-    targets = [name for name in linears if "attn." in name or (".mlp." in name and not experts(family, 1))]
-    torch.manual_seed(0)
-    adapted = peft.get_peft_model(
-        plain, peft.LoraConfig(r=3, lora_alpha=5, target_modules=targets, init_lora_weights=False)
-    )
+    adapted = lora.adapted(oracle.load(model(family)), 3, 5)
     adapters = {key: value for key, value in oracle.tensors(adapted).items() if "lora" in key}
     settings = {"lora_rank": 3, "lora_alpha": 5, "kl_coef": 0.3}
     outcome = learn(4, [SAMPLES], {"policy": adapters}, model=model(family), tp=4, rollout_tp=2, **settings)

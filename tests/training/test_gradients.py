@@ -5,11 +5,10 @@ import re
 from dataclasses import replace
 
 import numpy as np
-import peft
 import pytest
 import torch
 
-from tests.support import oracle, tiny
+from tests.support import lora, oracle, tiny
 from tests.support.learn import as_samples, build, learn, make_samples, take_step
 from tests.support.ranks import on_ranks
 from tests.support.runs import assert_identical, assert_same_change
@@ -151,17 +150,15 @@ def test_prompts_are_shared_and_tied_groups_skipped(model):
         ("qwen2", {"tp": 2, "pp": 2, "recompute": "on"}, []),
         ("llama", {"tp": 4}, ["k_proj", "up_proj", "o_proj"]),
         ("granite", {"pp": 2, "recompute": "on"}, ["q_proj", "v_proj"]),
-        ("qwen3_moe", {"tp": 2, "ep": 2}, []),
+        ("glm4_moe", {"tp": 2, "ep": 2}, []),
+        pytest.param("mixtral", {"ep": 2, "optimizer_offload": "on"}, ["down_proj"], marks=pytest.mark.slow),
+        pytest.param("qwen3_moe", {"tp": 2, "pp": 2, "recompute": "on"}, ["gate_up_proj"], marks=pytest.mark.slow),
+        pytest.param("qwen3_5_moe", {"cp": 2, "ep": 4}, [], marks=pytest.mark.slow),
         ("qwen2", {"tp": 2, "cp": 2, "recompute": "on"}, []),
     ],
 )
 def test_lora_matches_peft(model, family, layout, targets):
-    everything = ["q_proj", "k_proj", "v_proj", "o_proj"] + ["gate_proj", "up_proj", "down_proj"] * (
-        "moe" not in family
-    )
-    torch.manual_seed(0)
-    lora = peft.LoraConfig(r=3, lora_alpha=5, target_modules=targets or everything, init_lora_weights=False)
-    adapted = peft.get_peft_model(oracle.load(model(family)), lora)
+    adapted = lora.adapted(oracle.load(model(family)), 3, 5, targets)
     adapters = {key: value for key, value in oracle.tensors(adapted).items() if "lora" in key}
     settings = {"lora_rank": 3, "lora_alpha": 5, "lora_targets": targets, "kl_coef": 0.3, "lr": 1e-2}
     outcome = learn(4, [SAMPLES], {"policy": adapters}, model=model(family), **layout, **settings)

@@ -47,6 +47,22 @@ def test_an_adapter_is_merged_as_peft_merges_it(model, tmp_path, options, beside
 
 
 @pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("qwen3_moe", {"target_modules": "all-linear"}),  # PEFT doubles the rank of gate_up_proj, and adapts the router
+        ("glm4_moe", {"target_modules": ["gate_proj", "up_proj", "down_proj"], "use_rslora": True}),
+        ("mixtral", {"target_parameters": ["1.mlp.experts.gate_up_proj", "experts.down_proj"], "target_modules": []}),
+        ("mixtral", {"target_parameters": ["gate_up_proj", "gate.weight"], "alpha_pattern": {"1.mlp.gate.weight": 50}}),
+    ],
+)
+def test_an_adapter_of_experts_is_merged_as_peft_merges_it(model, tmp_path, family, options):
+    adapted = adapt(model(family), tmp_path / "a", peft.LoraConfig(r=3, lora_alpha=5, **options))
+    source = ModelFiles.find(str(tmp_path / "a")).weights()
+    wanted = oracle.tensors(adapted.merge_and_unload())
+    oracle.assert_close({key: read_whole(source, key) for key in wanted}, wanted, 1e-6)
+
+
+@pytest.mark.parametrize(
     ("config", "named"),
     [
         (peft.LoraConfig(target_modules=["q_proj"], use_dora=True), "use_dora"),
