@@ -29,7 +29,7 @@ def tiny_text_config(config: Any, layout: LayoutSettings) -> dict[str, Any]:
     layers = max(layout.pp * layout.virtual_stages + 1, len(kinds))
     repeats_kv_heads = ranks in (2, 4, 8) and getattr(family(config).mixer(0), "engine_repeats_kv_heads", True)
     shrunk = {
-        **dict.fromkeys(("layer_types", "layers_block_type"), list(islice(cycle(kinds), layers))),
+        **{key: list(islice(cycle(kinds), layers)) for key in ("layer_types", "layers_block_type")},
         "mlp_layer_types": ["dense"] + ["sparse"] * (layers - 1),
         "sliding_window": WINDOW,
         "first_k_dense_replace": 1,

@@ -39,7 +39,7 @@ def published(model, folder, family):
 
 def with_towers(folder, family):
     """Gemma 4 with towers for images and sound, and with unused weights in the layers that share keys and values."""
-    text = tiny.config(family)
+    text = tiny.config(family, pad_token_id=0)
     whole = transformers.Gemma4Config(text_config=text, **gemma4.TOWERS)
     torch.manual_seed(0)
     tiny.keep(transformers.Gemma4ForConditionalGeneration(whole), folder)

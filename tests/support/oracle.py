@@ -16,7 +16,11 @@ from tests.support import lora
 def load(folder):
     has_tower = hasattr(transformers.AutoConfig.from_pretrained(folder), "vision_config")
     kind = transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
-    return kind.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
+    model = kind.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
+    for module in model.modules():
+        if isinstance(module, torch.nn.Embedding):  # a padding token that is sampled trains like any other
+            module.padding_idx = None
+    return model
 
 
 def load_critic(folder):
