@@ -55,7 +55,12 @@ class RewardInput:
     @property
     def before_response(self) -> list[dict[str, Any]]:
         """The conversation up to the last turn."""
-        return self.chat + _as_text(self.replies[:-1])
+        return self.chat + _as_text(self._earlier_replies)
+
+    @property
+    def _earlier_replies(self) -> list[dict[str, Any]]:
+        """What lies between the prompt and the last turn, without thinking that is kept apart from a reply's text."""
+        return [{key: value for key, value in m.items() if key != "reasoning_content"} for m in self.replies[:-1]]
 
     @property
     def before_response_with_images(self) -> tuple[list[dict[str, Any]], list[Source]]:
@@ -79,7 +84,7 @@ class RewardInput:
 
         chat = [
             m | {"content": list(map(placed, m["content"]))} if isinstance(m.get("content"), list) else m
-            for m in (*prompt, *self.replies[:-1])
+            for m in (*prompt, *self._earlier_replies)
         ]
         return chat, shown
 

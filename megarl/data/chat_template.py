@@ -13,6 +13,7 @@ from megarl import images
 from megarl.config.data import DataSettings
 from megarl.data.control_tokens import ControlTokens, any_unmarked, encode_marked, has_marks, mark
 from megarl.errors import UsageError, first_line
+from megarl.families import harmony
 from megarl.images import ImageInput, Source
 from megarl.text_files import read_text
 
@@ -67,6 +68,12 @@ def _with_text_arguments(message: dict[str, Any]) -> dict[str, Any]:
         arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False, default=str)
         calls.append(call | {"function": call["function"] | {"arguments": arguments}})
     return message | {"tool_calls": calls} if calls else message
+
+
+def _with_description(tool: Schema) -> Schema:
+    """The harmony template fails on a tool that has none, which OpenAI's schema allows."""
+    function = tool.get("function", tool)
+    return {"type": "function", "function": function | {"description": function.get("description") or ""}}
 
 
 def _with_switches(variables: dict[str, Any]) -> dict[str, Any]:
@@ -128,6 +135,10 @@ class Template:
     @cached_property
     def controls(self) -> ControlTokens:
         return ControlTokens(self.tokenizer, self.source)
+
+    @cached_property
+    def is_harmony(self) -> bool:
+        return harmony.is_written_by(self.source)
 
     @cached_property
     def shows_tools(self) -> bool:
@@ -231,8 +242,9 @@ class Template:
         if any("tool_calls" in message for message in content) and self.needs_text_arguments:
             content = list(map(_with_text_arguments, content))
         content = self.controls.mark_messages(content)
-        if variables.get("tools"):
-            variables = variables | {"tools": mark(variables["tools"], self.controls.in_prompt)}
+        if tools := variables.get("tools"):
+            tools = list(map(_with_description, tools)) if self.is_harmony else tools
+            variables = variables | {"tools": mark(tools, self.controls.in_prompt)}
         return content, variables
 
     def render_prepared(self, content: list[dict[str, Any]], variables: dict[str, Any], **options: bool) -> str:

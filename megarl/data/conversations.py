@@ -8,8 +8,9 @@ from typing import Any
 
 from megarl.config.input_size_limits import MAX_ROW_DEPTH, limit_violation
 from megarl.data.cell_decoding import decode_cell
-from megarl.data.messages import Message, normalized_messages
+from megarl.data.messages import ROLES, Message, normalized_messages
 from megarl.errors import PastLimit, UsageError
+from megarl.families import harmony
 
 THINKING = "reasoning_content"
 THINKING_KEYS = (THINKING, "thinking", "reasoning")
@@ -70,6 +71,7 @@ def _in_openai_form(column: str, given: Message) -> Message:
         message["content"] = message.pop("value")
     if "function_call" in message and not message.get("tool_calls") and (call := message.pop("function_call")):
         message["tool_calls"] = [call]
+    message |= _from_channels(message)
     if thinking := _pop_thinking(column, message):
         message[THINKING] = thinking
         message.setdefault("content", "")
@@ -77,6 +79,19 @@ def _in_openai_form(column: str, given: Message) -> Message:
     if not all(switches):
         message[LEFT_OUT] = True
     return message
+
+
+def _from_channels(message: Message) -> Message:
+    """Returns the keys for a reply whose content is a whole turn in the harmony format, as saved samples have it."""
+    content = message.get("content")
+    is_reply = ROLES.get(str(message.get("role")).strip().lower()) == "assistant"
+    if not (turn := harmony.turn_in(content) if is_reply and isinstance(content, str) else None):
+        return {}
+    keys: Message = {"content": turn.final} | ({THINKING: turn.thinking} if turn.thinking else {})
+    if turn.call:
+        name = turn.call.recipient.removeprefix(harmony.FUNCTIONS)
+        keys["tool_calls"] = [{"type": "function", "function": {"name": name, "arguments": turn.call.text}}]
+    return keys
 
 
 def _pop_thinking(column: str, message: Message) -> str:

@@ -5,6 +5,7 @@ from typing import Any
 
 from megarl.data.chat_template import Template
 from megarl.errors import UsageError
+from megarl.families import harmony
 
 _REPLY = "megarlreply"
 _SPARE_TOKENS = 8  # for white space before a closing text
@@ -26,6 +27,15 @@ def end_of_turn(template: Template, next_role: str = "user") -> int | None:
     added = template.tokenizer.get_added_vocab()
     found = [token for token in added if token.strip() and closer.startswith(token)]
     return added[max(found, key=len)] if found else None
+
+
+def stopping_tokens(template: Template, next_roles: tuple[str, ...]) -> set[int]:
+    """Returns the tokens at which the model must stop, so that a message of one of these roles can follow."""
+    if template.is_harmony:  # the token that closes an earlier reply also closes thinking
+        tokens = [template.tokenizer.get_added_vocab().get(text) for text in harmony.TURN_ENDS]
+    else:
+        tokens = [end_of_turn(template, role) for role in next_roles]
+    return {token for token in tokens if token is not None}
 
 
 def closing_text(template: Template) -> str:

@@ -1,17 +1,26 @@
 """The tokens around the turns of an episode. They are the template's own, and what was sampled is never encoded."""
 
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from megarl.data import control_tokens
 from megarl.data.chat_template import Content, Schema, Template
+from megarl.data.conversations import THINKING
 from megarl.data.messages import Message
 from megarl.data.tool_call_format import format_of
 from megarl.errors import UsageError
+from megarl.families import harmony
+from megarl.families.harmony_calls import HARMONY
 from megarl.families.tool_call_parsers import Call, Format
 
 _REPLY = "megarlreply"
 _NEXT = "megarlnext"
+
+
+class Reply(NamedTuple):
+    text: str  # for an environment or an agent to read, with its calls written out
+    message: Message  # without its calls, which stay in its content if one is malformed
+    calls: list[Call]
 
 
 class MultiTurnTokenizer:
@@ -23,6 +32,7 @@ class MultiTurnTokenizer:
         added = self.tokenizer.added_tokens_decoder
         self.end_texts = [added[number].content for number in end_tokens if number in added]
         self.ends = control_tokens.any_of(self.end_texts)
+        self.channels = harmony.ChannelReader(self.tokenizer, self.decode)
 
     @cached_property
     def call_format(self) -> Format:
@@ -41,6 +51,16 @@ class MultiTurnTokenizer:
 
     def decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode([i for i in ids if i < self.known_ids], clean_up_tokenization_spaces=False)
+
+    def reply(self, prompt: list[int], turn: list[int], text: str, tools: list[Schema]) -> Reply:
+        """Reads a turn, as far as `text` has it decoded. Thinking that has a channel of its own is not in the text."""
+        if not (found := self.channels.turn(prompt, turn, len(text))):
+            words, calls = self.read(prompt, text, [] if self.template.is_harmony else tools)
+            return Reply(text, {"role": "assistant", "content": words}, calls)
+        calls = HARMONY.calls_in(found, tools) if tools else []
+        text = "\n".join(filter(None, [found.final, found.written_call]))
+        message = {"role": "assistant", "content": found.final if calls and not calls[0].problem else text}
+        return Reply(text, message | ({THINKING: found.thinking} if found.thinking else {}), calls)
 
     def read(self, prompt: list[int], text: str, tools: list[Schema]) -> tuple[str, list[Call]]:
         """Returns a turn's words and its calls. The end of its `prompt` may have opened the model's thinking."""
@@ -73,6 +93,8 @@ class MultiTurnTokenizer:
         if self.template.plain:
             return self.encode("".join(self.template.render([message]) for message in following))
         ids = self.encode(self._seam(following, columns, variables))
+        if self.template.is_harmony and last in self.end_tokens:  # it stands for <|end|> too, which stops no turn
+            return ids[1:]
         if last not in self.end_tokens or not ids or ids[0] not in self.end_tokens:
             return ids
         # An end token that was sampled stands for the template's, but not for one that names the next role.

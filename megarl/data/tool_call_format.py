@@ -5,6 +5,7 @@ from typing import Any
 
 from megarl.data.chat_template import Template
 from megarl.errors import UsageError
+from megarl.families.harmony_calls import HARMONY
 from megarl.families.tool_call_parsers import FORMATS, NAMES, USUAL, Call, Format
 
 _BEFORE, _AFTER = "megarlbefore", "megarlafter"
@@ -12,6 +13,8 @@ _BEFORE, _AFTER = "megarlbefore", "megarlafter"
 
 def format_of(template: Template, end_texts: list[str]) -> Format:
     """Returns the format that reads back a call as the template writes it. `end_texts` end a turn."""
+    if template.is_harmony:
+        return HARMONY
     probe = Call(_AFTER, {"text": "a b"})
     chat: list[dict[str, Any]] = [
         {"role": "user", "content": _BEFORE},

@@ -16,6 +16,7 @@ from megarl.data.conversations import THINKING
 from megarl.data.end_of_turn import end_of_turn, turn_separator
 from megarl.data.messages import Message
 from megarl.errors import UsageError
+from megarl.families import harmony
 from megarl.images import with_marks
 
 _UNFINISHED_TAG = re.compile(r"[<\[][^<>\[\]\s]*\Z")
@@ -47,6 +48,8 @@ class TurnFinder:
         texts = (tokenizer.convert_ids_to_tokens(token) for token in tokens if token is not None)
         self.end_texts = [text for text in texts if text]  # a config may declare an id that the tokenizer lacks
         self.ends = any_unmarked(self.end_texts)
+        if template.is_harmony:  # thinking and the call after it are one turn
+            self.ends = re.compile(f"{self.ends.pattern}(?!{re.escape(harmony.NEXT_OF_TURN)})")
         self._final_end = re.compile(rf"({self.ends.pattern})\s*\Z")
 
     def conversation(self, messages: list[Message], variables: dict[str, Any]) -> Conversation:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from decimal import Decimal
 from typing import Any, NamedTuple
 
+from megarl.families import harmony
 from megarl.rewards import math_in_text
 from megarl.rewards.math_in_text import CORRECTION, MAX_ANSWER_CHARACTERS, Span, sentences_in, values_in
 
@@ -52,11 +53,19 @@ def opens_thinking(prompt: str) -> str:
     return next((tag for tag in THINKING_TAGS if prompt.rstrip().endswith(tag)), "")
 
 
+def with_thinking_tags(turn: harmony.Turn) -> str:
+    """Return a turn's final channel, after all else between thinking tags. No tag inside them can close them early."""
+    rest = _THINKING_TAG.sub(" ", "\n".join(filter(None, [turn.thinking, turn.written_call])))
+    return f"<think>{rest}</think>{turn.final}" if rest else turn.final
+
+
 def outside_thinking(text: str) -> str:
     """Return the text without its thinking.
 
     Thinking that never closes runs to the end, and thinking that was never opened began at the start.
     """
+    if turn := harmony.turn_in(text):
+        text = turn.final
     kept: list[str] = []
     thinking = False
     for piece in _THINKING_TAG.split(text):

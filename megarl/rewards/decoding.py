@@ -1,10 +1,12 @@
 """Decode a response's ids into the texts that rewards are given."""
 
+from functools import partial
 from typing import Any
 
 from megarl.config.rewards import RewardSettings
+from megarl.families import harmony
 from megarl.reward_types import RewardInput
-from megarl.rewards.answer_extraction import THINKING_TAGS
+from megarl.rewards.answer_extraction import THINKING_TAGS, with_thinking_tags
 
 _TAGS = {*THINKING_TAGS, *THINKING_TAGS.values(), "<answer>", "</answer>"}
 
@@ -18,10 +20,15 @@ class ResponseDecoder:
         special |= dict(zip(tokenizer.all_special_ids, tokenizer.all_special_tokens, strict=False))
         self.tags = {number for number, text in special.items() if text in _TAGS}
         self.controls = special.keys() - self.tags
+        self.channels = harmony.ChannelReader(tokenizer, partial(self.decode, special=False))
 
     def decode(self, ids: list[int], special: bool = True) -> str:
         """Decode the ids that the tokenizer knows. The model's vocabulary can be larger."""
         return self.tokenizer.decode([i for i in ids if i < self.known_ids], skip_special_tokens=not special)
+
+    def readable(self, ids: list[int], special: bool = True) -> str:
+        """Decode ids for a saved sample. Channels keep their tokens, without which they would run together."""
+        return self.decode(ids, special or self.channels.has_channels(ids))
 
     def fill(
         self, item: RewardInput, prompt_ids: list[int], last_turn: list[int] | None = None, closing: str = ""
@@ -44,4 +51,20 @@ class ResponseDecoder:
             item.plain_response = without_closing(self.decode(ids, special=False))
         if not self.tags.isdisjoint(ids):
             item.tagged_response = without_closing(self.decode([i for i in ids if i not in self.controls]))
+        self._read_channels(item, prompt_ids, ids)
         return item
+
+    def _read_channels(self, item: RewardInput, prompt_ids: list[int], last_turn: list[int]) -> None:
+        """Where the response is in the harmony format, leave its thinking out of every text that cannot mark it."""
+        is_one_turn = len(last_turn) == len(item.ids)
+        if turn := self.channels.turn(prompt_ids if is_one_turn else [], last_turn):
+            item.plain_response = turn.final
+            item.tagged_response = with_thinking_tags(turn)
+        if self.settings.reward_special_tokens or not (turn or self.channels.has_channels(item.ids)):
+            return
+        if turn and is_one_turn:
+            text = turn.final
+        else:
+            found = harmony.messages(self.channels.pieces(item.ids))
+            text = "\n".join(one.text for one in found if one.is_final or one.is_call or not one.is_assistants)
+        item.text = self.decode(prompt_ids, special=False) + text if self.settings.reward_text == "full" else text

@@ -11,7 +11,7 @@ from megarl.trajectories import ScoredTrajectory, Trajectory, TrajectoryHeader
 class Scorer:
     def __init__(self, tasks: Mapping[str, TaskScorer]) -> None:
         self.tasks = tasks
-        self.decode = next(iter(tasks.values())).texts.decode
+        self.decode = next(iter(tasks.values())).texts.readable
 
     @property
     def needs_the_gpu(self) -> bool:

@@ -130,19 +130,19 @@ class _Session:
 
     def _reply(self, before: list[int], text: str, request: ChatRequest) -> Message:
         choice = request.tool_choice
-        words, calls = self.chat_tokenizer.read(before, text, request.tools if choice.allowed else [])
+        tools = request.tools if choice.allowed else []
+        text, reply, calls = self.chat_tokenizer.reply(before, self.episode.last_turn_ids, text, tools)
         calls = calls if choice.parallel else calls[:1]
         if choice.required and (not calls or choice.name not in ("", calls[0].name)):
             calls = [Call("", {}, "The reply is not the call that was forced.")]
         for call in calls:
-            self.episode.count_call(call.name, request.tools, failed=bool(call.problem))
+            self.episode.count_call("" if call.problem else call.name, request.tools, failed=bool(call.problem))
         if any(call.problem for call in calls):
             if not choice.required:
-                return {"role": "assistant", "content": text}
+                return reply | {"content": text}
             names = _callable_names(request)
             calls = [Call(names[0] if len(names) == 1 else MALFORMED, {UNREADABLE: text})]
-            words = ""
-        reply: Message = {"role": "assistant", "content": words}
+            reply["content"] = ""
         if calls:
             reply["tool_calls"] = [call.plain(number) for number, call in enumerate(calls, self.calls)]
             self.calls += len(calls)

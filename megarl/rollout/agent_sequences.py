@@ -46,6 +46,16 @@ def _gists(messages: list[Message]) -> list[tuple[Any, ...]]:
     ]
 
 
+def _with_tool_names(new: list[Message], request: ChatRequest) -> list[Message]:
+    """Gives each result the name of its tool, which some templates write. Clients send only the call's id."""
+    calls = [call for message in request.messages for call in message.get("tool_calls", ())]
+    if not calls:
+        return new
+    names = {call["id"]: call["function"]["name"] for call in calls}
+    latest = calls[-1]["function"]["name"]
+    return [{"name": names.get(m.get("tool_call_id"), latest)} | m if m["role"] == "tool" else m for m in new]
+
+
 def template_variables(request: ChatRequest) -> dict[str, Any]:
     if reserved := sorted(_RESERVED & request.variables.keys()):
         raise UsageError(f"sets {reserved[0]} in its chat_template_kwargs. Give that variable another name.")
@@ -79,7 +89,7 @@ class AgentSequences:
 
     def _continue(self, current: OpenSequence, request: ChatRequest, new: list[Message], forced: int) -> bool:
         sequence = current.sequence
-        if (ids := self.episode.between(sequence, new, template_variables(request))) is None:
+        if (ids := self.episode.between(sequence, _with_tool_names(new, request), template_variables(request))) is None:
             return False
         ids, images = self.chat_tokenizer.template.with_images(ids, request.images[len(current.request.images) :])
         if len(ids) + forced >= self.episode.room(sequence):

@@ -143,9 +143,7 @@ def _take_turn(
     before = sequence.ids
     tools = chat_tokenizer.template.tools_for(sequence.prompt.columns)
     turn = yield from episode.sample_turn(sequence)
-    text = episode.reply()
-    words, calls = chat_tokenizer.read(before, text, tools)
-    reply: Message = {"role": "assistant", "content": words}
+    text, reply, calls = chat_tokenizer.reply(before, episode.last_turn_ids, episode.reply(), tools)
     first = sum(message["role"] == "tool" for message in sequence.messages)
     if calls and not any(call.problem for call in calls):
         reply["tool_calls"] = [call.plain(number) for number, call in enumerate(calls, first)]
@@ -189,7 +187,7 @@ def _run(episode: Episode, process: EnvironmentProcess, call: Call, tools: list[
     except CallError as error:
         raise CallError(f"the tool {call.name[:80]} ended its episode: {error}") from None
     finally:
-        episode.count_call(call.name, tools, result.failed)
+        episode.count_call("" if call.problem else call.name, tools, result.failed)
     if result.reward is not None:
         episode.tool_rewards.append(result.reward)
     return result

@@ -14,7 +14,7 @@ from megarl.config.process_grid import ranks_needed
 from megarl.config.root_config import Config
 from megarl.config.tasks import naming_task
 from megarl.data.chat_template import IGNORES_TOOLS, Template
-from megarl.data.end_of_turn import end_of_turn
+from megarl.data.end_of_turn import stopping_tokens
 from megarl.data.multi_turn_tokenizer import MultiTurnTokenizer
 from megarl.errors import UsageError, collecting
 from megarl.roles import POLICY
@@ -123,10 +123,9 @@ def _end_tokens(config: Config, policy: ModelFiles, tasks: dict[str, TaskInputs]
     """Returns the end tokens: those that the model declares, the chat template's, and the user's."""
     tokens = {*policy.end_tokens, *config.sampling_options.get("stop_token_ids", ())}
     for name, task in config.by_task.items():
-        for next_role in ("user", "tool") if task.has_episodes else ("user",):  # some end a turn by opening the next
-            closing = end_of_turn(tasks[name].template, next_role)
-            if closing is not None and closing < policy.architecture.vocab:
-                tokens.add(closing)
+        next_roles = ("user", "tool") if task.has_episodes else ("user",)  # some end a turn by opening the next
+        closing = stopping_tokens(tasks[name].template, next_roles)
+        tokens.update(token for token in closing if token < policy.architecture.vocab)
     return sorted(tokens)
 
 
