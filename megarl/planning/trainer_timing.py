@@ -163,7 +163,7 @@ class TrainerTiming:
         attention = 2 * block.pair_multiplies * pairs / (grid.tp * grid.cp) / ATTENTION_SHARE / speeds.matmul
         # Rows are sorted for the experts and back, and with --ep both before and after their journey. Backward only
         # retraces that, while any other activation is read again beside its gradient.
-        rows = 4 * block.per_token * block.hidden if isinstance(block, Experts) else 0
+        rows = 4 * block.per_token * block.expert_hidden if isinstance(block, Experts) else 0
         sorting = ACTIVATION_PASSES * rows * element * (1 if grid.ep > 1 else 0.5)
         moving = ACTIVATION_PASSES * (block.activations(grid.tp) - rows + 2.5 * block.hidden / grid.tp) * element
         both_ways = sorting + self.count * self._all_to_alls(block)
@@ -198,8 +198,10 @@ class TrainerTiming:
         grid = self.grid
         tokens = self.tokens / self.count / grid.cp
         if grid.tp == 1 or isinstance(block, Experts):
-            copies = block.per_token if isinstance(block, Experts) and grid.ep > 1 else 1
-            both = 2 * self.count * self.links.gather(grid.tp, 1, tokens * copies * block.hidden * self.size)
+            width = block.hidden
+            if isinstance(block, Experts) and grid.ep > 1:
+                width = block.per_token * block.expert_hidden
+            both = 2 * self.count * self.links.gather(grid.tp, 1, tokens * width * self.size)
             return Seconds(both, both)
 
         def exposed(multiplies: float, parts: int, hidden_share: float) -> float:
@@ -227,7 +229,8 @@ class TrainerTiming:
         if exchanged := block.exchanged(grid.tp, grid.cp):
             seconds += 3 * self.links.all_to_all(grid.cp, grid.tp, row * exchanged / 3)
         if isinstance(block, Experts):
-            seconds += 2 * self.links.all_to_all(grid.ep, grid.tp, row * block.per_token * block.hidden / grid.tp)
+            routed = block.per_token * block.expert_hidden
+            seconds += 2 * self.links.all_to_all(grid.ep, grid.tp, row * routed / grid.tp)
             seconds += 2 * self.links.all_to_all(grid.ep, grid.tp, 0.0)  # the counts and the routing weights
         return seconds
 

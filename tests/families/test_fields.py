@@ -28,6 +28,11 @@ OTHERS = {
     "is_causal": [False],
     "pad_token_id": [],  # only which row of the embedding PyTorch leaves without a gradient
     "output_router_logits": [],
+    "chunk_size": [],  # only how Mamba2's scan rounds
+    **{name: [] for name in ("time_step_min", "time_step_max", "rescale_prenorm_residual")},  # only initial weights
+    "mlp_hidden_act": ["silu"],
+    "mamba_hidden_act": ["gelu"],
+    "moe_latent_size": [20],
 }
 
 

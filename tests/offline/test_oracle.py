@@ -47,6 +47,8 @@ def start_of(model, method, family):
         pytest.param("sft", "glm4_moe", EP, {}, marks=slow),
         pytest.param("dpo", "granite", (3, {}), {"batch_size": 2}, marks=slow),  # a rank with no pair
         pytest.param("dpo", "qwen3_5", (2, {"tp": 2}), DELTA, marks=slow),
+        pytest.param("sft", "nemotron_h", EP, DELTA, marks=slow),
+        pytest.param("dpo", "nemotron_h", TP_PP, DELTA, marks=slow),
         pytest.param("rm", "deepseek_v3", (2, {"pp": 2}), {}, marks=slow),
     ],
 )

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.slow
 NARROW_SWIGLU = {"_fwd_kernel_mr", "_bwd_kernel_mr"}
 WIDE_SWIGLU = {"_fwd_kernel", "_bwd_kernel", "_weighted_bwd_kernel"}  # above 1,024 columns
 DELTA_RULE = {f"chunk_gated_delta_rule_{name}_blockdim64" for name in ("fwd_kernel_h", "bwd_kernel_dhu")}
+MAMBA2 = {"chunk_fwd_kernel_h", "chunk_fwd_kernel_o", "chunk_bwd_kernel_dh", "chunk_bwd_kernel_dqkwg"}
 EMBEDDING = {"_sort_tokens_kernel", "_partial_sums_kernel", "_long_run_sums_kernel"}
 launched, tuned = set(), []
 
@@ -37,7 +38,8 @@ def use_the_kernels():
         return real(kernel, grid)
 
     Autotuner.prune_configs, KernelInterface.__getitem__ = first_configuration, launcher
-    import fla.ops.gated_delta_rule  # noqa: F401
+    import fla.ops.gated_delta_rule
+    import fla.ops.simple_gla  # noqa: F401
 
     training.finish_imports()
     torch.Tensor.is_cuda = property(hopper.returning(True))
@@ -54,10 +56,11 @@ class Counter(int):
 
 def use_the_interpreter():
     use_the_kernels()
-    from fla.ops.common import chunk_delta_h
+    from fla.ops.common import chunk_delta_h, chunk_h
     from megatron.core.fusions import fused_embedding_wgrad
 
-    chunk_delta_h.range = fused_embedding_wgrad.range = lambda *bounds: map(Counter, range(*bounds))
+    for module in (chunk_delta_h, chunk_h, fused_embedding_wgrad):
+        module.range = lambda *bounds: map(Counter, range(*bounds))
 
 
 def name_of(kernel):
@@ -86,6 +89,7 @@ def samples():
 
 LENGTHS = {"max_prompt_tokens": 80, "max_new_tokens": 80}
 CASES = [("qwen3_5_moe", EMBEDDING | NARROW_SWIGLU | DELTA_RULE), ("glm4_moe", NARROW_SWIGLU | WIDE_SWIGLU)]
+CASES.append(("nemotron_h", MAMBA2))
 each_case = pytest.mark.parametrize(("family", "expected"), CASES, ids=[family for family, _ in CASES])
 
 
@@ -93,6 +97,9 @@ def small_model(model, family, head_size):
     shape = {"num_hidden_layers": 2, "max_position_embeddings": 256}
     if family == "glm4_moe":
         return model(family, moe_intermediate_size=1040, **shape)
+    if family == "nemotron_h":
+        shape |= {"n_groups": 2, "mamba_num_heads": 4, "ssm_state_size": head_size, "mamba_head_dim": head_size // 2}
+        return model(family, hybrid_override_pattern="M*", **shape)
     shape |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
     shape |= {"linear_key_head_dim": head_size, "linear_value_head_dim": head_size}
     return model(family, layer_types=("linear_attention", "full_attention"), **shape)
@@ -112,11 +119,12 @@ def test_a_step_under_the_interpreter_is_the_oracles(interpreting, model, family
 
 
 def tune_and_step(folder):
-    from megarl.models import delta_net
+    from megarl.models import delta_net, mamba
 
     updater = learn.build({"model": folder, "dtype": "bfloat16"} | LENGTHS)
     model = updater.policy.model
-    delta_net.autotune(model.arch, model.grid, model.dtype, trains=True)
+    for recurrent in (delta_net, mamba):
+        recurrent.autotune(model.arch, model.grid, model.dtype, trains=True)
     tuned.clear()
     learn.take_step(updater, samples())
     return launched, tuned
@@ -124,7 +132,7 @@ def tune_and_step(folder):
 
 @each_case
 def test_a_step_compiles_for_hopper_and_tunes_nothing(compiling, model, family, expected):
-    """In bfloat16, with Qwen3.5's head size. Tuning inside a step would keep other ranks waiting in a collective."""
+    """In bfloat16, with the published head sizes. Tuning inside a step would keep other ranks waiting in a collective."""
     kernels, tuned_in_the_step = compiling(tune_and_step, small_model(model, family, head_size=128))
     assert expected <= kernels
     assert not tuned_in_the_step

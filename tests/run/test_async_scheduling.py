@@ -8,7 +8,7 @@ from tests.support.runs import Run, lines
 
 slow = pytest.mark.slow
 FAMILIES = [pytest.param("llama", marks=slow), "qwen3_moe"]
-FAMILIES += [pytest.param(family, marks=slow) for family in ("deepseek_v3", "qwen3_5")]
+FAMILIES += [pytest.param(family, marks=slow) for family in ("deepseek_v3", "qwen3_5", "nemotron_h")]
 
 
 def watched(settings, log):

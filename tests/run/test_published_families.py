@@ -28,9 +28,8 @@ def published(model, folder, family):
     shutil.copytree(model(family), folder)
     config = json.loads((folder / "config.json").read_text())
     if family in tiny.NEWEST:
-        config.pop("rope_parameters")
-        config.pop("mlp_layer_types", None)
-        config.pop("layer_types", None)
+        for respelled in ("rope_parameters", "mlp_layer_types", "layer_types", "layers_block_type"):
+            config.pop(respelled, None)
         (folder / "config.json").write_text(json.dumps(config | tiny.VARIANTS[family][1]))
     if family in EXTRA_HEADS:
         tiny.add_tensors(folder, {EXTRA_HEADS[family]: torch.randn(48, 96)})

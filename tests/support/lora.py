@@ -5,6 +5,7 @@ import torch
 
 # The linear layers of a decoder layer that only score or gate, or that lead into and out of latent experts.
 NOT_ADAPTED = ("shared_expert_gate", "router.proj", "_latent_proj", "per_layer_input_gate", "per_layer_projection")
+NOT_ADAPTED += ("mixer.out_proj",)  # PEFT refuses Mamba2's
 
 
 def adapted(model, rank, alpha, targets=()):

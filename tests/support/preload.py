@@ -31,6 +31,7 @@ if importlib.util.find_spec("vllm"):
         for name in ("transformers", "granite", "mistral", "mixtral", "qwen3", "qwen3_moe")
     ]
     modules += [f"vllm.model_executor.models.{name}" for name in ("deepseek_v2", "gemma3", "glm4_moe", "idefics3")]
+    modules += ["vllm.model_executor.models.nemotron_h"]
     modules += ["vllm.model_executor.models.qwen3_vl", "vllm.models.qwen3_5", "vllm.model_executor.models.qwen3_5"]
     modules += ["vllm.model_executor.layers.quantization.online.base", "vllm.renderers.hf"]
     # On a cold cache each rank would start an interpreter to look at a model class that is imported already.
