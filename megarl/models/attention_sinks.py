@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention.varlen import _varlen_attn, _varlen_attn_backward
 
 from megarl.runtime.fusing import Fused
 
@@ -30,7 +31,7 @@ class FlashWithSinks(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor, given: FlashArguments) -> Tensor:
-        output, log_sum, rng_state = torch.ops.torch_attn._varlen_attn(
+        output, log_sum, rng_state = _varlen_attn(
             query, key, value, *given.lengths, given.is_causal, given.scale, list(given.window), True
         )
         output, log_sum = with_sinks(output, log_sum, sinks)
@@ -43,7 +44,7 @@ class FlashWithSinks(torch.autograd.Function):
         *inputs, output, log_sum, rng_state, sinks = ctx.saved_tensors
         given = ctx.given
         d_output = d_output.contiguous()
-        d_inputs = torch.ops.torch_attn._varlen_attn_backward(
+        d_inputs = _varlen_attn_backward(
             d_output,
             *inputs,
             output,

@@ -165,6 +165,8 @@ def engine_options(
         options["enable_return_routed_experts"] = True
         if any(block.width // (tp if dp == 1 else 1) % _EXPERT_ALIGNMENT for block in arch.expert_blocks):
             options["moe_backend"] = "triton"  # other kernels would pad the experts
+        if any(block.has_biases for block in arch.expert_blocks):
+            options["moe_backend"] = "triton"  # CUTLASS's would leave the biases out
     if os.environ.get("VLLM_ALLREDUCE_USE_FLASHINFER") == "0":
         # `enable_allreduce_rms_fusion` in vllm/config/vllm.py picks FlashInfer on Hopper whatever that variable says.
         options["compilation_config"] = {"pass_config": {"fuse_allreduce_rms": False}}

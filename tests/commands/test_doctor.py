@@ -138,6 +138,18 @@ def subject(model, tmp_path, name):
                 ("GLM-4.7-Flash", "glm4_moe_lite", "", []),
                 ("Qwen3-Next-80B-A3B", "qwen3_next", "--lora-rank 2", ["LoRA"]),
                 ("MiniMax-M2", "minimax_m2", "--dtype bfloat16", []),
+                (
+                    "gpt-oss-20b",
+                    "gpt_oss",
+                    "--algo ppo --max-staleness 1 --routing-replay",
+                    ["critic", "carried work", "routing replay"],
+                ),
+                (
+                    "gpt-oss-120b",
+                    "gpt_oss",
+                    f"{BOTH_IN_FP8} --lora-rank 2 --dtype bfloat16",
+                    ["LoRA", "FP8 weights", "FP8 cache"],
+                ),
                 ("Olmo-3-32B", "olmo3", "--algo ppo", ["critic"]),
                 ("Qwen3-VL-30B-A3B", "qwen3_vl_moe", "", ["images"]),
                 ("Gemma-3-27B", "gemma3", "--train-vision", ["images", "trained vision tower"]),

@@ -86,7 +86,7 @@ def test_transformer_engines_names_map_to_the_plain_ones():
 def test_only_three_folders_name_a_family():
     own = tuple(f"{folder}/" for folder in ("families", "models", "runtime/cpu"))
     files = {str(path.relative_to(ROOT / "megarl")): path.read_text() for path in ROOT.glob("megarl/**/*.py")}
-    names = "|".join({re.match("[a-z]+", name)[0] for name in FAMILIES})
+    names = "|".join({re.match("[a-z]+", name)[0] for name in FAMILIES} - {"gpt"} | {"gpt.?oss"})  # gpt is a role too
     assert not [
         name for name, text in files.items() if not name.startswith(own) and re.search(names, text, re.IGNORECASE)
     ]

@@ -270,6 +270,8 @@ def test_the_families_that_have_no_recipe(on_a_card, model, family):
         ("Qwen3-Next-80B-A3B", "", "--tp 2 --ep 8 --rollout-tp 4"),
         ("Qwen3-Next-80B-A3B", "", "--tp 2 --ep 8 --rollout-tp 4 --rollout-dtype fp8"),
         ("MiniMax-M2", "", "--tp 4 --ep 8 --pp 2 --rollout-tp 16"),
+        ("gpt-oss-120b", "", "--tp 2 --ep 8 --pp 2 --rollout-tp 8 --rollout-dtype fp8 --kv-cache-dtype fp8"),
+        ("gpt-oss-20b", "", "--tp 4 --ep 4 --dtype float32"),
         ("Olmo-3-32B", "", "--tp 8 --rollout-dtype fp8 --kv-cache-dtype fp8"),
         ("Qwen3-VL-30B-A3B", "qwen3_vl_moe", "--tp 2 --ep 4"),
         ("Gemma-3-27B", "gemma3", "--tp 4"),

@@ -37,7 +37,11 @@ def interpret():
     write_triton()
     # NVIDIA's compiled library of mathematical functions, which the interpreter does not have.
     triton_helpers.libdevice = SimpleNamespace(
-        rsqrt=lambda x: tl.rsqrt(x), exp=lambda x: tl.exp(x), tanh=lambda x: 2 / (1 + tl.exp(-2 * x)) - 1
+        rsqrt=lambda x: tl.rsqrt(x),
+        exp=lambda x: tl.exp(x),
+        log1p=lambda x: tl.log(1 + x),
+        isinf=lambda x: tl.abs(x) == float("inf"),
+        tanh=lambda x: 2 / (1 + tl.exp(-2 * x)) - 1,
     )
 
 
@@ -62,7 +66,7 @@ def calls(dtype):
     from megatron.core.fusions import fused_bias_geglu
     from megatron.core.transformer.attention import Attention
 
-    from megarl.models import all_heads_norm, packed_attention, parts, tiled_attention
+    from megarl.models import all_heads_norm, attention_sinks, clamped_swiglu, packed_attention, parts, tiled_attention
     from megarl.runtime.fusing import Fused
     from megarl.training import logprobs
 
@@ -76,6 +80,7 @@ def calls(dtype):
     rotation, targets = (values(9, 1, 8), values(9, 1, 8)), torch.randint(-5, 30, (9,))
     entropy = by_token(), by_token()
     scores, seen = values(2, 9, 3, 16, dtype=torch.float32), torch.tensor([[2], [5]]) + torch.arange(9)[:, None, None]
+    log_sums = values(4, 9, dtype=torch.float32)
     ours = {
         parts._offset_norm: (values(9, 48, trained=True), values(48, trained=True), 1e-6),
         all_heads_norm.mean_square: (values(9, 48, trained=True),),
@@ -89,6 +94,10 @@ def calls(dtype):
         packed_attention.pair_keys: (values(9, 2, 16, trained=True), values(9, 2, 16, trained=True), *rotation),
         tiled_attention.probabilities: (scores[0], seen, 0.7, dtype),
         tiled_attention.score_gradients: (*scores, seen, 0.7, dtype),
+        attention_sinks.with_sinks: (values(9, 4, 16), log_sums, values(4)),
+        attention_sinks.sinks_gradient: (values(9, 4, 16), values(9, 4, 16), log_sums, values(4)),
+        clamped_swiglu.clamped_swiglu: (6 * values(9, 32), by_token()[:, None]),
+        clamped_swiglu.clamped_swiglu_back: (values(9, 16) / 9, 6 * values(9, 32), by_token()[:, None]),
         logprobs._summarize: (values(9, 21), targets, 0.7, True),
         logprobs._gradient: (values(9, 21), 0.7, by_token() + 4, targets, by_token(), entropy, 0.7, dtype),
     }

@@ -36,6 +36,7 @@ def assert_gives_the_engines_logprobs(model, samples):
         ("glm4_moe", 4, {"tp": 2, "ep": 2, "rollout_tp": 1}),
         pytest.param("mixtral", 4, {"pp": 2, "ep": 2, "rollout_dp": 2}, marks=pytest.mark.slow),
         pytest.param("qwen3_5_moe", 4, {"tp": 2, "pp": 2, "weight_offload": "all"}, marks=pytest.mark.slow),
+        pytest.param("gpt_oss", 4, {"tp": 2, "ep": 2}, marks=pytest.mark.slow),
         pytest.param("qwen3_moe", 2, {"tp": 2, "lora_targets": ["gate_up_proj"]}, marks=pytest.mark.slow),
     ],
 )
@@ -46,6 +47,7 @@ def test_the_adapter_the_export_and_the_engine_agree(job, model, tmp_path, famil
     adapted, merged = in_peft(base, run.path / "adapter"), oracle.load(run.path / "hf")
     before, after = weights(base), weights(run.path / "hf")
     first_projections = [key for key in before if "experts." in key and key.split(".")[-2] in ("up_proj", "w3")]
+    first_projections += [key for key in before if key.endswith("experts.gate_up_proj")]
     moved = [key for key in first_projections if (after[key] - before[key]).abs().max() > 1e-3]
     assert len(moved) > len(first_projections) / 2  # a biased router leaves some experts without a token
 

@@ -9,6 +9,7 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
+from transformers.models.gpt_oss import modeling_gpt_oss
 
 from tests.support import oracle
 
@@ -40,6 +41,13 @@ def _experts(module, parts, hidden, chosen, shares):
     total = torch.zeros_like(hidden)
     for token, place in torch.ones_like(chosen).nonzero().tolist():
         expert = chosen[token, place]
+        if module.has_bias:  # gpt-oss's, which are transposed too
+            first = project(hidden[token], module.gate_up_proj[expert].T, module.gate_up_proj_bias[expert])
+            second = project(
+                module._apply_gate(first), module.down_proj[expert].T, module.down_proj_bias[expert], parts
+            )
+            total[token] += shares[token, place] * second
+            continue
         gate, up = project(hidden[token], module.gate_up_proj[expert]).chunk(2)
         total[token] += shares[token, place] * project(module.act_fn(gate) * up, module.down_proj[expert], parts=parts)
     return total
@@ -69,9 +77,15 @@ def logprobs(model, sample, kv_cache_dtype="auto", **_):
         key = torch.cat([key[..., :-rope_size], e4m3(key[..., -rope_size:])], -1)  # the rest is made from the latent
         return attend(query, key, value, *arguments, **options)
 
+    def attend_with_sinks(
+        module, query, key, value, *arguments, real=modeling_gpt_oss.eager_attention_forward, **options
+    ):
+        return real(module, e4m3(query), e4m3(key), e4m3(value), *arguments, **options)
+
     with ExitStack() as stack:
         if kv_cache_dtype == "fp8":
             stack.enter_context(mock.patch.object(F, "scaled_dot_product_attention", attend_rounded))
+            stack.enter_context(mock.patch.object(modeling_gpt_oss, "eager_attention_forward", attend_with_sinks))
             for name, module in model.named_modules():
                 if name.endswith("kv_a_layernorm"):
                     stack.enter_context(module.register_forward_hook(lambda _, __, latent: e4m3(latent)))
