@@ -10,6 +10,7 @@ from megatron.core import tensor_parallel
 from megarl.families.architecture import Lora
 from megarl.families.weight_spec import Weight
 from megarl.models.grouped_linear import GroupedLinear, expert_parameter, grouped_linear
+from megarl.models.parameter_rows import RowsOf
 from megarl.models.parts import new_parameter, sum_over_tp
 from megarl.runtime import device
 from megarl.weights.layouts import Layout
@@ -35,7 +36,7 @@ class Adapter(torch.nn.Module, ABC):
         """Returns the base's output plus the adapter's."""
 
     @abstractmethod
-    def merged(self, values: torch.Tensor, rows: slice, cols: slice) -> torch.Tensor:
+    def merged(self, values: torch.Tensor, rows: slice, cols: slice, rows_of: RowsOf) -> torch.Tensor:
         """Returns `values`, which are these rows and columns of the base as a matrix, plus the adapter."""
 
 
@@ -56,9 +57,9 @@ class LinearAdapter(Adapter):
                 uses[piece.slices()[0], keys.index(piece.box.key)] = 1
         self.uses = device.upload(uses)
 
-    def _spread_up(self, rows: slice = slice(None)) -> torch.Tensor:
-        """Returns `up` as [rows, projections x rank], with zeros where a row belongs to another projection."""
-        return (self.up[rows, None, :] * self.uses[rows]).flatten(1)
+    def _spread(self, up: torch.Tensor, rows: slice = slice(None)) -> torch.Tensor:
+        """Returns these rows of B as [rows, projections x rank], with zeros where a row is another projection's."""
+        return (up[:, None, :] * self.uses[rows]).flatten(1)
 
     def added_to(self, output: tuple[torch.Tensor, Any], *inputs: torch.Tensor) -> tuple[torch.Tensor, Any]:
         narrow = F.linear(inputs[0], self.down) * self.scale
@@ -66,10 +67,11 @@ class LinearAdapter(Adapter):
             narrow = tensor_parallel.reduce_scatter_to_sequence_parallel_region(narrow)
         elif self.cut != "whole":
             narrow = tensor_parallel.gather_from_sequence_parallel_region(narrow)
-        return output[0] + F.linear(narrow, self._spread_up()), output[1]
+        return output[0] + F.linear(narrow, self._spread(self.up)), output[1]
 
-    def merged(self, values: torch.Tensor, rows: slice, cols: slice) -> torch.Tensor:
-        return merge(values, self._spread_up(rows), self.down[:, cols], self.scale)
+    def merged(self, values: torch.Tensor, rows: slice, cols: slice, rows_of: RowsOf) -> torch.Tensor:
+        up = self._spread(rows_of(self.up, rows), rows)
+        return merge(values, up, rows_of(self.down, slice(None))[:, cols], self.scale)
 
 
 class ExpertsAdapter(Adapter):
@@ -89,14 +91,15 @@ class ExpertsAdapter(Adapter):
         narrow = grouped_linear(rows, self.down, ends) * self.scale
         return output + grouped_linear(narrow, self.up, ends)
 
-    def merged(self, values: torch.Tensor, rows: slice, cols: slice) -> torch.Tensor:
-        outputs = self.up.shape[1]
+    def merged(self, values: torch.Tensor, rows: slice, cols: slice, rows_of: RowsOf) -> torch.Tensor:
+        outputs, rank = self.up.shape[1:]
         parts = []
         for expert in range(rows.start // outputs, -(-rows.stop // outputs)):
             start = max(rows.start, expert * outputs)
             stop = min(rows.stop, (expert + 1) * outputs)
             own = values[start - rows.start : stop - rows.start]
-            parts.append(merge(own, self.up.flatten(0, 1)[start:stop], self.down[expert, :, cols], self.scale))
+            down = rows_of(self.down, slice(expert * rank, (expert + 1) * rank))[:, cols]
+            parts.append(merge(own, rows_of(self.up, slice(start, stop)), down, self.scale))
         return torch.cat(parts) if parts[1:] else parts[0]
 
 

@@ -13,6 +13,7 @@ from megarl.families.attention import Attention, LatentAttention
 from megarl.families.rope import Rope
 from megarl.models import lora
 from megarl.models.packed_attention import Rotation
+from megarl.models.parameter_rows import RowsOf, rows_in_place
 from megarl.models.stack import build_chunks, transformer_config
 from megarl.runtime import device
 from megarl.weights.image_encoding import ImageProcessor
@@ -167,10 +168,10 @@ class ShardedModel:
                 advance(1)
 
     @torch.no_grad()
-    def read(self, piece: Piece, box: Box) -> torch.Tensor:
+    def read(self, piece: Piece, box: Box, rows_of: RowsOf = rows_in_place) -> torch.Tensor:
         """Returns part of a piece for the engine or an export, with its adapter merged. The base is untouched."""
         rows, cols = piece.slices(box)
-        values = matrix(self.parameters[piece.parameter].detach())[rows, cols]
+        values = rows_of(self.parameters[piece.parameter], rows)[:, cols]
         if adapter := self.adapters.get(piece.parameter):
-            return adapter.merged(values, rows, cols)
+            return adapter.merged(values, rows, cols, rows_of)
         return values

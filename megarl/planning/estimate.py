@@ -16,7 +16,7 @@ from megarl.planning.communicators import communicators
 from megarl.planning.shard_sizes import adapted_tensors, elements, trainer_grid
 from megarl.roles import POLICY, Role
 from megarl.runtime import cpu
-from megarl.runtime.offload import is_offloaded
+from megarl.runtime.offload import is_offloaded, syncs_from_host
 from megarl.training.packing import KEYS_PER_BUDGET_TOKEN
 
 GIB = 2**30
@@ -133,6 +133,10 @@ class Estimate:
     def sharded(self) -> dict[Role, Architecture]:
         """The models that Megatron holds."""
         return {role: arch for role, arch in self.models.items() if self.trains or role != POLICY}
+
+    @property
+    def syncs_from_host(self) -> bool:
+        return self.trains and syncs_from_host(self.config.weight_offload, bool(self.models[POLICY].lora))
 
     @property
     def phases(self) -> list[str]:
@@ -287,11 +291,15 @@ class Estimate:
     def _tensors(self, phase: str, stage: int) -> Parts:
         """Returns the parts of a phase that a trace shows too."""
         if phase in ("rollout", "sync"):
-            parts = self._stored(stage, POLICY if phase == "sync" else None)
+            parts = self._stored(stage, POLICY if phase == "sync" and not self.syncs_from_host else None)
             parts["engine weights"] = float(self.engine_bytes)
             if phase == "sync" and (adapted := adapted_tensors(self.models[POLICY])):
                 largest = max(adapted) / max(self.grid.tp, self.grid.rollout_tp)
                 parts["activations"] = largest * (8 + 8 + item_size(self.config))  # a shard, merged in float64
+            if phase == "sync" and self.syncs_from_host:  # or the vocabulary's shard, which is fetched whole
+                arch = self.models[POLICY]
+                fetched = arch.vocab * arch.hidden * item_size(self.config) / self.grid.tp
+                parts["activations"] = max(parts["activations"], fetched)
         else:
             turns = (turn for role in self.sharded if role.phase == phase for turn in self._turns(role, stage))
             parts = max(turns, key=lambda turn: sum(turn.values()))

@@ -94,8 +94,11 @@ class Timing:
         weights = needed / (1 if arch.engine_fp8 else self.size)
         moved = 4 * needed + weights * adapted_share(arch) * (MERGE_BYTES + self.size)
         at_hand = min(1, grid.rollout_tp / grid.tp) / grid.pp / grid.ep
+        reading = moved / self.speeds.memory
+        if self.estimate.syncs_from_host:  # FP8 reads a weight once more, for its scales
+            reading += weights * self.size * (1 + arch.engine_fp8) / self.speeds.host_copy
         if at_hand == 1:
-            return moved / self.speeds.memory
+            return reading
         stride = grid.size // 2 if grid.pp > 1 else grid.tp * grid.ep // 2
         links = Links(self.speeds, self.estimate.hardware.gpus_per_node)
-        return moved / self.speeds.memory + links.send(stride, needed * (1 - at_hand))
+        return reading + links.send(stride, needed * (1 - at_hand))

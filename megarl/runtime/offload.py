@@ -24,6 +24,14 @@ def is_offloaded(weight_offload: str, role: Role) -> bool:
     return weight_offload == "all" or (weight_offload == "frozen" and not role.trains)
 
 
+def syncs_from_host(weight_offload: str, has_lora: bool) -> bool:
+    """Whether the policy stays on the host during a sync, which fetches one piece at a time.
+
+    With LoRA, two copies of the weights would be the step's peak. Without it, the gradients mostly take more.
+    """
+    return has_lora and is_offloaded(weight_offload, POLICY)
+
+
 class Allocation:
     """Tensors whose memory can be released and restored. Views into them stay valid."""
 
@@ -89,6 +97,7 @@ class OffloadManager:
         self.offloaded: dict[Role, Allocation] = {}  # weights
         self.gradients: dict[Role, Allocation] = {}
         self.awake_engine: SleepingEngine | None = None
+        self.read_in_sync: Allocation | None = None  # the policy's weights, if a sync reads the host's copy
 
     def add(
         self,
@@ -96,11 +105,14 @@ class OffloadManager:
         weights: Sequence[torch.Tensor],
         gradients: Sequence[torch.Tensor] = (),
         save_gradients: Callable[[], None] = lambda: None,
+        has_lora: bool = False,
     ) -> None:
         """Registers a model's weights and gradients. `save_gradients` is called before the gradients are released."""
         self.gradients[role] = Allocation(gradients, keep_contents=False, before_release=save_gradients)
         if is_offloaded(self.weight_offload, role):
             self.offloaded[role] = Allocation(weights, keep_contents=True)
+        if role == POLICY and syncs_from_host(self.weight_offload, has_lora):
+            self.read_in_sync = self.offloaded[role]
         self._keep_only(None)
 
     @contextmanager
@@ -129,7 +141,7 @@ class OffloadManager:
         if self.awake_engine:
             return
         with self.phases.guard("sync"), self.phases.timed("sync"):
-            self._keep_only(POLICY)
+            self._keep_only(None if self.read_in_sync else POLICY)
             device.release_cache()
         with self.phases.phase("sync"):
             write_weights(engine.wake_weights())

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from megarl.checkpoint.manifest import Manifest, Progress
 from megarl.datum import Datum
 from megarl.errors import MisuseError, collecting
 from megarl.models.model_shard import ShardedModel
+from megarl.models.parameter_rows import rows_from_host
 from megarl.roles import Role
 from megarl.runtime import device
 from megarl.runtime.offload import OffloadManager
@@ -238,7 +240,9 @@ class Trainer:
     def write_into(self, parameters: dict[str, torch.Tensor]) -> None:
         """Streams the weights into an engine's parameters."""
         assert self.bridge
-        self.bridge.sync(self.model.read, parameters)
+        on_host = self.offload.read_in_sync
+        read = partial(self.model.read, rows_of=rows_from_host(on_host)) if on_host else self.model.read
+        self.bridge.sync(read, parameters)
 
     def free_memory(self) -> None:
         """Gives up the device's memory for good, though a script may still hold this object."""

@@ -50,9 +50,8 @@ def build_trainers(
         if role.trains:
             sharded = ShardedOptimizer(model, optimizer, ranks, on_host=memory.optimizer_offload == "on")
             weights = frozen + [buffer.param_data for buffer in sharded.buffers]  # trained weights are views into these
-            offload.add(
-                role, weights, [buffer.grad_data for buffer in sharded.buffers], sharded.before_gradient_release
-            )
+            gradients = [buffer.grad_data for buffer in sharded.buffers]
+            offload.add(role, weights, gradients, sharded.before_gradient_release, has_lora=bool(arch.lora))
         else:
             offload.add(role, frozen)
         trainers[role] = Trainer(

@@ -178,6 +178,15 @@ def test_a_whole_update_on_a_device_that_is_not_the_host(model, algo):
 
 
 @pytest.mark.slow
+def test_a_sync_with_lora_leaves_the_policy_on_the_host(model):
+    settings = {"family": "mixtral", "lora_rank": 4, "tp": 2, "ep": 2, "weight_offload": "all"}
+    config, grid, models = rehearsal(model, 4, **settings)
+    peaks, plan = traced(config, grid, models)[0], Estimate(config, grid, models, Hardware(1, 4, 0, 1e12))
+    assert peaks["sync"] - peaks["rollout"] < plan.parts("policy", 0)["policy weights"] / 2
+    assert "policy weights" not in plan.parts("sync", 0) and 0.8 < plan.peak("sync") / peaks["sync"] < 1.2
+
+
+@pytest.mark.slow
 def test_experts_are_traced_with_the_stated_imbalance(model):
     """Two ranks have the same tokens each, so with EP2 the busier one's experts keep half as much again."""
 

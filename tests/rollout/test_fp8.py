@@ -53,6 +53,9 @@ def assert_rounded_alike(folder, samples, settings):
         ("qwen2", 2, BOTH | {"tp": 2, "rollout_tp": 1, "lora_rank": 2}),
         ("deepseek_v3", 2, BOTH | {"pp": 2, "rollout_tp": 2}),
         pytest.param("llama", 1, WEIGHTS, marks=slow),
+        pytest.param(
+            "qwen3_moe", 2, WEIGHTS | {"rollout_tp": 2, "tp": 2, "lora_rank": 2, "weight_offload": "all"}, marks=slow
+        ),
         pytest.param("gemma3", 1, CACHE, marks=slow),
         pytest.param("qwen3", 4, BOTH | {"tp": 2, "pp": 2, "rollout_tp": 4}, marks=slow),
         pytest.param("qwen3_5_moe", 2, BOTH | {"tp": 2, "rollout_tp": 2}, marks=slow),
