@@ -132,7 +132,7 @@ def tune_and_step(folder):
 
 @each_case
 def test_a_step_compiles_for_hopper_and_tunes_nothing(compiling, model, family, expected):
-    """In bfloat16, with the published head sizes. Tuning inside a step would keep other ranks waiting in a collective."""
+    """In bfloat16, with real head sizes. Tuning inside a step would keep other ranks waiting in a collective."""
     kernels, tuned_in_the_step = compiling(tune_and_step, small_model(model, family, head_size=128))
     assert expected <= kernels
     assert not tuned_in_the_step
