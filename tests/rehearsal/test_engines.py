@@ -111,6 +111,7 @@ def check_engine(flags, with_images):
         engine.wake_cache()
     assert memory_layouts(engine.model) == for_the_kernels  # as when the CUDA graphs were captured
     check_fp8_projections(engine.model)
+    check_routers(engine.model)
     if dp > 1:
         check_spread_experts(engine, arch, tp, dp)
 
@@ -132,6 +133,13 @@ def check_fp8_projections(model):
         assert type(module.scheme.fp8_linear).__name__ == "CutlassFP8ScaledMMLinearKernel"
         assert module.weight.dtype == FP8 and module.weight.stride() == (1, inputs) and inputs % 16 == outputs % 16 == 0
         assert module.weight_scale.shape == (outputs, 1) and module.weight_scale.dtype == torch.float32
+
+
+def check_routers(model):
+    """Each chose its kernels by the type that its weight had when it was built."""
+    for router in (module for module in model.modules() if hasattr(module, "allow_ll_bf16_gemm")):
+        if router.allow_ll_bf16_gemm or router.allow_cublas_router_gemm:
+            assert router.weight.dtype == torch.bfloat16
 
 
 def check_spread_experts(engine, arch, tp, dp):
@@ -272,6 +280,10 @@ def test_the_families_that_have_no_recipe(on_a_card, model, family):
         ("MiniMax-M2", "", "--tp 4 --ep 8 --pp 2 --rollout-tp 16"),
         ("gpt-oss-120b", "", "--tp 2 --ep 8 --pp 2 --rollout-tp 8 --rollout-dtype fp8 --kv-cache-dtype fp8"),
         ("gpt-oss-20b", "", "--tp 4 --ep 4 --dtype float32"),
+        ("Nemotron-H-8B", "", "--tp 8"),
+        ("NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", "", "--tp 2 --ep 4 --rollout-tp 4 --rollout-dtype fp8"),
+        ("Nemotron-3-Super", "", "--tp 2 --ep 8 --rollout-tp 8"),
+        ("Nemotron-3-Super", "", "--tp 2 --ep 8 --rollout-dp 4 --rollout-dtype fp8 --kv-cache-dtype fp8"),
         ("Olmo-3-32B", "", "--tp 8 --rollout-dtype fp8 --kv-cache-dtype fp8"),
         ("Qwen3-VL-30B-A3B", "qwen3_vl_moe", "--tp 2 --ep 4"),
         ("Gemma-3-27B", "gemma3", "--tp 4"),

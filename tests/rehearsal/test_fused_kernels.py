@@ -63,10 +63,18 @@ def calls(dtype):
     """Arguments for each fused function: all of megarl's, and those of Megatron's that its models use."""
     import gc
 
-    from megatron.core.fusions import fused_bias_geglu
+    from megatron.core.fusions import fused_bias_geglu, fused_weighted_squared_relu
     from megatron.core.transformer.attention import Attention
 
-    from megarl.models import all_heads_norm, attention_sinks, clamped_swiglu, packed_attention, parts, tiled_attention
+    from megarl.models import (
+        all_heads_norm,
+        attention_sinks,
+        clamped_swiglu,
+        mamba,
+        packed_attention,
+        parts,
+        tiled_attention,
+    )
     from megarl.runtime.fusing import Fused
     from megarl.training import logprobs
 
@@ -98,6 +106,9 @@ def calls(dtype):
         attention_sinks.sinks_gradient: (values(9, 4, 16), values(9, 4, 16), log_sums, values(4)),
         clamped_swiglu.clamped_swiglu: (6 * values(9, 32), by_token()[:, None]),
         clamped_swiglu.clamped_swiglu_back: (values(9, 16) / 9, 6 * values(9, 32), by_token()[:, None]),
+        mamba.scaled: (values(9, 4, 16, trained=True), values(9, 4, trained=True, dtype=torch.float32)),
+        mamba.with_skip: (*(values(9, 4, 16, trained=True) for _ in range(2)), values(4, trained=True)),
+        mamba.gated_norm: (*(values(9, 2, 32, trained=True) for _ in range(2)), values(2, 32, trained=True), 1e-5),
         logprobs._summarize: (values(9, 21), targets, 0.7, True),
         logprobs._gradient: (values(9, 21), 0.7, by_token() + 4, targets, by_token(), entropy, 0.7, dtype),
     }
@@ -105,11 +116,15 @@ def calls(dtype):
     megatrons = {
         fused_bias_geglu.geglu: (values(9, 1, 32),),
         fused_bias_geglu.geglu_back: (values(9, 1, 16), values(9, 1, 32)),
+        fused_weighted_squared_relu.squared_relu: (values(9, 1, 32, trained=True),),
+        fused_weighted_squared_relu.weighted_squared_relu: (values(9, 32), by_token()[:, None]),
+        fused_weighted_squared_relu.weighted_squared_relu_back: (values(9, 32), values(9, 32), by_token()[:, None]),
         Attention._apply_output_gate: (None, values(9, 1, 32, trained=True), values(9, 2, 16, trained=True)),
     }
     capped = [(logprobs._summarize, (values(9, 21), targets, 0.7, False, 1.5))]
     capped.append((logprobs._gradient, (*ours[logprobs._gradient], 1.5)))
-    return [(fused.compiled, fused.function, args) for fused, args in (*ours.items(), *capped)] + [
+    unturned = (packed_attention.pair_keys, (*ours[packed_attention.pair_keys][:2], values(9, 1, 0), values(9, 1, 0)))
+    return [(fused.compiled, fused.function, args) for fused, args in (*ours.items(), *capped, unturned)] + [
         (compiled, compiled.__wrapped__, args) for compiled, args in megatrons.items()
     ]
 

@@ -48,8 +48,12 @@ def _experts(module, parts, hidden, chosen, shares):
             )
             total[token] += shares[token, place] * second
             continue
-        gate, up = project(hidden[token], module.gate_up_proj[expert]).chunk(2)
-        total[token] += shares[token, place] * project(module.act_fn(gate) * up, module.down_proj[expert], parts=parts)
+        if module.has_gate:
+            gate, up = project(hidden[token], module.gate_up_proj[expert]).chunk(2)
+            activated = module.act_fn(gate) * up
+        else:
+            activated = module.act_fn(project(hidden[token], module.up_proj[expert]))
+        total[token] += shares[token, place] * project(activated, module.down_proj[expert], parts=parts)
     return total
 
 
