@@ -11,8 +11,10 @@ from megarl.errors import UsageError, first_line
 
 _PAIRED = ("think", "answer", "tool_call", "tool_response", "arg_key", "arg_value")
 # These neither begin nor end a turn. Prompts name them on purpose, and templates look for them in a message.
-TAGS = {*(f"<{slash}{name}>" for name in _PAIRED for slash in ("", "/")), "[THINK]", "[/THINK]", "/nothink"}
-CALL_TOKENS = {"[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "<|python_tag|>"}  # a reply may have its calls written out
+TAGS = {f"<{slash}{name}>" for name in _PAIRED for slash in ("", "/")}
+TAGS |= {"[THINK]", "[/THINK]", "/nothink", "<|think|>"}
+# A reply may have its calls written out.
+CALL_TOKENS = {"[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "<|python_tag|>", "<|tool_call>", "<tool_call|>", '<|"|>'}
 _ALWAYS_CONTROLS = "<think></think><tool_call></tool_call>"
 _NOTHING = re.compile("(?!)")
 
@@ -34,7 +36,12 @@ class ControlTokens:
         self.by_role = {"tool": self.in_observation, "assistant": any_of(texts - TAGS - CALL_TOKENS)}
 
     def mark_messages(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        return [mark(message, self.by_role.get(message["role"], self.in_prompt)) for message in messages]
+        return list(map(self._marked, messages))
+
+    def _marked(self, message: dict[str, Any]) -> dict[str, Any]:
+        """In a call's arguments, the tokens of a call are text too."""
+        controls = self.by_role.get(message["role"], self.in_prompt)
+        return {key: mark(value, self.in_prompt if key == "tool_calls" else controls) for key, value in message.items()}
 
 
 def mark(value: Any, controls: re.Pattern[str]) -> Any:

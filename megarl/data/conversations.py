@@ -10,7 +10,7 @@ from megarl.config.input_size_limits import MAX_ROW_DEPTH, limit_violation
 from megarl.data.cell_decoding import decode_cell
 from megarl.data.messages import ROLES, Message, normalized_messages
 from megarl.errors import PastLimit, UsageError
-from megarl.families import harmony
+from megarl.families import harmony, thought_channel
 
 THINKING = "reasoning_content"
 THINKING_KEYS = (THINKING, "thinking", "reasoning")
@@ -82,11 +82,14 @@ def _in_openai_form(column: str, given: Message) -> Message:
 
 
 def _from_channels(message: Message) -> Message:
-    """Returns the keys for a reply whose content is a whole turn in the harmony format, as saved samples have it."""
+    """Returns the keys for a reply whose content has its channels written out, as saved samples have it."""
     content = message.get("content")
     is_reply = ROLES.get(str(message.get("role")).strip().lower()) == "assistant"
-    if not (turn := harmony.turn_in(content) if is_reply and isinstance(content, str) else None):
+    if not is_reply or not isinstance(content, str):
         return {}
+    if not (turn := harmony.turn_in(content)):
+        thinking, rest = thought_channel.split_text(content)
+        return {"content": rest} | ({THINKING: thinking} if thinking else {})
     keys: Message = {"content": turn.final} | ({THINKING: turn.thinking} if turn.thinking else {})
     if turn.call:
         name = turn.call.recipient.removeprefix(harmony.FUNCTIONS)

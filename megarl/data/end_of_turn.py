@@ -5,7 +5,7 @@ from typing import Any
 
 from megarl.data.chat_template import Template
 from megarl.errors import UsageError
-from megarl.families import harmony
+from megarl.families import harmony, thought_channel
 
 _REPLY = "megarlreply"
 _SPARE_TOKENS = 8  # for white space before a closing text
@@ -24,6 +24,8 @@ def turn_separator(template: Template, next_role: str = "user") -> str:
 def end_of_turn(template: Template, next_role: str = "user") -> int | None:
     """The control token that closes a reply, if the template closes it with one."""
     closer = turn_separator(template, next_role).lstrip()
+    if next_role == "tool" and thought_channel.is_written_by(template.source):  # it shows a result only after a call
+        closer = thought_channel.RESULT
     added = template.tokenizer.get_added_vocab()
     found = [token for token in added if token.strip() and closer.startswith(token)]
     return added[max(found, key=len)] if found else None

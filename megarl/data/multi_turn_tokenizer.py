@@ -9,7 +9,7 @@ from megarl.data.conversations import THINKING
 from megarl.data.messages import Message
 from megarl.data.tool_call_format import format_of
 from megarl.errors import UsageError
-from megarl.families import harmony
+from megarl.families import harmony, thought_channel
 from megarl.families.harmony_calls import HARMONY
 from megarl.families.tool_call_parsers import Call, Format
 
@@ -33,6 +33,7 @@ class MultiTurnTokenizer:
         self.end_texts = [added[number].content for number in end_tokens if number in added]
         self.ends = control_tokens.any_of(self.end_texts)
         self.channels = harmony.ChannelReader(self.tokenizer, self.decode)
+        self.thoughts = thought_channel.ThoughtReader(self.tokenizer, self.decode)
 
     @cached_property
     def call_format(self) -> Format:
@@ -55,8 +56,12 @@ class MultiTurnTokenizer:
     def reply(self, prompt: list[int], turn: list[int], text: str, tools: list[Schema]) -> Reply:
         """Reads a turn, as far as `text` has it decoded. Thinking that has a channel of its own is not in the text."""
         if not (found := self.channels.turn(prompt, turn, len(text))):
-            words, calls = self.read(prompt, text, [] if self.template.is_harmony else tools)
-            return Reply(text, {"role": "assistant", "content": words}, calls)
+            is_open = self.thoughts.is_open(prompt)
+            thinking, text = ("", text) if self.thoughts.opener is None else thought_channel.split_text(text, is_open)
+            words, calls = self.read([] if is_open else prompt, text, [] if self.template.is_harmony else tools)
+            return Reply(
+                text, {"role": "assistant", "content": words} | ({THINKING: thinking} if thinking else {}), calls
+            )
         calls = HARMONY.calls_in(found, tools) if tools else []
         text = "\n".join(filter(None, [found.final, found.written_call]))
         message = {"role": "assistant", "content": found.final if calls and not calls[0].problem else text}
@@ -97,8 +102,9 @@ class MultiTurnTokenizer:
             return ids[1:]
         if last not in self.end_tokens or not ids or ids[0] not in self.end_tokens:
             return ids
-        # An end token that was sampled stands for the template's, but not for one that names the next role.
-        return ids[1:] if last == ids[0] or self.closes_replies else ids
+        # An end token that was sampled stands for the template's, but not if either names the next role.
+        names_a_role = not self.closes_replies or thought_channel.RESULT in self.decode([last, ids[0]])
+        return ids if last != ids[0] and names_a_role else ids[1:]
 
     def _seam(self, following: list[Message], columns: dict[str, Any], variables: dict[str, Any]) -> str:
         def after(reply: Message, messages: list[Message]) -> str:

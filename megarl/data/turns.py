@@ -16,7 +16,7 @@ from megarl.data.conversations import THINKING
 from megarl.data.end_of_turn import end_of_turn, turn_separator
 from megarl.data.messages import Message
 from megarl.errors import UsageError
-from megarl.families import harmony
+from megarl.families import harmony, thought_channel
 from megarl.images import with_marks
 
 _UNFINISHED_TAG = re.compile(r"[<\[][^<>\[\]\s]*\Z")
@@ -73,13 +73,19 @@ class TurnFinder:
                 reply = f"{thought}\n{CLOSE_THINKING}\n\n{reply.lstrip()}"
             elif reply.startswith(CLOSE_THINKING):
                 reply = thought + reply
-        elif opening.strip() and thinking.strip():
+        elif opening.endswith(thought_channel.OPENING) and not thinking.strip():
+            reply = thought_channel.CLOSE + reply
+        elif thinking.strip() and (opening.strip() or self._has_thinking_off(context)):
             raise ThinkingRefused(
                 f"has thinking in message {at + 1}, but the chat template's generation prompt leaves no room for it. "
                 "Turn thinking on in --chat-template-kwargs or the row's chat_template_kwargs, or remove it."
             )
         self._check_parts(chat, at, reply)
         return Turn(context, self._ended(reply, chat, at), reply)
+
+    def _has_thinking_off(self, context: str) -> bool:
+        """Whether a context lacks the token that turns thinking on, for a template that has one."""
+        return thought_channel.is_written_by(self.template.source) and thought_channel.THINKING_ON not in context
 
     def rest(self, chat: Conversation, at: int, stop: int, generation_prompt: bool = False) -> tuple[str, str]:
         """Returns what only the generation prompt writes before message `at`, and the text from there to `stop`.

@@ -7,13 +7,16 @@ argument is text. Transformers' parser, which would stop at such a tag, gives th
 import json
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from megarl.errors import first_line
 
 Schema = dict[str, Any]
-THINKING_TAGS = {"<think>": "</think>", "[THINK]": "[/THINK]"}
+Decode = Callable[[str, int], tuple[Any, int]]  # from a text and a place to the value there and its end
+THINKING_TAGS = {"<think>": "</think>", "[THINK]": "[/THINK]", "<|channel>thought": "<channel|>"}
+_DECODE_JSON: Decode = json.JSONDecoder().raw_decode
 _SPACE = re.compile(r"\s*")
 _CALL_KEYS = {"name", "arguments", "parameters", "type", "id"}
 _BARE_START = re.compile(
@@ -89,12 +92,12 @@ class Format(ABC):
 
     def _read_one(self, text: str, start: int, tools: list[Schema]) -> tuple[list[Call], int]:
         """Like `_parse`, but through the closer, and with a malformed call as a result."""
-        start = _skip_space(text, start)
+        start = skip_space(text, start)
         try:
             calls, end = self._parse(text, start, tools)
             if not self.closer:
                 return calls, end
-            end = _skip_space(text, end)
+            end = skip_space(text, end)
             if not text.startswith(self.closer, end):
                 raise _Malformed(f"has {text[end : end + 30]!r} where {self.closer} should be.", end)
             return calls, end + len(self.closer)
@@ -116,12 +119,13 @@ class JsonFormat(Format):
 
     name: str = ""
     is_list: bool = False  # of such objects
+    decode: Decode = _DECODE_JSON
 
     def _parse(self, text: str, start: int, tools: list[Schema]) -> tuple[list[Call], int]:
         header = re.compile(self.name).match(text, start)
         if not header:
             raise _Malformed("has no name.", start)
-        value, end = _json_at(text, header.end())
+        value, end = _json_at(text, header.end(), self.decode)
         if self.name:
             value = {"name": header["name"], "arguments": value}
         listed = value if self.is_list and isinstance(value, list) and value else [value]
@@ -135,7 +139,7 @@ class BareJsonFormat(JsonFormat):
     def _begins_call(self, opener: re.Match[str], tools: list[Schema], earlier: list[Call], words_start: int) -> bool:
         if opener["tag"]:
             return True
-        begins_words = _skip_space(opener.string, words_start) == opener.start()
+        begins_words = skip_space(opener.string, words_start) == opener.start()
         if not begins_words and (not earlier or earlier[-1].problem):  # it is quoted, or a part of the broken call
             return False
         try:
@@ -203,15 +207,15 @@ def _after(text: str, tag: str, start: int) -> int:
     return found + len(tag) if found >= 0 else len(text)
 
 
-def _skip_space(text: str, start: int) -> int:
+def skip_space(text: str, start: int) -> int:
     found = _SPACE.match(text, start)
     return found.end() if found else start
 
 
-def _json_at(text: str, start: int) -> tuple[Any, int]:
+def _json_at(text: str, start: int, decode: Decode = _DECODE_JSON) -> tuple[Any, int]:
     """The JSON value that begins at `start`, and where it ends."""
     try:
-        return json.JSONDecoder().raw_decode(text, start)
+        return decode(text, start)
     except json.JSONDecodeError as error:
         raise _Malformed(f"cannot be read: {error.msg}: character {error.pos - start}.", error.pos) from None
     except (ValueError, RecursionError) as error:
@@ -277,9 +281,9 @@ LLAMA = BareJsonFormat(opener=r'(?P<tag><\|python_tag\|>\s*)?(?=\{\s*")')
 MISTRAL = JsonFormat(
     opener=r"\[TOOL_CALLS\]",
     name=r"(?P<name>[^\[\s]+)(?:\[CALL_ID\]\w*)?\[ARGS\]\s*",
-    thinking=tuple(THINKING_TAGS),
+    thinking=("<think>", "[THINK]"),
 )
-MISTRAL_LIST = JsonFormat(opener=r"\[TOOL_CALLS\]", is_list=True, thinking=tuple(THINKING_TAGS))
+MISTRAL_LIST = JsonFormat(opener=r"\[TOOL_CALLS\]", is_list=True, thinking=MISTRAL.thinking)
 FORMATS = (QWEN_JSON, QWEN_XML, GLM, LLAMA, MISTRAL, MISTRAL_LIST)
 USUAL = QWEN_JSON
-NAMES = "Qwen, Llama, Mistral and GLM"
+NAMES = "Qwen, Llama, Mistral, GLM, Gemma 4 and gpt-oss"

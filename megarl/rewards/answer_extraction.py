@@ -9,11 +9,12 @@ from collections.abc import Callable, Iterator
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from megarl.families import harmony
+from megarl.families import harmony, thought_channel
 from megarl.rewards import math_in_text
 from megarl.rewards.math_in_text import CORRECTION, MAX_ANSWER_CHARACTERS, Span, sentences_in, values_in
 
 THINKING_TAGS = {"<think>": "</think>", "<thinking>": "</thinking>", "[THINK]": "[/THINK]"}
+THINKING_TAGS[thought_channel.OPEN] = thought_channel.CLOSE
 MAX_MARKS = 64  # of each kind, counted from the end
 
 _THINKING_TAG = re.compile("(" + "|".join(re.escape(tag) for pair in THINKING_TAGS.items() for tag in pair) + ")")

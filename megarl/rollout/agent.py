@@ -126,7 +126,10 @@ class _Session:
         if not request.tool_choice.required:
             return []
         columns = self.episode.request.prompt.columns
-        return call_opening(self.chat_tokenizer, _callable_names(request), columns, template_variables(request))
+        after_result = request.messages[-1]["role"] == "tool"
+        return call_opening(
+            self.chat_tokenizer, _callable_names(request), columns, template_variables(request), after_result
+        )
 
     def _reply(self, before: list[int], text: str, request: ChatRequest) -> Message:
         choice = request.tool_choice
