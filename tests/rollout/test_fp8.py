@@ -60,7 +60,11 @@ def assert_rounded_alike(folder, samples, settings):
         pytest.param("qwen3", 4, BOTH | {"tp": 2, "pp": 2, "rollout_tp": 4}, marks=slow),
         pytest.param("qwen3_5_moe", 2, BOTH | {"tp": 2, "rollout_tp": 2}, marks=slow),
         pytest.param("glm4_moe", 4, BOTH | {"tp": 2, "ep": 2, "rollout_tp": 2, "rollout_dp": 2}, marks=slow),
-        *(pytest.param(family, 1, BOTH, marks=slow) for family in tiny.NEWEST),
+        *(pytest.param(family, 1, BOTH, marks=slow) for family in tiny.NEWEST if family != "gpt_oss"),
+        # Not both at once: a first token's output is then FP8 values times what its sink leaves. Their ratios fall on
+        # exact ties when that output is rounded, and the last bit of the sink's share decides those.
+        pytest.param("gpt_oss", 4, WEIGHTS | {"tp": 2, "ep": 2, "rollout_tp": 2}, marks=slow),
+        pytest.param("gpt_oss", 1, CACHE, marks=slow),
         pytest.param("mixtral", 2, WEIGHTS | {"ep": 2, "rollout_tp": 1}, marks=slow),
     ],
 )

@@ -141,7 +141,7 @@ class RLProbes(TrainingProbes):
 def _read(parameters: dict[str, torch.Tensor], piece: Piece) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Returns copies of a piece's values and, in FP8, of its rows' scales."""
     rows, cols = piece.slices()
-    values = matrix(parameters[piece.parameter].data)[rows, cols].to("cpu", torch.float32, copy=True)
+    values = parameters[piece.parameter].data.view(-1, piece.box.cols)[rows, cols].to("cpu", torch.float32, copy=True)
     scales = parameters.get(piece.parameter + SCALE)
     return values, None if scales is None else matrix(scales.data)[rows].to("cpu", copy=True)
 
