@@ -9,6 +9,7 @@ from typing import Any, Literal
 from megarl.families.blocks import Block
 from megarl.families.rope import Rope
 from megarl.families.weight_spec import Cut, Weight
+from megarl.families.wide_heads import FLASH_HEAD_SIZE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,6 +99,10 @@ class Attention(Block):
     @property
     def pair_multiplies(self) -> int:
         return 2 * self.heads * self.head_size
+
+    @property
+    def tiled_heads(self) -> int:
+        return self.heads if self.head_size > FLASH_HEAD_SIZE else 0
 
     def activations(self, tp: int) -> float:
         return (7 if self.gated else 4) * self.heads * self.head_size / tp + 2 * self.cache(tp)

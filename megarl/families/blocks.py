@@ -66,6 +66,11 @@ class Block(ABC):
         """Counts the multiplies for one query and one key, over all ranks."""
         return 0
 
+    @property
+    def tiled_heads(self) -> int:
+        """Counts the heads that attend in tiles, whose scores pass through memory."""
+        return 0
+
     @abstractmethod
     def activations(self, tp: int) -> float:
         """Counts a token's activations that are kept for backward, beside the residual and the norm."""

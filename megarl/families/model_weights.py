@@ -95,8 +95,9 @@ def training_flops(arch: Architecture) -> float:
     """Returns one token's FLOPs in matrix multiplies, forward and backward, without attention or recompute."""
     flops = 0.0
     routed_share = {block.layer: block.per_token / block.count for block in arch.expert_blocks}
-    for weight in model_weights(arch)[1:]:  # the embedding is a lookup
-        if weight.in_tower:
+    for weight in model_weights(arch):
+        is_lookup = weight.cut == "vocab" and weight.name != "output_layer.weight"
+        if is_lookup or weight.in_tower:
             continue
         used = 1.0 if weight.expert is None else routed_share[weight.layer]
         flops += used * (6 if weight.trained else 4) * weight.cols * sum(rows for _, rows in weight.parts)

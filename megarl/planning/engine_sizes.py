@@ -10,6 +10,7 @@ from megarl.families.weight_spec import Weight
 from megarl.weights.layouts import engine_shard, engine_weights
 
 GPU_BLOCK_TOKENS = 64  # vLLM's CacheConfig.DEFAULT_BLOCK_SIZE
+STEPS_IN_FLIGHT = 2  # since vLLM schedules a step ahead
 STATES_A_SEQUENCE = 2  # with prefix caching: the running one, and the one at the last block's end
 
 
@@ -63,25 +64,39 @@ def cache_block_tokens(arch: Architecture, tp: int, item_size: int, base: int, f
 
 @cache
 def sequence_cache_bytes(
-    arch: Architecture, tp: int, item_size: int, block_tokens: int, tokens: int, fp8_cache: bool = False
+    arch: Architecture,
+    tp: int,
+    item_size: int,
+    block_tokens: int,
+    tokens: int,
+    fp8_cache: bool = False,
+    step_tokens: int = 1,
 ) -> int:
     """Returns what a sequence of so many tokens takes of vLLM's cache, in whole pages.
 
     Layers of a kind are put in groups of one size, and the last of each kind is padded (v1/core/kv_cache_planning.py).
+    A layer with a window keeps only that, and the tokens of the steps in flight, of which each has `step_tokens`.
     """
     kinds = Counter(
-        (bool(block.engine_cache(tp)), getattr(block, "window", None))
+        (block.engine_cache(tp), getattr(block, "window", None))
         for block in arch.blocks
-        if block.engine_cache(tp) or block.state_bytes(tp, item_size)
+        if block.owns_cache and (block.engine_cache(tp) or block.state_bytes(tp, item_size))
     )
+    widest = max(width for width, _ in kinds)
+
+    def pages(width: int, window: int | None) -> int:
+        if not width:
+            return STATES_A_SEQUENCE
+        page_tokens = block_tokens * (1 if widest % width else widest // width)  # all pages are equally large
+        if not window:
+            return math.ceil(tokens / page_tokens)
+        return math.ceil(min(tokens, window - 1 + STEPS_IN_FLIGHT * step_tokens) / page_tokens) + 1
+
     fewest = min(kinds.values())
     most = max(kinds.values())
     group = most if most < 1.5 * fewest else fewest
-    pages = sum(
-        math.ceil(layers / group) * group * (math.ceil(tokens / block_tokens) if has_keys else STATES_A_SEQUENCE)
-        for (has_keys, _), layers in kinds.items()
-    )
-    return pages * block_tokens * _page_token_bytes(arch, tp, item_size, fp8_cache)
+    total = sum(math.ceil(layers / group) * group * pages(*kind) for kind, layers in kinds.items())
+    return total * block_tokens * _page_token_bytes(arch, tp, item_size, fp8_cache)
 
 
 def _page_token_bytes(arch: Architecture, tp: int, item_size: int, fp8_cache: bool) -> int:

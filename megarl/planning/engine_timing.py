@@ -63,6 +63,8 @@ class EngineTiming:
         lengths = work.lengths
         context = work.response_context
         held = estimate.kv_bytes / estimate.sequence_bytes * self.config.sequence_tokens / context
+        if estimate.prefill_bytes:  # with windows, the cache is not in proportion to the length
+            held = (estimate.kv_bytes - estimate.prefill_bytes) / estimate.cache_bytes(math.ceil(context))
         batch = max(1.0, min(samples, estimate.engine_limits.sequences, held))
         if staleness := self.config.max_staleness:  # it never drains, but a group at the limit is awaited
             steps = max(samples * work.new_tokens / batch, lengths[-1] / (staleness + 1))
@@ -89,14 +91,15 @@ class EngineTiming:
         each = GRAPHED_BLOCK if graphed else ENGINE_BLOCK * speeds.operation
         for block, count in block_kinds(arch):
             moved = ACTIVATION_PASSES * tokens * (block.activations(tp) + 2 * arch.hidden) * self.size
-            summed = self.links.gather(tp, 1, 2 * tokens * arch.hidden * self.size)
+            ranks = 1 if block.has_whole_projections else tp
+            summed = self.links.gather(ranks, 1, 2 * tokens * arch.hidden * self.size)
             seconds += count * (
                 each + moved / speeds.memory + summed + self._attention(block, tokens, context, decodes)
             )
             if isinstance(block, Experts):
                 seconds += count * self._experts(block, tokens, all_tokens)
             else:
-                seconds += count * self._products(block.multiplies / tp * tokens, block.multiplies / tp)
+                seconds += count * self._products(block.multiplies / ranks * tokens, block.multiplies / ranks)
         return seconds
 
     def _products(self, multiplies: np.ndarray, weights: np.ndarray | float) -> np.ndarray:

@@ -200,12 +200,17 @@ class Estimate:
     def sequence_bytes(self) -> int:
         return self.cache_bytes(self.config.sequence_tokens)
 
-    def cache_bytes(self, tokens: int) -> int:
+    @cached_property
+    def prefill_bytes(self) -> int:
+        """What layers with a window take beyond that while a prompt is prefilled. A cache needs it once."""
+        return self.cache_bytes(self.config.sequence_tokens, self.engine_limits.batched_tokens) - self.sequence_bytes
+
+    def cache_bytes(self, tokens: int, step_tokens: int = 1) -> int:
         """Returns what a sequence of so many tokens takes of a rank's cache."""
         config = self.config
         shard = (self.models[POLICY], self.grid.rollout_tp, item_size(config))
         in_fp8 = config.kv_cache_dtype == "fp8"
-        return engine_sizes.sequence_cache_bytes(*shard, self.block_tokens, tokens, in_fp8)
+        return engine_sizes.sequence_cache_bytes(*shard, self.block_tokens, tokens, in_fp8, step_tokens)
 
     @cached_property
     def kv_bytes(self) -> float:
@@ -215,7 +220,7 @@ class Estimate:
         """
         if self.config.kv_cache_gib:
             return self.config.kv_cache_gib * GIB
-        useful = (self.engine_limits.sequences + 1) * self.sequence_bytes
+        useful = (self.engine_limits.sequences + 1) * self.sequence_bytes + self.prefill_bytes
         return max(0.0, min(useful, self._capacity - self.peak("rollout")))
 
     @property
@@ -224,7 +229,7 @@ class Estimate:
         return self.sequences_held(self.config.sequence_tokens)
 
     def sequences_held(self, tokens: int) -> int:
-        return int(self.kv_bytes * 0.999 // self.cache_bytes(tokens))
+        return int(max(0, self.kv_bytes * 0.999 - self.prefill_bytes) // self.cache_bytes(tokens))
 
     @property
     def _capacity(self) -> float:
@@ -279,7 +284,8 @@ class Estimate:
                 f"a {self.kv_bytes / GIB:.1f} GiB KV cache does not fit beside {self.peak('rollout') / GIB:.1f} GiB"
             ]
         if self.kv_sequences < 1:
-            return [f"the KV cache cannot hold one full sequence of {self.sequence_bytes / GIB:.3g} GiB"]
+            needed = self.sequence_bytes + self.prefill_bytes
+            return [f"the KV cache cannot hold one full sequence of {needed / GIB:.3g} GiB"]
         return []
 
     @property

@@ -132,7 +132,7 @@ class LayoutSearch:
 
         def engine_need(sizes: Sizes) -> float:
             alone = engine_alone(self.config.replace(**sizes), self.models, self.hardware)[0]
-            return alone.peak("rollout") + alone.sequence_bytes
+            return alone.peak("rollout") + alone.sequence_bytes + alone.prefill_bytes
 
         engine = {} if self.config.is_offline else min(self.engines, key=engine_need)
         return self.plan(min((trainer | engine for trainer in self.trainers), key=need))

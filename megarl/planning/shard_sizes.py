@@ -83,6 +83,12 @@ def widest_in_a_block(arch: Architecture, ep: int) -> int:
 
 
 @cache
+def carried_width(arch: Architecture, tp: int) -> int:
+    """Returns the width of all that blocks read of earlier ones, for each of a rank's own tokens."""
+    return sum(read.width for read in {block.carried(tp) for block in arch.blocks} if read)
+
+
+@cache
 def layer_tokens(arch: Architecture, grid: ProcessGrid, stage: int, imbalance: float) -> Counter[tuple[float, int]]:
     """Returns a stage's layers, counted by what they keep for each of a rank's tokens and for each gathered key."""
     layers = dict.fromkeys(grid.layers_on(stage, arch.layers), (0.0, 0))

@@ -14,7 +14,7 @@ from megarl.families.lora_weights import adapter_weights
 from megarl.planning.estimate import Hardware, item_size
 from megarl.planning.gpu_specs import ACTIVATION_PASSES, ATTENTION_SHARE, Speeds
 from megarl.planning.links import Links
-from megarl.planning.shard_sizes import block_kinds, elements, trainer_grid
+from megarl.planning.shard_sizes import block_kinds, carried_width, elements, trainer_grid
 from megarl.planning.workload import Workload
 from megarl.runtime.tp_parts import wanted_parts
 from megarl.training.logprobs import KEPT_LOGITS
@@ -24,6 +24,7 @@ TRAINER_BLOCK = 60  # a block, with the code around it
 ROUTING = 60  # what routing and dispatch add to a block of experts
 ADAPTER = 10  # what LoRA adds to a fused projection
 HEAD_PASSES = 5  # how often a forward pass reads or writes each logit
+SCORE_BYTES = 12  # for a score in a tile: it is written and read in float32, and so is its probability in bfloat16
 OPTIMIZER_BYTES = 36  # for a parameter: its gradient's norm, the update, and the copy to the working weights
 
 
@@ -138,10 +139,10 @@ class TrainerTiming:
         grid = self.grid
         cut = grid.tp * grid.cp
         if grid.pp > 1:
-            sent = self.tokens / self.count / cut * arch.hidden * self.size
+            sent = self.tokens / self.count / cut * (arch.hidden + carried_width(arch, grid.tp) / 2) * self.size
             stage_seconds += self.count * (1 + training) * grid.virtual_stages * self.links.send(grid.stage_size, sent)
         logits = 0.0 if arch.value_head else self.share * self.work.samples * self.work.new_tokens * arch.vocab / cut
-        again = max(0.0, 1 - KEPT_LOGITS * self.count / max(1, logits))
+        again = 1.0 if arch.logit_cap else max(0.0, 1 - KEPT_LOGITS * self.count / max(1, logits))
         products = 1 + training * (self._backward_products + again)
         head = logits * (2 * arch.hidden * products / self.speeds.matmul)
         head += logits * (1 + training) * HEAD_PASSES * 4 / self.speeds.memory
@@ -161,6 +162,7 @@ class TrainerTiming:
         products = 2 * block.multiplies * tokens / grid.tp / speeds.matmul
         pairs = self.share * self.work.pairs(getattr(block, "window", None)) if block.pair_multiplies else 0
         attention = 2 * block.pair_multiplies * pairs / (grid.tp * grid.cp) / ATTENTION_SHARE / speeds.matmul
+        attention += SCORE_BYTES * block.tiled_heads * pairs / (grid.tp * grid.cp) / speeds.memory
         # Rows are sorted for the experts and back, and with --ep both before and after their journey. Backward only
         # retraces that, while any other activation is read again beside its gradient.
         rows = 4 * block.per_token * block.expert_hidden if isinstance(block, Experts) else 0
@@ -197,6 +199,8 @@ class TrainerTiming:
         """
         grid = self.grid
         tokens = self.tokens / self.count / grid.cp
+        if block.has_whole_projections:
+            return Seconds(0.0, 0.0)
         if grid.tp == 1 or isinstance(block, Experts):
             width = block.hidden
             if isinstance(block, Experts) and grid.ep > 1:

@@ -34,7 +34,8 @@ def plan_training(config: Config, models: Models, ranks: RankGroup) -> Estimate:
     if ranks.rank == 0 and (warning := tight_warning(config, estimate)):
         console.warn(warning)
     if not config.is_offline and estimate.kv_sequences < 1:
-        estimate = choose(chosen.replace(kv_cache_gib=2 * estimate.sequence_bytes / GIB), models, hardware)
+        least = 2 * estimate.sequence_bytes + estimate.prefill_bytes
+        estimate = choose(chosen.replace(kv_cache_gib=least / GIB), models, hardware)
     return with_record(config, estimate)
 
 

@@ -22,7 +22,9 @@ def _of_stage(config, grid, arch, stage):
     layers, kinds = sorted(grid.layers_on(stage, arch.layers)), {}
     recomputed = set(layers[: config.recomputed(len(layers))])
     for layer in layers:
-        kinds.setdefault((layer in recomputed, *map(type, arch.blocks_in({layer}))), []).append(layer)
+        kinds.setdefault(
+            (layer in recomputed, *(replace(block, layer=0) for block in arch.blocks_in({layer}))), []
+        ).append(layer)
     firsts, repeated = [alike[0] for alike in kinds.values()], [alike for alike in kinds.values() if alike[1:]]
     choices = [firsts, *([*firsts, alike[1]] for alike in repeated)]
     jobs = [_with_only(sorted(chosen), recomputed, config, grid, arch, stage) for chosen in choices]

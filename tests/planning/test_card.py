@@ -135,10 +135,16 @@ def test_block_sizes_on_a_gpu(name, tp, tokens):
 
 @pytest.mark.parametrize(
     ("family", "base", "fp8"),
-    [("qwen3_5", 4, False), pytest.param("qwen2", 64, False, marks=slow), pytest.param("qwen3_5", 4, True, marks=slow)],
+    [
+        ("qwen3_5", 4, False),
+        pytest.param("qwen2", 64, False, marks=slow),
+        pytest.param("qwen3_5", 4, True, marks=slow),
+        *(pytest.param(family, 4, False, marks=slow) for family in ("mistral", "gemma4", "gemma4_small")),
+    ],
 )
 def test_a_sequence_takes_the_blocks_that_vllm_gives_it(job, model, family, base, fp8):
-    settings = job(model=str(model(family)), kv_cache_gib=0.01, dtype="bfloat16", engine_options={"block_size": base})
+    options = {"block_size": base, "max_num_batched_tokens": 16}  # so that a window's layers keep less than a sequence
+    settings = job(model=str(model(family)), kv_cache_gib=0.01, dtype="bfloat16", engine_options=options)
     settings["kv_cache_dtype"] = "fp8" if fp8 else "auto"
 
     def on_rank():
@@ -149,12 +155,13 @@ def test_a_sequence_takes_the_blocks_that_vllm_gives_it(job, model, family, base
         engine = Engine(files, config, config, config.engine_limits(1), 1, [])
         cache = engine.llm.engine_core.engine_core.scheduler.kv_cache_config
         blocks = sum(group.max_allocated_blocks_per_request(engine.llm.vllm_config) for group in cache.kv_cache_groups)
-        return engine.block_tokens, blocks / cache.num_blocks * 0.01 * GIB
+        return engine.block_tokens, engine.limits.batched_tokens, blocks / cache.num_blocks * 0.01 * GIB
 
-    ((block, size),) = on_ranks(1, on_rank)
+    ((block, step, size),) = on_ranks(1, on_rank)
     arch = ModelFiles.find(settings["model"]).architecture
     assert cache_block_tokens(arch, 1, 2, base, fp8) == block
-    assert sequence_cache_bytes(arch, 1, 2, block, 52, fp8) == pytest.approx(size, rel=0.02)  # vLLM rounds to blocks
+    planned = sequence_cache_bytes(arch, 1, 2, block, 52, fp8, step)
+    assert planned == pytest.approx(size, rel=0.02)  # vLLM rounds to blocks
 
 
 def test_a_prompt_under_one_block_is_computed_by_every_sample():

@@ -287,6 +287,10 @@ def test_the_families_that_have_no_recipe(on_a_card, model, family):
         ("Olmo-3-32B", "", "--tp 8 --rollout-dtype fp8 --kv-cache-dtype fp8"),
         ("Qwen3-VL-30B-A3B", "qwen3_vl_moe", "--tp 2 --ep 4"),
         ("Gemma-3-27B", "gemma3", "--tp 4"),
+        ("gemma-4-31B-it", "", "--tp 8 --rollout-dtype fp8 --kv-cache-dtype fp8"),
+        ("gemma-4-26B-A4B-it", "", "--tp 4 --ep 2"),
+        ("gemma-4-26B-A4B-it", "", "--ep 8 --rollout-tp 2 --rollout-dp 4 --rollout-dtype fp8"),
+        ("gemma-4-E2B-it", "", "--tp 2 --pp 2"),
     ],
 )
 def test_published_shapes_that_have_no_recipe(on_a_card, tmp_path, name, family_with_images, flags):
