@@ -20,6 +20,8 @@ def language_config(arch: Architecture, config: Any) -> Any:
     text.update({"architectures": [f"{arch.class_prefix}ForCausalLM"], "tie_word_embeddings": arch.tied})
     for name in ("mrope_section", "mrope_interleaved"):  # text has the same position on every axis
         (getattr(text, "rope_parameters", None) or {}).pop(name, None)
+    if getattr(text, "use_bidirectional_attention", None):  # for images. It would limit vLLM's choice of kernels
+        text.use_bidirectional_attention = None
     if text is not config and arch.text_type:  # vLLM picks some of its code by the config's class
         text = CONFIG_MAPPING[arch.text_type].from_dict(text.to_dict() | {"model_type": arch.text_type})
     return _with_rounding(arch, text)

@@ -61,7 +61,9 @@ def test_gemma_with_a_reference_and_recompute(with_dynamo, model):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["gemma3", "qwen3_5_moe", "deepseek_v3", "minimax_m2", "nemotron_h", "gpt_oss"])
+@pytest.mark.parametrize(
+    "family", ["gemma3", "qwen3_5_moe", "deepseek_v3", "minimax_m2", "nemotron_h", "gpt_oss", "gemma4"]
+)
 def test_a_job_with_every_role_stays_far_from_the_limit(with_dynamo, model, family):
     """The teacher has other sizes. Each step has new lengths, which must not compile again and again."""
     from megarl.runtime.fusing import RECOMPILE_LIMIT

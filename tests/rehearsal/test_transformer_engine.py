@@ -86,7 +86,7 @@ def check_models(settings, ranks, rank):
         ]
         blocks = arch.blocks_in(set(grid.layers_on(grid.stage(rank), arch.layers)))
         is_plain = arch.lora or (grid.tp > 1 and config.tp_overlap)
-        with_norms = [block for block in blocks if isinstance(block, Attention | Mlp) and block.input_norm]
+        with_norms = [block for block in blocks if type(block) in (Attention, Mlp) and block.input_norm]
         assert len(fused) == (0 if is_plain else len(with_norms))
         for layer in fused:
             assert (layer.normalization, layer.eps) == ("RMSNorm", arch.norm_eps)

@@ -38,6 +38,7 @@ def assert_gives_the_engines_logprobs(model, samples):
         pytest.param("qwen3_5_moe", 4, {"tp": 2, "pp": 2, "weight_offload": "all"}, marks=pytest.mark.slow),
         pytest.param("gpt_oss", 4, {"tp": 2, "ep": 2}, marks=pytest.mark.slow),
         pytest.param("nemotron_h", 4, {"tp": 2, "ep": 2}, marks=pytest.mark.slow),
+        pytest.param("gemma4_moe", 4, {"tp": 2, "ep": 2}, marks=pytest.mark.slow),
         pytest.param("qwen3_moe", 2, {"tp": 2, "lora_targets": ["gate_up_proj"]}, marks=pytest.mark.slow),
     ],
 )
