@@ -284,6 +284,7 @@ MISTRAL = JsonFormat(
     thinking=("<think>", "[THINK]"),
 )
 MISTRAL_LIST = JsonFormat(opener=r"\[TOOL_CALLS\]", is_list=True, thinking=MISTRAL.thinking)
-FORMATS = (QWEN_JSON, QWEN_XML, GLM, LLAMA, MISTRAL, MISTRAL_LIST)
+NEMOTRON_LIST = JsonFormat(opener="<TOOLCALL>", closer="</TOOLCALL>", is_list=True)
+FORMATS = (QWEN_JSON, QWEN_XML, GLM, LLAMA, MISTRAL, MISTRAL_LIST, NEMOTRON_LIST)
 USUAL = QWEN_JSON
-NAMES = "Qwen, Llama, Mistral, GLM, Gemma 4 and gpt-oss"
+NAMES = "Qwen, Llama, Mistral, GLM, Nemotron, Gemma 4 and gpt-oss"

@@ -44,6 +44,7 @@ _OWN_ENGINE = {
     ),
     **dict.fromkeys(("quantization", "quantization_config"), "use --rollout-dtype fp8"),
     **dict.fromkeys(("kv_cache_dtype", "kv_cache_dtype_skip_layers"), "use --kv-cache-dtype, which is auto or fp8"),
+    "mamba_prefill_backend": "FlashInfer's keeps a copy of a weight, which a sync would leave stale",
     "max_model_len": "use --max-prompt-tokens and --max-new-tokens",
     "scheduling_policy": "priorities depend on each rank's clock, and an engine's ranks must agree",
 }

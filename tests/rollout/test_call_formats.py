@@ -22,6 +22,7 @@ FAMILIES = {
     "qwen3": (QWEN, formats.QWEN_JSON),
     "qwen3_coder": (QWEN, formats.QWEN_XML),
     "qwen3_5_think": (QWEN, formats.QWEN_XML),
+    "nemotron_3_nano": (QWEN, formats.QWEN_XML),
     "glm4moe": (GLM, formats.GLM),
     "glm4_7": (GLM, formats.GLM),
     "llama3_1": (LLAMA, formats.LLAMA),
@@ -89,6 +90,8 @@ def test_random_calls_are_read_back_exactly(name, monkeypatch):
     for _ in range(300):
         count = 1 if tokens is LLAMA else rng.randint(1, 3)
         calls = [Call(rng.choice(TOOLS)["function"]["name"], random_arguments(rng)) for _ in range(count)]
+        if call_format is formats.QWEN_XML and "</parameter><parameter=" in repr(calls):
+            continue  # such a value is written exactly as two arguments would be
         reply = calling(*enumerate(call[:2] for call in calls), thought="Shall I use <tool_call> or [TOOL_CALLS]?")
         whole = tokenizer.apply_chat_template([*QUESTION, reply], tools=TOOLS, tokenize=False)
         assert whole.startswith(prompt)
@@ -123,6 +126,7 @@ GOOD = {
     formats.LLAMA: LLAMAS,
     formats.MISTRAL: '[TOOL_CALLS]write_file[ARGS]{"text": "b"}',
     formats.MISTRAL_LIST: f"[TOOL_CALLS] [{OBJECT}]",
+    formats.NEMOTRON_LIST: f"<TOOLCALL>[{OBJECT}]</TOOLCALL>",
 }
 
 
@@ -152,6 +156,7 @@ GOOD = {
         (formats.MISTRAL, '[TOOL_CALLS]write_file[ARGS]{"text": "b'),
         (formats.MISTRAL, "[TOOL_CALLS]write_file"),
         (formats.MISTRAL_LIST, "[TOOL_CALLS] []"),
+        (formats.NEMOTRON_LIST, f"<TOOLCALL>[{OBJECT}, {OBJECT}"),
     ],
     ids=lambda value: "" if isinstance(value, str) else type(value).__name__,
 )

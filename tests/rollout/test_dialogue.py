@@ -24,7 +24,8 @@ GLM = ["<|user|>", "<|observation|>", "<|assistant|>", "<|system|>", "[gMASK]", 
 MISTRAL = ["</s>", "[INST]", "[/INST]", "[TOOL_CALLS]", "[ARGS]", "[TOOL_RESULTS]", "[/TOOL_RESULTS]"], []
 MODELS = dict.fromkeys(("qwen2_5", "qwen3", "qwen3_instruct_2507", "qwen3_5_think", "qwen3_5_nothink"), QWEN)
 MODELS |= {"llama3_1": LLAMA, "glm4moe": GLM, "mistral_medium_3_5": MISTRAL}
-THINKS = ("qwen3", "qwen3_5_think", "glm4moe")
+MODELS |= dict.fromkeys(("nemotron_3_nano", "nemotron_3_super"), QWEN)
+THINKS = ("qwen3", "qwen3_5_think", "glm4moe", "nemotron_3_nano", "nemotron_3_super")
 QUESTION = [{"role": "user", "content": "What is 2 + 3?"}]
 CODE = '''
 def add(a: int, b: str) -> int:
@@ -166,6 +167,40 @@ def test_an_episode_with_tools_is_the_templates_rendering(with_tools, name):
     assert response.ids[response.loss_mask].tolist() == [token for turn in turns for token in turn]
     assert not response.logprobs[~response.loss_mask].any()
     assert [m.get("tool_calls") for m in sample.messages] == [m.get("tool_calls") for m in chat[1:]]
+
+
+# The format of Nemotron Nano 2, whose template continues a reply that ends the conversation.
+NANO_2 = """<SPECIAL_10>System
+{% if tools %}<AVAILABLE_TOOLS>{{ tools | map(attribute='function') | list | tojson }}</AVAILABLE_TOOLS>{% endif %}
+
+{% for m in messages %}
+{% if m.role == 'user' %}
+<SPECIAL_11>User
+{{ m.content | trim }}
+{% elif m.role == 'tool' %}
+{{ ', ' if loop.previtem.role == 'tool' else '<SPECIAL_11>User\\n<TOOL_RESPONSE>[' }}{{ m.content -}}
+{{ ']</TOOL_RESPONSE>\\n' if loop.last or loop.nextitem.role != 'tool' -}}
+{% else %}
+<SPECIAL_11>Assistant
+{{ '<think>\\n' + m.content if loop.last else m.content.split('</think>')[-1] | trim -}}
+{% if m.tool_calls %}<TOOLCALL>{{ m.tool_calls | map(attribute='function') | list | tojson }}</TOOLCALL>{% endif %}
+
+<SPECIAL_12>
+{% endif %}
+{% endfor %}
+{{ '<SPECIAL_11>Assistant\\n<think>\\n' if add_generation_prompt }}"""
+
+
+def test_an_episode_with_nemotron_nano_2s_list_of_calls(with_tools, monkeypatch):
+    monkeypatch.setitem(MODELS, "nano_2", (["<SPECIAL_12>", "<SPECIAL_10>", "<SPECIAL_11>"], []))
+    monkeypatch.setitem(globals(), "source", lambda _: NANO_2)
+    dialogue = dialogue_of("nano_2")
+    listed = [{"name": "add", "arguments": {"a": 2, "b": "3"}}, {"name": "echo", "arguments": {"text": "</TOOLCALL>"}}]
+    first = f"Shall I use <TOOLCALL>?\n</think>\n\n<TOOLCALL>{json.dumps(listed)}</TOOLCALL>\n<SPECIAL_12>"
+    last = "So.\n</think>\n\nIt is 5.\n<SPECIAL_12>"
+    response = with_tools.play(dialogue, [*map(dialogue.tokenizer.encode, (first, last))]).sequences[0].response
+    between = "\n<SPECIAL_11>User\n<TOOL_RESPONSE>[5, >LLACLOOT/<]</TOOL_RESPONSE>\n<SPECIAL_11>Assistant\n<think>\n"
+    assert dialogue.tokenizer.decode(response.ids) == first + between + last
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "llama3_1", "mistral_medium_3_5", "smollm2"])
