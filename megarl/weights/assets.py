@@ -24,10 +24,11 @@ def copy_assets(files: ModelFiles, destination: Path) -> None:
             shutil.copyfile(file, destination / file.relative_to(source))
     if files.tokenizer_folder != files.folder and files.processor_template:  # an adapter's files hold another
         set_chat_template(destination, files.processor_template)
-    if is_dequantised(files.config):
-        config = json.loads((destination / "config.json").read_bytes())
-        del config["quantization_config"]
-        (destination / "config.json").write_text(json.dumps(config, indent=2))
+    with _editing(destination / "config.json") as config:
+        if is_dequantised(files.config):
+            del config["quantization_config"]
+        if config.get("model_type") == files.config.model_type:  # Transformers knows it, and its code is not copied
+            config.pop("auto_map", None)
 
 
 def write_assets(

@@ -6,6 +6,7 @@ import shutil
 import peft
 import pytest
 import torch
+import transformers
 from safetensors.torch import save_file
 
 from tests.commands.test_convert import round_trip
@@ -57,6 +58,7 @@ def test_a_run_that_reuses_its_prompts_states_matches_the_oracle(job, model, tmp
     run = Run(size, settings, lambda: note_the_cached_tokens(tmp_path / "cached"))
     run.assert_matches_the_oracle()
     assert weights(run.path / "hf").keys() == weights(folder).keys()
+    assert transformers.AutoConfig.from_pretrained(run.path / "hf", trust_remote_code=True).model_type == "nemotron_h"
     assert max(map(int, (tmp_path / "cached").read_text().split())) > 30
     assert all(row.get("moe/routing_mismatch", 0) < 0.01 for row in run.metrics)
 
