@@ -1,4 +1,4 @@
-# Hardware: --nodes 12 --gpus-per-node 8 --gpu-memory-gib 79.2 --host-memory-gib 931 --quick
+# Hardware: --nodes 12 --gpus-per-node 8 --gpu-memory-gib 79.2 --host-memory-gib 931
 # Data: python tools/prepare_data.py gsm8k data/gsm8k
 # Note: These are the fewest such cards on which the planner finds a layout. Each engine spans four nodes. The shapes are from slime's `scripts/models/deepseek-v3.sh`.
 # Layout: The faster layouts leave under 5% of the card to spare.

@@ -1,4 +1,4 @@
-# Hardware: --nodes 2 --gpus-per-node 8 --gpu-memory-gib 79.2 --host-memory-gib 931 --quick
+# Hardware: --nodes 2 --gpus-per-node 8 --gpu-memory-gib 79.2 --host-memory-gib 931
 # Data: python tools/prepare_data.py gsm8k data/gsm8k
 # Note: The shapes are from slime's `scripts/models/glm4.5-106B-A12B.sh`.
 # Layout: The faster layouts leave under 5% of the card to spare.

@@ -1,4 +1,4 @@
-# Hardware: --nodes 1 --gpus-per-node 8 --gpu-memory-gib 79.2 --host-memory-gib 931 --quick
+# Hardware: --nodes 1 --gpus-per-node 8 --gpu-memory-gib 79.2 --host-memory-gib 931
 # Data: python tools/prepare_data.py gsm8k data/gsm8k
 # Note: The shapes are from slime's `scripts/models/qwen3.5-35B-A3B.sh`.
 model: Qwen/Qwen3.5-35B-A3B

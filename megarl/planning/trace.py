@@ -3,7 +3,10 @@
 `meta` plays the GPU, so host and device memory stay apart, and a tensor on the wrong side is an error.
 """
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
+from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -33,6 +36,7 @@ from megarl.trajectories import (
 )
 from megarl.weights.engine_fp8 import engine_parameters
 from megarl.weights.sources import Stored
+from megarl.weights.sync_plan import Transfer
 
 
 class EngineWeights:
@@ -74,6 +78,7 @@ def join_as_stage(grid: ProcessGrid, stage: int) -> RankGroup:
     join_fake_world(ranks.rank, ranks.size)
     world.split(grid, ranks.timeout)
     _wait_for_host_steps()
+    _sync_only_the_largest_transfers()
     return ranks
 
 
@@ -88,6 +93,30 @@ def _wait_for_host_steps() -> None:
         self.wait_for_state()
 
     HostStep.step = step  # type: ignore[method-assign]
+
+
+def _sync_only_the_largest_transfers() -> None:
+    """Keeps the largest transfer of each kind of parameter, once the bridge has made its buffers for all.
+
+    A transfer frees what it allocates, so the peak is the same. A model with experts has tens of thousands.
+    """
+    from megarl.weights.vllm_bridge import Bridge
+
+    sync = Bridge.sync
+
+    def largest(transfers: Iterable[Transfer]) -> list[Transfer]:
+        by_size = sorted(transfers, key=lambda transfer: transfer.box.size)
+        return list({re.sub(r"\d+\.", "", transfer.source.parameter): transfer for transfer in by_size}.values())
+
+    def shortened(self: Bridge, read: Any, parameters: dict[str, torch.Tensor]) -> None:
+        self.plan.local = largest(self.plan.local)
+        for peers in (self.plan.sends, self.plan.receives):
+            for peer, buckets in peers.items():
+                peers[peer] = [[transfer] for transfer in largest(chain.from_iterable(buckets))]
+        self.rounds = max(map(len, [*self.plan.sends.values(), *self.plan.receives.values()]), default=0)
+        sync(self, read, parameters)
+
+    Bridge.sync = shortened  # type: ignore[method-assign]
 
 
 def fullest_steps(config: ResolvedConfig, grid: ProcessGrid) -> list[list[ScoredTrajectory]]:

@@ -4,7 +4,6 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
-import yaml
 
 from megarl.config.loading import load_config
 from megarl.config.process_grid import ProcessGrid
@@ -16,7 +15,6 @@ from megarl.startup.model_specs import find_models
 from megarl.training.packing import pack
 from megarl.training.train_sequence import SequenceSize
 from tests.planning.allocations import peak_bytes
-from tests.planning.extrapolation import extrapolated
 from tests.support.ranks import CONTEXT, ROOT, on_ranks, rank_group
 from tests.support.runs import Run
 from tests.support.samples import scored
@@ -36,11 +34,7 @@ def plan(capsys, recipe, *flags):
 
 @pytest.mark.parametrize("method", ["formula", pytest.param("traced", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("recipe", gpu_recipes(), ids=lambda path: path.stem)
-def test_every_recipe_fits(capsys, monkeypatch, tmp_path, recipe, method):
-    if method == "traced" and yaml.safe_load(recipe.read_text()).get("rollout_dp"):  # an MoE model
-        monkeypatch.setattr("megarl.commands.plan._trace_stages", lambda e: extrapolated(e.config, e.grid, e.models))
-        (tmp_path / recipe.name).write_text(recipe.read_text().replace(" --quick", ""))
-        recipe = tmp_path / recipe.name
+def test_every_recipe_fits(capsys, recipe, method):
     answer = plan(capsys, recipe, *["--quick"] * (method == "formula"))
     sequences = 12 if "128k" in recipe.stem else 16  # of 131,072 tokens, its cache holds 15
     assert answer["fits"] and not answer["warning"], answer
@@ -151,20 +145,17 @@ def test_the_trace_is_within_a_tenth_of_real_allocations(model, size, settings):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("family", "size", "shape", "settings"),
-    [
-        ("glm4_moe", 4, {"num_hidden_layers": 7}, {"pp": 2}),
-        ("qwen3_moe", 2, {"num_hidden_layers": 7}, {"recompute_layers": 4}),
-    ],
-)
-def test_extrapolating_from_few_layers_gives_the_whole_trace(model, family, size, shape, settings):
-    folder = model(family, hidden_size=256, moe_intermediate_size=512, max_position_embeddings=512, **shape)
-    settings = settings | {"ep": 2, "algo": "gspo", "dtype": "bfloat16", "recompute": "on", "optimizer_offload": "on"}
-    job = rehearsal(lambda *_, **__: folder, size, **settings)
-    # Qwen's peaks come out exactly, and GLM's, of about 70 MB, to within 1,056 bytes.
-    wanted = {stage: pytest.approx(peaks, abs=2048) for stage, peaks in traced(*job).items()}
-    assert {stage: peaks.tensors for stage, peaks in extrapolated(*job).items()} == wanted
+def test_the_largest_transfers_give_the_peak_of_a_whole_sync(model):
+    job = rehearsal(model, 4, "glm4_moe", tp=2, pp=2, lora_rank=4, rollout_tp=4, weight_offload="all", bucket_mib=0.1)
+    with CONTEXT.Pool(1, maxtasksperchild=1) as pool:
+        assert pool.apply(traced_with_every_transfer, job) == traced(*job)[0]
+
+
+def traced_with_every_transfer(*job):
+    from megarl.planning import trace
+
+    trace._sync_only_the_largest_transfers = lambda: None
+    return trace.trace(*job, 0).tensors
 
 
 @pytest.mark.parametrize("algo", [pytest.param("grpo", marks=pytest.mark.slow), "ppo"])
