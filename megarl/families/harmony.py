@@ -82,7 +82,7 @@ def messages(pieces: list[Piece]) -> Iterator[Message]:
             if body is not None:
                 yield _message(header, "".join(body))
             elif unread := " ".join(header).strip().removeprefix("assistant"):
-                yield Message(True, "", "", unread)
+                yield _message(header, unread)._replace(is_assistants=True, channel="")
             header = [""]
             body = None
         elif body is not None:

@@ -5,7 +5,6 @@ A group is 32 inputs. Each byte holds two of their values, the first in its low 
 """
 
 import torch
-import torch.nn.functional as F
 
 from megarl.families.architecture import Architecture
 from megarl.weights import stacked_experts
@@ -27,7 +26,8 @@ class Unpacked:
         self.tensors = dict(base.tensors)
         self.places: dict[str, stacked_experts.Place] = {}
         values = [*_MAGNITUDES, *(-magnitude for magnitude in _MAGNITUDES)]
-        self.pairs = torch.tensor([(low, high) for high in values for low in values], dtype=torch.bfloat16)
+        pairs = torch.tensor([(low, high) for high in values for low in values], dtype=torch.bfloat16)
+        self.pairs = pairs.view(torch.int32).flatten()  # by byte. A lookup of single elements is several times faster
         for stack in (key.removesuffix(BLOCKS) for key in base.tensors if key.endswith(BLOCKS)):
             if not (stacked_experts.is_stack(arch, stack, 3) and self._is_packed(stack)):
                 continue
@@ -51,6 +51,7 @@ class Unpacked:
         wanted = slice(col // GROUP, -(-(col + cols) // GROUP))
         blocks = self.base.read(Box(stack + BLOCKS, row * groups, 0, rows * groups, GROUP // 2))
         exponents = self.base.read(Box(stack + SCALES, row, 0, rows, groups)).view(torch.uint8)[:, wanted]
-        values = F.embedding(blocks.view(torch.uint8).view(rows, groups, -1)[:, wanted].int(), self.pairs).flatten(2)
+        packed = blocks.view(torch.uint8).view(rows, groups, -1)[:, wanted].int()
+        values = self.pairs.index_select(0, packed.flatten()).view(packed.shape).view(torch.bfloat16)
         values *= torch.exp2(exponents.double() - _EXPONENT_BIAS).bfloat16()[..., None]
         return values.flatten(1).narrow(1, col % GROUP, cols)

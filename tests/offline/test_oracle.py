@@ -45,6 +45,9 @@ def start_of(model, method, family):
         pytest.param("rm", "mixtral", EP, {}, marks=slow),
         pytest.param("sft", "gemma3", (2, {"pp": 2, "virtual_stages": 2}), {}, marks=slow),
         pytest.param("sft", "glm4_moe", EP, {}, marks=slow),
+        pytest.param("sft", "gpt_oss", TP_PP, {}, marks=slow),
+        pytest.param("dpo", "gpt_oss", (2, {"cp": 2, "ep": 2}), {}, marks=slow),
+        pytest.param("rm", "gpt_oss", (2, {"tp": 2}), {}, marks=slow),
         pytest.param("dpo", "granite", (3, {}), {"batch_size": 2}, marks=slow),  # a rank with no pair
         pytest.param("dpo", "qwen3_5", (2, {"tp": 2}), DELTA, marks=slow),
         pytest.param("sft", "nemotron_h", EP, DELTA, marks=slow),

@@ -121,11 +121,12 @@ def test_spelled_tokens_are_text_in_arguments_and_in_results(tables):
         (call("add", '{"a": 1, "b'), "add", "malformed", "cannot be read"),
         (call("add", "[1]"), "add", "malformed", "not an object"),
         (call("add", '{"a": 1, "b": "2"} {}'), "add", "malformed", "after its arguments"),
+        ("<|channel|>commentary to=functions.add {}<|call|>", "add", "malformed", "cannot be read"),
         (call("add", ""), "add", "add", "missing 2 required"),
         (call("rm", "{}"), "rm", "unknown", "rm not found"),
         ("<|channel|>analysis to=python code<|message|>print(1)<|call|>", "python", "malformed", "cannot be read"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_bad_call_is_told_to_the_model_under_its_name(tables, turn, name, counted, told):
     sample = tables[0].play(dialogue(), [tokenizer().encode(text) for text in (turn, final("Sorry."))])
