@@ -29,18 +29,18 @@ class Piece(NamedTuple):
 
 
 class Message(NamedTuple):
-    is_assistants: bool
+    is_from_assistant: bool
     channel: str
     recipient: str
     text: str
 
     @property
     def is_call(self) -> bool:
-        return self.is_assistants and self.recipient not in ("", "assistant", "all")
+        return self.is_from_assistant and self.recipient not in ("", "assistant", "all")
 
     @property
     def is_final(self) -> bool:
-        return self.is_assistants and self.channel == "final" and not self.is_call
+        return self.is_from_assistant and self.channel == "final" and not self.is_call
 
 
 class Turn(NamedTuple):
@@ -82,7 +82,7 @@ def messages(pieces: list[Piece]) -> Iterator[Message]:
             if body is not None:
                 yield _message(header, "".join(body))
             elif unread := " ".join(header).strip().removeprefix("assistant"):
-                yield _message(header, unread)._replace(is_assistants=True, channel="")
+                yield _message(header, unread)._replace(is_from_assistant=True, channel="")
             header = [""]
             body = None
         elif body is not None:

@@ -86,7 +86,7 @@ class ResponseDecoder:
             text = turn.final
         else:
             found = harmony.messages(self.channels.pieces(item.ids))
-            text = "\n".join(one.text for one in found if one.is_final or one.is_call or not one.is_assistants)
+            text = "\n".join(one.text for one in found if one.is_final or one.is_call or not one.is_from_assistant)
         item.text = self.decode(prompt_ids, special=False) + text if self.settings.reward_text == "full" else text
 
 
