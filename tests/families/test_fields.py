@@ -51,7 +51,7 @@ def others(name, value):
 
 
 def changes(family):
-    config = tiny.config(family)
+    config = tiny.config(family, allow_global_per_layer_attribute_access=True)
     inherited = {field.name for field in dataclasses.fields(transformers.PreTrainedConfig)}
     names = [field.name for field in dataclasses.fields(config) if field.name not in inherited] + ["is_causal"]
     return [{name: other} for name in names for other in others(name, copy.deepcopy(getattr(config, name, None)))]
