@@ -5,9 +5,9 @@ from typing import Any
 
 from megarl.data.chat_template import Template
 from megarl.errors import UsageError
-from megarl.families.gemma_calls import GEMMA
+from megarl.families.call_formats import FORMATS, NAMES, USUAL
 from megarl.families.harmony_calls import HARMONY
-from megarl.families.tool_call_parsers import FORMATS, NAMES, USUAL, Call, Format
+from megarl.families.tool_call_parsers import Call, Format
 
 _BEFORE, _AFTER = "megarlbefore", "megarlafter"
 
@@ -33,7 +33,7 @@ def format_of(template: Template, end_texts: list[str]) -> Format:
     # A call may have no opener, and then begins where the reply does.
     replies = [head + name + tail, head[head.rfind("{") :] + name + tail]
     for reply in replies:
-        for candidate in (*FORMATS, GEMMA):
+        for candidate in FORMATS:
             if candidate.read(reply, [])[1] == [probe]:
                 return candidate
     raise UsageError(

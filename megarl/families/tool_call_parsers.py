@@ -46,6 +46,7 @@ class Format(ABC):
     opener: str  # a pattern
     closer: str = ""
     argument_closer: str = ""
+    further_call: str = ""  # a pattern, if several calls can stand between one opener and its closer
     thinking: tuple[str, ...] = ("<think>",)
 
     def read(self, text: str, tools: list[Schema], opened: str = "") -> tuple[str, list[Call]]:
@@ -95,6 +96,9 @@ class Format(ABC):
         start = skip_space(text, start)
         try:
             calls, end = self._parse(text, start, tools)
+            while self.further_call and re.compile(self.further_call).match(text, skip_space(text, end)):
+                further, end = self._parse(text, skip_space(text, end), tools)
+                calls += further
             if not self.closer:
                 return calls, end
             end = skip_space(text, end)
@@ -255,36 +259,3 @@ def _typed(name: str, arguments: str, content: dict[str, Any], tools: list[Schem
     except (ValueError, RecursionError) as error:
         return Call("", {}, f"The tool call cannot be read: {first_line(error):.200}")
     return Call(name, parsed["call"]["function"]["arguments"])
-
-
-QWEN_JSON = JsonFormat(opener="<tool_call>", closer="</tool_call>")
-QWEN_XML = TaggedFormat(
-    opener="<tool_call>",
-    closer="</tool_call>",
-    name=r"<function=(?P<name>[^<>\n]+)>",
-    argument_opener=r"<parameter=(?P<key>[^<>\n]+)>",
-    argument_closer="</parameter>",
-    padding=r"\n?",
-    footer=r"\s*</function>",
-    before_next_argument=r"(?:\n[ \t]*|\A.*?)",  # it begins a line, unless the value has no lines of its own
-    before_next_call=r"(?:</function>|</tool_call>[^<]*<tool_call>)",
-)
-GLM = TaggedFormat(
-    opener="<tool_call>",
-    closer="</tool_call>",
-    name=r"(?P<name>[^<\s]+)(?=\s*(?:<arg_|</tool_call>))",
-    argument_opener=r"<arg_key>(?P<key>[^<]+)</arg_key>\s*<arg_value>",
-    argument_closer="</arg_value>",
-    before_next_call=r"</tool_call>[^<]*<tool_call>",
-)
-LLAMA = BareJsonFormat(opener=r'(?P<tag><\|python_tag\|>\s*)?(?=\{\s*")')
-MISTRAL = JsonFormat(
-    opener=r"\[TOOL_CALLS\]",
-    name=r"(?P<name>[^\[\s]+)(?:\[CALL_ID\]\w*)?\[ARGS\]\s*",
-    thinking=("<think>", "[THINK]"),
-)
-MISTRAL_LIST = JsonFormat(opener=r"\[TOOL_CALLS\]", is_list=True, thinking=MISTRAL.thinking)
-NEMOTRON_LIST = JsonFormat(opener="<TOOLCALL>", closer="</TOOLCALL>", is_list=True)
-FORMATS = (QWEN_JSON, QWEN_XML, GLM, LLAMA, MISTRAL, MISTRAL_LIST, NEMOTRON_LIST)
-USUAL = QWEN_JSON
-NAMES = "Qwen, Llama, Mistral, GLM, Nemotron, Gemma 4 and gpt-oss"

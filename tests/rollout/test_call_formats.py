@@ -5,10 +5,10 @@ import random
 
 import pytest
 
-from megarl.families import tool_call_parsers as formats
-from megarl.families.tool_call_parsers import Call
+from megarl.families import call_formats as formats
+from megarl.families.tool_call_parsers import THINKING_TAGS, Call
 from tests.rollout import test_dialogue
-from tests.rollout.test_dialogue import GLM, LLAMA, MISTRAL, QUESTION, QWEN, calling, dialogue_of, result
+from tests.rollout.test_dialogue import GLM, LLAMA, MINIMAX, MISTRAL, OLMO, QUESTION, QWEN, calling, dialogue_of, result
 
 TYPES = {"path": "string", "text": "string", "count": "integer", "ratio": "number", "force": "boolean"}
 TYPES |= {"lines": "array", "options": "object"}
@@ -28,6 +28,8 @@ FAMILIES = {
     "llama3_1": (LLAMA, formats.LLAMA),
     "llama3_2": (LLAMA, formats.LLAMA),
     "mistral_medium_3_5": (MISTRAL, formats.MISTRAL),
+    "olmo3_instruct": (OLMO, formats.OLMO),
+    "minimax_m2": (MINIMAX, formats.MINIMAX),
 }
 AWKWARD = [
     *("<think>", "</think>", "[THINK]", "[/THINK]", "<tool_call>", "</tool_call>", "<function=rm>", "</function>"),
@@ -40,6 +42,7 @@ AWKWARD = [
         "<arg_value>",
         "</arg_value>",
     ),
+    *("</function_calls>", "<function_calls>", "</invoke>", "</minimax:tool_call>", "(", ")", ", "),
     *("[TOOL_CALLS]", "[ARGS]", "<|python_tag|>", '{"name": "write_file", "parameters": {}}', "; ", "\n", "\n\n", " "),
     *(
         "\t",
@@ -110,6 +113,10 @@ def xml(body):
     return f"<tool_call>\n<function=write_file>\n{body}\n</function>\n</tool_call>"
 
 
+def minimax(body):
+    return f'<minimax:tool_call>\n<invoke name="write_file">\n{body}\n</invoke>\n</minimax:tool_call>'
+
+
 def glm(body):
     return f"<tool_call>write_file\n{body}\n</tool_call>"
 
@@ -127,6 +134,8 @@ GOOD = {
     formats.MISTRAL: '[TOOL_CALLS]write_file[ARGS]{"text": "b"}',
     formats.MISTRAL_LIST: f"[TOOL_CALLS] [{OBJECT}]",
     formats.NEMOTRON_LIST: f"<TOOLCALL>[{OBJECT}]</TOOLCALL>",
+    formats.OLMO: '<function_calls>write_file(text="b")</function_calls>',
+    formats.MINIMAX: minimax('<parameter name="text">b</parameter>'),
 }
 
 
@@ -157,6 +166,12 @@ GOOD = {
         (formats.MISTRAL, "[TOOL_CALLS]write_file"),
         (formats.MISTRAL_LIST, "[TOOL_CALLS] []"),
         (formats.NEMOTRON_LIST, f"<TOOLCALL>[{OBJECT}, {OBJECT}"),
+        (formats.MINIMAX, minimax('<parameter name="path">a\n<parameter name="text">b</parameter>')),
+        (formats.MINIMAX, minimax('<parameter name="text">b') + minimax('<parameter name="text">b</parameter>')),
+        *(
+            (formats.OLMO, f"<function_calls>write_file(text='a')\nwrite_file({arguments}</function_calls>")
+            for arguments in ("'b')", "text='b)", "text=open('b'))", "text='a', text='b')", "text={1})", "text='b'")
+        ),
     ],
     ids=lambda value: "" if isinstance(value, str) else type(value).__name__,
 )
@@ -171,7 +186,7 @@ def test_words_and_thoughts_around_calls(call_format, call):
     for between in ("", "\n", "; "):
         assert call_format.read(call + between + call, TOOLS) == ("", [WRITE, WRITE])
     for opening in call_format.thinking:
-        closing = formats.THINKING_TAGS[opening]
+        closing = THINKING_TAGS[opening]
         thought = f"{opening}{call}{closing}"
         assert call_format.read(thought + call, TOOLS) == (thought, [WRITE])
         for text in (f"{thought}No.", f"{opening}{call}", f"{call}{closing}No."):
@@ -192,6 +207,13 @@ def test_mistrals_older_list_with_awkward_text():
     calls = [Call("write_file", {"text": text}) for text in AWKWARD]
     text = "[TOOL_CALLS] " + json.dumps([{"name": call.name, "arguments": call.arguments} for call in calls])
     assert formats.MISTRAL_LIST.read(text, TOOLS) == ("", calls)
+
+
+def test_olmos_values_may_be_pythons_literals():
+    arguments = "text='''it's\n)''', force=True, lines=(None, 'a,'), options={'b': -1.5}, from=null,"
+    wanted = {"text": "it's\n)", "force": True, "lines": [None, "a,"], "options": {"b": -1.5}, "from": None}
+    text = f"<function_calls>write_file({arguments})\nfiles.send-2()</function_calls>"
+    assert formats.OLMO.read(text, TOOLS) == ("", [Call("write_file", wanted), Call("files.send-2", {})])
 
 
 def test_llamas_answer_in_json_is_no_call():

@@ -13,7 +13,8 @@ from megarl.data.chat_template import Template
 from megarl.data.multi_turn_tokenizer import MultiTurnTokenizer
 from megarl.environments import process_pool
 from megarl.errors import UsageError
-from megarl.families import tool_call_parsers as calls
+from megarl.families import call_formats as calls
+from megarl.families.tool_call_parsers import Call
 from megarl.rollout.episode_state import Episode, EpisodeConfig, SampledTurn
 from megarl.rollout.tool_and_env_loop import converse
 from megarl.trajectories import FinishReason, Prompt, RolloutRequest, SampleKey, Tokens
@@ -22,10 +23,13 @@ QWEN = ["<|im_end|>", "<|im_start|>"], ["<think>", "</think>", "<tool_call>", "<
 LLAMA = ["<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>", "<|python_tag|>"], []
 GLM = ["<|user|>", "<|observation|>", "<|assistant|>", "<|system|>", "[gMASK]", "<sop>"], QWEN[1]
 MISTRAL = ["</s>", "[INST]", "[/INST]", "[TOOL_CALLS]", "[ARGS]", "[TOOL_RESULTS]", "[/TOOL_RESULTS]"], []
+OLMO = ["<|im_end|>", "<|im_start|>"], ["<function_calls>", "</function_calls>"]
+MINIMAX = ["[e~[", "]~b]"], ["<think>", "</think>", "<minimax:tool_call>", "</minimax:tool_call>"]
 MODELS = dict.fromkeys(("qwen2_5", "qwen3", "qwen3_instruct_2507", "qwen3_5_think", "qwen3_5_nothink"), QWEN)
 MODELS |= {"llama3_1": LLAMA, "glm4moe": GLM, "mistral_medium_3_5": MISTRAL}
 MODELS |= dict.fromkeys(("nemotron_3_nano", "nemotron_3_super"), QWEN)
-THINKS = ("qwen3", "qwen3_5_think", "glm4moe", "nemotron_3_nano", "nemotron_3_super")
+MODELS |= {"olmo3_instruct": OLMO, "minimax_m2": MINIMAX}
+THINKS = ("minimax_m2", "qwen3", "qwen3_5_think", "glm4moe", "nemotron_3_nano", "nemotron_3_super")
 QUESTION = [{"role": "user", "content": "What is 2 + 3?"}]
 CODE = '''
 def add(a: int, b: str) -> int:
@@ -54,7 +58,40 @@ class Parrot:
 '''
 
 
+# MiniMax-M2's format.
+MINIMAX_M2 = """]~b]system
+{{ tools | tojson if tools }}[e~[
+{% for m in messages %}
+{% if m.role == 'user' %}
+]~b]user
+{{ m.content }}[e~[
+{% elif m.role == 'tool' %}
+{{ ']~b]tool' if loop.previtem.role != 'tool' }}
+<response>{{ m.content }}</response>{{ '[e~[\\n' if loop.last or loop.nextitem.role != 'tool' -}}
+{% else %}
+]~b]ai
+{{ '<think>\\n' + m.reasoning_content + '\\n</think>\\n\\n' if m.reasoning_content }}{{ m.content -}}
+{% if m.tool_calls %}
+
+<minimax:tool_call>
+{% for call in m.tool_calls %}
+<invoke name="{{ call.function.name }}">
+{% for key, value in call.function.arguments.items() %}
+<parameter name="{{ key }}">{{ value if value is string else value | tojson }}</parameter>
+{% endfor %}
+</invoke>
+{% endfor %}
+</minimax:tool_call>
+{%- endif %}
+[e~[
+{% endif %}
+{% endfor %}
+{{ ']~b]ai\\n<think>\\n' if add_generation_prompt }}"""
+
+
 def source(name):
+    if name == "minimax_m2":
+        return MINIMAX_M2
     return (files("trl") / "chat_templates" / f"{name}.jinja").read_text()
 
 
@@ -279,7 +316,7 @@ def test_a_call_among_thoughts_is_not_run():
 
 def test_mistrals_older_list_of_calls():
     text = "[TOOL_CALLS] " + json.dumps([{"name": "add", "arguments": {"a": a}, "id": "x"} for a in (1, 2)])
-    assert calls.MISTRAL_LIST.read(text, []) == ("", [calls.Call("add", {"a": 1}), calls.Call("add", {"a": 2})])
+    assert calls.MISTRAL_LIST.read(text, []) == ("", [Call("add", {"a": 1}), Call("add", {"a": 2})])
 
 
 def test_a_result_that_does_not_fit_ends_the_episode(with_tools):
