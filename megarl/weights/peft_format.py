@@ -66,7 +66,7 @@ def targeted_stacks(arch: Architecture, config: dict[str, Any]) -> dict[str, Exp
     Each has a wrapper around the whole module, the first innermost. The paths are spelled as in the model's files.
     """
     endings = tuple(f".{target}" for target in config.get("target_parameters") or ())
-    found = {}
+    found: dict[str, ExpertStack] = {}
     for module, stacks in expert_stacks(arch).items():
         targeted = [stack for stack in stacks if f".{arch.names.in_module(module)}.{stack.parameter}".endswith(endings)]
         found |= {module + WRAPPED * depth: stack for depth, stack in enumerate(reversed(targeted))}
@@ -106,7 +106,7 @@ class AsPeftStores:
         self.experts = range(arch.experts)
         self.stacks: dict[str, tuple[ExpertStack, str]] = {}
         self.tensors: dict[str, Stored] = {}
-        stacked = set()
+        stacked: set[str] = set()
         for path, stack in targeted_stacks(arch, config).items():
             (rank, _), dtype = trained.tensors[stack.down_key(0)]
             shapes = {"A": (arch.experts * rank, stack.inputs), "B": (stack.outputs, rank * arch.experts)}
