@@ -19,6 +19,7 @@ _AS_IN_TRANSFORMERS = TensorNames(
     untrained=r"mtp\.",
     keeps_stacks=True,
 )
+_ENGINE_TAPS = range(2, 8)  # vllm/model_executor/layers/mamba/ops/causal_conv1d.py
 _NO_STEP_LIMIT = 1e9  # configs in strict JSON have a large number for infinity
 
 
@@ -111,6 +112,8 @@ class NemotronH(Family):
             found.append("time_step_limit must be from 0 to infinity, since vLLM does not limit the step.")
         if not {"linear_attention", "full_attention"} <= set(config.layer_types):
             found.append("hybrid_override_pattern, or layers_block_type, needs a Mamba2 layer and an attention layer.")
+        if config.conv_kernel not in _ENGINE_TAPS:
+            found.append(f"conv_kernel must be from {_ENGINE_TAPS[0]} to {_ENGINE_TAPS[-1]}, as vLLM's kernels are.")
         if config.mamba_num_heads % config.n_groups:
             found.append("n_groups must divide mamba_num_heads.")
         if "moe" in config.layer_types:

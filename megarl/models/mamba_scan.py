@@ -33,8 +33,8 @@ def scan(steps: Steps, runs: Runs, states: Tensor | None) -> tuple[Tensor, Tenso
 
 def autotune(heads: int, key_size: int, value_size: int, dtype: torch.dtype, backward: bool) -> None:
     """Tune the kernels for these sizes."""
-    vectors = (recurrence.tuning_input(1.0, (heads, size), dtype) for size in (key_size, key_size, value_size))
-    recurrence.tune(kernel, Steps(*vectors, recurrence.tuning_input(-0.1, (heads,), torch.float32)), backward)
+    key, value = (recurrence.tuning_input(1.0, (heads, size), dtype) for size in (key_size, value_size))
+    recurrence.tune(kernel, Steps(key, key, value, recurrence.tuning_input(-0.1, (heads,), torch.float32)), backward)
 
 
 def kernel(steps: Steps, runs: Runs, states: Tensor | None) -> tuple[Tensor, Tensor]:

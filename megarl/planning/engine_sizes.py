@@ -86,7 +86,7 @@ def sequence_cache_bytes(
 
     def pages(width: int, window: int | None) -> int:
         if not width:
-            return STATES_A_SEQUENCE
+            return STATES_A_SEQUENCE + (step_tokens > 1)  # a prefill also stores the state at a block's end within it
         page_tokens = block_tokens * (1 if widest % width else widest // width)  # all pages are equally large
         if not window:
             return math.ceil(tokens / page_tokens)

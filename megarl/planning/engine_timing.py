@@ -63,7 +63,7 @@ class EngineTiming:
         lengths = work.lengths
         context = work.response_context
         held = estimate.kv_bytes / estimate.sequence_bytes * self.config.sequence_tokens / context
-        if estimate.prefill_bytes:  # with windows, the cache is not in proportion to the length
+        if estimate.prefill_bytes:  # with windows or states, the cache is not in proportion to the length
             held = (estimate.kv_bytes - estimate.prefill_bytes) / estimate.cache_bytes(math.ceil(context))
         batch = max(1.0, min(samples, estimate.engine_limits.sequences, held))
         if staleness := self.config.max_staleness:  # it never drains, but a group at the limit is awaited

@@ -202,7 +202,7 @@ class Estimate:
 
     @cached_property
     def prefill_bytes(self) -> int:
-        """What layers with a window take beyond that while a prompt is prefilled. A cache needs it once."""
+        """What windows and recurrent states take beyond that while a prompt is prefilled. A cache needs it once."""
         return self.cache_bytes(self.config.sequence_tokens, self.engine_limits.batched_tokens) - self.sequence_bytes
 
     def cache_bytes(self, tokens: int, step_tokens: int = 1) -> int:

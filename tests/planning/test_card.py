@@ -112,6 +112,7 @@ def _opened(config, grid, models, stage):
         (16, "qwen3_5_moe", {"tp": 2, "pp": 2, "ep": 2, "moe_balance_coef": 0.1, "dtype": "bfloat16"}),
         pytest.param(8, "mixtral", {"tp": 2, "cp": 2, "ep": 2, "moe_balance_coef": 0.1}, marks=slow),
         pytest.param(4, "mixtral", {"ep": 2, "lora_rank": 2}, marks=slow),
+        pytest.param(8, "nemotron_h", {"tp": 2, "cp": 2, "pp": 2, "ep": 2, "dtype": "bfloat16"}, marks=slow),
         pytest.param(4, "llama", {"tp": 2, "pp": 2, "algo": "ppo", "kl_coef": 0.1}, marks=slow),
         pytest.param(4, "qwen2", {"pp": 4}, marks=slow),
     ],
@@ -139,7 +140,7 @@ def test_block_sizes_on_a_gpu(name, tp, tokens):
         ("qwen3_5", 4, False),
         pytest.param("qwen2", 64, False, marks=slow),
         pytest.param("qwen3_5", 4, True, marks=slow),
-        *(pytest.param(family, 4, False, marks=slow) for family in ("mistral", "gemma4", "gemma4_small")),
+        *(pytest.param(family, 4, False, marks=slow) for family in ("mistral", "gemma4", "gemma4_small", "nemotron_h")),
     ],
 )
 def test_a_sequence_takes_the_blocks_that_vllm_gives_it(job, model, family, base, fp8):
@@ -160,6 +161,7 @@ def test_a_sequence_takes_the_blocks_that_vllm_gives_it(job, model, family, base
     ((block, step, size),) = on_ranks(1, on_rank)
     arch = ModelFiles.find(settings["model"]).architecture
     assert cache_block_tokens(arch, 1, 2, base, fp8) == block
+    step = 1 if family == "qwen3_5" else step  # only on a GPU does DeltaNet store a state from within a prefill
     planned = sequence_cache_bytes(arch, 1, 2, block, 52, fp8, step)
     assert planned == pytest.approx(size, rel=0.02)  # vLLM rounds to blocks
 

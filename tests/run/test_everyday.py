@@ -134,6 +134,7 @@ def divergence(student, teacher, samples):
     ("student", "teacher", "size", "layout"),
     [
         ("gemma3", "glm4_moe", 2, {"tp": 2, "rollout_tp": 1}),
+        pytest.param("nemotron_h", "llama", 2, {"tp": 2, "adam_eps": 1e-4}, marks=slow),
         pytest.param("llama", "qwen3_5", 4, {"tp": 2, "pp": 2}, marks=slow),
     ],
 )

@@ -72,7 +72,11 @@ def test_the_scan_in_chunks_is_the_recurrence(lengths, rate):
 
 @pytest.mark.parametrize(
     ("name", "billions"),
-    [("Nemotron-H-8B", 8.1), ("NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", 31.6), ("Nemotron-3-Super", 120.7)],
+    [
+        ("Nemotron-H-8B", 8.1),
+        ("NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", 31.6),
+        pytest.param("Nemotron-3-Super", 120.7, marks=slow),
+    ],
 )
 def test_published_configs_give_the_published_sizes_with_none_of_their_code(name, billions):
     arch = describe(read_config(ROOT / "tests/fixtures/shapes" / name), name)
@@ -87,6 +91,7 @@ def test_published_configs_give_the_published_sizes_with_none_of_their_code(name
         ({"n_shared_experts": 2}, "n_shared_experts: 2"),
         ({"tie_word_embeddings": True}, "tie_word_embeddings: true"),
         ({"residual_in_fp32": True}, "residual_in_fp32: true"),
+        ({"conv_kernel": 8}, "conv_kernel must be from 2 to 7"),
         ({"attention_bias": True}, "attention_bias: true"),
         ({"hybrid_override_pattern": "M-M-"}, "needs a Mamba2 layer and an attention layer"),
     ],
