@@ -56,10 +56,21 @@ def _spread_activations(block: Experts) -> int:
 def cache_block_tokens(arch: Architecture, tp: int, item_size: int, base: int, fp8_cache: bool = False) -> int:
     """Returns a cache block's tokens: the least multiple of `base` whose page can hold a layer's recurrent state.
 
-    That is `_align_hybrid_block_size` in vLLM's platforms/interface.py, which needs a built model.
+    That is `_align_hybrid_block_size` in vLLM's platforms/interface.py, which needs a built model. Where narrower
+    layers have more tokens in a page, a block is whole pages of every layer.
     """
     state = max(block.state_bytes(tp, item_size) for block in arch.blocks)
-    return base * max(1, math.ceil(state / (base * _page_token_bytes(arch, tp, item_size, fp8_cache))))
+    page_tokens = base * max(1, math.ceil(state / (base * _page_token_bytes(arch, tp, item_size, fp8_cache))))
+    return page_tokens * math.lcm(*_page_lengths(arch, tp).values())
+
+
+def _page_lengths(arch: Architecture, tp: int) -> dict[int, int]:
+    """Returns, by a layer's cache for one token, how many times the widest layer's tokens its page holds.
+
+    All pages are equally large. One that the layer's tokens would not fill exactly is padded instead.
+    """
+    widths = {block.engine_cache(tp) for block in arch.blocks} - {0}
+    return {width: 1 if max(widths) % width else max(widths) // width for width in widths}
 
 
 @cache
@@ -82,12 +93,13 @@ def sequence_cache_bytes(
         for block in arch.blocks
         if block.owns_cache and (block.engine_cache(tp) or block.state_bytes(tp, item_size))
     )
-    widest = max(width for width, _ in kinds)
+    lengths = _page_lengths(arch, tp)
+    shortest = block_tokens // math.lcm(*lengths.values())  # of the pages, in tokens
 
     def pages(width: int, window: int | None) -> int:
         if not width:
             return STATES_A_SEQUENCE + (step_tokens > 1)  # a prefill also stores the state at a block's end within it
-        page_tokens = block_tokens * (1 if widest % width else widest // width)  # all pages are equally large
+        page_tokens = shortest * lengths[width]
         if not window:
             return math.ceil(tokens / page_tokens)
         return math.ceil(min(tokens, window - 1 + STEPS_IN_FLIGHT * step_tokens) / page_tokens) + 1
@@ -96,7 +108,7 @@ def sequence_cache_bytes(
     most = max(kinds.values())
     group = most if most < 1.5 * fewest else fewest
     total = sum(math.ceil(layers / group) * group * pages(*kind) for kind, layers in kinds.items())
-    return total * block_tokens * _page_token_bytes(arch, tp, item_size, fp8_cache)
+    return total * shortest * _page_token_bytes(arch, tp, item_size, fp8_cache)
 
 
 def _page_token_bytes(arch: Architecture, tp: int, item_size: int, fp8_cache: bool) -> int:

@@ -83,7 +83,8 @@ class Engine:
         self.uses_fp8 = settings.uses_fp8
         self.host_group = get_tp_group().cpu_group
         self.replicas = dp
-        self.block_tokens = self.llm.vllm_config.cache_config.block_size  # a prompt is reused in whole blocks only
+        # A prompt is reused in whole blocks only. The config's size is that of the layers with the shortest ones.
+        self.block_tokens = self.llm.engine_core.engine_core.scheduler.block_size
         self.model = self.llm.apply_model(lambda model: model)[0]
         self.tower = Tower(image_processor, getattr(torch, memory.dtype)) if image_processor else None
         if image_processor:

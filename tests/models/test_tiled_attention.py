@@ -7,6 +7,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from megarl.families.wide_heads import TILE_SCORES
 from megarl.models import tiled_attention
@@ -56,3 +58,24 @@ def test_tiles_are_small_and_few(queries, keys, most_tiles):
     tiles = plan_tiles(queries, keys, None, True, 8)
     largest = max(8 * len(tile.seen) * (tile.keys.stop - tile.keys.start) for tile in tiles)
     assert largest < 1.01 * TILE_SCORES and len(tiles) <= most_tiles
+
+
+class Largest(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        self.elements = max([self.elements, *(x.numel() for x in tree_leaves(result) if torch.is_tensor(x))])
+        return result
+
+
+def test_a_device_holds_no_more_scores_than_a_tiles():
+    """On tensors without values, which take the GPU's branches. All scores would be 16 times a tile's."""
+    query, key, value = (
+        torch.empty(8192, heads, 512, dtype=torch.bfloat16, device="meta", requires_grad=True) for heads in (8, 1, 1)
+    )
+    tiles = [tile._replace(seen=tile.seen.to("meta")) for tile in plan_tiles([8192], [8192], None, True, 8)]
+    saved = []
+    with Largest() as largest, torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        TiledAttention.apply(query, key, value, tiles, 1.0).backward(query.detach())
+    assert largest.elements < 1.01 * TILE_SCORES and len(saved) == 3
