@@ -115,7 +115,8 @@ class _OwnLayer:
     def __new__(cls, arch: Architecture, linears: Linears, config: ModelConfig, **arguments: Any) -> Any:
         block = arch.blocks[arguments["layer_number"] - 1]
         kind = KINDS[type(block)]
-        vars(config).update(kind.options(block))
+        for name, value in kind.options(block).items():
+            setattr(config, name, value)
         return build_module(kind.spec(block, linears), config=config, **arguments)
 
 
