@@ -12,8 +12,9 @@ from pydantic import TypeAdapter, ValidationError
 from megarl import images
 from megarl.config.data import DataSettings
 from megarl.data.control_tokens import ControlTokens, any_unmarked, encode_marked, has_marks, mark
+from megarl.data.dropped_messages import INSTRUCTION_ROLES, DroppedMessages
 from megarl.errors import UsageError, first_line
-from megarl.families import harmony
+from megarl.families import harmony, thought_channel
 from megarl.images import ImageInput, Source
 from megarl.text_files import read_text
 
@@ -70,10 +71,27 @@ def _with_text_arguments(message: dict[str, Any]) -> dict[str, Any]:
     return message | {"tool_calls": calls} if calls else message
 
 
-def _with_description(tool: Schema) -> Schema:
-    """The harmony template fails on a tool that has none, which OpenAI's schema allows."""
+def _with_parts(message: dict[str, Any]) -> dict[str, Any]:
+    content = message.get("content")
+    return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
+
+
+def _for_harmony(tool: Schema) -> Schema:
+    """Its template fails on a tool with no description, and on a choice whose default is not text."""
     function = tool.get("function", tool)
-    return {"type": "function", "function": function | {"description": function.get("description") or ""}}
+    function = function | {"description": function.get("description") or ""}
+    parameters = function.get("parameters")
+    if isinstance(parameters, dict) and isinstance(parameters.get("properties"), dict):
+        properties = {name: _with_text_default(schema) for name, schema in parameters["properties"].items()}
+        function["parameters"] = parameters | {"properties": properties}
+    return {"type": "function", "function": function}
+
+
+def _with_text_default(schema: Any) -> Any:
+    is_choice = isinstance(schema, dict) and (schema.get("enum") or schema.get("oneOf"))
+    if not is_choice or isinstance(schema.get("default", ""), str):
+        return schema
+    return schema | {"default": json.dumps(schema["default"], ensure_ascii=False)}
 
 
 def _with_switches(variables: dict[str, Any]) -> dict[str, Any]:
@@ -123,7 +141,7 @@ class Template:
         return content if isinstance(content, str) else self.chat_with_system(content)
 
     def chat_with_system(self, chat: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        if not self.system or chat[0]["role"] == "system":
+        if not self.system or chat[0]["role"] in INSTRUCTION_ROLES:
             return chat
         return [{"role": "system", "content": self.system}, *chat]
 
@@ -139,6 +157,18 @@ class Template:
     @cached_property
     def is_harmony(self) -> bool:
         return harmony.is_written_by(self.source)
+
+    @cached_property
+    def starts_with_bos(self) -> bool:
+        """Whether plain text begins with that token. Gemma 4 needs it, and its tokenizer leaves it to the template."""
+        bos = self.tokenizer.bos_token_id
+        is_needed = thought_channel.OPEN in self.tokenizer.get_added_vocab()
+        return bos is not None and (is_needed or self.tokenizer.encode("a")[:1] == [bos])
+
+    def with_bos(self, ids: list[int]) -> list[int]:
+        """Returns the ids of plain text with that token first, if the model takes it."""
+        bos = self.tokenizer.bos_token_id
+        return [bos, *ids] if self.starts_with_bos and ids[:1] != [bos] else ids
 
     @cached_property
     def shows_tools(self) -> bool:
@@ -161,6 +191,13 @@ class Template:
         chat.append({"role": "assistant", "content": "", "tool_calls": [call]})
         as_text = list(map(_with_text_arguments, chat))
         return "megarlprobe" not in self.render_finished(chat) and "megarlprobe" in self.render_finished(as_text)
+
+    @cached_property
+    def dropped(self) -> DroppedMessages:
+        return DroppedMessages(self._render_probe)
+
+    def _render_probe(self, chat: list[dict[str, Any]]) -> str:
+        return self.render_finished(self.prepared(chat, {})[0])
 
     def render_finished(self, chat: list[dict[str, Any]]) -> str:
         """The template's own text for a conversation that is over, or "" if it refuses. This is for probing it."""
@@ -233,22 +270,20 @@ class Template:
     ) -> tuple[list[dict[str, Any]], dict[str, Any]]:
         """Returns the messages and variables in the form that the template takes, with control tokens marked."""
         if self.needs_parts:
-            content = [
-                m | {"content": [{"type": "text", "text": m["content"]}]} if isinstance(m.get("content"), str) else m
-                for m in content
-            ]
+            content = list(map(_with_parts, content))
         if not self.custom and not self.tokenizer.chat_template:
             raise UsageError("is a chat, but the model has no chat template. Give --chat-template a file, or none.")
         if any("tool_calls" in message for message in content) and self.needs_text_arguments:
             content = list(map(_with_text_arguments, content))
         content = self.controls.mark_messages(content)
         if tools := variables.get("tools"):
-            tools = list(map(_with_description, tools)) if self.is_harmony else tools
+            tools = list(map(_for_harmony, tools)) if self.is_harmony else tools
             variables = variables | {"tools": mark(tools, self.controls.in_prompt)}
         return content, variables
 
     def render_prepared(self, content: list[dict[str, Any]], variables: dict[str, Any], **options: bool) -> str:
         """Runs the template on what `prepared` returned. `options` are those of `apply_chat_template`."""
+        content = self.dropped.kept(content)
         try:
             text = self.tokenizer.apply_chat_template(
                 content, chat_template=self.custom, tokenize=False, **options, **variables
@@ -279,5 +314,6 @@ class Template:
                 batches.setdefault(not is_chat and not (bos and text.startswith(bos)), []).append(index)
         for special, indices in batches.items():
             encoded = self.tokenizer([texts[index] for index in indices], add_special_tokens=special, verbose=False)
-            ids |= dict(zip(indices, encoded["input_ids"], strict=True))
+            for index, one in zip(indices, encoded["input_ids"], strict=True):
+                ids[index] = self.with_bos(one) if special else one
         return [ids[index] for index in range(len(texts))]

@@ -41,8 +41,11 @@ def _is_message(value: Any) -> bool:
     return ("role" in value and ("content" in value or "tool_calls" in value)) or ("from" in value and "value" in value)
 
 
-def read_conversation(column: str, value: Any) -> list[Message]:
-    """Returns a cell's messages, normalised. Thinking is under `THINKING`, and `LEFT_OUT` replaces a weight of 0."""
+def read_conversation(column: str, value: Any, *, is_sampled: bool = False) -> list[Message]:
+    """Returns a cell's messages, normalised. Thinking is under `THINKING`, and `LEFT_OUT` replaces a weight of 0.
+
+    The channels of a reply that `is_sampled` were read from its ids, so any that its text still spells are text.
+    """
     if isinstance(value, str):
         value = decode_cell(value)
         if isinstance(value, str):
@@ -54,7 +57,7 @@ def read_conversation(column: str, value: Any) -> list[Message]:
     if isinstance(value, dict):
         value = [value]
     if isinstance(value, list) and all(isinstance(message, dict) for message in value):
-        value = _with_calls_joined([_in_openai_form(column, message) for message in value])
+        value = _with_calls_joined([_in_openai_form(column, message, is_sampled) for message in value])
         for number, message in enumerate(value, 1):
             if not isinstance(message.get("role"), str):
                 raise UsageError(f'has no role in message {number} of its {column}. Give it one, such as "user".')
@@ -63,7 +66,7 @@ def read_conversation(column: str, value: Any) -> list[Message]:
     return normalized_messages(column, value)
 
 
-def _in_openai_form(column: str, given: Message) -> Message:
+def _in_openai_form(column: str, given: Message, is_sampled: bool) -> Message:
     message = {key: value for key, value in given.items() if value is not None}
     if "role" not in message and "from" in message:
         message["role"] = message.pop("from")
@@ -71,7 +74,13 @@ def _in_openai_form(column: str, given: Message) -> Message:
         message["content"] = message.pop("value")
     if "function_call" in message and not message.get("tool_calls") and (call := message.pop("function_call")):
         message["tool_calls"] = [call]
-    message |= _from_channels(message)
+    if message.get("channel") == "analysis":
+        raise UsageError(
+            f"has a message of the analysis channel in its {column}, which would be read as an answer. "
+            'Make its text the "thinking" of the reply after it.'
+        )
+    if not is_sampled:
+        message |= _from_channels(message)
     if thinking := _pop_thinking(column, message):
         message[THINKING] = thinking
         message.setdefault("content", "")

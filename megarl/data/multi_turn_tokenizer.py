@@ -85,9 +85,7 @@ class MultiTurnTokenizer:
         """Returns a prompt's ids. `content` has been through `as_text` wherever it is not the user's own."""
         text = self.template.render(content, columns, **variables)
         ids = self.encode(text)
-        bos = self.tokenizer.bos_token_id
-        is_bare = self.template.plain or isinstance(content, str)
-        return [bos, *ids] if is_bare and ids[:1] != [bos] and self.tokenizer.encode("a")[:1] == [bos] else ids
+        return self.template.with_bos(ids) if self.template.plain or isinstance(content, str) else ids
 
     def between(self, last: int, following: list[Message], columns: dict[str, Any], **variables: Any) -> list[int]:
         """Returns the ids after a turn whose `last` token is given, up to the model's next turn.

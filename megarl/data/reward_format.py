@@ -60,7 +60,8 @@ class TrainedFormat:
         """Returns the ids in the prompt's own form if that was trained, and otherwise in one that was."""
         chat = [*([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt), *replies]
         if "chat" in self.forms and (not isinstance(prompt, str) or self.forms == ["chat"]):
-            chat = self.template.chat_with_system(read_conversation("prompt", chat))
+            chat = self.template.chat_with_system(read_conversation("prompt", chat, is_sampled=True))
+            chat = chat if self.template.plain else self.template.dropped.with_lone_results_shown(chat)
             if columns.get(TOOLS_COLUMN) and not self.template.shows_tools:  # then no pair had any either
                 columns = columns | {TOOLS_COLUMN: None}
             text = scored_text(self.renderer, chat, self.template.variables_for(chat, columns))

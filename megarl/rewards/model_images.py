@@ -44,8 +44,12 @@ def image_template(files: ModelFiles, max_pixels: int) -> Template | None:
 
 
 def chat_input(template: Template, chat: list[dict[str, Any]], sources: list[Source]) -> ModelInput:
-    text = template.render_prepared(*template.prepared(chat, {}))
-    return ModelInput(*template.with_images(template.encode([chat], [text])[0], sources))
+    return ModelInput(*template.with_images(template.encode([chat], [chat_text(template, chat)])[0], sources))
+
+
+def chat_text(template: Template, chat: list[dict[str, Any]]) -> str:
+    """Control tokens in it are marked as text, or a response could write further turns."""
+    return template.render_prepared(*template.prepared(template.dropped.with_lone_results_shown(chat), {}))
 
 
 def text_input(template: Template, texts: list[str], sources: list[Source], is_templated: bool) -> ModelInput:

@@ -6,14 +6,15 @@ from typing import Any, Literal
 
 import torch
 
+from megarl.config.data import DataSettings
 from megarl.data.chat_template import Template
-from megarl.data.control_tokens import ControlTokens, encode_marked, has_marks
+from megarl.data.control_tokens import encode_marked, has_marks
 from megarl.data.reward_format import TrainedFormat, without_padding_tokens
 from megarl.errors import UsageError
 from megarl.families.weight_spec import SCORE
 from megarl.reward_types import RewardContext, RewardInfo, RewardInput, RewardSpec, Score
 from megarl.rewards.kwargs_checks import RewardOptions, read_options
-from megarl.rewards.model_images import ModelInput, chat_input, image_template, may_read_images, text_input
+from megarl.rewards.model_images import ModelInput, chat_input, chat_text, image_template, may_read_images, text_input
 from megarl.rewards.return_values import as_score
 from megarl.weights.assets import REWARD_FORMAT
 from megarl.weights.model_files import ModelFiles
@@ -159,14 +160,13 @@ class RewardModel:
         return TrainedFormat(getattr(self.files.config, REWARD_FORMAT), self.files.chat_tokenizer, image_processor)
 
     @cached_property
-    def _controls(self) -> ControlTokens:
-        """The tokenizer's control tokens. Their text stays text, or a response could write further turns."""
-        return ControlTokens(self.files.tokenizer, self.files.tokenizer.get_chat_template())
+    def _text_template(self) -> Template:
+        return Template(DataSettings(), self.files.tokenizer)
 
     def _input_text(self, item: RewardInput) -> str:
         if self.text == "chat":
             chat = [*item.before_response, {"role": "assistant", "content": item.response}]
-            return self.files.tokenizer.apply_chat_template(self._controls.mark_messages(chat), tokenize=False)
+            return chat_text(self._text_template, chat)
         if self.text == "raw":
             return item.raw_prompt + item.raw_response
         if self.text == "full":

@@ -256,3 +256,14 @@ def test_a_calls_tokens_are_text_in_its_arguments_and_tokens_where_it_is_written
     for reply in (calling((0, ("echo", {"text": QUOTE}))), assistant(call("echo", f"text:{QUOTE}a{QUOTE}"))):
         (example,) = examples_of([{"messages": [GO, reply]}], tokenizer())
         assert example.sequences[0].ids.tolist().count(quote) == 2
+
+
+def test_plain_text_begins_with_the_token_that_only_the_template_writes():
+    tokenizer = tokenizer_of(LARGE)
+    template = Template(Config(), tokenizer)
+    bare = tokenizer.encode("a b")
+    wanted = [tokenizer.bos_token_id, *bare]
+    assert tokenizer.bos_token_id not in bare
+    assert template.encode(["a b", "<s>a b"], ["a b", "<s>a b"]) == [wanted, wanted]
+    assert MultiTurnTokenizer(template, []).prompt("a b", {}) == wanted
+    assert Template(Config(), tokenizer_of("qwen3")).encode(["a"], ["a"])[0][0] != tokenizer.bos_token_id
