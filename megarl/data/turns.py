@@ -64,6 +64,10 @@ class TurnFinder:
         context = self.context(chat, at)
         finished = self.renderer.render(chat.prepared[: at + 1], chat.prepared_variables, generation_prompt=False)
         opening, reply = ("", finished[len(context) :]) if finished.startswith(context) else self.rest(chat, at, at + 1)
+        if not opening and context.rstrip().endswith(OPEN_THINKING):  # some open it in a finished turn too
+            opening = OPEN_THINKING
+            if reply.lstrip().startswith(OPEN_THINKING):
+                reply = reply.lstrip().removeprefix(OPEN_THINKING).lstrip()
         thinking, _ = split_thinking(chat.messages[at])
         if opening.rstrip().endswith(OPEN_THINKING):
             # The generation prompt opens the thinking, so the model must write and close it, even if the template

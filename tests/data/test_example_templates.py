@@ -237,3 +237,19 @@ def test_a_declared_end_token_that_the_tokenizer_lacks_is_passed_over():
     tokenizer = tokenizer_of("qwen2_5")
     template = Template(DataSettings(), tokenizer)
     assert sorted(TurnFinder(template, [len(tokenizer) + 5]).end_texts) == ["</s>", "<|im_end|>"]
+
+
+@pytest.mark.parametrize(
+    ("reply", "thinking"),
+    [(assistant("b"), ""), (assistant("<think>\nHm.\n</think>\n\nb"), "Hm."), (assistant("b", thinking="Hm."), "Hm.")],
+)
+def test_thinking_that_a_finished_turn_opens_too_is_closed_once(reply, thinking):
+    """As in Nemotron Nano 2's template, whose last reply continues the generation prompt."""
+    tokenizer = tokenizer_of(None)
+    tokenizer.chat_template = (
+        "{% for m in messages %}{% if m.role == 'assistant' %}{{ 'A:<think>\\n' if loop.last else 'A:' }}"
+        "{{ m.content }}</s>{% else %}U:{{ m.content }}{% endif %}{% endfor %}"
+        "{{ 'A:<think>\\n' * add_generation_prompt }}"
+    )
+    (example,) = examples_of([{"messages": [user("a"), reply]}], tokenizer)
+    assert shown(example, tokenizer) == [f"U:aA:<think>\n{{{thinking}\n</think>\n\nb</s>}}"]
