@@ -170,7 +170,12 @@ def test_a_forced_opening_begins_the_call_that_the_template_writes(name):
         chat = [GO, test_dialogue.calling((0, ("add", arguments)))]
         whole = dialogue.tokenizer.apply_chat_template(chat, tools=TOOLS, tokenize=False)
         named, either = (call_opening(dialogue, names, {}, {}) for names in (["add"], ["add", "look"]))
-        assert whole.startswith(dialogue.decode(prompt + named)) and named[: len(either)] == either != []
+        if not whole.startswith(dialogue.decode(prompt)):  # the prompt opens thinking, which a finished turn lacks
+            assert dialogue.decode(prompt).endswith("<think>\n") and dialogue.decode(named).startswith("</think>")
+            assert dialogue.decode(named).removeprefix("</think>") in whole.rpartition("Go")[2]
+        else:
+            assert whole.startswith(dialogue.decode(prompt + named))
+        assert named[: len(either)] == either != []
         assert "add" in dialogue.decode(named) and "add" not in dialogue.decode(either)
 
 
