@@ -14,6 +14,8 @@ from torch.nn.attention.varlen import _varlen_attn, _varlen_attn_backward
 
 from megarl.runtime.fusing import Fused
 
+_ALIGNMENT = 8  # of a head's size, for torch's memory-efficient kernel
+
 
 class FlashArguments(NamedTuple):
     lengths: tuple[Tensor, Tensor, int, int]  # where the segments' queries and keys start, and the most of each
@@ -72,13 +74,15 @@ def sinks_gradient(d_output: Tensor, output: Tensor, log_sum: Tensor, sinks: Ten
     return -(probabilities * (d_output.float() * output).sum(-1).T).sum(1).to(sinks.dtype)
 
 
-def append_sink(key: Tensor, value: Tensor, mask: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the arguments of dense attention with one more key: a zero, with a zero value and the sink as its bias.
+def append_sink(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor, scale: float) -> tuple[Tensor, ...]:
+    """Returns the inputs of dense attention with one more key, whose score is the sink and whose value is zero.
 
-    `key` and `value` are [..., KV heads, keys, head size], and `mask` is [queries x heads that share keys, keys].
+    Heads grow by a column, in which a query has its sink and only that key is not zero. So all layers share one mask.
+    `key` and `value` are [..., KV heads, keys, head size], and `query` has a row for each head that shares the keys.
     """
-    kv_heads = key.shape[-3]
-    queries = len(mask) * kv_heads // len(sinks)
-    column = sinks.view(kv_heads, 1, -1).expand(-1, queries, -1).reshape(kv_heads, -1, 1)
-    biases = torch.cat([mask.expand(kv_heads, -1, -1), column], -1)
-    return F.pad(key, (0, 0, 0, 1)), F.pad(value, (0, 0, 0, 1)), biases
+    *leading, kv_heads, rows, size = query.shape
+    column = sinks.view(kv_heads, -1).repeat(1, rows * kv_heads // len(sinks))[..., None].expand(*leading, -1, -1, -1)
+    query = torch.cat([query, F.pad(column.to(query.dtype), (0, _ALIGNMENT - 1))], -1)
+    key, value = (F.pad(x, (0, _ALIGNMENT, 0, 1)) for x in (key, value))
+    key[..., -1, size] = 1 / scale
+    return query, key, value

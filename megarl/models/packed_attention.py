@@ -180,6 +180,7 @@ def segment_by_segment(
     runs = [(len(list(run)), *shape) for shape, run in groupby(shapes)]
     kv_heads = key.shape[1]
     sharing = query.shape[1] // key.shape[1]
+    scale = block.scale or query.shape[-1] ** -0.5
     outputs = []
     query_sizes, key_sizes = ([run[0] * run[side] for run in runs] for side in (1, 2))
     parts = query.split(query_sizes), key.split(key_sizes), value.split(key_sizes)
@@ -190,12 +191,13 @@ def segment_by_segment(
             hidden = (((back < 0) & segments.is_causal) | (back >= (block.window or keys))).repeat_interleave(
                 sharing, 0
             )
+            hidden = F.pad(hidden, (0, 1)) if sinks is not None else hidden
             segments.masks[queries, keys, block.window] = q.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
         q = q.view(count, queries, kv_heads, sharing, -1).transpose(1, 2).flatten(2, 3)
         k, v = (x.view(count, keys, kv_heads, -1).transpose(1, 2) for x in (k, v))
         mask = segments.masks[queries, keys, block.window]
         if sinks is not None:
-            k, v, mask = append_sink(k, v, mask, sinks)
-        out = F.scaled_dot_product_attention(q, k, v, mask, scale=block.scale)
+            q, k, v = append_sink(q, k, v, sinks, scale)
+        out = F.scaled_dot_product_attention(q, k, v, mask, scale=scale)[..., : query.shape[-1]]
         outputs.append(out.unflatten(2, (queries, sharing)).transpose(1, 2).reshape(-1, *query.shape[1:]))
     return torch.cat(outputs)

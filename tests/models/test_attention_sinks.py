@@ -1,5 +1,7 @@
 """Attention sinks on the branch that a GPU takes, with torch's flash kernels for the CPU in place of its CUDA ones."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -76,3 +78,18 @@ def test_backward_keeps_one_output_and_nothing_that_grows_faster_than_the_length
 
     queries_and_output, keys_and_values, log_sums = 2 * 8 * 64 * 2, 2 * 64 * 2, 8 * 4
     assert kept_bytes(1 << 17) - kept_bytes(1 << 16) == (queries_and_output + keys_and_values + log_sums) << 16
+
+
+def test_without_flash_attention_backward_keeps_no_scores_beside_the_shared_mask():
+    from megarl.models.packed_attention import Segments, segment_by_segment
+
+    query, key = (torch.randn(512, heads, 8, requires_grad=True) for heads in (8, 4))
+    segments, block, kept = (
+        Segments(query_lengths=[512], key_lengths=[512]),
+        SimpleNamespace(window=None, scale=None),
+        [],
+    )
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor):
+        segment_by_segment(query, key, key, segments, block, torch.randn(8, requires_grad=True))
+    (mask,) = segments.masks.values()
+    assert max(tensor.numel() for tensor in kept if tensor.data_ptr() != mask.data_ptr()) <= 2 * query.numel()
