@@ -79,8 +79,8 @@ class Timing:
     def _offload(self, role: Role) -> float:
         if not is_offloaded(self.config.weight_offload, role):
             return 0.0
-        weights = elements(self.estimate.models[role], trainer_grid(self.grid), 0).weights * self.size
-        return weights * (1 + role.trains) / self.speeds.host_copy
+        held = elements(self.estimate.models[role], trainer_grid(self.grid), 0)
+        return (held.weights + role.trains * held.trained) * self.size / self.speeds.host_copy
 
     def _sync(self) -> float:
         """Returns the seconds of a weight sync.

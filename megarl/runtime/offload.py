@@ -42,7 +42,7 @@ class Allocation:
         self.sizes = [tensor.untyped_storage().nbytes() for tensor in tensors]
         self.before_release = before_release
         self.present = True
-        self.changed = True  # since the host's copies were made
+        self.unchanged = 0  # how many of the first tensors are still as the host's copies have them
         self.copies: list[torch.Tensor] = []
         if keep_contents and tensors:
             parts = {}
@@ -52,11 +52,10 @@ class Allocation:
             self.copies = [next(parts[tensor.dtype]).view(tensor.shape) for tensor in tensors]
 
     def copy_to_host(self) -> None:
-        if self.copies and self.changed:
-            for copy, tensor in zip(self.copies, self.tensors, strict=True):
-                copy.copy_(tensor, non_blocking=True)
+        for copy, tensor in zip(self.copies[self.unchanged :], self.tensors[self.unchanged :], strict=False):
+            copy.copy_(tensor, non_blocking=True)
         device.synchronize()
-        self.changed = False
+        self.unchanged = len(self.tensors)
 
     def release(self) -> None:
         if not self.present:
@@ -95,6 +94,7 @@ class OffloadManager:
         self.weight_offload = weight_offload
         self.phases = phases
         self.offloaded: dict[Role, Allocation] = {}  # weights
+        self.frozen: dict[Role, int] = {}  # how many of the first of those training leaves as they are
         self.gradients: dict[Role, Allocation] = {}
         self.awake_engine: SleepingEngine | None = None
         self.read_in_sync: Allocation | None = None  # the policy's weights, if a sync reads the host's copy
@@ -102,7 +102,8 @@ class OffloadManager:
     def add(
         self,
         role: Role,
-        weights: Sequence[torch.Tensor],
+        frozen: Sequence[torch.Tensor],
+        trained: Sequence[torch.Tensor] = (),
         gradients: Sequence[torch.Tensor] = (),
         save_gradients: Callable[[], None] = lambda: None,
         has_lora: bool = False,
@@ -110,7 +111,8 @@ class OffloadManager:
         """Registers a model's weights and gradients. `save_gradients` is called before the gradients are released."""
         self.gradients[role] = Allocation(gradients, keep_contents=False, before_release=save_gradients)
         if is_offloaded(self.weight_offload, role):
-            self.offloaded[role] = Allocation(weights, keep_contents=True)
+            self.offloaded[role] = Allocation([*frozen, *trained], keep_contents=True)
+            self.frozen[role] = len(frozen)
         if role == POLICY and syncs_from_host(self.weight_offload, has_lora):
             self.read_in_sync = self.offloaded[role]
         self._keep_only(None)
@@ -121,8 +123,9 @@ class OffloadManager:
         with self.phases.guard(role.phase):
             self.sleep_engine()
             self._keep_only(role, training)
-        if role in self.offloaded:
-            self.offloaded[role].changed |= training or changes_weights
+        if role in self.offloaded and (training or changes_weights):
+            weights = self.offloaded[role]
+            weights.unchanged = 0 if changes_weights else min(weights.unchanged, self.frozen[role])
         with self.phases.phase(role.phase):
             yield
 

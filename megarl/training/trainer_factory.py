@@ -49,9 +49,9 @@ def build_trainers(
         sharded = None
         if role.trains:
             sharded = ShardedOptimizer(model, optimizer, ranks, on_host=memory.optimizer_offload == "on")
-            weights = frozen + [buffer.param_data for buffer in sharded.buffers]  # trained weights are views into these
+            trained = [buffer.param_data for buffer in sharded.buffers]  # the weights are views into these
             gradients = [buffer.grad_data for buffer in sharded.buffers]
-            offload.add(role, weights, gradients, sharded.before_gradient_release, has_lora=bool(arch.lora))
+            offload.add(role, frozen, trained, gradients, sharded.before_gradient_release, has_lora=bool(arch.lora))
         else:
             offload.add(role, frozen)
         trainers[role] = Trainer(
