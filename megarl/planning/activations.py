@@ -6,7 +6,7 @@ from typing import NamedTuple
 from megarl.config.process_grid import ProcessGrid
 from megarl.families.architecture import Architecture
 from megarl.families.wide_heads import TILE_SCORES
-from megarl.planning.shard_sizes import carried_width, layer_tokens, widest_in_a_block
+from megarl.planning.shard_sizes import carried_width, elements, layer_tokens, widest_in_a_block
 from megarl.training.logprobs import KEPT_LOGITS, chunk_entries
 
 IMBALANCE = 1.5  # the tokens that the busiest expert-parallel rank gets, over its even share
@@ -44,11 +44,14 @@ def training_bytes(arch: Architecture, grid: ProcessGrid, stage: int, batch: Mic
     in_flight = grid.pp - stage if grid.virtual_stages == 1 else grid.pp * (1 + 1 / grid.virtual_stages)
     longest = max(grid.chunk_layers(arch.layers))
     again = min(len(layers), min(recomputed, longest) * grid.virtual_stages)
-    inputs = 1 if recomputed >= longest else len(arch.blocks_in({0}))  # of a layer, or of each of its blocks
+    inputs = (
+        1 if recomputed >= longest else len(arch.blocks_in({arch.layers - 1}))
+    )  # of a layer, or of each of its blocks
     kept = again * inputs * residual + sum(layers[: len(layers) - again])
     kept += tokens * size * carried_width(arch, grid.tp) / grid.tp
     key_gradients = size * batch.keys * max(key for _, key in layer_tokens(arch, grid, stage, IMBALANCE))
-    return in_flight * kept + working + key_gradients + _widest_gradient(arch, grid, stage, size)
+    in_the_passes = in_flight * kept + working + key_gradients + _widest_gradient(arch, grid, stage, size)
+    return max(in_the_passes, 4 * elements(arch, grid, stage).summed)  # which Megatron then joins for one all-reduce
 
 
 @cache

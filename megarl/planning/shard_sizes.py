@@ -20,6 +20,7 @@ class Elements(NamedTuple):
     trained: int
     optimized: float  # those whose optimizer state it keeps
     trained_experts: int
+    summed: int  # trained ones that every TP rank holds whole, whose gradients are summed over those ranks
 
 
 @cache
@@ -48,13 +49,15 @@ def adapted_share(arch: Architecture) -> float:
 
 
 @cache
-def _by_kind(arch: Architecture, tp: int) -> Counter[tuple[int, bool, bool, bool]]:
-    """Returns one TP rank's elements, by layer and by whether they are trained, an expert's, or a tied copy."""
-    found: Counter[tuple[int, bool, bool, bool]] = Counter()
+def _by_kind(arch: Architecture, tp: int) -> Counter[tuple[int, bool, bool, bool, bool]]:
+    """Returns one TP rank's elements, by layer and by whether they are trained, an expert's, a tied copy, or whole."""
+    found: Counter[tuple[int, bool, bool, bool, bool]] = Counter()
     for weight in model_weights(arch):
         rows = trainer_vocab(arch, tp) if weight.cut == "vocab" else sum(rows for _, rows in weight.parts)
         size = rows * max(1, weight.cols) // (1 if weight.cut == "whole" else tp)
-        found[weight.layer, weight.trained, weight.expert is not None, weight.is_tied_copy] += size
+        found[weight.layer, weight.trained, weight.expert is not None, weight.is_tied_copy, weight.cut == "whole"] += (
+            size
+        )
     return found
 
 
@@ -65,14 +68,16 @@ def elements(arch: Architecture, grid: ProcessGrid, stage: int) -> Elements:
     trained = 0
     optimized = 0.0
     trained_experts = 0
-    for (layer, is_trained, is_expert, is_tied_copy), size in _by_kind(arch, grid.tp).items():
+    summed = 0
+    for (layer, is_trained, is_expert, is_tied_copy, is_whole), size in _by_kind(arch, grid.tp).items():
         if layer in layers and not (is_tied_copy and grid.pp == 1):
             held = size // grid.ep if is_expert else size
             weights += held
             trained += is_trained * held
             optimized += is_trained * size / grid.copies
             trained_experts += is_trained * is_expert * held
-    return Elements(weights, trained, optimized, trained_experts)
+            summed += is_trained * is_whole * (grid.tp > 1) * held
+    return Elements(weights, trained, optimized, trained_experts, summed)
 
 
 @cache

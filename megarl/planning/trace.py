@@ -24,6 +24,7 @@ from megarl.runtime import device, world
 from megarl.runtime.offload import Allocation, OffloadManager
 from megarl.runtime.phase_timers import Phases
 from megarl.runtime.ranks import RankGroup
+from megarl.training.packing import state_tokens
 from megarl.trajectories import (
     Prompt,
     RolloutRequest,
@@ -119,19 +120,27 @@ def _sync_only_the_largest_transfers() -> None:
     Bridge.sync = shortened  # type: ignore[method-assign]
 
 
-def fullest_steps(config: ResolvedConfig, grid: ProcessGrid) -> list[list[ScoredTrajectory]]:
+def _budget(config: ResolvedConfig, per_run: int) -> int:
+    """With room for the recurrent states of a prompt and two answers, since the longest sample may exceed a budget."""
+    return pass_tokens(config) + 3 * per_run
+
+
+def fullest_steps(config: ResolvedConfig, grid: ProcessGrid, per_run: int = 0) -> list[list[ScoredTrajectory]]:
     """Returns the steps that need the most memory: one of a few long answers, and one of many short ones.
 
-    Each answer copies its prompt's keys.
+    Each answer copies its prompt's keys, and its recurrent state counts as `per_run` tokens.
     """
     tokens = pass_tokens(config)
     longest = max(config.by_task.values(), key=lambda task: task.sequence_tokens)
-    room = max(2, tokens - longest.max_prompt_tokens)
-    few = (longest.max_prompt_tokens, room, max(2, -(-room // longest.max_new_tokens)))
+
+    def room(prompt: int, answers: int = 0) -> int:
+        return max(2, answers, _budget(config, per_run) - prompt - per_run * (1 + answers))
+
+    few = max(2, -(-room(longest.max_prompt_tokens) // (longest.max_new_tokens + per_run)))
     prompt = config.longest_prompt
-    room = max(2, tokens - prompt)
-    many = (prompt, room, max(2, min(room // 2, max(few[2], (pass_keys(config, tokens) - tokens) // prompt))))
-    return [_full_batches(grid, *shape) for shape in dict.fromkeys([few, many])]
+    many = max(2, min(room(prompt) // (2 + per_run), max(few, (pass_keys(config, tokens) - tokens) // prompt)))
+    shapes = dict.fromkeys([(longest.max_prompt_tokens, few), (prompt, many)])
+    return [_full_batches(grid, length, room(length, answers), answers) for length, answers in shapes]
 
 
 def _full_batches(grid: ProcessGrid, prompt_tokens: int, room: int, answers: int) -> list[ScoredTrajectory]:
@@ -158,9 +167,10 @@ def run_fullest_steps(
     from megarl.training.trainer_factory import build_trainers
     from megarl.weights.layouts import engine_layout
 
-    steps = fullest_steps(config, grid)
+    per_run = max(map(state_tokens, models.values()))
+    steps = fullest_steps(config, grid, per_run)
     teacher_sizes = config.for_teacher_prompts()
-    config = config.replace(micro_batch_tokens=pass_tokens(config), max_logprob_gap=0)
+    config = config.replace(micro_batch_tokens=_budget(config, per_run), max_logprob_gap=0)
     config = config.replace(updates_per_step=1, passes_per_step=1, critic_warmup=0)
     offload = OffloadManager(config.weight_offload, phases)
     layout = engine_layout(models[POLICY], grid.rollout_tp, ranks.rank, grid.rollout_dp)
@@ -180,7 +190,7 @@ def run_fullest_steps(
     )
     # Fake log-probs cannot move between ranks, so a teacher's own prompts get steps of their own, with no update.
     role = config.teacher_role
-    teacher = Teacher(trainers[role], micro_batch_tokens=pass_tokens(teacher_sizes)) if role else None
+    teacher = Teacher(trainers[role], micro_batch_tokens=_budget(teacher_sizes, per_run)) if role else None
     updater = Updater(
         trainers,
         ranks,
@@ -195,7 +205,7 @@ def run_fullest_steps(
             trainer.forward_packed(pack_samples(samples, trainer).micro_batches)
         updater.update(samples, step=1)
     if teacher and config.teacher_prompt_column:
-        for samples in fullest_steps(teacher_sizes, grid):
+        for samples in fullest_steps(teacher_sizes, grid, per_run):
             teacher.forward(teacher.pack(samples).micro_batches)
     offload.wake_engine(engine, updater.policy.write_into)
 

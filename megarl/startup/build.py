@@ -13,6 +13,7 @@ from megarl.families.model_weights import model_weights, shapes
 from megarl.images import FROZEN
 from megarl.models import delta_net, mamba
 from megarl.models.model_shard import ShardedModel
+from megarl.planning.estimate import pass_tokens
 from megarl.reward_types import RewardInfo
 from megarl.rewards.scorer import Scorer
 from megarl.rewards.task_scorer import TaskFacts, TaskScorer
@@ -129,7 +130,7 @@ def build_trainers(
             offload,
             ranks,
             load,
-            memory=config,
+            memory=config.replace(micro_batch_tokens=min(config.micro_batch_tokens, pass_tokens(config))),  # as planned
             optimizer=config,
             max_tokens=max(config.sequence_tokens, config.micro_batch_tokens),
             temperature=config.temperature,

@@ -1,10 +1,11 @@
 """Which sequences share a micro-batch, and on which data-parallel rank. It needs their lengths only."""
 
 import heapq
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from megarl.config.process_grid import ProcessGrid
@@ -13,6 +14,8 @@ from megarl.training.train_sequence import SequenceSize
 
 # A shared prompt's keys are copied for each response. This bounds the copies, however large the group.
 KEYS_PER_BUDGET_TOKEN = 8
+
+STATE_COPIES = 3  # of a recurrent state: the one that a run begins with, its gradient, and the kernel's for a chunk
 
 Fits = Callable[[int, int], bool]  # from tokens and keys
 
@@ -35,6 +38,10 @@ class SharedPrompt:
     def keys(self) -> int:
         return self.tokens + self.prompt_tokens * len(self.sequences)
 
+    def budgeted(self, per_run: int) -> int:
+        """Returns its tokens, with so many more for the prompt and for each response."""
+        return self.tokens + per_run * (1 + len(self.sequences))
+
     def cost(self, pairs_per_token: float) -> float:
         """In tokens' worth of matrix multiplies, attention included."""
         prompt = self.prompt_tokens
@@ -46,7 +53,7 @@ class _Item(NamedTuple):
     """What must stay in one micro-batch."""
 
     parts: list[SharedPrompt]
-    tokens: int
+    tokens: int  # as budgeted
     keys: int
     cost: float
 
@@ -54,6 +61,13 @@ class _Item(NamedTuple):
 def pairs_per_token(arch: Architecture) -> float:
     """How many query-key pairs cost as much as one token's projections."""
     return sum(block.multiplies for block in arch.blocks) / sum(block.pair_multiplies for block in arch.blocks)
+
+
+@cache
+def state_tokens(arch: Architecture) -> int:
+    """How many tokens' activations take as much memory as the recurrent state of a run, however short that is."""
+    states = ((block.state_bytes(1, 2), 2 * block.activations(1)) for block in arch.blocks)
+    return max((math.ceil(STATE_COPIES * state / token) for state, token in states if state), default=0)
 
 
 def pack(
@@ -69,10 +83,14 @@ def pack(
         return tokens <= budget and keys <= KEYS_PER_BUDGET_TOKEN * budget
 
     pairs = pairs_per_token(arch)
-    items = [
-        _Item(parts, sum(p.tokens for p in parts), sum(p.keys for p in parts), sum(p.cost(pairs) for p in parts))
-        for parts in _indivisible(sequences, grid.dp, fits, whole_groups)
-    ]
+    per_run = state_tokens(arch)
+
+    def item_of(parts: list[SharedPrompt]) -> _Item:
+        tokens = sum(part.budgeted(per_run) for part in parts)
+        return _Item(parts, tokens, sum(part.keys for part in parts), sum(part.cost(pairs) for part in parts))
+
+    indivisible = _indivisible(sequences, grid.dp, lambda part: fits(part.budgeted(per_run), part.keys), whole_groups)
+    items = list(map(item_of, indivisible))
     items.sort(key=lambda item: -item.cost)
     shares = _fill(items, grid.dp, lambda tokens, keys: True)
 
@@ -88,7 +106,9 @@ def pack(
         count += 1 + count // 32
 
 
-def _indivisible(sequences: list[SequenceSize], dp: int, fits: Fits, whole_groups: bool) -> list[list[SharedPrompt]]:
+def _indivisible(
+    sequences: list[SequenceSize], dp: int, fits: Callable[[SharedPrompt], bool], whole_groups: bool
+) -> list[list[SharedPrompt]]:
     groups: dict[Hashable, dict[bytes, list[SequenceSize]]] = defaultdict(lambda: defaultdict(list))
     for sequence in sequences:
         groups[sequence.group][sequence.prompt_digest].append(sequence)
@@ -99,7 +119,7 @@ def _indivisible(sequences: list[SequenceSize], dp: int, fits: Fits, whole_group
     return [[part] for same in by_prompt for part in _split(same, fewest, fits)]
 
 
-def _split(same_prompt: list[SequenceSize], fewest: int, fits: Fits) -> list[SharedPrompt]:
+def _split(same_prompt: list[SequenceSize], fewest: int, fits: Callable[[SharedPrompt], bool]) -> list[SharedPrompt]:
     """Returns the fewest even parts that fit."""
     ordered = sorted(same_prompt, key=lambda sequence: -sequence.length)
     count = min(fewest, len(ordered))
@@ -110,7 +130,7 @@ def _split(same_prompt: list[SequenceSize], fewest: int, fits: Fits) -> list[Sha
             members.append(sequence)
             heapq.heapreplace(heap, (tokens + sequence.length, index, members))
         parts = [SharedPrompt(members) for _, _, members in heap]
-        if all(len(part.sequences) == 1 or fits(part.tokens, part.keys) for part in parts):
+        if all(len(part.sequences) == 1 or fits(part) for part in parts):
             return parts
         count = min(len(ordered), count + 1 + count // 8)
 

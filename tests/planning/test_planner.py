@@ -178,6 +178,14 @@ def test_a_sync_with_lora_leaves_the_policy_on_the_host(model):
 
 
 @pytest.mark.slow
+def test_the_formula_counts_the_adapters_gradients_that_are_summed_over_tp(model):
+    settings = {"family": "qwen3_moe", "lora_rank": 2048, "tp": 2, "recompute": "on", "optimizer_offload": "on"}
+    config, grid, models = rehearsal(model, 2, **settings)
+    plan = Estimate(config, grid, models, Hardware(1, 2, 0, 1e12))
+    assert plan.peak("policy") > 0.97 * traced(config, grid, models)[0]["policy"]
+
+
+@pytest.mark.slow
 def test_experts_are_traced_with_the_stated_imbalance(model):
     """Two ranks have the same tokens each, so with EP2 the busier one's experts keep half as much again."""
 

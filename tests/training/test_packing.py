@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 
 from megarl.config.process_grid import ProcessGrid
 from megarl.datum import Datum
-from megarl.families.registry import describe
+from megarl.families.registry import describe, read_config
 from megarl.rollout.dispatcher import Submission, balanced_engines
 from megarl.training.packing import pack, pairs_per_token
 from megarl.training.train_sequence import SequenceSize, TrainSequence
 from tests.support import oracle, tiny
 from tests.support.learn import make_samples
-from tests.support.ranks import on_ranks
+from tests.support.ranks import ROOT, on_ranks
 from tests.support.samples import scored
 
 ARCH = describe(tiny.config("llama"), "tiny")
@@ -186,3 +186,15 @@ def test_the_arguments_for_flash_attention_describe_the_same_attention(model):
     folder, samples = model("mistral"), make_samples()
     (plain := oracle.Oracle(oracle.load(folder))).step(samples)
     assert abs(on_ranks(1, on_rank)[0] / plain.norms["policy"][0] - 1) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["Nemotron-H-8B", "Qwen3-Next-80B-A3B"])
+def test_the_states_of_short_answers_count_towards_the_budget(name):
+    """Each response keeps a float32 matrix for every head, which is as large as many tokens' activations."""
+    arch = describe(read_config(ROOT / "tests/fixtures/shapes" / name), name)
+    block = next(block for block in arch.blocks if block.state_bytes(1, 2))
+    (batches,) = pack(samples_of([(64, [8] * 8)] * 32), 4096, ProcessGrid(), arch)
+    for batch in batches:
+        states = sum(1 + len(part.sequences) for part in batch) * block.state_bytes(1, 2)
+        assert states + sum(part.tokens for part in batch) * 2 * block.activations(1) <= 4096 * 2 * block.activations(1)
+    assert len(batches) <= 8 and len(pack(samples_of([(64, [8] * 8)] * 32), 4096, ProcessGrid(), ARCH)[0]) == 1
