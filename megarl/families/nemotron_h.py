@@ -103,6 +103,7 @@ class NemotronH(Family):
         found = super().refusals() + self.only(
             mamba_hidden_act="silu",
             use_bias=False,
+            mamba_proj_bias=False,
             sliding_window=None,
             residual_in_fp32=False,
             tie_word_embeddings=False,

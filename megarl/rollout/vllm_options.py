@@ -11,12 +11,16 @@ from megarl.config.memory import ResolvedMemorySettings
 from megarl.config.rollout import FP8_SETTINGS, EngineLimits, RolloutSettings
 from megarl.errors import first_line, suggest
 from megarl.families.architecture import Architecture
+from megarl.families.attention import Attention
 from megarl.rollout.attention_replicas import replica_options
 from megarl.rollout.vllm_build_patches import language_config, whole_config
 from megarl.runtime import compilers, cpu
 from megarl.weights.model_files import ModelFiles
 
 FP8_CAPABILITY = (8, 9)  # Ada; Hopper and later have FP8 too
+# vLLM's Triton attention needs 114 KiB of shared memory for such a head in float32, and these cards have at most 99.
+_WIDE_HEAD = 256
+_LITTLE_SHARED_MEMORY = {(7, 5), (8, 6), (8, 9), (12, 0), (12, 1)}
 _EXPERT_ALIGNMENT = 128  # `unquantized_round_up_hidden_size_and_intermediate_size` in vLLM's fused_moe/oracle/
 _OWN_SAMPLING = {
     **dict.fromkeys(("logprobs", "prompt_logprobs", "flat_logprobs", "detokenize", "output_kind"), "megarl sets it"),
@@ -85,10 +89,23 @@ def option_problems(settings: RolloutSettings, on_gpu: bool = False) -> list[str
     return problems
 
 
-def dtype_problems(dtype: str, arch: Architecture, on_gpu: bool) -> list[str]:
-    if dtype != "float32" or not on_gpu or arch.gpu_engine_takes_float32:
+def dtype_problems(dtype: str, arch: Architecture, capability: tuple[int, int] | None) -> list[str]:
+    """Returns why the engine cannot run in this type. `capability` is the GPU's, and None without one."""
+    if dtype != "float32" or not capability:
         return []
-    return ["On a GPU, vLLM has no float32 kernels for latent attention or DeltaNet. Use --dtype bfloat16."]
+    if not arch.gpu_engine_takes_float32:
+        return ["On a GPU, vLLM has no float32 kernels for latent attention or DeltaNet. Use --dtype bfloat16."]
+    widest = max((block.head_size for block in arch.blocks if isinstance(block, Attention)), default=0)
+    if widest >= _WIDE_HEAD and capability in _LITTLE_SHARED_MEMORY:
+        return [f"This GPU has too little shared memory for float32 heads of size {widest}. Use --dtype bfloat16."]
+    return []
+
+
+def expert_kernel_problems(settings: RolloutSettings, arch: Architecture) -> list[str]:
+    backend = settings.engine_options.get("moe_backend", "triton")
+    if backend == "triton" or not any(block.has_biases for block in arch.expert_blocks):
+        return []
+    return [f"--engine-options: the moe_backend {backend!r:.40} may leave out the experts' biases. Leave it out."]
 
 
 def fp8_problems(settings: RolloutSettings, dtype: str, capability: tuple[int, int] | None) -> list[str]:

@@ -18,7 +18,7 @@ from megarl.data.end_of_turn import stopping_tokens
 from megarl.data.multi_turn_tokenizer import MultiTurnTokenizer
 from megarl.errors import UsageError, collecting
 from megarl.roles import POLICY
-from megarl.rollout.vllm_options import dtype_problems, fp8_problems, option_problems
+from megarl.rollout.vllm_options import dtype_problems, expert_kernel_problems, fp8_problems, option_problems
 from megarl.runtime import device, extensions
 from megarl.runtime.ranks import RankGroup
 from megarl.startup.model_specs import Models, check_tokenizers, find_models, open_image_processor, within_context
@@ -93,7 +93,8 @@ def check(config: Config, problems: list[str], ranks: RankGroup, trains: bool = 
                     templates[name] = Template(settings, models.files[POLICY].chat_tokenizer)
             check_tokenizers(config, models)
             if not config.is_offline:
-                problems += dtype_problems(config.dtype, models.architectures[POLICY], device.is_gpu())
+                problems += dtype_problems(config.dtype, models.architectures[POLICY], device.capability())
+                problems += expert_kernel_problems(config, models.architectures[POLICY])
 
     config = within_context(config, models.architectures.values())
     functions = {}

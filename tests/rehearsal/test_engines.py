@@ -316,7 +316,7 @@ def test_the_families_with_images_that_have_no_recipe(on_a_card, tmp_path, famil
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "qwen3_5"])
 def test_float32_is_refused_where_vllm_has_no_kernel(on_a_card, model, family):
-    problems = dtype_problems("float32", describe(read_config(model(family)), family), on_gpu=True)
+    problems = dtype_problems("float32", describe(read_config(model(family)), family), (9, 0))
     assert bool(problems) == (family != "qwen3_moe")
     flags = [*small_job(model(family)), "--dtype", "float32"]
     if family == "qwen3_moe":

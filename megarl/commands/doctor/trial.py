@@ -122,13 +122,14 @@ def _run_job(config: Config, report: Path, findings: Findings, dtype: str, steps
         from megarl.commands.doctor.offline_checks import OfflineProbes
         from megarl.commands.doctor.rl_checks import RLProbes
         from megarl.commands.doctor.training_checks import TrainingProbes
+        from megarl.rollout.vllm_options import dtype_problems
         from megarl.startup.train_job import launch
         from megarl.weights.model_files import ModelFiles
 
         arch = ModelFiles.find(str(scratch / "model")).architecture
-    takes_float32 = config.is_offline or arch.gpu_engine_takes_float32
-    if config.dtype == "auto" and dtype == "float32" and device.is_gpu() and not takes_float32:
-        findings.warnings.append("Only bfloat16 was checked, since vLLM cannot run this model in float32 on a GPU.")
+    takes_float32 = config.is_offline or not dtype_problems("float32", arch, device.capability())
+    if config.dtype == "auto" and dtype == "float32" and not takes_float32:
+        findings.warnings.append("Only bfloat16 was checked, since vLLM cannot run this model in float32 on this GPU.")
         ranks.barrier()
         return
 
