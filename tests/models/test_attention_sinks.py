@@ -84,11 +84,9 @@ def test_without_flash_attention_backward_keeps_no_scores_beside_the_shared_mask
     from megarl.models.packed_attention import Segments, segment_by_segment
 
     query, key = (torch.randn(512, heads, 8, requires_grad=True) for heads in (8, 4))
-    segments, block, kept = (
-        Segments(query_lengths=[512], key_lengths=[512]),
-        SimpleNamespace(window=None, scale=None),
-        [],
-    )
+    segments = Segments(query_lengths=[512], key_lengths=[512])
+    block = SimpleNamespace(window=None, scale=None)
+    kept = []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor):
         segment_by_segment(query, key, key, segments, block, torch.randn(8, requires_grad=True))
     (mask,) = segments.masks.values()
