@@ -69,6 +69,8 @@ def write_model_and_data(given: Config, folder: Path) -> list[str]:
             weight += 0.2 * torch.randn_like(weight)
         if has_unscaled_scores and name.endswith("k_norm.weight"):  # as in trained models, or rounding would decide
             weight *= len(weight) ** -0.5
+        if name.endswith("A_log"):  # states that last, or the norm would magnify the rounding of outputs near zero
+            weight -= 6
         weight.copy_(weight.bfloat16())  # so that both dtypes start from the same weights
     model.generation_config.eos_token_id = [*tokenizer.added_tokens_decoder, *(() if given.is_offline else END_TOKENS)]
     model.save_pretrained(folder / "model")
