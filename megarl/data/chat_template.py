@@ -160,7 +160,7 @@ class Template:
 
     @cached_property
     def starts_with_bos(self) -> bool:
-        """Whether plain text begins with that token. Gemma 4 needs it, and its tokenizer leaves it to the template."""
+        """Whether plain text begins with that token. Models with a thought channel need it, but may not add it."""
         bos = self.tokenizer.bos_token_id
         is_needed = thought_channel.OPEN in self.tokenizer.get_added_vocab()
         return bos is not None and (is_needed or self.tokenizer.encode("a")[:1] == [bos])
