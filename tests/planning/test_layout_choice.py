@@ -206,8 +206,8 @@ def test_the_first_layout_that_is_advised_is_the_fastest(capsys):
 
 
 def test_a_tight_sync_is_not_told_to_shrink_its_micro_batches(capsys):
-    flags = ["--quick", "--tp", "4", "--pp", "4", "--rollout-tp", "4", "--max-new-tokens", "64", "--lora-rank", "8"]
-    flags += ["--weight-offload", "frozen"]  # or the planner would sync from the host's copy
+    flags = ["--quick", "--tp", "4", "--pp", "4", "--rollout-tp", "4", "--max-new-tokens", "64"]
+    flags += ["--weight-offload", "all", "--recompute", "on"]  # so that two copies of the weights are the peak
     sync = sum(plan(capsys, LARGE, *flags)["phases"]["sync"].values())
     flags += ["--gpu", "H100", "--gpu-memory-gib", str(sync / 0.97)]
     answer = plan(capsys, LARGE, *flags)
