@@ -72,6 +72,11 @@ class Architecture:
         return -(-self.vocab // 64) * 64
 
     @property
+    def blocks_per_layer(self) -> int:
+        """Of the last layer, since the first may have one more."""
+        return len(self.blocks_in({self.layers - 1}))
+
+    @property
     def gpu_engine_takes_float32(self) -> bool:
         return all(block.gpu_engine_takes_float32 for block in self.blocks)
 

@@ -70,7 +70,7 @@ def transformer_config(
     extra: dict[str, Any] = {"activation_func": F.silu, "gated_linear_unit": True, "bias_activation_fusion": True}
     for block in arch.blocks:
         extra |= KINDS[type(block)].options(block)
-    a_layer = len(arch.blocks_in({arch.layers - 1}))  # the first may have one more
+    a_layer = arch.blocks_per_layer
     if recomputed >= max(grid.chunk_layers(arch.layers)):  # this way keeps one input a layer, not one a block
         extra |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": a_layer}
     elif recomputed:

@@ -44,9 +44,7 @@ def training_bytes(arch: Architecture, grid: ProcessGrid, stage: int, batch: Mic
     in_flight = grid.pp - stage if grid.virtual_stages == 1 else grid.pp * (1 + 1 / grid.virtual_stages)
     longest = max(grid.chunk_layers(arch.layers))
     again = min(len(layers), min(recomputed, longest) * grid.virtual_stages)
-    inputs = (
-        1 if recomputed >= longest else len(arch.blocks_in({arch.layers - 1}))
-    )  # of a layer, or of each of its blocks
+    inputs = 1 if recomputed >= longest else arch.blocks_per_layer  # of a layer, or of each of its blocks
     kept = again * inputs * residual + sum(layers[: len(layers) - again])
     kept += tokens * size * carried_width(arch, grid.tp) / grid.tp
     key_gradients = size * batch.keys * max(key for _, key in layer_tokens(arch, grid, stage, IMBALANCE))

@@ -55,9 +55,8 @@ def _by_kind(arch: Architecture, tp: int) -> Counter[tuple[int, bool, bool, bool
     for weight in model_weights(arch):
         rows = trainer_vocab(arch, tp) if weight.cut == "vocab" else sum(rows for _, rows in weight.parts)
         size = rows * max(1, weight.cols) // (1 if weight.cut == "whole" else tp)
-        found[weight.layer, weight.trained, weight.expert is not None, weight.is_tied_copy, weight.cut == "whole"] += (
-            size
-        )
+        kind = weight.layer, weight.trained, weight.expert is not None, weight.is_tied_copy, weight.cut == "whole"
+        found[kind] += size
     return found
 
 
