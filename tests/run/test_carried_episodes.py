@@ -93,11 +93,8 @@ def test_episodes_that_an_older_checkpoint_carries_replay_as_they_began(settings
 @pytest.mark.slow
 def test_a_carried_agent_outlasts_a_long_training_phase(settings, tmp_path):
     def train_slowly():
-        from megarl.rollout.engine import Engine
         from megarl.training.trainer import Trainer
 
-        step = Engine.step  # slower than the agents' calls arrive, even on a busy machine, so that some are in flight
-        Engine.step = lambda self: time.sleep(0.2) or step(self)
         pack = Trainer.pack
         Trainer.pack = lambda *args, **options: time.sleep(5) or pack(*args, **options)
 

@@ -30,6 +30,25 @@ class Game:
     def step(self, reply):
         return str(random.random())[:4], len(reply) % 3, len(reply) % 4 == 0
 """
+# The late row's episodes wait for the first update, and the other row's until all four of those are waiting.
+LATE_GAME = """
+import pathlib, time, uuid
+
+HERE = pathlib.Path(__file__).parent
+
+class Game:
+    def reset(self, late, **row):
+        self.late = late
+        self.turns = 0
+
+    def step(self, reply):
+        if self.late and not self.turns:
+            (HERE / f"{uuid.uuid4()}.waits").touch()
+        while not ((HERE / "updating").exists() if self.late else len(list(HERE.glob("*.waits"))) == 4):
+            time.sleep(0.02)
+        self.turns += 1
+        return "On", len(reply) % 3, self.turns == 2
+"""
 AGENT = """
 import openai
 
@@ -194,6 +213,23 @@ def test_an_agent_is_carried_in_mid_request(carrying, tmp_path):
     assert not any("error" in row for row in rows) and any("Anew" in row["prompt"] for row in rows)
     tokens = [pair for row in rows for pair in pairwise(zip(row["loss_mask"], row["versions"], strict=True))]
     assert any(drawn and next_drawn and old < new for (drawn, old), (next_drawn, new) in tokens)
+
+
+def test_a_step_does_not_wait_for_a_slow_environment(carrying, tmp_path):
+    def note_the_update():
+        from megarl.run.callbacks import Callbacks
+
+        Callbacks.before_update = lambda *_: (tmp_path / "updating").touch()
+
+    (tmp_path / "game.py").write_text(LATE_GAME)
+    data = tiny.write_rows(tmp_path / "two.jsonl", [{"question": "?", "late": late} for late in (True, False)])
+    settings = carrying | {"environment": f"{tmp_path}/game.py:Game", "reward": None, "data": str(data), "steps": 2}
+    settings |= {"shuffle": False, "prompts_per_step": 1, "max_staleness": 1, "max_new_tokens": 300}
+    run = Run(1, settings, note_the_update, repeatable=False)
+    assert_matches_each_version(run)
+    for step, number, versions in ((1, 1, {0}), (2, 0, {0, 1})):
+        found = [(row["row"], set(oracle.chosen(row, row["versions"]).tolist())) for row in run.rollouts(step)]
+        assert found == [(number, versions)] * 4
 
 
 def test_engines_take_groups_as_they_empty(carrying, tmp_path):

@@ -3,6 +3,7 @@
 import copy
 import json
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -50,10 +51,31 @@ def refusal(settings):
     return str(caught.value)
 
 
-def start(size, settings, before=None):
+def wait_for_every_episode():
+    """Holds each engine step until every tool, environment and agent has answered.
+
+    Otherwise their speed decides which turns an update interrupts, and so what a run that carries them samples.
+    """
+    from megarl.rollout.driver import EngineDriver
+
+    advance = EngineDriver._advance_episodes
+
+    def advance_all(driver, *_, **__):
+        advance(driver, 0)
+        while len(driver.ready) + len(driver.in_engine) < len(driver.running):
+            time.sleep(0.002)
+            advance(driver, 0)
+        driver.ready.sort(key=lambda pair: pair[0].number)
+
+    EngineDriver._advance_episodes = advance_all
+
+
+def start(size, settings, before=None, repeatable=True):
     def on_rank():
         import megarl
 
+        if repeatable and settings.get("max_staleness"):
+            wait_for_every_episode()
         if before:
             before()
         try:
@@ -65,8 +87,8 @@ def start(size, settings, before=None):
 
 
 class Run:
-    def __init__(self, size, settings, before=None, refused=False):
-        ranks = start(size, settings, before)
+    def __init__(self, size, settings, before=None, refused=False, repeatable=True):
+        ranks = start(size, settings, before, repeatable)
         self.error, self.output, self.path = ranks.results(900)[0], ranks.output, Path(settings["out"])
         if "vLLM has no float32 kernels" in str(self.error):
             pytest.skip(str(self.error))
