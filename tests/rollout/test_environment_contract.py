@@ -175,7 +175,7 @@ def scripted(code):
 
 @pytest.fixture(scope="module")
 def agent(code):
-    with closing(Players(agent=f"{code}:run", tool_timeout=2)) as players:
+    with closing(Players(agent=f"{code}:run")) as players:
         yield players
 
 
@@ -280,17 +280,17 @@ os.kill(os.getpid(), 9)
     assert result.returncode == -signal.SIGKILL and (tmp_path / "log").read_text().split() == ["reset", "close"]
 
 
-@pytest.mark.parametrize(
-    ("act", "cause", "ending"),
-    [
-        ("SHOUT", "no shouting", f"{MAX_REFUSALS} of its requests"),
-        ("two", "n must be 1", f"{MAX_REFUSALS} of its requests"),
-        pytest.param("slowly", "no shouting", "--tool-timeout", marks=pytest.mark.slow),
-    ],
-)
-def test_an_agent_that_retries_a_refusal_is_ended_and_the_cause_is_told(agent, capsys, act, cause, ending):
+@pytest.mark.parametrize(("act", "cause"), [("SHOUT", "no shouting"), ("two", "n must be 1")])
+def test_an_agent_that_retries_a_refusal_is_ended_and_the_cause_is_told(agent, capsys, act, cause):
     error = Game(agent, act=act).finish().error
-    assert cause in error and ending in error and capsys.readouterr().out.count(cause) == 1
+    assert cause in error and f"{MAX_REFUSALS} of its requests" in error and capsys.readouterr().out.count(cause) == 1
+
+
+@pytest.mark.slow
+def test_refusals_do_not_renew_an_agents_timeout(code, capsys):
+    with closing(Players(agent=f"{code}:run", tool_timeout=5)) as players:  # half of what its refusals would take
+        error = Game(players, act="slowly").finish().error
+    assert "no shouting" in error and "--tool-timeout" in error and capsys.readouterr().out.count("no shouting") == 1
 
 
 def test_a_huge_request_is_not_tokenized_whole(agent):
