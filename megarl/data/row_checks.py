@@ -101,7 +101,7 @@ class RawDataset:
 
     def check_limits(self) -> None:
         """Looks briefly at the text files for input past a limit. Other problems are left to validation."""
-        ends = time.monotonic() + QUICK_LOOK_SECONDS
+        ends: float | None = None  # counted from the first row, before which a JSON array is read whole
         for name in self.names:
             if not isinstance(name, str) or not os.path.isfile(name) or name.lower().endswith(".parquet"):
                 continue
@@ -112,6 +112,7 @@ class RawDataset:
                     for source in self.read(at, raw).images:
                         images.check(source)
                     place = ""
+                    ends = ends or time.monotonic() + QUICK_LOOK_SECONDS
                     if time.monotonic() > ends:
                         return
             except PastLimit as error:

@@ -4,9 +4,13 @@ import json
 import resource
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
+from megarl import UsageError
+from megarl.config.root_config import Config
+from megarl.data import json_rows, row_checks
 from tests.support.ranks import ROOT
 
 ALIASES = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
@@ -35,3 +39,17 @@ def test_a_limit(tmp_path, name):
     command = [sys.executable, "tools/train_rl.py", flag, tmp_path / name, "--model", "m", "--reward", "math"]
     done = subprocess.run([*command, "--out", "o"], cwd=ROOT, preexec_fn=capped, capture_output=True, text=True)
     assert done.returncode == 2 and CASES[name][1] in done.stderr and len(done.stderr) < 500, done.stderr[-2000:]
+
+
+def test_reading_an_array_does_not_use_up_the_quick_look(tmp_path, monkeypatch):
+    now, read = [1.0], json_rows._whole_text
+
+    def read_for_a_minute(*arguments):
+        now[0] += 60
+        return read(*arguments)
+
+    monkeypatch.setattr(json_rows, "_whole_text", read_for_a_minute)
+    monkeypatch.setattr(row_checks, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    (path := tmp_path / "rows.json").write_text('[{"prompt": "q"}, {"prompt": "q", "answer": ' + "9" * 5000 + "}]")
+    with pytest.raises(UsageError, match=r"row 2 .*more than 4,300 digits"):
+        row_checks.RawDataset([str(path)], "", "--data", Config()).check_limits()
