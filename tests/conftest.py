@@ -4,12 +4,15 @@ import pytest
 import torch
 import transformers
 from hypothesis import settings
+from hypothesis.internal.conjecture import providers
 
 from tests.support import tiny
 from tests.support.runs import Run, jobs_in
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+# Hypothesis would also draw the literals of the modules imported so far, which depend on a worker's earlier tests.
+providers._get_local_constants = lambda: providers._local_constants
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 torch.set_num_threads(1)

@@ -3,6 +3,7 @@
 import csv
 import gzip
 import json
+import re
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -104,8 +105,9 @@ def test_typed_values(rows):
 
 
 @settings(max_examples=15)
-@given(rows_of(TEXT.map(lambda text: text.strip() or "a")))
+@given(rows_of(TEXT.map(lambda text: text.strip() or "a").filter(lambda text: not re.search(r"\d,\d", text))))
 def test_text_values(rows):
+    """But for what may be a decimal comma, which a table's answer must not have."""
     by_every_route(rows, [".csv", ".tsv", ".parquet"], datasets.Dataset.from_list(rows))
 
 

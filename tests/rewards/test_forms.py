@@ -170,6 +170,7 @@ def test_bad_rewards_are_refused_together(job, model, tmp_path):
 
 def test_any_other_classifier_sees_the_response_cut_to_its_limit(job, tmp_path):
     shape = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    torch.manual_seed(0)
     plain = transformers.BertForSequenceClassification(
         transformers.BertConfig(vocab_size=131, max_position_embeddings=5, initializer_range=0.5, **shape)
     ).eval()
