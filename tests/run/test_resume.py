@@ -147,19 +147,31 @@ def wait_for(condition, seconds=120):
 
 
 def test_sigkill_at_random_moments(job, unbroken, tmp_path):
-    kills, during_saves = 3, 0
-    rng, out = random.Random(kills), tmp_path / "run"
-    for number in range(kills):
-        ranks, victim = start(2, job(**SAVING)), rng.randrange(2)
-        wait_for(lambda ranks=ranks: ("step " if number % 5 else "Output") in ranks.output.partition("Memory")[2])  # noqa: B023
-        if number % 2:
-            wait_for(lambda: list(out.glob("checkpoints/.*[0-9].partial")))
-        time.sleep(rng.uniform(0, 0.03 if number % 2 else 0.4))
+    def stall_in_the_second_save():
+        from megarl.weights.dist_checkpoint import _StreamingWriter
+
+        write = _StreamingWriter.write_data
+
+        def write_and_stall(self, *arguments):
+            result = write(self, *arguments)
+            if list(out.glob("checkpoints/step_*")):
+                (tmp_path / "stalled").touch()
+                time.sleep(600)
+            return result
+
+        _StreamingWriter.write_data = write_and_stall
+
+    rng, out = random.Random(3), tmp_path / "run"
+    for word, before in (("Output", None), ("Output", stall_in_the_second_save), ("step ", None)):
+        ranks, victim = start(2, job(**SAVING), before), rng.randrange(2)
+        wait_for(lambda ranks=ranks, word=word: word in ranks.output.partition("Memory")[2])
+        if before:
+            wait_for((tmp_path / "stalled").exists)
+        time.sleep(rng.uniform(0, 0.4))
         os.kill(ranks.processes[victim].pid, signal.SIGKILL)
         assert all(ranks.wait(60)) and f"Rank {victim} " in ranks.output.splitlines()[-1], ranks.output
         assert (out / "status").read_text() == "running\n"
-        during_saves += bool(list(out.glob("checkpoints/.*.partial")))
-    assert during_saves
+        assert not before or list(out.glob("checkpoints/.*.partial"))
     assert_same_run(Run(2, job(**SAVING)), unbroken, SAVING["steps"])
 
 
