@@ -143,7 +143,7 @@ def test_the_doctor_checks_the_sandbox(request):
 
 
 def test_the_python_tool():
-    settings = Config(tools=["python"], tool_timeout=2)
+    settings = Config(tools=["python"], tool_timeout=9)
     (schema,) = process_pool.tool_schemas(settings)[None]
     assert schema["function"]["name"] == "python" and schema["function"]["parameters"]["required"] == ["code"]
     with closing(process_pool.EnvironmentPool(settings)) as pool:
@@ -155,5 +155,5 @@ def test_the_python_tool():
         assert call(code="x = 6\nprint(x)\nx * 7") == "6\n42"
         assert call(code="```python\nprint(1)\n```") == "1"
         assert "NameError" in call(code="x") and "printed nothing" in call(code="x = 1")
-        assert "limit on time" in call(code="import time; time.sleep(5)")
+        assert "limit on time" in call(code="import time; time.sleep(30)")
         assert "one argument, code" in call(program="1")

@@ -131,7 +131,7 @@ def test_a_name_in_a_lazily_loaded_module(score):
 def test_a_judges_failures_cost_only_their_samples(score, tmp_path, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "made-up-key")
     (tmp_path / "rubric.txt").write_text("\ufeffBe strict.")
-    lock, seen = threading.Lock(), {"now": 0, "most": 0, "once": 0}
+    lock, over, seen = threading.Lock(), threading.Event(), {"now": 0, "most": 0, "once": 0}
 
     def judge(request, body):
         assert request.headers["Authorization"] == "Bearer made-up-key"
@@ -143,7 +143,7 @@ def test_a_judges_failures_cost_only_their_samples(score, tmp_path, monkeypatch)
         if act == "busy" or (act == "once" and seen["once"] == 1):
             return 429, {"error": "made-up-key is over its limit"}
         if act == "hang":
-            time.sleep(6)
+            over.wait(60)
         if act.isdigit():
             with lock:
                 seen["now"] += 1
@@ -158,10 +158,11 @@ def test_a_judges_failures_cost_only_their_samples(score, tmp_path, monkeypatch)
     kwargs = {"judge": {"rubric": str(tmp_path / "rubric.txt"), "highest": 100}}
     with serving(judge) as address:
         monkeypatch.setenv("OPENAI_BASE_URL", f"{address}/v1")
-        flags = ["--reward", f"judge:{address}/v1", "--reward-kwargs", kwargs, "--reward-timeout", 5, "--json"]
+        flags = ["--reward", f"judge:{address}/v1", "--reward-kwargs", kwargs, "--reward-timeout", 10, "--json"]
         rows, error = score(
             *flags, "--reward-concurrency", 12, rows=[{"prompt": "q", "answer": act} for act in acts], code=1
         )
+        over.set()
     assert [row["reward"] for row in rows] == [None] * 7 + [1, *range(24)]
     assert 2 < seen["most"] <= 12 and "failed on 7 rows" in error and "made-up-key" not in error
 

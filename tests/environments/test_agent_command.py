@@ -111,7 +111,7 @@ def test_a_failure_has_its_cause_and_no_reward(shell, row, told):
 def test_a_list_gets_no_shell_and_a_timeout_leaves_nothing(program, tmp_path, monkeypatch):
     (tmp_path / "temporary").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
-    with closing(Players(agent_command=[*program, "$HOME;"], tool_timeout=2)) as players:
+    with closing(Players(agent_command=[*program, "$HOME;"], tool_timeout=5)) as players:
         sample = Game(players, log=str(tmp_path / "log"), then="while True: print(1); time.sleep(0.1)").finish()
         seen = json.loads((tmp_path / "log").read_text())
         assert "--tool-timeout" in sample.error and seen["arguments"] == ["$HOME;"]

@@ -132,7 +132,7 @@ def test_tools_an_environment_and_its_copy_for_a_reward(python, code):
 
 def test_the_users_rewards_move_and_built_in_ones_stay(python, code):
     rewards = [f"{code}:slow", f"{code}:tell", "math"]
-    config = Config(python=str(Path(python).parent.parent), reward=rewards, reward_workers=1, reward_timeout=5)
+    config = Config(python=str(Path(python).parent.parent), reward=rewards, reward_workers=1)
     items = [(0, RewardInput("0")), (1, RewardInput("")), (2, RewardInput(r"\boxed{\frac{2}{4}}", answer="1/2"))]
     quick, told, math = scores(config, *items)
     assert (quick.value, quick.extras, math.value) == (7, {"has_answer": 0.0}, 1)

@@ -243,7 +243,7 @@ def test_the_time_is_for_each_test_and_the_timeout_for_all():
     slow = "import time\ndef add(a, b): time.sleep(0.25); return a + b" + MAIN
     for row in ({"inputs": ["1 2"] * 4, "outputs": ["3"] * 4}, {"test_list": ["assert add(1, 2) == 3"] * 4}):
         assert score(row, fenced(slow), seconds=0.7) == Score(1.0)
-        assert score(row, fenced(slow), timeout=0.4) == Score(0.0)
+        assert score({name: tests * 5 for name, tests in row.items()}, fenced(slow), timeout=0.4) == Score(0.0)
 
 
 @pytest.mark.parametrize(

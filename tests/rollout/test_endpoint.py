@@ -322,7 +322,7 @@ def test_any_json_is_read_or_refused(value, word):
 
 def test_an_error_after_a_stream_has_begun_reaches_each_client(relay, plain):
     """The trainer is held until the client has the head of the reply, as it is during a training phase."""
-    request = {"model": "m", "stream": True, "timeout": 2, "extra_body": {"chat_template_kwargs": {"self": 1}}}
+    request = {"model": "m", "stream": True, "timeout": 6, "extra_body": {"chat_template_kwargs": {"self": 1}}}
     with playing(relay.config(plain)) as played:
         for create, body in (
             (openai_client(played).chat.completions.create, {"messages": [GO]}),

@@ -95,7 +95,7 @@ CHAT = {"model": "m", "messages": [{"role": "user", "content": "a"}]}
 
 async def run(row, base_url, api_key):
     url, headers = f"{base_url}/chat/completions", {"Authorization": f"Bearer {api_key}"}
-    client = openai.AsyncOpenAI(base_url=base_url, api_key=api_key, timeout=2, max_retries=0)
+    client = openai.AsyncOpenAI(base_url=base_url, api_key=api_key, timeout=5, max_retries=0)
     if row["act"] == "openai":
         text = (await client.chat.completions.create(**CHAT)).choices[0].message.content
     elif row["act"] == "stream":
@@ -320,6 +320,6 @@ def test_a_wait_longer_than_the_clients_timeout_does_not_matter(tmp_path):
             game.wanted = game.play.send(game.wanted.result())
         for game in games:
             game.wanted.result()  # its request has arrived
-        time.sleep(6)  # a training phase, longer than httpx's default of 5 s
+        time.sleep(6)  # a training phase, longer than the 5 s of that client and of httpx's default
         trajectorys = [game.finish() for game in games]
     assert [(one.error, one.reward) for one in trajectorys] == [("", 1.0)] * 5

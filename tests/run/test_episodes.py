@@ -132,6 +132,8 @@ async def run(row, base_url, api_key):
 HOSTILE = """
 import os, signal, subprocess, time
 
+HUGE = "x" * 50_000_000
+
 def add(a: int, b: int) -> str:
     '''Misbehaves.
 
@@ -152,7 +154,7 @@ def add(a: int, b: int) -> str:
     if a == 4:
         while True:
             print("flood" * 10000)
-    return "x" * 50_000_000
+    return HUGE
 """
 FILES = {"tools.py": TRL_TOOLS, "verl_kit/look.py": VERL_TOOL, "tools.yaml": VERL_YAML, "rewards.py": REWARDS}
 FILES |= {"game.py": GAME, "counter.py": COUNTER, "agent.py": AGENT}
