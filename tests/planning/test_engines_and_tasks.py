@@ -37,7 +37,7 @@ def test_the_quick_count_of_an_engines_bytes_is_the_bridges(family, tp, dp, roll
 def test_attention_replicas_hold_four_times_the_deepseek_sequences_on_the_same_cards(capsys):
     """The latent cache is whole on every tensor-parallel rank, so only replicas add to it."""
     one, eight = (
-        plan(capsys, RECIPES / "deepseek-v3.yaml", "--rollout-tp", str(32 // dp), "--rollout-dp", str(dp))
+        plan(capsys, RECIPES / "deepseek-v3.yaml", "--quick", "--rollout-tp", str(32 // dp), "--rollout-dp", str(dp))
         for dp in (1, 8)
     )
     a_sequence = 61 * (512 + 64) * 2 * 8192 / 2**30  # layers, the latent and the rotated key, bytes, tokens
